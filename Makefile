@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# mypy and import-linter want the package's folder to carry the package's name, whatever the checkout is called.
+LINKED = links=$$(mktemp -d) && trap 'rm -rf "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/lmkiln" &&
+
+.PHONY: venv demo lint format test test-slow
+
+venv: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask]'
+	touch $@
+
+demo: venv
+	$(BIN)/lmkiln demo
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(LINKED) cd "$$links" && "$(CURDIR)/$(BIN)/mypy" --config-file lmkiln/pyproject.toml --cache-dir lmkiln/.mypy_cache -p lmkiln
+	$(LINKED) PYTHONPATH="$$links" $(BIN)/lint-imports --no-cache
+
+format: venv
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+test: venv
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+test-slow: venv
+	$(BIN)/pytest -n 2 --dist loadfile -m slow

@@ -1,0 +1,20 @@
+"""lmkiln: one recipe file from raw text to a trained, registered model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .flows.api import prepare, run
+    from .modeling.trained import load
+    from .recipes.schema import Recipe
+
+__all__ = ["Recipe", "load", "prepare", "run"]
+
+# Prefect and torch take seconds to import, so each name loads on first use.
+_HOMES = {"Recipe": ".recipes.schema", "load": ".modeling.trained", "prepare": ".flows.api", "run": ".flows.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,145 @@
+"""A function for each command. Each imports what it needs, since torch and Prefect take seconds to load."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, KilnError
+from ..recipes.schema import Recipe
+from ..storage.workspace import Workspace
+from . import render
+
+Show = Callable[[dict[str, Any], str], None]
+
+
+def demo(args: Namespace, show: Show) -> None:
+    from ..tasks import starter
+
+    args.recipe = starter.write_demo(Workspace(args.workspace).root / "demo")
+    run(args, show)
+
+
+def init(args: Namespace, show: Show) -> None:
+    from ..tasks import starter
+
+    output = Path(args.output)
+    if output.exists():
+        raise InputError(f"{output} exists; remove it, or give another --output")
+    if bool(args.paths) == bool(args.recipe) or (args.recipe and (args.name or args.encoding)):
+        raise InputError(f"give either files to train on, or --recipe with one of {', '.join(starter.bundled_names())}")
+    if args.recipe:
+        text = starter.bundled(args.recipe)
+    else:
+        text = starter.fitted(args.paths, output.parent, Workspace(args.workspace), args.name, args.encoding)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(text, encoding="utf-8")
+    show({"recipe": str(output.resolve())}, render.written(output, text))
+
+
+def plan(args: Namespace, show: Show) -> int:
+    args.context = {"stages": [], "parameters": None}
+    try:
+        recipe = Recipe.load(args.recipe, args.set)
+    except InputError as error:
+        args.context["problems"] = [str(error)]
+        raise
+    from ..tasks.plan import plan
+
+    found = plan(recipe, Workspace(args.workspace))
+    show(found, render.plan(found))
+    for problem in found["problems"]:
+        render.log.error(problem)
+    return InputError.exit_status if found["problems"] else 0
+
+
+def prepare(args: Namespace, show: Show) -> None:
+    recipe = Recipe.load(args.recipe, args.set)
+    from ..flows import api
+
+    result = api.prepare(recipe, args.workspace, rebuild=args.rebuild)
+    show(result, render.prepared(result))
+
+
+def run(args: Namespace, show: Show) -> None:
+    recipe = Recipe.load(args.recipe, args.set)
+    from ..flows import api
+    from ..tasks.status import describe
+
+    try:
+        result = api.run(recipe, args.workspace)
+    except BaseException:
+        if args.json and (found := Workspace(args.workspace).run(recipe.name)).exists():
+            args.context = describe(found)
+        raise
+    show(result, render.finished(result, args.workspace))
+
+
+def status(args: Namespace, show: Show) -> None:
+    from ..tasks.status import describe
+
+    workspace = Workspace(args.workspace)
+    if args.run:
+        result = describe(workspace.existing_run(args.run))
+        show(result, render.story(result))
+    else:
+        runs = [describe(found) for found in workspace.runs()]
+        show({"runs": runs}, render.overview(runs, workspace.root))
+
+
+def _model(args: Namespace, device: str | None = None) -> Any:
+    from ..modeling.trained import load
+
+    return load(args.run, args.workspace, checkpoint=args.checkpoint, device=device)
+
+
+def generate(args: Namespace, show: Show) -> None:
+    from ..recipes.training import Sampling
+
+    sampling = {key: value for key in Sampling.model_fields if (value := getattr(args, key)) is not None}
+    completion = _model(args).generate(args.prompt, **sampling)
+    show({"prompt": args.prompt, "completion": completion, "text": args.prompt + completion}, args.prompt + completion)
+
+
+def eval(args: Namespace, show: Show) -> None:
+    from ..tasks.scoring import score
+
+    result = score(_model(args), Workspace(args.workspace), args.data, args.max_tokens)
+    show(result, render.scores(result))
+
+
+def export(args: Namespace, show: Show) -> None:
+    from ..tasks.export import export
+
+    model, folder = _model(args, "cpu"), Path(args.folder).resolve()
+    export(model, folder)
+    show(
+        {"export": str(folder), **model.facts}, f"{model.facts['name']} at step {model.facts['step']:,} is in {folder}"
+    )
+
+
+def ui(args: Namespace, show: Show) -> None:
+    from ..flows.ui import serve
+    from .main import Interrupted
+
+    def ready(urls: dict[str, str]) -> None:
+        show(urls, f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}")
+
+    try:
+        serve(Workspace(args.workspace), args.host, args.prefect_port, args.mlflow_port, ready)
+    except Interrupted:  # the usual way to end it
+        return
+
+
+def join(args: Namespace, show: Show) -> None:
+    from ..tasks import signals, supervise
+    from ..tasks.status import describe
+
+    found = Workspace(args.workspace).run(args.run)
+    render.log.info("waiting for %s in %s", args.run, found.workspace_root)
+    with signals.deferred() as request:
+        supervise.join(found, args.node, lambda: request.received is not None)
+    result = describe(found)
+    if result["state"] != "finished":
+        raise KilnError(f"{args.run} has {result['state']}; `lmkiln status` says why")
+    show(result, render.story(result))

@@ -1,0 +1,77 @@
+"""The command line. It imports nothing heavy, so that `--help` is quick."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+
+_RUN = "a run's name, or an exported folder"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="lmkiln", description="One recipe file from raw text to a trained, registered model.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *, recipe: bool = False, model: bool = False) -> ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(context={})
+        if recipe:
+            sub.add_argument("recipe", nargs="?", default="recipe.yaml", metavar="RECIPE", help="default: recipe.yaml")
+        if recipe or name == "demo":
+            sub.add_argument(
+                "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the recipe"
+            )
+        if model:
+            sub.add_argument("run", metavar="RUN", help=_RUN)
+            sub.add_argument("--checkpoint", metavar="WHICH", help="latest (the default), best, or a step")
+        sub.add_argument("--workspace", metavar="DIR", help="default: $LMKILN_WORKSPACE, or ./workspace")
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+        return sub
+
+    command("demo", "train a small model on text that is already on this machine")
+
+    init = command("init", "write recipe.yaml: fitted to some files, or a copy of a bundled recipe")
+    init.add_argument("paths", nargs="*", metavar="PATH", help="files, folders or globs; each becomes a source")
+    init.add_argument("--recipe", metavar="NAME", help="a bundled recipe")
+    init.add_argument("--name", help="the run's name")
+    init.add_argument("--encoding", help="of the files, if not UTF-8")
+    init.add_argument("--output", default="recipe.yaml", metavar="FILE", help="default: recipe.yaml")
+
+    command("plan", "check everything and change nothing: what would run, why, and what it needs", recipe=True)
+
+    prepare = command("prepare", "run the data stage alone", recipe=True)
+    prepare.add_argument("--rebuild", action="store_true", help="ignore the cache")
+
+    command("run", "prepare, train, export and register; the same command resumes", recipe=True)
+
+    status = command("status", "show all runs, or the story of one")
+    status.add_argument("run", nargs="?", metavar="RUN")
+
+    generate = command("generate", "continue a prompt", model=True)
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-new-tokens", "--max-tokens", type=_positive, metavar="N", help="default: 64")
+    generate.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token; default: 0.8")
+    generate.add_argument("--top-k", type=int, metavar="K", help="0 for all; default: 50")
+    generate.add_argument("--top-p", type=float, metavar="P", help="default: 1")
+    generate.add_argument("--repetition-penalty", type=float, metavar="R", help="default: 1, which is none")
+    generate.add_argument("--seed", type=int, help="default: 0")
+
+    evaluate = command("eval", "score a model on its validation text, or on files", model=True)
+    evaluate.add_argument("--data", nargs="+", default=[], metavar="PATH", help="files, folders or globs to score")
+    evaluate.add_argument("--max-tokens", type=_positive, metavar="N", help="default: the recipe's eval.max_tokens")
+
+    export = command("export", "write a model as a folder that transformers loads", model=True)
+    export.add_argument("folder", metavar="DIR")
+
+    ui = command("ui", "serve the Prefect and MLflow UIs of the workspace until interrupted")
+    ui.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1. Neither UI has a login")
+    ui.add_argument("--prefect-port", type=_positive, metavar="PORT", help="default: 4200, or a free one")
+    ui.add_argument("--mlflow-port", type=_positive, metavar="PORT", help="default: 5000, or a free one")
+
+    join = command("join", "lend this machine to a run on several nodes")
+    join.add_argument("run", metavar="RUN")
+    join.add_argument("--node", type=_positive, default=1, metavar="N", help="from 1; the node of `lmkiln run` is 0")
+    return parser

@@ -1,0 +1,171 @@
+"""Results as text for people."""
+
+import logging
+import re
+import shlex
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..storage.attempts import Layout
+from ..tasks.progress import console, duration
+
+log = logging.getLogger("lmkiln")
+
+Result = dict[str, Any]
+_STAGES_SHOWN = 30
+
+
+def printable(text: str) -> str:
+    """Text from a corpus or a model must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "red")}.get(
+            record.levelno, ("", None)
+        )
+        try:
+            console.print(printable(prefix + record.getMessage()).rstrip(), style=style, soft_wrap=True)
+        except OSError:  # the terminal is gone, and the run goes on
+            return
+
+
+def log_to_terminal() -> None:
+    log.addHandler(_Lines())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def written(path: Path, text: str) -> str:
+    name = shlex.quote(str(path))
+    return f"{text}\nWrote {path}. Next: lmkiln plan {name}, then lmkiln run {name}"
+
+
+def _stages(stages: list[Result]) -> str:
+    shown = (
+        stages if len(stages) <= _STAGES_SHOWN else [stage for stage in stages if not stage["cached"]][:_STAGES_SHOWN]
+    )
+    rows = [
+        [s["stage"], s["name"], "cached" if s["cached"] else "to do", s["reason"].removesuffix("unchanged")]
+        for s in shown
+    ]
+    more = (
+        f"\n{len(stages)} jobs in all, {sum(stage['cached'] for stage in stages)} of them cached"
+        if shown != stages
+        else ""
+    )
+    return table(rows) + more
+
+
+def plan(found: Result) -> str:
+    rows = [
+        ["run", f"{found['name']} ({found['state']})"],
+        ["model", f"{found['parameters']['total']:,} parameters; exports as {found['exports_as']}"],
+    ]
+    if "hardware" in found:
+        rows.append(["hardware", str(Layout(**found["hardware"]))])
+    for key in ("memory", "disk"):
+        if key in found:
+            rows.append([key, f"about {found[key]['needed'] / 1e9:.2f} GB of {found[key]['available'] / 1e9:.0f}"])
+    later = "known once the data is prepared"
+    rows.append(["steps", f"{found['steps']:,}" if found["steps"] else later])
+    rows.append(
+        ["passes", ", ".join(f"{name} {count:.2f}" for name, count in (found["passes"] or {}).items()) or later]
+    )
+    return "\n\n".join(
+        filter(None, [table(rows), _stages(found["stages"]), "\n".join(f"note: {w}" for w in found["warnings"])])
+    )
+
+
+def prepared(result: Result) -> str:
+    from ..tasks.data import report
+
+    sources = result["sources"]
+    lines = [
+        table([report.HEADINGS, *(report.row(name, source) for name, source in sources.items())], right=range(1, 8))
+    ]
+    for name, source in sources.items():
+        for reason, count in source["dropped"].items():
+            lines.append(f"\n{name}: {count:,} dropped as {reason}")
+            lines += [f"  {e['file']}:{e['line']}  {e['text'][:70]!r}" for e in source["examples"].get(reason, [])]
+    return "\n".join([*lines, f"\ntokenizer: {result['vocab_size']:,} tokens, in {result['tokenizer']}"])
+
+
+def _metrics(metrics: dict[str, float]) -> str:
+    names = {"train/loss": "training loss", "val/loss": "validation loss", "val/bits_per_byte": "bits per byte"}
+    return ", ".join(f"{label} {metrics[name]:.3f}" for name, label in names.items() if name in metrics)
+
+
+def finished(result: Result, workspace: str | None) -> str:
+    flag = f" --workspace {shlex.quote(workspace)}" if workspace else ""
+    lines = [f"{result['name']} finished at step {result['step']:,}: {_metrics(result['metrics'])}"]
+    lines += [f"\n{sample['prompt']}{sample['text']}" for sample in result["samples"]]
+    registered = f"version {result['model_version']} in MLflow" if result["model_version"] else "not yet"
+    rows = [
+        ["export", result["export"]],
+        ["registered", registered],
+        ["try it", f'lmkiln generate {shlex.quote(result["name"])} "Some text"{flag}'],
+        ["open the UIs", f"lmkiln ui{flag}"],
+    ]
+    return "\n".join([*lines, "", table(rows)])
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def _progress(result: Result) -> str:
+    eta = f", ETA {duration(result['eta_seconds'])}" if result["eta_seconds"] is not None else ""
+    return f"{result['step']:,}/{result['steps']:,}{eta}"
+
+
+def story(result: Result) -> str:
+    kept = ", ".join(f"{step}{' (best)' * (step == result['best_checkpoint'])}" for step in result["checkpoints"])
+    rows = [["step", _progress(result)], ["latest", _metrics(result["metrics"])], ["checkpoints", kept or "none"]]
+    rows += [["MLflow run", result["mlflow_run_id"]], ["export", result["export"]]]
+    lines = [f"{result['name']}: {result['state']}", table([row for row in rows if row[1]])]
+    for attempt in result["attempts"]:
+        lines.append(f"\nattempt {attempt['number']}, begun {_clock(attempt['started_at'])}")
+        lines += [f"  {note}" for note in attempt["notes"]]
+        if attempt["ended"]:
+            when = f", {_clock(attempt['ended_at'])}" if attempt["ended_at"] else ""
+            lines.append(
+                f"  {attempt['ended']} at step {attempt['to_step']:,}{when}"
+                + (attempt["message"] and f": {attempt['message']}")
+            )
+            saved = (
+                "it saved nothing"
+                if attempt["save_seconds"] is None
+                else f"its last save took {attempt['save_seconds']:.2f} s"
+            )
+            lines.append(f"  {attempt['steps_lost']:,} steps lost; {saved}")
+    return "\n".join(lines)
+
+
+def overview(runs: list[Result], root: Path) -> str:
+    rows = [[run["name"], run["state"], _progress(run), _metrics(run["metrics"])] for run in runs]
+    return table([["run", "state", "step", "latest"], *rows]) if runs else f"There are no runs in {root}"
+
+
+def scores(result: Result) -> str:
+    metrics = result["metrics"]
+    prefixes = [name.removesuffix("/loss") for name in metrics if name.endswith("/loss")]
+    rows = [
+        [prefix[4:] or "all", *(f"{metrics[f'{prefix}/{key}']:.4f}" for key in ("loss", "perplexity", "bits_per_byte"))]
+        for prefix in prefixes
+    ]
+    return f"{result['name']} at step {result['step']:,}\n" + table(
+        [["source", "loss", "perplexity", "bits/byte"], *rows], (1, 2, 3)
+    )

@@ -1,0 +1,19 @@
+"""The ways in which lmkiln ends short of success, each with its exit status."""
+
+
+class KilnError(Exception):
+    """A failure whose message is all that the user needs: it is shown without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(KilnError):
+    """A fault in the recipe, the input or the command."""
+
+    exit_status = 2
+
+
+class Stopped(KilnError):
+    """The run was asked to stop. The same command resumes it."""
+
+    exit_status = 75

@@ -1,0 +1,60 @@
+"""Which Prefect server the flows report to: the configured one, that of `lmkiln ui`, or one started for the purpose."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ..errors import KilnError
+from ..storage.workspace import Workspace
+from ..tasks import privacy
+from . import servers
+
+
+def configured_api(workspace: Workspace) -> str | None:
+    """From the environment or a Prefect profile."""
+    # Prefect reads these at import. Moving its home would hide the user's profiles, so those are named apart.
+    usual_home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+    privacy.set_defaults(
+        {
+            "PREFECT_PROFILES_PATH": str(usual_home / "profiles.toml"),
+            "PREFECT_HOME": str(servers.prefect_home(workspace)),
+            "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # lmkiln says what happens, once
+            "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.5",
+        }
+    )
+    servers.prefect_home(workspace).mkdir(parents=True, exist_ok=True)
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url
+
+
+@contextmanager
+def connected(workspace: Workspace) -> Iterator[None]:
+    if url := configured_api(workspace):
+        from prefect import get_client
+
+        with get_client(sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise KilnError(
+                    f"the configured Prefect server at {client.api_url.copy_with(userinfo=b'')} does not answer: {error}"
+                )
+        yield
+        return
+
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with ExitStack() as stack:
+        url = servers.running_uis(workspace).get("prefect")
+        embedded = url is None
+        if embedded:
+            port = servers.claim_port(servers.LOOPBACK, None)
+            url = stack.enter_context(
+                servers.prefect_server(workspace, servers.LOOPBACK, port, ui=False, meanwhile=f"{__package__}.pipeline")
+            ).url
+        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))
+        if embedded:
+            from .history import wait_until_recorded
+
+            stack.callback(wait_until_recorded)
+        yield

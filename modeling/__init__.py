@@ -1,0 +1,1 @@
+"""PyTorch: layers, models, batches, optimizers, parallelism, the loop and decoding."""

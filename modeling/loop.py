@@ -1,0 +1,239 @@
+"""The training loop. Every rank runs it, and makes the same decisions at the same steps."""
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import KilnError
+from ..recipes.schema import Recipe
+from ..storage import manifest
+from ..storage.attempts import Attempt, Layout
+from ..storage.run import Run
+from . import hardware, schedules, state, stock, weights
+from .batches import Batch, derive_seed
+from .decoder import skeleton
+from .language import LanguageTask, micro_batches
+from .meter import Meter
+from .optimizers import Optimizer
+from .parallel import Part, Replica, World
+from .pulse import Pulse
+
+
+class Diverged(KilnError):
+    """The numbers are no longer finite, and a retry would meet the same."""
+
+
+class Trainer:
+    """One attempt at a run, from its last good checkpoint to its end or to a stop."""
+
+    def __init__(self, run: Run, attempt: Attempt, recipe: Recipe, world: World, pulse: Pulse) -> None:
+        self.run, self.attempt, self.recipe, self.world, self.pulse = run, attempt, recipe, world, pulse
+        self.steps = run.total_steps
+        resume_step = world.gather(self._last_good_step() if world.rank == 0 else None)[0]
+        saved = manifest.require(run.checkpoints.path(resume_step)) if resume_step else {}
+
+        spec = recipe.model
+        before = Layout(**saved["layout"]) if saved else None
+        self.layout = world.gather(hardware.choose_layout(recipe, spec, before))[0]
+        torch.set_num_threads(self.layout.threads)
+        model = skeleton(spec)
+        model.recompute = recipe.compute.activation_checkpointing
+        self.replica = Replica(model, world, self.layout)
+        self.optimizer = Optimizer(self.replica, recipe.train, scaled=self.layout.precision == "fp16")
+        self.task = LanguageTask(run, recipe)
+        self.saver = state.Saver(run, attempt, world, self._state)
+
+        self.step = self.saved_step = resume_step or 0
+        self.tokens: int = saved.get("tokens", 0)
+        self.skipped_in_a_row: int = saved.get("skipped_in_a_row", 0)
+        self.evaluated: bool = saved.get("evaluated", False)
+        self.best_score = min(run.checkpoints.scores().values(), default=math.inf)
+        self.unread: list[tuple[int, int, Tensor]] = []
+        self.stopping = False
+        self._fill_state(before)
+        self.meter = Meter(world, model.flops_per_token(), run.folder)
+        self.saved_at = time.monotonic()
+
+    def train(self) -> bool:
+        """True if the run reached its end; False if it saved and stopped."""
+        recipe, world = self.recipe, self.world
+        if self.step and self._due(recipe.eval.every) and not self.evaluated:
+            self._finish_evaluation()
+
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader.submit(self.task.batch, self.step + 1, world.rank, world.size)
+            while self.step < self.steps and self._go_on():
+                with self.meter.timing("data"):
+                    batch = ahead.result()
+                self.step += 1
+                ahead = reader.submit(self.task.batch, self.step + 1, world.rank, world.size)
+                self._learn(batch)
+
+                self.saver.check()
+                (overdue,) = world.any(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
+                save = overdue or self._due(recipe.checkpoint.every) or self._at_milestone()
+                evaluate = self._due(recipe.eval.every)
+                if save or evaluate or self._log_due():
+                    self._read_results()
+                if self.skipped_in_a_row and self.step < self.steps:
+                    continue  # these weights are suspect: keep the healthy checkpoints
+                with self.meter.timing("aside"):
+                    score = self._evaluate() if evaluate else None
+                    if save or (score is not None and score < self.best_score):
+                        self._save(score)
+
+        self._read_results()
+        if self.step > self.saved_step:
+            self._save(None)
+        self.saver.wait()
+        return not self.stopping
+
+    def _learn(self, batch: Batch) -> None:
+        """One step: accumulate the gradient of the global batch, then apply or skip it."""
+        world = self.world
+        if self.recipe.model.dropout:  # seeded by the step, so a checkpoint needs no generator state
+            torch.manual_seed(derive_seed(self.recipe.seed, "dropout", self.step, world.rank))
+        loss = torch.zeros((), device=world.device)
+        most_rows = -(-self.recipe.train.batch_size // world.size)
+        for tokens, targets, last in micro_batches(batch, self.layout.micro_batch_size, most_rows, world):
+            with self.replica.syncing(last):
+                part = self.replica(tokens, targets) / batch.global_targets
+                self.optimizer.backward(part)
+            loss += part.detach()
+            self.pulse.tick()
+        self.tokens += batch.global_targets
+        self.meter.tokens += batch.global_targets
+        self.unread.append((self.step, self.tokens, self.optimizer.step(loss, self._rate(self.step))))
+        self.evaluated = False
+        self.pulse.record.step = self.step
+
+    def _read_results(self) -> None:
+        """Fetch the losses of the steps since last time. Only here does the host wait for the device."""
+        if not self.unread:
+            return
+        unread, self.unread = self.unread, []
+        results = torch.stack([result for _, _, result in unread]).tolist()
+        for (step, tokens, _), (loss, norm) in zip(unread, results, strict=True):
+            entry = {"train/loss": loss, "train/grad_norm": norm, "train/lr": self._rate(step), "train/tokens": tokens}
+            self.skipped_in_a_row = 0 if math.isfinite(loss + norm) else self.skipped_in_a_row + 1
+            if self.skipped_in_a_row:
+                self._record(step, entry | {"train/skipped": 1})
+            elif step == self.step and self._log_due():
+                self._record(step, entry | self.meter.read())
+            if self.skipped_in_a_row >= min(self.recipe.train.max_skipped, self.steps):
+                self._diverge(
+                    f"the loss or gradient was not finite in {self.skipped_in_a_row} steps in a row, up to {step}"
+                )
+
+    def _evaluate(self) -> float | None:
+        """Record validation metrics and samples, and return the loss. A request to stop cuts this short."""
+        with self.replica.evaluating():
+            metrics = self.task.evaluate(self.replica, self.layout.micro_batch_size, self._go_on)
+            if not math.isfinite(metrics.get("val/loss", 0)):
+                self._diverge(f"the validation loss at step {self.step} is not finite")
+            samples = self.task.samples(self.replica, self._go_on)
+        if self.stopping:
+            return None
+        if metrics:
+            self._record(self.step, metrics)
+        if samples and self.world.rank == 0:
+            self.run.samples.append(self.step, self.attempt.number, {"samples": samples})
+        self.evaluated = True
+        return metrics.get("val/loss")
+
+    def _finish_evaluation(self) -> None:
+        """Make up for an evaluation that a stop cut short, so that `best` is what an unbroken run finds."""
+        score = self._evaluate()
+        if score is not None:
+            self.best_score = min(self.best_score, score)
+        if self.evaluated and self.world.rank == 0:
+            manifest.amend(self.run.checkpoints.path(self.step), {"score": score, "evaluated": True})
+
+    def _save(self, score: float | None) -> None:
+        settings, record, step = self.recipe.checkpoint, self.pulse.record, self.step
+        healthy = not self.skipped_in_a_row
+
+        def committed(seconds: float) -> None:
+            record.saved_step, record.save_seconds = step, seconds
+            if self.world.rank == 0 and healthy:
+                self.run.checkpoints.prune(settings.keep, settings.keep_every)
+
+        fields = {
+            "score": score,
+            "evaluated": self.evaluated,
+            "milestone": self._at_milestone(),
+            "tokens": self.tokens,
+            "skipped_in_a_row": self.skipped_in_a_row,
+            "layout": self.layout.model_dump(),
+        }
+        began = time.monotonic()
+        background = settings.background and not self.stopping and step < self.steps
+        self.saver.save(step, fields, background=background, then=committed)
+        self.saved_step, self.saved_at = step, time.monotonic()
+        record.save_pause_seconds = self.saved_at - began
+        if score is not None:
+            self.best_score = min(self.best_score, score)
+
+    def _last_good_step(self) -> int | None:
+        run = self.run
+        run.checkpoints.sweep()
+        run.metrics.mend()
+        run.samples.mend()
+        step = run.checkpoints.last_good(self.pulse.tell)
+        if step is None and (run.checkpoints.steps() or any(past.read().to_step for past in run.attempts())):
+            raise KilnError(
+                f"none of the checkpoints in {run.checkpoints.folder} is usable. Restore one from a backup, or, "
+                f"to start again from step 0, delete {run.folder} or give the recipe a new name"
+            )
+        return step
+
+    def _fill_state(self, before: Layout | None) -> None:
+        if before:
+            # Only a checkpoint that was written in fp16 has a loss scale.
+            parts = {
+                n: p for n, p in self._state().items() if before.precision == "fp16" or not n.startswith("loss_scale/")
+            }
+            state.load(self.run.checkpoints.path(self.step), parts)
+        elif self.recipe.model.init_from:
+            stock.load_weights(self.run.origin, self.replica)
+        else:
+            weights.initialise(self.replica, self.recipe.seed)
+        record = self.pulse.record
+        record.step, record.resumed_from, record.layout = self.step, self.step, self.layout
+        self.pulse.tell(f"{f'resuming from step {self.step}' if self.step else 'starting'} on {self.layout}")
+        self.pulse.report()
+
+    def _state(self) -> dict[str, Part]:
+        return {f"model/{name}": self.replica.part(name) for name in self.replica.parameters} | self.optimizer.state()
+
+    def _go_on(self) -> bool:
+        """False on all ranks, from the moment that any of them has been asked to stop."""
+        self.pulse.tick()
+        if not self.stopping:
+            (self.stopping,) = self.world.any(self.pulse.stop_reason is not None)
+        return not self.stopping
+
+    def _diverge(self, what: str) -> None:
+        self.saver.wait()
+        raise Diverged(f"{what}. Try a lower train.optimizer.lr or a longer warm-up, under a new name")
+
+    def _rate(self, step: int) -> float:
+        return schedules.peak_rate(self.recipe) * schedules.factor(self.recipe.train.schedule, step, self.steps)
+
+    def _due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self.steps
+
+    def _log_due(self) -> bool:
+        return self.step == 1 or self._due(self.recipe.tracking.log_every)
+
+    def _at_milestone(self) -> bool:
+        keep_every = self.recipe.checkpoint.keep_every
+        return keep_every is not None and self.step % keep_every == 0
+
+    def _record(self, step: int, values: dict[str, Any]) -> None:
+        if self.world.rank == 0:
+            self.run.metrics.append(step, self.attempt.number, values)

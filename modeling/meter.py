@@ -1,0 +1,58 @@
+"""How fast training goes, and what it costs the machine."""
+
+import os
+import resource
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from . import hardware, machine
+from .parallel import World
+
+
+class Meter:
+    """Measures from one reading to the next."""
+
+    def __init__(self, world: World, flops_per_token: int, folder: Path) -> None:
+        self._world, self._flops_per_token, self._folder = world, flops_per_token, folder
+        self._peak = hardware.peak_flops(world.device)
+        self._restart()
+
+    def _restart(self) -> None:
+        self.tokens = 0
+        self._seconds = {"data": 0.0, "aside": 0.0}
+        self._began, self._cpu_began = time.perf_counter(), time.process_time()
+
+    @contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        """Time spent waiting for `data`, or `aside` from training, on evaluations and saves."""
+        began = time.perf_counter()
+        yield
+        self._seconds[what] += time.perf_counter() - began
+
+    def read(self) -> dict[str, float]:
+        elapsed = time.perf_counter() - self._began
+        training = elapsed - self._seconds["aside"]
+        peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        reading = {
+            "speed/tokens_per_second": self.tokens / training,
+            "speed/data_wait_share": self._seconds["data"] / training,
+            "system/cpu_utilization_percentage": 100
+            * (time.process_time() - self._cpu_began)
+            / elapsed
+            / machine.cores(),
+            "system/load_average": os.getloadavg()[0],
+            "system/peak_memory_megabytes": peak_memory / 1e6,
+            "system/disk_available_megabytes": shutil.disk_usage(self._folder).free / 1e6,
+        }
+        if self._peak:
+            reading["speed/mfu"] = self.tokens / training * self._flops_per_token / (self._peak * self._world.size)
+        if self._world.device.type == "cuda":
+            reading["system/gpu_peak_memory_megabytes"] = torch.cuda.max_memory_allocated() / 1e6
+        self._restart()
+        return reading

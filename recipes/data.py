@@ -1,0 +1,168 @@
+"""The `data` and `tokenizer` sections."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from .fields import Auto, BelowOne, Count, CountOrZero, Positive, Section, Share, Texts
+
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"]
+
+
+class Hub(Section):
+    """A dataset on the Hugging Face Hub."""
+
+    path: str
+    """The dataset's name, such as `allenai/c4`."""
+    config: str | None = None
+    """Which of its configurations."""
+    split: str = "train"
+    """Which of its splits."""
+    revision: str | None = None
+    """A branch, tag or commit. A run keeps to the commit that it first saw."""
+
+
+class Language(Section):
+    """Which languages to keep. `language: en` is short for `language: {keep: [en]}`."""
+
+    keep: Annotated[Texts, Field(min_length=1)]
+    """ISO 639-1 or 639-3 codes."""
+    column: str | None = None
+    """Read each document's language from this column, in place of detecting it."""
+    threshold: Share = 0.3
+    """Drop a document whose language is detected with a lower probability."""
+
+
+class Source(Section):
+    """One body of text, with its own filters, shards and share of the mix."""
+
+    name: Annotated[str, Field(min_length=1, max_length=100)]
+    """Names the source in reports and metrics."""
+    files: Texts = []  # noqa: RUF012
+    """A path, folder, glob or fsspec URL, or a list of them."""
+    hub: Hub | None = None
+    """In place of `files`."""
+    format: Format | Auto = "auto"
+    """`auto` goes by each file's ending."""
+    encoding: str = "utf-8"
+    """Of text, JSON, CSV and TSV files. It is never guessed."""
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """Of CSV files. By default the comma, semicolon, tab or bar that sets off the text column in the header."""
+    text: str = "text"
+    """The column that holds the text. Case is ignored unless it tells two columns apart."""
+    documents: Literal["file", "paragraph", "line"] = "file"
+    """What makes a document in a plain text file."""
+    max_bad_share: Share = 0.1
+    """Refuse a file with a larger share of unreadable rows. Up to five are always tolerated."""
+    nfkc: bool = False
+    """Normalise to Unicode NFKC."""
+    collapse_whitespace: bool = False
+    """Turn each run of white space, line breaks too, into one space."""
+    truncate: Annotated[Count, Field(le=1_000_000)] | None = None
+    """Keep only a document's first so many characters."""
+    min_chars: CountOrZero = 0
+    """Drop shorter documents. Blank ones are always dropped."""
+    max_chars: Annotated[Count, Field(le=1_000_000)] | None = None
+    """Drop longer documents."""
+    language: Language | None = None
+    """Keep only these languages."""
+    quality: bool = False
+    """Drop what does not look like prose, by the Gopher quality rules."""
+    repetition: bool = False
+    """Drop what repeats itself, by the Gopher repetition rules."""
+    filters: Texts = []  # noqa: RUF012
+    """Your own filters, as `module:function`: text in, a reason to drop it or None out."""
+    max_documents: Count | None = None
+    """Stop after so many documents have passed the filters."""
+    eos: bool = True
+    """End each document with the end token."""
+    separator: str = "\n"
+    """What ends each document when `eos` is false."""
+    weight: Positive | None = None
+    """Share of the training tokens. Give all sources one, or none."""
+    repeat: Positive = 1
+    """With no weights, a source's share is its size times this."""
+
+    @field_validator("language", mode="before")
+    @classmethod
+    def _short_language(cls, given: Any) -> Any:
+        return {"keep": given} if isinstance(given, str | list) else given
+
+    @field_validator("hub", mode="before")
+    @classmethod
+    def _short_hub(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str) else given
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError(f"no encoding is called {encoding!r}; common ones are utf-8, utf-16 and cp1252") from None
+        return encoding
+
+    @field_validator("files")
+    @classmethod
+    def _no_passwords(cls, files: list[str]) -> list[str]:
+        if any(re.search(r"://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", f, re.I) for f in files):
+            raise ValueError("a URL holds a secret, which would be stored and logged; give it through the environment")
+        return files
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.files) == bool(self.hub):
+            raise ValueError("give either `files` or `hub`")
+        if self.weight is not None and self.repeat != 1:
+            raise ValueError("`repeat` has no effect beside `weight`; give one of them")
+        return self
+
+
+class Data(Section):
+    """Where the text comes from, and what is kept of it."""
+
+    sources: Annotated[list[Source], Field(min_length=1)]
+    """In order: of two copies of a document, the one in the earlier source stays."""
+    validation: BelowOne | Auto = "auto"
+    """Share of the documents held out, by content hash. `auto` aims at 2 MB, and at 5% of a small corpus."""
+    dedup: Literal["none", "exact", "near"] = "exact"
+    """`near` also drops documents that share about three quarters of their word 5-grams."""
+    bos: bool = False
+    """Start each document, and each prompt, with the start token."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [source.name for source in self.sources]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two sources are called {twice[0]!r}")
+        unweighted = [source.name for source in self.sources if source.weight is None]
+        if 0 < len(unweighted) < len(names):
+            raise ValueError(f"give every source a `weight`, or none: {unweighted[0]!r} has none")
+        return self
+
+
+class Tokenizer(Section):
+    """The tokenizer: trained on the training text, or taken as it is."""
+
+    kind: Literal["bpe", "char", "pretrained"] = "bpe"
+    """Byte-level BPE, one token a character, or an existing tokenizer."""
+    vocab_size: Count = 8192
+    """At most so many tokens, the four special ones included."""
+    sample_bytes: Count = 20_000_000
+    """Train on about so much of each source."""
+    path: str | None = None
+    """For `pretrained`: a Hub name, a folder or a `tokenizer.json`."""
+    eos: str | None = None
+    """For `pretrained`: the end token, where the tokenizer's files name none."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.kind == "pretrained") != (self.path is not None):
+            raise ValueError("`path` and `kind: pretrained` go together")
+        if self.eos is not None and self.kind != "pretrained":
+            raise ValueError("`eos` is for `kind: pretrained`")
+        least = {"bpe": 260, "char": 5, "pretrained": 1}[self.kind]
+        if self.vocab_size < least:
+            raise ValueError(f"`vocab_size` must be at least {least} for `kind: {self.kind}`")
+        return self

@@ -1,0 +1,54 @@
+"""The base class and the value types that all sections of a recipe share."""
+
+import re
+from decimal import Decimal
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_NUMBER = re.compile(r"(-?\d[\d_]*(?:\.\d+)?(?:e[+-]?\d{1,2})?) ?([kmbt]?)")
+
+
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip().lower())):
+        number = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2]]
+        if number == int(number):
+            return int(number)
+    if isinstance(value, str | bool):
+        raise ValueError("should be a whole number, such as 2000, 400k or 2B")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Texts = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    """A mapping in the recipe. It is immutable, and refuses keys that it does not know."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if given is None:  # a heading with nothing under it
+            return {}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                close = get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                hint = f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(cls.model_fields)}"
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": str(key), "hint": hint})
+        return given

@@ -1,0 +1,109 @@
+"""Recipes as text: YAML, `key=value` overrides, flat keys, and messages about faults in them."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import ValidationError
+
+from ..errors import InputError
+
+_LENGTHS = ("steps", "tokens", "epochs")
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to convert: YAML's own guesses make `no` false and `3e-4` a string."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key `{key.value}` stands twice", problem_mark=key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin}: not UTF-8 text; save it as UTF-8") from None
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        tree = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. `lmkiln init` writes a recipe") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path}: a recipe is a mapping with at least `name` and `data`")
+    return tree
+
+
+def dump(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+
+
+def override(tree: dict[str, Any], assignment: str) -> None:
+    """Apply `a.b=value`. An item of a list goes by its index or its name. A new length replaces the old one."""
+    key, equals, text = assignment.partition("=")
+    if not equals or not key:
+        raise InputError(f"--set {assignment}: write it as key=value, such as train.steps=100")
+    *parents, last = key.strip().replace("[", ".").replace("]", "").split(".")
+    node: Any = tree
+    for part in parents:
+        slot = _slot(node, part, key)
+        if isinstance(node, dict) and node.get(slot) is None:
+            node[slot] = {}
+        node = node[slot]
+    slot = _slot(node, last, key)
+    structured = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
+    value = _parse(text, f"--set {key}") if structured else text
+    if parents == ["train"] and last in _LENGTHS and value is not None:
+        for length in _LENGTHS:
+            node.pop(length, None)
+    node[slot] = value
+
+
+def _slot(node: Any, part: str, key: str) -> Any:
+    if isinstance(node, dict):
+        return part
+    if not isinstance(node, list):
+        raise InputError(f"--set {key}: what holds `{part}` is a single value; set that as a whole")
+    for index, item in enumerate(node):
+        if part == str(index) or (isinstance(item, dict) and item.get("name") == part):
+            return index
+    raise InputError(f"--set {key}: the list has no item `{part}`; give a name, or an index from 0")
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves under their dotted keys. Lists of plain values count as leaves."""
+    if isinstance(tree, list) and tree and isinstance(tree[0], dict):
+        tree = dict(enumerate(tree))
+    if not isinstance(tree, dict):
+        return {prefix.removesuffix("."): tree}
+    return {key: leaf for name, value in tree.items() for key, leaf in flatten(value, f"{prefix}{name}.").items()}
+
+
+def explain(error: ValidationError) -> str:
+    """One clause for each faulty key."""
+    faults: dict[str, list[str]] = {}
+    for fault in error.errors():
+        # Pydantic puts the names of a union's members among the keys.
+        parts = [str(part) for part in fault["loc"] if re.fullmatch(r"\w+", str(part))]
+        if fault["type"] == "unknown_key":
+            parts.append(fault["ctx"]["key"])
+        message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+        message = {"missing": "is required", "model_type": "should be a mapping"}.get(fault["type"], message)
+        faults.setdefault(".".join(parts), []).append(message)
+    return "; ".join(f"{key}: {', or '.join(messages)}".removeprefix(": ") for key, messages in faults.items())

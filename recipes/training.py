@@ -1,0 +1,149 @@
+"""The sections that say how to train, and on what machines."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from .fields import Auto, BelowOne, Count, CountOrZero, NonNegative, Positive, Section, Share, Texts
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class Optimizer(Section):
+    """How the weights are updated."""
+
+    kind: Literal["adamw"] = "adamw"
+    """The update rule."""
+    lr: Positive | Auto = "auto"
+    """Peak learning rate. `auto` is 0.5 over the model's width, and at most 0.003."""
+    weight_decay: NonNegative = 0.1
+    """Applied to matrices only."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
+    """Adam's two decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+
+
+class Schedule(Section):
+    """How the learning rate moves."""
+
+    kind: Literal["wsd", "cosine"] = "wsd"
+    """After a linear warm-up: constant and then linearly down, or half a cosine."""
+    warmup: CountOrZero | Auto = "auto"
+    """Steps of warm-up. `auto` is 5% of the run, and at most 2,000."""
+    decay: Share = 0.4
+    """For `wsd`: the closing share of the run over which the rate falls."""
+    floor: Share = 0.0
+    """The rate falls towards this share of the peak."""
+
+
+class Train(Section):
+    """The length of the run and its updates. Give at most one of `steps`, `tokens` and `epochs`."""
+
+    steps: Count | None = None
+    """Number of global batches."""
+    tokens: Count | None = None
+    """Number of tokens, rounded up to whole steps."""
+    epochs: Positive | None = None
+    """Multiples of the training tokens (each source's times its `repeat`). The default is one."""
+    batch_size: Count = 32
+    """Sequences in the global batch. It need not divide by the number of devices."""
+    clip: Positive | None = 1.0
+    """Largest norm of the gradient; `null` for no clipping."""
+    max_skipped: Count = 25
+    """The run has diverged after so many steps in a row with a non-finite loss or gradient."""
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [f"`{key}`" for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        return self
+
+
+class Sampling(Section):
+    """How text is generated."""
+
+    max_new_tokens: Count = 64
+    """Stop after so many tokens, or at the end token."""
+    temperature: NonNegative = 0.8
+    """0 always takes the likeliest token."""
+    top_k: CountOrZero = 50
+    """Choose among so many tokens; 0 for all."""
+    top_p: Share = 1.0
+    """Choose among the likeliest tokens that together reach this probability."""
+    repetition_penalty: Positive = 1.0
+    """Above 1, tokens already in the text become less likely."""
+    seed: CountOrZero = 0
+    """The same seed gives the same text."""
+
+
+class Eval(Section):
+    """Validation and samples during training. Both also follow the last step."""
+
+    every: Count = 200
+    """Steps between evaluations."""
+    max_tokens: Count = 250_000
+    """Most tokens in one evaluation, shared equally among the sources."""
+    prompts: Texts = [""]  # noqa: RUF012
+    """Continued at each evaluation. An empty one starts a new document."""
+    sampling: Sampling = Sampling()
+
+
+class Checkpoint(Section):
+    """When to save, and what to keep. A stop, a new best validation loss and the last step are saved too."""
+
+    every: Count = 500
+    """Steps between checkpoints."""
+    every_minutes: Positive = 15.0
+    """Save at least this often."""
+    keep: Count = 3
+    """So many of the latest stay, besides the best and the milestones."""
+    keep_every: Count | None = None
+    """Save each multiple of this step, and keep it for good."""
+    background: bool = True
+    """Write while training goes on. It takes host memory for one copy of a rank's state."""
+
+
+class Tracking(Section):
+    """What is recorded."""
+
+    log_every: Count = 10
+    """Steps between lines of the journal."""
+    experiment: str = "lmkiln"
+    """The MLflow experiment."""
+
+
+class Compute(Section):
+    """The machines. None of this changes the batches."""
+
+    device: Literal["cpu", "cuda"] | Auto = "auto"
+    """`auto` takes CUDA where there is a GPU."""
+    devices: Count | Auto = "auto"
+    """GPUs on each node; on CPU, ranks. `auto` is every GPU, or one CPU rank."""
+    nodes: Count = 1
+    """Machines. Each one after the first runs `lmkiln join`."""
+    rendezvous: str | None = None
+    """With several nodes: `host:port` of the first. By default its host name and a free port."""
+    strategy: Literal["ddp", "fsdp"] | Auto = "auto"
+    """`auto` shards when weights, gradients and optimizer would take over 40% of a device's memory."""
+    micro_batch_size: Count | Auto = "auto"
+    """Most sequences that a rank takes at once. `auto` goes by the model's size and the memory."""
+    precision: Precision | Auto = "auto"
+    """`auto` is bf16 on CUDA, fp16 on a GPU without it, and fp32 on CPU."""
+    activation_checkpointing: bool = False
+    """Compute each block's activations again in the backward pass, to save memory."""
+    deterministic: bool = False
+    """Use only deterministic CUDA kernels, so that a resume is bit-exact there too."""
+    threads: Count | Auto = "auto"
+    """CPU threads of each rank. `auto` shares out the cores."""
+    stall_minutes: Positive = 15.0
+    """End and retry an attempt that shows no progress for so long."""
+    max_retries: CountOrZero = 5
+    """Give up after so many retries in a row that saved no new step."""
+    workers: Count | Auto = "auto"
+    """Processes of the data stage. `auto` is one a core, or none for a few megabytes of work."""
+    dask: str | None = None
+    """Run the data stage on Dask: a scheduler's address, or `local`. Workers need the same paths."""

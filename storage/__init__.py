@@ -1,0 +1,1 @@
+"""Everything on disk: the workspace, manifests, shards, checkpoints and the run journal."""

@@ -1,0 +1,90 @@
+"""What the data stage made, and the plan by which a run reads it. Paths are relative to the workspace."""
+
+from pydantic import BaseModel
+
+
+class Shard(BaseModel):
+    path: str
+    documents: int
+    tokens: int
+    bytes: int
+
+
+class Split(BaseModel):
+    """One side of a source: training or validation."""
+
+    shards: list[Shard] = []
+
+    @property
+    def documents(self) -> int:
+        return sum(shard.documents for shard in self.shards)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.shards)
+
+    @property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+
+class InputFile(BaseModel):
+    name: str
+    """As the recipe would write it."""
+    content: str
+    """The hash of its content. The first 16 digits are its id in the shards' `file` column."""
+
+
+class Example(BaseModel):
+    """A dropped document."""
+
+    file: str
+    line: int
+    text: str
+
+
+class PreparedSource(BaseModel):
+    files: list[InputFile]
+    commit: str | None = None
+    read: int
+    dropped: dict[str, int]
+    examples: dict[str, list[Example]]
+    unknown_tokens: int
+    train: Split
+    validation: Split
+
+    @property
+    def bytes_per_token(self) -> float:
+        return (self.train.bytes + self.validation.bytes) / (self.train.tokens + self.validation.tokens)
+
+    @property
+    def unknown_share(self) -> float:
+        return self.unknown_tokens / (self.train.tokens + self.validation.tokens)
+
+
+class Dataset(BaseModel):
+    tokenizer: str
+    vocab_size: int
+    validation_share: float
+    sources: dict[str, PreparedSource]
+
+    def shards(self) -> list[Shard]:
+        return [shard for s in self.sources.values() for shard in (*s.train.shards, *s.validation.shards)]
+
+
+class Ingredient(BaseModel):
+    """A source's part in a segment."""
+
+    name: str
+    weight: float
+    shards: list[Shard]
+    position: int = 0
+    """Windows of this source that were drawn before the segment."""
+
+
+class Segment(BaseModel):
+    """The mix from one step on. A data plan is a list of these."""
+
+    first_step: int
+    batch_size: int
+    sources: list[Ingredient]

@@ -1,0 +1,43 @@
+"""A tokenizer folder: `tokenizer.json`, and a `tokenizer_config.json` that names the special tokens."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from . import files
+
+FILES = ("tokenizer.json", "tokenizer_config.json")
+ROLES = ("pad", "bos", "eos", "unk")
+
+
+class TextCodec:
+    """Text to ids and back. Text that spells a special token stays text."""
+
+    def __init__(self, folder: Path) -> None:
+        self.engine = Tokenizer.from_file(str(folder / FILES[0]))
+        self.engine.encode_special_tokens = True  # the file does not store this
+        config = files.read_json(folder / FILES[1])
+        self.specials: dict[str, str] = {role: config[f"{role}_token"] for role in ROLES if f"{role}_token" in config}
+        ids: dict[str, int] = {role: self.engine.token_to_id(token) for role, token in self.specials.items()}
+        self.eos, self.bos, self.unk = ids["eos"], ids.get("bos"), ids.get("unk")
+        self.pad = ids.get("pad", self.eos)
+        self.size: int = max(self.engine.get_vocab().values()) + 1
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self.engine.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self.engine.decode(ids, skip_special_tokens=False)
+        return text
+
+
+def save(folder: Path, engine: Tokenizer, specials: dict[str, str]) -> None:
+    engine.save(str(folder / FILES[0]))
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    files.write_json(folder / FILES[1], config | {f"{role}_token": token for role, token in specials.items()})

@@ -1,0 +1,1 @@
+"""The stages, as plain functions: data, launching and supervising, tracking, export."""

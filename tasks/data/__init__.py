@@ -1,0 +1,1 @@
+"""The data stage: list, read, clean, deduplicate, train a tokenizer, pack."""

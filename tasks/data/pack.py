@@ -1,0 +1,97 @@
+"""The pack stage: a unit's surviving documents as token shards, one for training and one for validation."""
+
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...errors import InputError
+from ...recipes.data import Source
+from ...storage import files, shards, tokenizer
+from ...storage.cache import Counts, Job, Output
+from ...storage.tokenizer import TextCodec
+from .dedup import TRAIN, VALIDATION, Sorted
+from .encoder import Disagreement, Encoder
+
+VERSION = 1
+SIDES = {"train": TRAIN, "validation": VALIDATION}
+FATES = "its list of dropped and held-out documents"
+
+
+def settings(source: Source, bos: bool) -> dict[str, Any]:
+    return {"bos": bos, "eos": source.eos, "separator": None if source.eos else source.separator}
+
+
+def tokenizer_digest(vocabulary: Output) -> str:
+    """By content: a tokenizer that was made again, and came out the same, repacks nothing."""
+    return files.digest([vocabulary.manifest["files"][name]["sha256"] for name in tokenizer.FILES])
+
+
+def inputs(cleaned: Output, fates: str, vocabulary: Output) -> dict[str, str]:
+    return {"its text": cleaned.job.key, FATES: fates, "the tokenizer": tokenizer_digest(vocabulary)}
+
+
+def job(unit: Sorted, vocabulary: Output, chosen: dict[str, Any]) -> Job:
+    made_from = inputs(unit.cleaned, unit.counts["digest"], vocabulary)
+    make = partial(_make, unit, vocabulary.folder, made_from["the tokenizer"], chosen)
+    origin = unit.cleaned.job
+    return Job("pack", VERSION, origin.source, origin.label, made_from, chosen, make, unit.cleaned.counts["bytes"])
+
+
+@lru_cache(maxsize=1)
+def _loaded(folder: Path, digest: str) -> tuple[TextCodec, Encoder]:
+    """Kept from job to job, since loading a tokenizer costs as much as encoding megabytes."""
+    codec = TextCodec(folder)
+    return codec, Encoder(codec)
+
+
+def _make(unit: Sorted, tokenizer_folder: Path, digest: str, chosen: dict[str, Any], out: Path) -> Counts:
+    codec, encoder = _loaded(tokenizer_folder, digest)
+    if chosen["bos"] and codec.bos is None:
+        raise InputError("data.bos: the tokenizer has no start token")
+    opening = [codec.bos] if chosen["bos"] and codec.bos is not None else []
+    closing = [codec.eos] if chosen["eos"] else codec.encode(chosen["separator"])
+    try:
+        return _write(unit, codec, encoder, opening, closing, out)
+    except Disagreement:
+        return _write(unit, codec, Encoder(codec, fast=False), opening, closing, out)
+
+
+def _write(
+    unit: Sorted, codec: TextCodec, encoder: Encoder, opening: list[int], closing: list[int], out: Path
+) -> Counts:
+    schema = shards.schema(codec.size)
+    counts: Counts = {"engine": encoder.engine, "unknown_tokens": 0}
+    writers: dict[str, Any] = {}
+    before_was_last = True
+    with ExitStack() as stack:
+        for batch, fates in unit.batches("text", "bytes", "hash", "file", "line", "last"):
+            last = batch["last"].to_numpy(zero_copy_only=False)
+            first, before_was_last = np.append(before_was_last, last[:-1]), last[-1]
+            for side, fate in SIDES.items():
+                if not (chosen := fates == fate).any():
+                    continue
+                rows = batch.filter(chosen)
+                ids, lengths = encoder.encode(rows["text"].to_pylist())
+                if codec.unk is not None:
+                    counts["unknown_tokens"] += int((ids == codec.unk).sum())
+                for marks, marked, at_end in ((closing, last[chosen], True), (opening, first[chosen], False)):
+                    if marks:
+                        places = (lengths.cumsum() - (0 if at_end else lengths))[marked]
+                        ids = np.insert(ids, places.repeat(len(marks)), np.tile(marks, len(places)))
+                        lengths = lengths + marked * len(marks)
+                values = pa.array(ids.astype(schema.field("tokens").type.value_type.to_pandas_dtype()))
+                tokens = pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), values)
+                if side not in writers:
+                    writers[side] = stack.enter_context(pa.ipc.new_file(str(out / f"{side}.arrow"), schema))
+                    counts[side] = {"documents": 0, "tokens": 0, "bytes": 0}
+                writers[side].write_batch(
+                    pa.record_batch([tokens, *rows.select(schema.names[1:]).columns], schema=schema)
+                )
+                counts[side]["documents"] += len(rows)
+                counts[side]["tokens"] += len(ids)
+                counts[side]["bytes"] += int(rows["bytes"].to_numpy().sum())
+    return counts

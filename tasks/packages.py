@@ -1,0 +1,16 @@
+"""The optional packages that a recipe needs."""
+
+from importlib.util import find_spec
+
+from ..errors import InputError
+from ..recipes.schema import Recipe
+
+
+def check_packages(recipe: Recipe) -> None:
+    needs = {
+        ("compute.dask", "prefect_dask", "dask"): recipe.compute.dask,
+        ("an s3:// source", "s3fs", "s3"): any(f.startswith("s3://") for s in recipe.data.sources for f in s.files),
+    }
+    for (what, module, extra), needed in needs.items():
+        if needed and find_spec(module) is None:
+            raise InputError(f"{what} needs the extra `{extra}`: run pip install '.[{extra}]' in lmkiln's folder")

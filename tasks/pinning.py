@@ -1,0 +1,162 @@
+"""What a run fixes when it is made, and how later commands are held to it."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, KilnError
+from ..modeling import batches, schedules
+from ..recipes.model import Gpt
+from ..recipes.schema import EXPERIMENT, Recipe
+from ..recipes.syntax import flatten
+from ..storage import files, manifest, tokenizer
+from ..storage.dataset import Dataset
+from ..storage.run import Run
+from ..storage.workspace import Workspace
+from .data.listing import list_source
+
+log = logging.getLogger(__name__)
+
+_FREE_WHEN_STARTING_FROM = {"dropout", "context", "init_from"}
+
+
+def _experiment(recipe: Recipe, **options: Any) -> dict[str, Any]:
+    return flatten(recipe.model_dump(mode="json", include=set(EXPERIMENT), **options))
+
+
+def sized_model(recipe: Recipe, vocab_size: int) -> Gpt:
+    spec = recipe.model.resolved(vocab_size)
+    if spec.vocab_size is not None and spec.vocab_size < vocab_size:
+        raise InputError(f"model.vocab_size: {spec.vocab_size:,} is less than the tokenizer's {vocab_size:,}")
+    return spec
+
+
+def origin(recipe: Recipe, workspace: Workspace) -> Path | None:
+    """The export that `model.init_from` names."""
+    if (name := recipe.model.init_from) is None:
+        return None
+    folder = recipe.locate(name)
+    if "/" not in name and workspace.run(name).exists():
+        folder = workspace.run(name).export
+    if (manifest.read(folder) or {}).get("kind") != "export":
+        raise InputError(f"model.init_from: {name} is neither a finished run nor an exported folder")
+    return folder
+
+
+def check_origin(folder: Path, spec: Gpt, tokenizer_folder: Path) -> None:
+    if damage := manifest.damage(folder):
+        raise InputError(f"model.init_from: {folder}: {damage}")
+    theirs, ours = manifest.require(folder)["model"], spec.model_dump(exclude=_FREE_WHEN_STARTING_FROM)
+    if other := [
+        f"model.{key} is {theirs[key]} there and {ours[key]} here"
+        for key in ours
+        if theirs.get(key, ours[key]) != ours[key]
+    ]:
+        raise InputError(f"model.init_from: {'; '.join(other)}")
+    vocabularies = (files.read_json(home / tokenizer.FILES[0])["model"] for home in (folder, tokenizer_folder))
+    if len(set(map(files.digest, vocabularies))) > 1:
+        raise InputError(
+            f"model.init_from: it has another tokenizer; set tokenizer: {{kind: pretrained, path: {folder}}}"
+        )
+
+
+def create(
+    run: Run, recipe: Recipe, dataset: Dataset, workspace: Workspace, fields: dict[str, Any] | None = None
+) -> None:
+    """Pin the recipe with its defaults and derived values written out, so that a later version cannot move them."""
+    steps, spec = batches.total_steps(recipe, dataset), sized_model(recipe, dataset.vocab_size)
+    if start := origin(recipe, workspace):
+        check_origin(start, spec, workspace.root / dataset.tokenizer)
+        shutil.copytree(start, run.origin, dirs_exist_ok=True)
+    resolved = recipe.model_copy(update={"model": spec}).with_overrides(
+        [
+            f"train.steps={steps}",
+            f"train.optimizer.lr={schedules.peak_rate(recipe)}",
+            f"train.schedule.warmup={schedules.warmup_steps(recipe.train.schedule, steps)}",
+        ]
+    )
+    about = {"steps": steps, "given": _experiment(recipe), "written": list(_experiment(recipe, exclude_unset=True))}
+    run.create(resolved, dataset, [batches.first_segment(recipe, dataset)], about | (fields or {}))
+    for warning in warnings(recipe, dataset):
+        log.warning(warning)
+
+
+def warnings(recipe: Recipe, dataset: Dataset) -> list[str]:
+    """What a user should hear before training."""
+    said = [
+        f"source {name!r} will be read {n:.1f} times"
+        for name, n in batches.passes(recipe, dataset).items()
+        if n >= 1.05
+    ]
+    said += [
+        f"source {name!r} will never be drawn: its weight is too small"
+        for name, n in batches.passes(recipe, dataset).items()
+        if not n
+    ]
+    if recipe.data.validation:
+        unscored = [name for name, source in dataset.sources.items() if not source.validation.documents]
+        said += [
+            f"source {name!r} is too small to have held-out documents, so it gets no validation loss"
+            for name in unscored
+        ]
+    return said
+
+
+def resumed(run: Run, recipe: Recipe) -> Recipe:
+    """The run's own experiment, with the other sections as the recipe has them now."""
+    if damage := manifest.damage(run.folder):
+        raise KilnError(f"{run.folder}: {damage}")
+    pinned = run.recipe()
+    given, resolved, now = run.pinned["given"], _experiment(pinned), _experiment(recipe)
+    # A key that neither recipe writes out has not changed, even if its default has.
+    written = dict.fromkeys([*run.pinned["written"], *_experiment(recipe, exclude_unset=True)])
+    changed = [
+        key
+        for key in written
+        if now.get(key) not in (given.get(key), resolved.get(key)) or (key in given) != (key in now)
+    ]
+    changed = [key for key in changed if now.get(key) != given.get(key)]
+    if changed:
+        lines = "".join(f"\n  {key}: {given.get(key)!r} -> {now.get(key)!r}" for key in changed[:12])
+        raise InputError(
+            f"the run {run.name!r} was started with another recipe:{lines}\nUndo that, or give it a new name: --set name=NEW"
+        )
+    return recipe.model_copy(update={section: getattr(pinned, section) for section in EXPERIMENT})
+
+
+def changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> list[str]:
+    """How the sources differ today from what the run pinned."""
+    changes = []
+    for source, pinned in zip(recipe.data.sources, run.dataset().sources.values(), strict=True):
+        try:
+            listing = list_source(source, recipe, workspace)
+            if source.hub:
+                changes += [f"{source.hub.path} has a new commit"] * (listing.commit != pinned.commit)
+                continue
+            if source.max_documents:  # files beyond the last one that was read play no part
+                listing = listing.only({name for name in listing.urls if name <= pinned.files[-1].name})
+            now = {file.name: file.content for file in listing.files(workspace)}
+        except KilnError as error:
+            changes.append(str(error))
+            continue
+        before = {file.name: file.content for file in pinned.files}
+        known, present = set(before.values()), set(now.values())
+        changes += [f"{name} {'changed' if name in before else 'is new'}" for name in now if now[name] not in known]
+        changes += [f"{name} is gone" for name in before if name not in now and before[name] not in present]
+    return changes
+
+
+def tell_of_changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> None:
+    if changes := changed_inputs(run, recipe, workspace):
+        more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
+        log.warning(
+            "the inputs have changed (%s%s). The run keeps to those that it started with", ", ".join(changes[:3]), more
+        )
+
+
+def data_is_whole(dataset: Dataset, workspace: Workspace) -> bool:
+    folders = {(workspace.root / shard.path).parent for shard in dataset.shards()}
+    whole = not any(manifest.damage(folder, workspace.memo.sha256) for folder in folders)
+    workspace.memo.save()
+    return whole

@@ -1,0 +1,54 @@
+"""Scoring a trained model, on its run's validation text or on files."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import InputError
+from ..modeling.language import held_out_passage, held_out_passages
+from ..modeling.trained import TrainedModel
+from ..recipes.schema import Recipe
+from ..recipes.training import Eval
+from ..storage.workspace import Workspace
+from . import pinning, starter
+from .data.prepare import prepare
+
+
+def score(model: TrainedModel, workspace: Workspace, paths: Sequence[str], max_tokens: int | None) -> dict[str, Any]:
+    metrics = _on_files(model, paths, max_tokens) if paths else _on_validation(model, workspace, max_tokens)
+    return {"name": model.facts["name"], "step": model.facts["step"], "metrics": metrics}
+
+
+def _on_validation(model: TrainedModel, workspace: Workspace, max_tokens: int | None) -> dict[str, float]:
+    run = next((run for run in workspace.runs() if run.pinned["uid"] == model.facts["uid"]), None)
+    if run is None:
+        raise InputError(f"the run that made this model is not in {workspace.root}; give text to score with --data")
+    if not pinning.data_is_whole(run.dataset(), workspace):
+        raise InputError(
+            f"the shards of {run.name} are missing or damaged: `lmkiln prepare` its recipe again, or give --data"
+        )
+    passages = held_out_passages(run, max_tokens or run.recipe().eval.max_tokens)
+    if not passages:
+        raise InputError(f"{run.name} held out no text; give some to score with --data")
+    return model.evaluate(passages)
+
+
+def _on_files(model: TrainedModel, paths: Sequence[str], max_tokens: int | None) -> dict[str, float]:
+    """Through the data stage, in a workspace that is thrown away, so files are read just as for training."""
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace = Workspace(scratch)
+        data = {
+            "sources": starter.sources(paths, workspace),
+            "validation": 0,
+            "dedup": "none",
+            "bos": model.opens_with_bos,
+        }
+        tokenizer = {"kind": "pretrained", "path": str(model.tokenizer_folder.resolve())}
+        dataset = prepare(
+            Recipe.model_validate({"name": "eval", "data": data, "tokenizer": tokenizer}), workspace
+        ).dataset
+        assert dataset is not None
+        each = max(1, (max_tokens or Eval().max_tokens) // len(dataset.sources))
+        return model.evaluate(
+            {name: held_out_passage(source.train, workspace.root, each) for name, source in dataset.sources.items()}
+        )
