@@ -37,7 +37,7 @@ def connected(workspace: Workspace) -> Iterator[None]:
         with get_client(sync_client=True) as client:
             if error := client.api_healthcheck():
                 raise KilnError(
-                    f"the configured Prefect server at {client.api_url.copy_with(userinfo=b'')} does not answer: {error}"
+                    f"the Prefect server at {client.api_url.copy_with(userinfo=b'')} does not answer: {error}"
                 )
         yield
         return

@@ -82,7 +82,7 @@ def _restore_data(recipe: Recipe, home: Workspace, pinned: Dataset) -> None:
         _prepare(recipe, home, False, pinned)
         if not pinning.data_is_whole(pinned, home):
             raise InputError(
-                f"the shards of {recipe.name} are gone, and its files have changed since. Restore them, or use a new name"
+                f"the shards of {recipe.name} are gone, and its files have changed. Restore them, or use a new name"
             )
 
 

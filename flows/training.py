@@ -8,7 +8,6 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
-from prefect.utilities.annotations import quote
 
 from ..errors import Stopped
 from ..recipes.schema import Recipe
@@ -83,11 +82,11 @@ def train_to_the_end(run: Run, recipe: Recipe, home: Workspace) -> None:
 
             try:
                 with tracker.in_background():
-                    attempt_training(quote(run), quote(recipe), stop)
+                    attempt_training(run, recipe, stop)
             except Exception:
                 tracker.try_to_send(status.outcome(run))
                 if request.received:
                     log.info("%s is saved at step %d", run.name, run.saved_step())
                 raise
-        export_model(quote(run))
-    register_model(quote(tracker))
+        export_model(run)
+    register_model(tracker)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import threading
 from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,7 +14,6 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import as_completed
 from prefect.states import Completed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
-from prefect.utilities.annotations import quote
 
 from ..modeling.machine import cores
 from ..recipes.training import Compute
@@ -29,10 +29,9 @@ _POOL_WORTHY_BYTES_OTHERWISE = 48e6
 
 # The manifest decides what is cached, and Prefect is told. Its own cache would say Cached of a deleted output.
 @task(cache_policy=NO_CACHE, persist_result=False, on_completion=[remember], on_failure=[remember])
-def build(output: Output) -> Any:
-    if output.cached or not output.build():
-        return Completed(name="Cached")
-    return Completed(message=output.reason)
+def build(make: Callable[[], bool], reason: str) -> Any:
+    """Takes a method in place of the output, which Prefect and Dask would take apart in search of futures."""
+    return Completed(message=reason) if make() else Completed(name="Cached")
 
 
 def _named(output: Output) -> Task[..., Any]:
@@ -107,7 +106,7 @@ class Workers(ExitStack):
         work = sorted((output for output in outputs if not output.cached), key=lambda output: -output.job.size)
         for output in outputs:
             if output.cached:
-                _named(output)(quote(output))  # quoted, or Prefect would search it for futures
+                _build_here(output)
         reasons = Counter(output.reason for output in work)
         why = f" ({'; '.join(reason for reason, _ in reasons.most_common(2))})" if work else ""
         log.info("%s: %d cached, %d to do%s", stage, len(outputs) - len(work), len(work), why)
@@ -122,13 +121,16 @@ class Workers(ExitStack):
                 done += output.job.size + 1
                 advance(done, f"{count}/{len(work)}")
 
-    def _pooled(self, work: list[Output]) -> Any:
-        futures = {self._pool().submit(_named(output), {"output": quote(output)}): output for output in work}
+    def _pooled(self, work: list[Output]) -> Iterator[Output]:
+        futures = {
+            self._pool().submit(_named(output), {"make": output.build, "reason": output.reason}): output
+            for output in work
+        }
         for future in as_completed(list(futures)):
             future.result()
             yield futures[future]
 
 
 def _build_here(output: Output) -> Output:
-    _named(output)(quote(output))
+    _named(output)(output.build, output.reason)
     return output

@@ -21,8 +21,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, turn: Rotation, cache: KVCache | None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), turn, cache))
-        x = x + self.dropout(self.ffn(self.ffn_norm(x)))
-        return x  # noqa: RET504
+        update: Tensor = self.dropout(self.ffn(self.ffn_norm(x)))
+        return x + update
 
 
 class Decoder(nn.Module):

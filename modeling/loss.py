@@ -13,7 +13,7 @@ _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 
 def summed_cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """The sum over rows of the loss of `hidden @ head.T` against `targets`, leaving out IGNORED ones."""
-    loss: Tensor = _ChunkedCrossEntropy.apply(hidden, head, targets, torch.is_grad_enabled())
+    loss: Tensor = _ChunkedCrossEntropy.apply(hidden, head, targets, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return loss
 
 

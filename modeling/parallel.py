@@ -42,7 +42,7 @@ class World:
         if device_kind == "cuda":
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
-        store = dist.FileStore(str(meeting_file), size) if meeting_file else None
+        store = dist.FileStore(str(meeting_file), size) if meeting_file else None  # type: ignore[attr-defined]
         backend = "nccl" if device_kind == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         control, saving = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))

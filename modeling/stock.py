@@ -67,7 +67,7 @@ def config(spec: Gpt) -> dict[str, Any]:
 
 def save(folder: Path, model: Decoder, codec: TextCodec) -> None:
     spec = model.spec
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         names = _stock_names(name)
         rows = (

@@ -59,7 +59,9 @@ class Output:
         return counts
 
     def build(self) -> bool:
-        """Make the output. False if another process just did, in which case this one has waited for it."""
+        """Make the output. False if it was there, or if another process made it while this one waited."""
+        if self.cached:
+            return False
         job, locks = self.job, self.folder.parent / ".locks"
         locks.mkdir(parents=True, exist_ok=True)
         with FileLock(locks / job.key):

@@ -42,7 +42,7 @@ class Checkpoints:
 
     def last_good(self, tell: Callable[[str], None]) -> int | None:
         """The newest step that is whole. Damaged ones after it are set aside; with none whole, all stay."""
-        damaged = []
+        damaged: list[Path] = []
         for step in reversed(self.steps()):
             damage = manifest.damage(self.path(step))
             if damage is None:

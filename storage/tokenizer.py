@@ -1,6 +1,7 @@
 """A tokenizer folder: `tokenizer.json`, and a `tokenizer_config.json` that names the special tokens."""
 
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -18,8 +19,10 @@ class TextCodec:
         self.engine.encode_special_tokens = True  # the file does not store this
         config = files.read_json(folder / FILES[1])
         self.specials: dict[str, str] = {role: config[f"{role}_token"] for role in ROLES if f"{role}_token" in config}
-        ids: dict[str, int] = {role: self.engine.token_to_id(token) for role, token in self.specials.items()}
-        self.eos, self.bos, self.unk = ids["eos"], ids.get("bos"), ids.get("unk")
+        ids: dict[str, Any] = {role: self.engine.token_to_id(token) for role, token in self.specials.items()}
+        self.eos: int = ids["eos"]
+        self.bos: int | None = ids.get("bos")
+        self.unk: int | None = ids.get("unk")
         self.pad = ids.get("pad", self.eos)
         self.size: int = max(self.engine.get_vocab().values()) + 1
 

@@ -39,7 +39,8 @@ class Follower:
                     self._eta.note(rank.step)
                     self._advance(rank.step, f"step {rank.step:,}  {self._loss}")
         for journal in (self._run.metrics, self._run.samples):
-            for entry, self._offsets[journal.path] in journal.read(self._offsets[journal.path]):
+            for entry, offset in journal.read(self._offsets[journal.path]):
+                self._offsets[journal.path] = offset
                 self._tell(entry)
 
     def _tell(self, entry: Entry) -> None:

@@ -82,6 +82,7 @@ def _relocate(workspace: Workspace, former: str, root: str) -> None:
     with closing(sqlite3.connect(workspace.root / "mlflow.db")) as database, database:
         for table, column in (*_PATH_COLUMNS.items(), ("model_versions", "source")):
             database.execute(
-                f"UPDATE {table} SET {column} = :root || substr({column}, length(:former) + 1) WHERE instr({column}, :former) = 1",
+                f"UPDATE {table} SET {column} = :root || substr({column}, length(:former) + 1) "
+                f"WHERE instr({column}, :former) = 1",
                 {"root": root, "former": former},
             )

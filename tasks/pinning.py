@@ -96,10 +96,7 @@ def warnings(recipe: Recipe, dataset: Dataset) -> list[str]:
     ]
     if recipe.data.validation:
         unscored = [name for name, source in dataset.sources.items() if not source.validation.documents]
-        said += [
-            f"source {name!r} is too small to have held-out documents, so it gets no validation loss"
-            for name in unscored
-        ]
+        said += [f"source {name!r} is too small for any of it to be held out" for name in unscored]
     return said
 
 
@@ -120,7 +117,7 @@ def resumed(run: Run, recipe: Recipe) -> Recipe:
     if changed:
         lines = "".join(f"\n  {key}: {given.get(key)!r} -> {now.get(key)!r}" for key in changed[:12])
         raise InputError(
-            f"the run {run.name!r} was started with another recipe:{lines}\nUndo that, or give it a new name: --set name=NEW"
+            f"the run {run.name!r} was started with another recipe:{lines}\nUndo that, or use --set name=NEW"
         )
     return recipe.model_copy(update={section: getattr(pinned, section) for section in EXPERIMENT})
 

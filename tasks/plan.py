@@ -70,8 +70,8 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
         found |= {"hardware": layout.model_dump(), "memory": {"needed": needed, "available": available}}
         if needed > available:
             raise InputError(
-                f"a rank needs about {needed / 1e9:.1f} GB and has {available / 1e9:.1f}: lower compute.micro_batch_size, "
-                "turn on compute.activation_checkpointing, or shard over more devices"
+                f"a rank needs about {needed / 1e9:.1f} GB and has {available / 1e9:.1f}: "
+                "lower compute.micro_batch_size, turn on compute.activation_checkpointing, or shard over more GPUs"
             )
 
     # Clean text and shards each take about 0.6 of the text; a checkpoint 12 bytes a parameter, an export 4.

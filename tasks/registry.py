@@ -1,6 +1,7 @@
 """A finished run's export as a version of a registered model."""
 
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,7 +49,8 @@ def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
     defaults = Sampling().model_dump(exclude={"seed"})
     params = [ParamSpec(key, "long" if isinstance(value, int) else "double", value) for key, value in defaults.items()]
     text = Schema([ColSpec("string")])
-    with tempfile.TemporaryDirectory(dir=run.folder, prefix=".model-") as scratch:
+    with tempfile.TemporaryDirectory(dir=run.folder, prefix=".model-") as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # advice on other ways to give the signature
         mlflow.pyfunc.save_model(
             f"{scratch}/model",
             python_model=str(Path(__file__).with_name("served.py")),

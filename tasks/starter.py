@@ -106,8 +106,10 @@ def fitted(paths: Sequence[str], folder: Path, workspace: Workspace, name: str |
         "eval": {"every": min(every, 1000), "max_tokens": 50 * batch * context},
         "checkpoint": {"every": min(every, 1000), "keep": 3},
     }
-    heading = f"# Sized for about {size / 1e6:,.1f} MB of text, and for this machine.\nname: {json.dumps(name, ensure_ascii=False)}"
-    return "\n".join([heading, "data:", "  sources:", *lines, syntax.dump(rest)])
+    heading = f"# Sized for about {size / 1e6:,.1f} MB of text, and for this machine."
+    return "\n".join(
+        [heading, f"name: {json.dumps(name, ensure_ascii=False)}", "data:", "  sources:", *lines, syntax.dump(rest)]
+    )
 
 
 def _fit(tokens: int) -> tuple[tuple[int, int, int, int, int], int]:

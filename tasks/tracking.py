@@ -1,4 +1,4 @@
-"""MLflow as a view of a run's folder. Sending can fail, stop or repeat at any point, and training never waits for it."""
+"""MLflow as a view of a run's folder. Sending may fail, stop or repeat at any point, and training never waits."""
 
 import json
 import logging
@@ -176,7 +176,8 @@ class Tracker:
         from mlflow.entities import Metric
 
         def unsent() -> Iterator[Metric]:
-            for entry, self._read in self._run.metrics.read(self._read):
+            for entry, offset in self._run.metrics.read(self._read):
+                self._read = offset
                 for name, value in entry.items():
                     if name not in STAMP and entry["step"] not in self._seen.setdefault(name, set()):
                         self._seen[name].add(entry["step"])

@@ -6,9 +6,9 @@ data:
     - {name: topics, files: topics.jsonl, weight: 0.3, language: en}
 tokenizer: {kind: bpe, vocab_size: 2048}
 model: {kind: gpt, width: 128, layers: 4, context: 128}
-train: {steps: 600, batch_size: 16}
+train: {steps: 450, batch_size: 16}
 eval:
-  every: 200
+  every: 150
   max_tokens: 40k
   prompts: ["def ", "A class definition"]
-checkpoint: {every: 200}
+checkpoint: {every: 150}

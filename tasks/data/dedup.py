@@ -75,7 +75,7 @@ def _column(unit: Cleaned, name: str, dtype: Any) -> NDArray[Any]:
 
 def _places(unit: Cleaned) -> NDArray[np.int32]:
     ids, rows = np.unique(_column(unit, "file", np.uint64), return_inverse=True)
-    return np.array([unit.places[int(file)] for file in ids], np.int32)[rows]
+    return np.array([unit.places[int(file)] for file in ids], np.int32).take(rows)
 
 
 def _repeats(keys: NDArray[np.uint64]) -> Indexes:

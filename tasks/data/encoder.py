@@ -51,7 +51,8 @@ class Encoder:
         return engine if self._agrees(engine, _PROBE) else None
 
     def _agrees(self, engine: Any, texts: list[str]) -> bool:
-        return all(map(np.array_equal, self._quickly(engine, texts), self._by_reference(texts)))
+        fast, reference = self._quickly(engine, texts), self._by_reference(texts)
+        return np.array_equal(fast.ids, reference.ids) and np.array_equal(fast.lengths, reference.lengths)
 
     def _quickly(self, engine: Any, texts: list[str]) -> Encoded:
         if normalizer := self._codec.engine.normalizer:

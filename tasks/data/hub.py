@@ -54,6 +54,7 @@ def _resolve(hub: Hub) -> HubFiles:
 
     datasets.disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report each use to another host
+    datasets.config.USE_PARQUET_EXPORT = False  # and ask a third one about it
     api = HfApi()
     about = api.dataset_info(hub.path, revision=hub.revision)
     if about.gated:

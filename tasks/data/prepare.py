@@ -23,8 +23,7 @@ Execute = Callable[[list[Output]], None]
 
 def in_turn(outputs: list[Output]) -> None:
     for output in outputs:
-        if not output.cached:
-            output.build()
+        output.build()
 
 
 @dataclass(frozen=True)

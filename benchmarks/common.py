@@ -1,0 +1,67 @@
+"""What the benchmarks share."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+LMKILN = str(Path(sys.executable).with_name("lmkiln"))
+
+
+def corpus(name):
+    path = Path(os.environ.get("LMKILN_CORPORA", "")) / name
+    if not path.exists():
+        sys.exit(f"Set LMKILN_CORPORA to a folder that holds {name}; docs/benchmarks.md lists the files.")
+    return path.resolve()
+
+
+def documents(name):
+    with gzip.open(corpus(name), "rt", encoding="utf-8") as file:
+        return [json.loads(line)["text"] for line in file]
+
+
+def write_jsonl(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def write_recipe(folder, tree):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "recipe.yaml").write_text(json.dumps(tree))
+    return folder / "recipe.yaml"
+
+
+def new_run(folder, tree):
+    """A run that is ready to train, made without Prefect."""
+    from lmkiln import Recipe
+    from lmkiln.storage.workspace import Workspace
+    from lmkiln.tasks import pinning
+    from lmkiln.tasks.data.prepare import prepare
+
+    recipe, workspace = Recipe.load(write_recipe(folder, tree)), Workspace(folder / "workspace")
+    run = workspace.run(recipe.name)
+    pinning.create(run, recipe, prepare(recipe, workspace).dataset, workspace)
+    return run
+
+
+def peer_python(name, *requirements):
+    """A peer's own environment, made on first use."""
+    home = ROOT / f".venv-{name}"
+    if not (home / "installed").exists():
+        venv.create(home, with_pip=True)
+        subprocess.run([home / "bin/pip", "install", "--quiet", *requirements], check=True)
+        (home / "installed").touch()
+    return str(home / "bin/python")
+
+
+def last_json(command, **options):
+    """Run a command whose last line of output is JSON."""
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    if result.returncode:
+        sys.exit(result.stderr[-4000:])
+    return json.loads(result.stdout.splitlines()[-1])

@@ -1,0 +1,56 @@
+"""Writes recipe.md from the schema."""
+
+import json
+import types
+import typing
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from lmkiln import Recipe
+
+INTRODUCTION = """# The recipe
+
+A recipe is a YAML file. `name` and one source are enough. Paths are relative to the file, an unknown key is an error, and
+`3e-4`, `400k` and `2B` are numbers. This page is written from the schema by `docs/reference.py`.
+"""
+
+
+def members(annotation):
+    """The annotation, and all those inside it."""
+    yield annotation
+    if typing.get_origin(annotation) in (list, typing.Annotated, typing.Union, types.UnionType):
+        for inner in typing.get_args(annotation):
+            yield from members(inner)
+
+
+def sections(model, path):
+    rows, nested = [], []
+    for key, field in model.model_fields.items():
+        kinds = list(members(field.annotation))
+        inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+        if inner:
+            nested += sections(inner, f"{path}.{key}".strip(".") + "[]" * (typing.get_origin(kinds[0]) is list))
+        if field.description:
+            choices = [
+                f"`{c}`" for kind in kinds if typing.get_origin(kind) is typing.Literal for c in typing.get_args(kind)
+            ]
+            default = (
+                "required"
+                if field.is_required()
+                else ""
+                if field.default in (None, [])
+                else f"`{json.dumps(field.default)}`"
+            )
+            listed = f" One of {', '.join(choices)}." if len(choices) > 1 else ""
+            rows.append(f"| `{key}` | {default} | {' '.join(field.description.split())}{listed} |")
+    heading = f"## `{path}`\n\n{model.__doc__}" if path else "## Top level"
+    return ["\n".join([heading, "", "| key | default | meaning |", "|---|---|---|", *rows, ""]), *nested]
+
+
+def page():
+    return "\n".join([INTRODUCTION, *sections(Recipe, "")])
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("recipe.md").write_text(page(), encoding="utf-8")

@@ -1,0 +1,131 @@
+"""The installed command, as a user meets it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from lmkiln import Recipe
+from lmkiln.storage.workspace import Workspace
+from support import FRENCH, command, command_json, finish, prose, start, wait_for, write_jsonl, write_recipe
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory, prefect_api):
+    """A finished run, in a folder that has modules of its own under lmkiln's and its libraries' names."""
+    folder = tmp_path_factory.mktemp("my project's ${home}")
+    for name in ("tasks", "flows", "tokenizers", "mlflow"):
+        (folder / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    write_recipe(folder)
+    return folder, command_json(folder, "run", env={"PREFECT_API_URL": prefect_api})
+
+
+def test_run_reports_a_finished_registered_model(project):
+    folder, result = project
+    assert (result["state"], result["step"], result["model_version"]) == ("finished", 20, 1)
+    assert [attempt["ended"] for attempt in result["attempts"]] == ["finished"]
+    assert result == command_json(folder, "status", "tiny") == command_json(folder, "status")["runs"][0]
+    assert "finished at step 20" in command(folder, "status", "tiny").stdout
+
+
+def test_a_second_run_does_nothing(project):
+    folder, result = project
+    before = {path: path.stat().st_mtime_ns for path in (folder / "workspace/runs").rglob("*")}
+    assert command_json(folder, "run") == result
+    assert {path: path.stat().st_mtime_ns for path in (folder / "workspace/runs").rglob("*")} == before
+
+
+def test_a_new_rate_is_refused_under_the_old_name_and_finds_all_data_cached_under_a_new_one(project, prefect):
+    folder, _ = project
+    assert (
+        "train.optimizer.lr: 'auto' -> 0.02"
+        in command(folder, "run", "--set", "train.optimizer.lr=2e-2", status=2).stderr
+    )
+    shutil.copytree(folder / "workspace/cache", folder / "other/cache")
+    command(folder, "run", "--set", "train.optimizer.lr=2e-2", "--set", "name=faster", "--workspace", "other")
+
+    def recorded():
+        query = {"flows": {"name": {"any_": ["prepare"]}}, "sort": "START_TIME_DESC", "limit": 1}
+        latest = httpx.post(f"{prefect}/flow_runs/filter", json=query).json()[0]["id"]
+        tasks = httpx.post(f"{prefect}/task_runs/filter", json={"flow_runs": {"id": {"any_": [latest]}}}).json()
+        return len(tasks) == 4 and {task["name"].split()[0]: task["state_name"] for task in tasks}
+
+    assert wait_for(recorded) == dict.fromkeys(("clean", "dedup", "tokenizer", "pack"), "Cached")
+
+
+def test_generate_eval_and_export(project):
+    folder, result = project
+    assert command_json(folder, "export", "tiny", "out")["export"] == str(folder / "out")
+    texts = [command(folder, "generate", run, "The potter", "--seed", 3).stdout for run in ("tiny", "out")]
+    assert texts[0] == texts[1]
+    assert texts[0].startswith("The potter")
+    assert command_json(folder, "eval", "out")["metrics"]["val/loss"] == pytest.approx(result["metrics"]["val/loss"])
+    (folder / "french.txt").write_text(FRENCH)
+    foreign = command_json(folder, "eval", "out", "--data", "french.txt")["metrics"]
+    assert foreign["val/french/bits_per_byte"] > result["metrics"]["val/bits_per_byte"]
+    assert "steps kept: 10, 15, 20" in command(folder, "generate", "tiny", "x", "--checkpoint", 3, status=2).stderr
+
+
+def test_init_fits_a_recipe_that_plan_accepts_without_changing_anything(tmp_path):
+    write_jsonl(tmp_path / "texts/no.jsonl", [{"id": "a", "body": text} for text in prose(50)])
+    (tmp_path / "livre.txt").write_text(FRENCH)
+    command(tmp_path, "init", "texts/no.jsonl", "livre.txt", "--output", "sub/r.yaml")
+    sources = Recipe.load(tmp_path / "sub/r.yaml").data.sources
+    assert [(s.name, s.files, s.text) for s in sources] == [
+        ("no", ["../texts/no.jsonl"], "body"),
+        ("livre", ["../livre.txt"], "text"),
+    ]
+    plan = command_json(tmp_path, "plan", "sub/r.yaml")
+    assert (plan["problems"], {stage["cached"] for stage in plan["stages"]}) == ([], {False})
+    assert not (tmp_path / "workspace").exists()
+    assert "exists" in command(tmp_path, "init", "livre.txt", "--output", "sub/r.yaml", status=2).stderr
+
+
+def test_plan_lists_every_problem_and_still_tells_what_it_can(tmp_path):
+    write_recipe(tmp_path, [{"name": "s", "files": "absent.txt"}], compute={"device": "cuda", "devices": 99})
+    plan = command_json(tmp_path, "plan", status=2)
+    assert [
+        word in problem for word, problem in zip(("absent.txt", "compute.device"), plan["problems"], strict=True)
+    ] == [True] * 2
+    assert plan["parameters"]["total"] == 34_752
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["run", "absent.yaml"], "absent.yaml"),
+        (["run", "--set", "model.widht=3"], "model.widht"),
+        (["run", "--set", "data.sources.0.files=gone.jsonl"], "gone.jsonl"),
+        (["run", "--set", "data.sources.0.files=empty.jsonl"], "empty.jsonl"),
+        (["status", "nobody"], "no run called 'nobody'"),
+    ],
+)
+def test_a_fault_exits_2_with_one_message(tmp_path, prefect, arguments, said):
+    write_recipe(tmp_path)
+    (tmp_path / "empty.jsonl").touch()
+    result = command(tmp_path, *arguments, "--json", status=2)
+    assert said in json.loads(result.stdout)["error"]
+    assert result.stderr.count("error") == 1
+    assert "Traceback" not in result.stderr
+
+
+def test_help_imports_no_library():
+    code = "import sys, lmkiln.cli.main as m; m.build_parser(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pydantic", "numpy", "torch", "prefect", "rich"} & set(loaded)
+
+
+def test_two_prepares_at_once_agree_and_neither_imports_torch(tmp_path, prefect):
+    write_recipe(tmp_path)
+    both = [start(tmp_path, "prepare", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"}) for _ in range(2)]
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(finish, both))
+    assert json.loads(results[0].stdout)["sources"] == json.loads(results[1].stdout)["sources"]
+    imported = {line.rpartition("|")[2].strip() for result in results for line in result.stderr.splitlines()}
+    assert "prefect" in imported
+    assert "torch" not in imported
+    assert len(list(Workspace(tmp_path / "workspace").cache.glob("*/[!.]*/manifest.json"))) == 4

@@ -1,0 +1,42 @@
+"""With no server configured."""
+
+import json
+import signal
+import sqlite3
+from contextlib import closing
+
+import httpx
+import psutil
+import pytest
+
+from support import alive, command, finish, start, wait_for, write_recipe
+
+pytestmark = pytest.mark.slow
+
+
+def listening(process):
+    family = psutil.Process(process.pid).children(recursive=True)
+    return {c.laddr.ip for member in family for c in member.net_connections() if c.status == psutil.CONN_LISTEN}
+
+
+def test_the_embedded_server_keeps_every_task_and_the_uis_show_them(tmp_path):
+    write_recipe(tmp_path)
+    command(tmp_path, "run")
+    with closing(sqlite3.connect(tmp_path / "workspace/prefect/prefect.db")) as database:
+        states = database.execute("SELECT state_name FROM task_run").fetchall()
+    assert states == [("Completed",)] * 7
+
+    ui = start(tmp_path, "ui", "--json")
+    try:
+        urls = json.loads(ui.stdout.readline())
+        assert listening(ui) == {"127.0.0.1"}
+        family = psutil.Process(ui.pid).children(recursive=True)
+        command(tmp_path, "prepare")
+        assert httpx.post(f"{urls['prefect']}/api/flow_runs/count").json() == 4
+        assert "<html" in httpx.get(urls["prefect"], follow_redirects=True).text
+        model = httpx.get(f"{urls['mlflow']}/api/2.0/mlflow/registered-models/get", params={"name": "tiny"}).json()
+        assert model["registered_model"]["aliases"] == [{"alias": "champion", "version": "1"}]
+    finally:
+        ui.kill()
+    finish(ui, -signal.SIGKILL)
+    wait_for(lambda: not any(alive(member.pid) for member in family), 30)

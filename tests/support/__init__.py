@@ -1,0 +1,171 @@
+"""What the tests share: made-up text, tiny runs, and ways to drive them."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pytest
+import yaml
+
+from lmkiln.recipes.schema import Recipe
+from lmkiln.storage.tokenizer import TextCodec
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks import pinning
+from lmkiln.tasks.data.prepare import prepare
+
+LMKILN = str(Path(sys.executable).with_name("lmkiln"))
+ROOT = Path(__file__).parents[2]
+
+_SLOTS = [
+    ["The potter", "A tired sailor", "Her brother", "The old cat", "Our neighbour", "Nobody", "The miller's son"],
+    ["carried", "painted", "forgot", "mended", "found", "sold", "washed", "wanted"],
+    ["a blue jug", "the heavy door", "three small boats", "his winter coat", "the last apple", "a broken lamp"],
+    ["before dawn", "near the river", "without a word", "on market day", "behind the kiln", "in the rain"],
+]
+FRENCH = "Le potier a porté une cruche bleue jusqu'à la rivière, puis il est rentré chez lui sans dire un mot."
+
+
+def prose(count, seed=0, sentences=6):
+    """Documents that differ from each other, and that a tiny model can learn."""
+    dice = random.Random(seed)
+    return [" ".join(" ".join(map(dice.choice, _SLOTS)) + "." for _ in range(sentences)) for _ in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
+    return path
+
+
+def write_recipe(folder, sources=None, **sections):
+    """A recipe that trains in a second. Each section given is laid over its tiny default."""
+    if sources is None:
+        sources = [{"name": "prose", "files": write_jsonl(folder / "prose.jsonl", prose(120)).name}]
+    tree = {
+        "name": "tiny",
+        "data": {"sources": sources, "validation": 0.1},
+        "tokenizer": {"vocab_size": 300},
+        "model": {"width": 32, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_width": 48, "context": 16},
+        "train": {"steps": 20, "batch_size": 8},
+        "eval": {"every": 10, "max_tokens": 600, "sampling": {"max_new_tokens": 4}},
+        "checkpoint": {"every": 5},
+        "tracking": {"log_every": 1},
+        "compute": {"threads": 1, "device": "cpu"},
+    }
+    for key, value in sections.items():
+        tree[key] = tree.get(key, {}) | value if isinstance(value, dict) else value
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
+    return folder / "recipe.yaml"
+
+
+class Prepared:
+    """The data stage run as plain functions, in `folder/workspace`."""
+
+    def __init__(self, folder, sources=None, *, dry=False, **sections):
+        self.recipe = Recipe.load(write_recipe(folder, sources, **sections))
+        self.workspace = Workspace(folder / "workspace")
+        result = prepare(self.recipe, self.workspace, None) if dry else prepare(self.recipe, self.workspace)
+        self.stages, self.dataset = result.stages, result.dataset
+
+    @property
+    def source(self):
+        return next(iter(self.dataset.sources.values()))
+
+    @property
+    def codec(self):
+        return TextCodec(self.workspace.root / self.dataset.tokenizer)
+
+    def rows(self, side="train", source=None):
+        sources = [self.dataset.sources[source]] if source else self.dataset.sources.values()
+        paths = [self.workspace.root / shard.path for own in sources for shard in getattr(own, side).shards]
+        return [row for path in paths for row in pa.ipc.open_file(path).read_all().to_pylist()]
+
+    def texts(self, side="train", source=None):
+        codec = self.codec
+        return [codec.decode([t for t in row["tokens"] if t != codec.eos]) for row in self.rows(side, source)]
+
+    def work(self):
+        """The reason for each job that was not cached."""
+        return {(s["stage"], s["name"]): s["reason"] for s in self.stages if not s["cached"]}
+
+
+def read_back(folder, name, **source):
+    """One file through the data stage, with nothing held out or deduplicated."""
+    return Prepared(folder, [{"name": "s", "files": name, **source}], data={"validation": 0, "dedup": "none"})
+
+
+def new_run(folder, sources=None, **sections):
+    prepared = Prepared(folder, sources, **sections)
+    run = prepared.workspace.run(prepared.recipe.name)
+    pinning.create(run, prepared.recipe, prepared.dataset, prepared.workspace)
+    return run
+
+
+def change(run, *overrides):
+    run.write_recipe(run.recipe().with_overrides(overrides))
+
+
+def journal(run, name):
+    """Each step's first value."""
+    return {entry["step"]: entry[name] for entry, _ in reversed(list(run.metrics.read())) if name in entry}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return found
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def start(folder, *arguments, env=None):
+    """The installed command, in a process group of its own."""
+    return subprocess.Popen(
+        [LMKILN, *map(str, arguments)],
+        cwd=folder,
+        env=os.environ | (env or {}),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=500)
+    assert process.returncode == status, err
+    return subprocess.CompletedProcess(process.args, status, out, err)
+
+
+def command(folder, *arguments, status=0, env=None):
+    return finish(start(folder, *arguments, env=env), status)
+
+
+def command_json(folder, *arguments, **options):
+    return json.loads(command(folder, *arguments, "--json", **options).stdout)
+
+
+def needs(present, reason):
+    """Skip without it; in CI, which installs everything, fail."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def corpus(name):
+    path = Path(os.environ.get("LMKILN_CORPORA", "")) / name
+    needs(path.exists(), f"LMKILN_CORPORA does not name a folder with {name}")
+    return path

@@ -1,0 +1,112 @@
+"""A loopback server for files, which can misbehave, and which speaks the Hugging Face Hub's protocol for datasets."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+
+class Site(ThreadingHTTPServer):
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {}
+        self.repos = {}  # name -> list of commits, each a dict of files
+        self.gated = set()
+        self.faults = {}  # file name -> what its next GETs meet: a status, "cut" or a function to call
+        self.requests = []
+
+    def handle_error(self, *_):
+        pass
+
+    def fetched(self):
+        return [name for method, name in self.requests if method == "GET"]
+
+
+def commit_id(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", headers=(), cut=False):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body[: len(body) // 2] if cut else body)
+
+    def send_file(self, name, files, headers=()):
+        if name not in files:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound", **dict(headers)})
+        self.server.requests.append((self.command, name))
+        waiting = self.server.faults.get(name)
+        fault = waiting.pop(0) if waiting and self.command == "GET" else None
+        if isinstance(fault, int):
+            return self.reply(fault)
+        if callable(fault):
+            return fault()
+        body, status = files[name], 200
+        headers = {"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "Accept-Ranges": "bytes", **dict(headers)}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            first, last = int(wanted[1]), min(int(wanted[2] or len(body)), len(body) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
+            body, status = body[first : last + 1], 206
+        return self.reply(status, body, headers, cut=fault == "cut")
+
+    def do_GET(self):
+        address = urlsplit(self.path)
+        path = unquote(address.path)
+        asked = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+))?(?:/([^/]+))?(?:/(.*))?", path)
+        if not asked:
+            return self.send_file(path[1:], self.server.files)
+        name, verb, revision, inner = asked.groups()
+        if name not in self.server.repos:
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        commits = self.server.repos[name]
+        files = {None: commits[-1], "main": commits[-1], **{commit_id(c): c for c in commits}}.get(revision)
+        if files is None:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        gated = name in self.server.gated
+        if verb in (None, "revision"):
+            siblings = [{"rfilename": file} for file in files]
+            return self.reply(200, {"id": name, "sha": commit_id(files), "gated": gated, "siblings": siblings})
+        if gated:
+            return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        if verb == "resolve":
+            return self.send_file(inner, files, {"X-Repo-Commit": commit_id(files)})
+        entries = {
+            file: {"type": "file", "path": file, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
+            for file, body in files.items()
+        }
+        for folder in {file.rpartition("/")[0] for file in files} - {""}:
+            entries[folder] = {"type": "directory", "path": folder, "size": 0, "oid": "0" * 40}
+        if verb == "paths-info":
+            paths = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            return self.reply(200, [entries[path] for path in paths if path in entries])
+        if inner and inner not in entries:
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+        deep = "recursive=true" in address.query.lower()
+        below = [e for p, e in entries.items() if p.rpartition("/")[0] == (inner or "") or (deep and not inner)]
+        return self.reply(200, below)
+
+    do_HEAD = do_POST = do_GET
+
+
+@contextmanager
+def serving(server):
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()

@@ -1,0 +1,85 @@
+import random
+
+import pytest
+
+from lmkiln.errors import InputError
+from lmkiln.tasks.data import minhash, tokenizer
+from support import Prepared, prose, write_jsonl
+
+SOURCES = [{"name": "a", "files": "a"}, {"name": "b", "files": "b"}]
+
+
+def words(seed, count=200):
+    return [f"w{number}" for number in random.Random(seed).sample(range(10**6), count)]
+
+
+@pytest.mark.parametrize("dedup", ["exact", "none"])
+def test_held_out_text_reaches_neither_training_nor_the_tokenizer_and_never_changes_side(tmp_path, monkeypatch, dedup):
+    sampled, sample = [], tokenizer.sample
+    monkeypatch.setattr(tokenizer, "sample", lambda *given: (sampled.append(t) or t for t in sample(*given)))
+    texts = prose(1200)
+    write_jsonl(tmp_path / "a/1.jsonl", texts[:550])
+    write_jsonl(tmp_path / "b/1.jsonl", texts[450:1000])
+    first = Prepared(tmp_path, SOURCES, data={"dedup": dedup})
+    assert first.dataset.sources["b"].dropped == ({"duplicate": 100} if dedup == "exact" else {})
+    held_out = set(first.texts("validation"))
+    assert 70 < len(held_out) < 130
+
+    write_jsonl(tmp_path / "a/0.jsonl", texts[900:])
+    (tmp_path / "b/1.jsonl").rename(tmp_path / "b/9.jsonl")
+    second = Prepared(tmp_path, SOURCES, data={"dedup": dedup}, seed=5)
+    assert set(second.texts("validation")) & set(texts[:1000]) == held_out
+    assert set(sampled) == set(second.texts()) == set(texts) - set(second.texts("validation"))
+    for source in second.dataset.sources.values():
+        assert source.read == sum(source.dropped.values()) + source.train.documents + source.validation.documents
+
+
+def test_the_first_copy_wins_by_source_then_by_path_also_among_grouped_files(tmp_path):
+    for number in range(40):
+        write_jsonl(
+            tmp_path / f"a/{number:02d}.jsonl", [f"own {number}"] * (1 + (number != 7)) + ["shared"] * (number >= 7)
+        )
+    write_jsonl(tmp_path / "b/0.jsonl", ["shared", "b's own"])
+    prepared = Prepared(tmp_path, SOURCES, data={"validation": 0})
+    names = {int(file.content[:16], 16): file.name for file in prepared.source.files}
+    places = [
+        (names[r["file"]], r["line"]) for r, t in zip(prepared.rows(), prepared.texts(), strict=True) if t == "shared"
+    ]
+    assert places == [("a/07.jsonl", 2)]
+
+
+def test_max_documents_counts_after_the_filters_and_before_dedup(tmp_path):
+    write_jsonl(tmp_path / "a/1.jsonl", ["one", "", "one"])
+    write_jsonl(tmp_path / "a/2.jsonl", ["two", "three", "four"])
+    (tmp_path / "a/3.jsonl").write_text("never read")
+    prepared = Prepared(tmp_path, [SOURCES[0] | {"max_documents": 4}], data={"validation": 0})
+    assert prepared.texts() == ["one", "two", "three"]
+    assert (prepared.source.read, prepared.source.dropped) == (6, {"empty": 1, "duplicate": 1, "max_documents": 1})
+
+
+def test_a_source_made_wholly_of_duplicates_is_named(tmp_path):
+    for name in "ab":
+        write_jsonl(tmp_path / name / "1.jsonl", prose(30))
+    with pytest.raises(InputError, match="source 'b' has nothing left to train on: 30 duplicate"):
+        Prepared(tmp_path, SOURCES)
+
+
+def test_near_duplicates_go_and_none_of_held_out_text_is_trained_on(tmp_path):
+    write_jsonl(tmp_path / "a/1.jsonl", [" ".join(words(seed)) for seed in range(200)])
+    write_jsonl(tmp_path / "b/1.jsonl", [" ".join([*words(seed), "Read more"]).upper() for seed in range(100, 300)])
+    exact, near = (Prepared(tmp_path, SOURCES, data={"dedup": kind, "validation": 0.2}) for kind in ("exact", "near"))
+    assert not any(stage == "clean" for stage, _ in near.work())
+    assert sum(source.dropped.get("near duplicate", 0) for source in near.dataset.sources.values()) == 100
+    starts = [
+        {text.lower()[:60] for text in texts} for texts in (exact.texts("validation"), exact.texts(), near.texts())
+    ]
+    assert starts[0] & starts[1]
+    assert not starts[0] & starts[2]
+
+
+@pytest.mark.parametrize("shared", [120, 160, 180])
+def test_documents_share_a_band_as_often_as_theory_says(shared):
+    pairs = [(words(seed), words(seed)[:shared] + words(-seed - 1000, 200 - shared)) for seed in range(300)]
+    found = sum((minhash.bands(" ".join(a)) == minhash.bands(" ".join(b))).any() for a, b in pairs) / len(pairs)
+    jaccard = (shared - 4) / (2 * 196 - (shared - 4))
+    assert found == pytest.approx(1 - (1 - jaccard**8) ** 14, abs=0.08)
