@@ -9,7 +9,7 @@ venv: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask,postgres]'
 	touch $@
 
 demo: venv

@@ -10,6 +10,7 @@ from common import corpus, new_run
 from lmkiln.storage import manifest
 from lmkiln.tasks import supervise
 
+STOP = ("cancelled", "the benchmark has seen enough")
 LARGE = {"width": 1024, "layers": 6, "context": 16}  # 101M parameters: 1.2 GB with the optimizer's state
 
 
@@ -48,7 +49,7 @@ def pauses(folder, background):
 def resume_seconds(folder, step):
     """From the launch to the first step's line in the journal. The far run has a journal of its full length."""
     run = make(folder, f"resume {step}", {"width": 64, "layers": 2}, 2_000_000, tracking={"log_every": 1})
-    attempt(run, lambda: ("cancelled", "") if run.metrics.size() else None)
+    attempt(run, lambda: STOP if run.metrics.size() else None)
     saved = run.checkpoints.path(run.saved_step())
     manifest.amend(saved.rename(run.checkpoints.path(step)), {"step": step})
     for other in set(run.checkpoints.steps()) - {step}:
@@ -57,7 +58,7 @@ def resume_seconds(folder, step):
     times = []
     for _ in range(3):
         size, began = run.metrics.size(), time.time()
-        attempt(run, lambda size=size: ("cancelled", "") if run.metrics.size() > size else None)
+        attempt(run, lambda size=size: STOP if run.metrics.size() > size else None)
         times.append(next(run.metrics.read(size))[0]["time"] - began)
     return statistics.median(times)
 
@@ -73,26 +74,19 @@ def peak_megabytes(folder, name, model, strategy):
         checkpoint={"background": False},
         tracking={"log_every": 1},
     )
-    attempt(run, lambda: ("cancelled", "") if run.metrics.size() else None)
+    attempt(run, lambda: STOP if run.metrics.size() else None)
     attempt(run)
     return max(entry.get("system/peak_memory_megabytes", 0) for entry, _ in run.metrics.read())
 
 
 def main(folder):
     blocking, background = pauses(folder, False), pauses(folder, True)
-    print(
-        f"a save holds the loop for {blocking:.2f} s, or {background:.2f} s in the background: {background / blocking:.2f} of it",
-        flush=True,
-    )
-    print(
-        f"resuming takes {resume_seconds(folder, 10):.2f} s at step 10, {resume_seconds(folder, 10**6):.2f} s at step 1,000,000",
-        flush=True,
-    )
+    print(f"a save holds the loop for {blocking:.2f} s, or {background:.2f} s in the background", flush=True)
+    near, far = resume_seconds(folder, 10), resume_seconds(folder, 10**6)
+    print(f"resuming takes {near:.2f} s at step 10, and {far:.2f} s at step 1,000,000", flush=True)
     idle = peak_megabytes(folder, "idle", {"width": 16, "layers": 1, "context": 16}, "fsdp")
     ddp, fsdp = (peak_megabytes(folder, strategy, LARGE, strategy) - idle for strategy in ("ddp", "fsdp"))
-    print(
-        f"of four ranks, one holds {fsdp:.0f} MB under FSDP and {ddp:.0f} MB under DDP, beyond {idle:.0f} MB for a tiny model"
-    )
+    print(f"of four ranks, one holds {fsdp:.0f} MB under FSDP and {ddp:.0f} MB under DDP, beyond {idle:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -49,12 +49,13 @@ def new_run(folder, tree):
     return run
 
 
-def peer_python(name, *requirements):
-    """A peer's own environment, made on first use."""
+def peer_python(name, *installs):
+    """A peer's own environment, made on first use by a `pip install` for each list of arguments."""
     home = ROOT / f".venv-{name}"
     if not (home / "installed").exists():
         venv.create(home, with_pip=True)
-        subprocess.run([home / "bin/pip", "install", "--quiet", *requirements], check=True)
+        for arguments in installs:
+            subprocess.run([home / "bin/pip", "install", "--quiet", *arguments], check=True)
         (home / "installed").touch()
     return str(home / "bin/python")
 

@@ -75,6 +75,30 @@ def run(args: Namespace, show: Show) -> None:
     show(result, render.finished(result, args.workspace))
 
 
+def refresh(args: Namespace, show: Show) -> None:
+    recipe = Recipe.load(args.recipe, args.set)
+    from ..flows import api
+    from ..tasks.refresh import in_words
+
+    result = api.refresh(recipe, args.workspace)
+    show(result, f"{result['name']} {in_words(result['refresh'])}")
+
+
+def deploy(args: Namespace, show: Show) -> None:
+    from ..deployments.deploy import deploy
+
+    result = deploy(
+        Path(args.recipe), Workspace(args.workspace), args.set, args.pool, args.data_pool, args.cron, args.timezone
+    )
+    show(result, render.deployed(result))
+
+
+def worker(args: Namespace, show: Show) -> None:
+    from ..deployments.deploy import become_worker
+
+    become_worker(Workspace(args.workspace), args.pool, args.limit)
+
+
 def status(args: Namespace, show: Show) -> None:
     from ..tasks.status import describe
 

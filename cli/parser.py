@@ -71,6 +71,18 @@ def build_parser() -> ArgumentParser:
     ui.add_argument("--prefect-port", type=_positive, metavar="PORT", help="default: 4200, or a free one")
     ui.add_argument("--mlflow-port", type=_positive, metavar="PORT", help="default: 5000, or a free one")
 
+    command("refresh", "train on from the champion on new files, and promote the result if it is better", recipe=True)
+
+    deploy = command("deploy", "register the recipe's flows as Prefect deployments", recipe=True)
+    deploy.add_argument("--pool", required=True, help="the work pool that trains; it is created if missing")
+    deploy.add_argument("--data-pool", metavar="POOL", help="prepare data on this one, so that no GPU waits for it")
+    deploy.add_argument("--cron", metavar="SCHEDULE", help="when to refresh, such as '0 2 * * *'")
+    deploy.add_argument("--timezone", metavar="ZONE", help="of the schedule, such as Europe/Paris; default: UTC")
+
+    worker = command("worker", "run a work pool's flows on this machine until interrupted")
+    worker.add_argument("--pool", required=True)
+    worker.add_argument("--limit", type=_positive, default=1, metavar="N", help="flow runs at once; default: 1")
+
     join = command("join", "lend this machine to a run on several nodes")
     join.add_argument("run", metavar="RUN")
     join.add_argument("--node", type=_positive, default=1, metavar="N", help="from 1; the node of `lmkiln run` is 0")

@@ -169,3 +169,15 @@ def scores(result: Result) -> str:
     return f"{result['name']} at step {result['step']:,}\n" + table(
         [["source", "loss", "perplexity", "bits/byte"], *rows], (1, 2, 3)
     )
+
+
+def deployed(result: Result) -> str:
+    when = f"at {result['cron']} ({result['timezone'] or 'UTC'})" if result["cron"] else ""
+    rows = [
+        [own["name"], f"on pool {own['pool']}", when * (kind == "refresh")]
+        for kind, own in result["deployments"].items()
+    ]
+    pools = sorted({own["pool"] for own in result["deployments"].values()})
+    return "\n".join(
+        [table(rows), "", *(f"Start a worker: lmkiln worker --pool {shlex.quote(pool)}" for pool in pools)]
+    )

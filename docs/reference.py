@@ -11,8 +11,8 @@ from lmkiln import Recipe
 
 INTRODUCTION = """# The recipe
 
-A recipe is a YAML file. `name` and one source are enough. Paths are relative to the file, an unknown key is an error, and
-`3e-4`, `400k` and `2B` are numbers. This page is written from the schema by `docs/reference.py`.
+A recipe is a YAML file. `name` and one source are enough. Paths are relative to the file, an unknown key is an error,
+and `3e-4`, `400k` and `2B` are numbers. This page is written from the schema by `docs/reference.py`.
 """
 
 

@@ -1,14 +1,18 @@
-"""`lmkiln.prepare` and `lmkiln.run`: the flows, with a server to report to. What can fail fast does so first."""
+"""The flows as plain functions, with a server to report to. What can fail fast does so first."""
 
 import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import httpx
+
+from ..errors import KilnError
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
-from ..tasks import pinning, status, tracking
-from ..tasks.data.prepare import check_sources
+from ..tasks import pinning, series, status, tracking
+from ..tasks import refresh as refreshing
+from ..tasks.data.intake import check_sources
 from ..tasks.packages import check_packages
 from .connection import connected
 
@@ -28,10 +32,7 @@ def prepare(
     settings, home = Recipe.given(recipe, overrides), Workspace(workspace)
     check_packages(settings)
     check_sources(settings, home)
-    with connected(home):
-        from . import pipeline
-
-        return pipeline.prepare(settings, str(home.root), rebuild=rebuild)
+    return _call("prepare", settings, home, rebuild=rebuild)
 
 
 def run(recipe: PathLike | Recipe, workspace: PathLike | None = None, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -44,18 +45,44 @@ def run(recipe: PathLike | Recipe, workspace: PathLike | None = None, overrides:
         if found.is_finished():
             log.info("%s has finished; there is nothing to do", found.name)
             pinning.tell_of_changed_inputs(found, pinned, home)
-            if not tracking.is_sent(found):
-                tracking.Tracker(found, home).try_to_send()
+            tracking.catch_up([found], home)
             return status.describe(found)
         found.lease.require_free()
     else:
         check_sources(settings, home)
         pinning.origin(settings, home)
-    if settings.compute.device == "cuda":
+    if settings.compute.device == "cuda" and not settings.compute.slurm:
         from ..modeling import hardware
 
         hardware.devices(settings.compute)
+    try:
+        return _call("pipeline", settings, home)
+    except httpx.HTTPError as error:
+        if not found.is_finished():
+            raise KilnError(f"the Prefect server stopped answering ({error}); the same command goes on") from None
+        log.warning("the Prefect server stopped answering, and its record of this run is not complete")
+        return status.describe(found)
+
+
+def refresh(
+    recipe: PathLike | Recipe, workspace: PathLike | None = None, overrides: Sequence[str] = ()
+) -> dict[str, Any]:
+    """With nothing new, it starts no server."""
+    settings, home = Recipe.given(recipe, overrides), Workspace(workspace)
+    check_packages(settings)
+    if series.champion(settings.name, home) is None:
+        check_sources(settings, home)
+    elif series.unfinished(settings.name, home) is None:
+        survey = refreshing.survey(settings, home)
+        if not survey.new_files:
+            tracking.catch_up(series.runs_of(settings.name, home), home)
+            return status.describe(survey.champion) | {"refresh": refreshing.skipped(survey)}
+    return _call("refresh", settings, home)
+
+
+def _call(flow: str, recipe: Recipe, home: Workspace, **options: Any) -> dict[str, Any]:
     with connected(home):
         from . import pipeline
 
-        return pipeline.pipeline(settings, str(home.root))
+        result: dict[str, Any] = getattr(pipeline, flow)(recipe, str(home.root), **options)
+        return result

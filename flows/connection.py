@@ -42,17 +42,18 @@ def connected(workspace: Workspace) -> Iterator[None]:
         yield
         return
 
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
 
     with ExitStack() as stack:
         url = servers.running_uis(workspace).get("prefect")
         embedded = url is None
+        shown_at = url or servers.usual_url("prefect")  # where `lmkiln ui` will show an embedded server's history
         if embedded:
             port = servers.claim_port(servers.LOOPBACK, None)
             url = stack.enter_context(
                 servers.prefect_server(workspace, servers.LOOPBACK, port, ui=False, meanwhile=f"{__package__}.pipeline")
             ).url
-        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))
+        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_UI_URL: shown_at}))
         if embedded:
             from .history import wait_until_recorded
 

@@ -19,6 +19,7 @@ from ..storage.workspace import Workspace
 from ..tasks import mlflow_store
 
 LOOPBACK = "127.0.0.1"
+USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
 _START_SECONDS = 300
 
 
@@ -77,6 +78,10 @@ def _serving(command: list[str], settings: dict[str, str], url: str, health: str
 
 def _url(host: str, port: int) -> str:
     return f"http://{LOOPBACK if host == '0.0.0.0' else host}:{port}"
+
+
+def usual_url(name: str) -> str:
+    return _url(LOOPBACK, USUAL_PORTS[name])
 
 
 def prefect_home(workspace: Workspace) -> Path:

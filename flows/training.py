@@ -1,21 +1,21 @@
 """The tasks of the `train` flow."""
 
 import logging
-import signal
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
-from prefect.runtime import flow_run
 
 from ..errors import Stopped
 from ..recipes.schema import Recipe
 from ..storage.run import Run
 from ..storage.workspace import Workspace
-from ..tasks import progress, signals, status, supervise
+from ..tasks import progress, refresh, series, signals, slurm, status, supervise
 from ..tasks.follow import Follower
 from ..tasks.tracking import Tracker
+from . import scheduled, signposts
 from .history import remember
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ def _worth_retrying(task: Any, task_run: Any, state: Any) -> bool:
 
 
 # The budget that counts is in the run's folder, where every layer of retry sees it.
-@task(name="train", retries=1_000_000, retry_condition_fn=_worth_retrying, **_OPTIONS)
-def attempt_training(run: Run, recipe: Recipe, stop: Callable[[], supervise.Stop | None]) -> None:
+@task(name="train", task_run_name="train {run.name}", retries=1_000_000, retry_condition_fn=_worth_retrying, **_OPTIONS)
+def attempt_training(run: Run, recipe: Recipe, home: Workspace, stop: Callable[[], supervise.Stop | None]) -> None:
     with progress.bar(run.name, run.total_steps) as advance:
         follower = Follower(run, advance)
 
@@ -45,14 +45,24 @@ def attempt_training(run: Run, recipe: Recipe, stop: Callable[[], supervise.Stop
             follower.poll()
             return stop()
 
-        attempt = supervise.run_attempt(run, recipe.compute, look)
-        follower.poll()
+        with signposts.showing_progress(run, home, lambda: (follower.step, follower.summary())):
+            if recipe.compute.slurm or slurm.queued_job(run):
+                slurm.train(run, recipe.compute, look)
+                follower.poll()
+                return
+            attempt = supervise.run_attempt(run, recipe.compute, look)
+            follower.poll()
     if stop() and attempt.read().ended != "finished":
         raise Stopped(f"{run.name} is saved at step {run.saved_step():,}")
     supervise.require_finished(run, attempt)
 
 
-@task(name="export", **_OPTIONS)
+@task(name="judge", task_run_name="judge {run.name}", **_OPTIONS)
+def judge_refresh(run: Run) -> None:
+    refresh.judge(run)
+
+
+@task(name="export", task_run_name="export {run.name}", **_OPTIONS)
 def export_model(run: Run) -> None:
     from ..modeling.trained import TrainedModel
     from ..tasks.export import export
@@ -61,32 +71,43 @@ def export_model(run: Run) -> None:
     export(TrainedModel.from_run(run), run.export)
 
 
-@task(name="register", **_OPTIONS)
-def register_model(tracker: Tracker) -> None:
+@task(name="register", task_run_name="register {run.name}", **_OPTIONS)
+def register_model(run: Run, tracker: Tracker) -> None:
     tracker.try_to_send()
 
 
+def _train(run: Run, recipe: Recipe, home: Workspace, tracker: Tracker) -> None:
+    deployed = scheduled.deployed_run()
+
+    @cache
+    def cancelled() -> bool:
+        return deployed is not None and scheduled.is_cancelled(deployed.id)
+
+    with signals.deferred() as request:
+
+        def stop() -> supervise.Stop | None:
+            return (
+                ("cancelled", "it was cancelled in Prefect")
+                if request.received and cancelled()
+                else request.stop("lmkiln")
+            )
+
+        try:
+            with tracker.in_background():
+                attempt_training(run, recipe, home, stop)
+        except Exception as error:
+            if isinstance(error, Stopped) and request.received:
+                log.info("%s", error)
+            tracker.try_to_send(status.outcome(run))
+            raise
+
+
 def train_to_the_end(run: Run, recipe: Recipe, home: Workspace) -> None:
-    """The caller holds the run's lease."""
-    tracker = Tracker(run, home, {"prefect.flow_run_id": str(flow_run.id)})
+    """The caller holds the run's lease. The export comes last, since it marks the run as finished."""
+    tracker = Tracker(run, home, signposts.tags())
     if not run.is_finished():
-        with signals.deferred() as request:
-
-            def stop() -> supervise.Stop | None:
-                if request.received is None:
-                    return None
-                return (
-                    "cancelled" if request.received == signal.SIGINT else "preempted",
-                    f"lmkiln got {request.received.name}",
-                )
-
-            try:
-                with tracker.in_background():
-                    attempt_training(run, recipe, stop)
-            except Exception:
-                tracker.try_to_send(status.outcome(run))
-                if request.received:
-                    log.info("%s is saved at step %d", run.name, run.saved_step())
-                raise
+        _train(run, recipe, home, tracker)
+        if "champion" in run.pinned and series.verdict(run) is None:
+            judge_refresh(run)
         export_model(run)
-    register_model(tracker)
+    register_model(run, tracker)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from ..errors import KilnError
 from ..storage.workspace import Workspace
-from ..tasks import mlflow_store, status, tracking
+from ..tasks import mlflow_store, tracking
 from . import servers
 from .connection import configured_api
 
@@ -34,15 +34,17 @@ def serve(
         log.info("starting the servers")
         if not mlflow_store.external_uri():
             started["mlflow"] = stack.enter_context(
-                servers.mlflow_server(workspace, host, servers.claim_port(host, mlflow_port, 5000))
+                servers.mlflow_server(
+                    workspace, host, servers.claim_port(host, mlflow_port, servers.USUAL_PORTS["mlflow"])
+                )
             )
         if not api:
-            port = servers.claim_port(host, prefect_port, 4200)
+            port = servers.claim_port(host, prefect_port, servers.USUAL_PORTS["prefect"])
             started["prefect"] = stack.enter_context(servers.prefect_server(workspace, host, port, ui=True))
         for name, server in started.items():
             server.wait_until_up()
             urls[name] = server.url
-        _catch_up(workspace)
+        tracking.catch_up(workspace.runs(), workspace)
         stack.enter_context(servers.announced(workspace, urls))
         ready(urls)
         while started:
@@ -51,12 +53,5 @@ def serve(
                 for name, server in started.items():
                     if server.process.poll() is not None:
                         raise KilnError(f"the {name} server has ended; see {server.log}")
-            _catch_up(workspace)
+            tracking.catch_up(workspace.runs(), workspace)
     return None
-
-
-def _catch_up(workspace: Workspace) -> None:
-    """Send MLflow what it lacks of the runs that nobody else is sending."""
-    for run in workspace.runs():
-        if not run.lease.holder() and not tracking.is_sent(run):
-            tracking.Tracker(run, workspace).try_to_send(status.state(run))

@@ -21,8 +21,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, turn: Rotation, cache: KVCache | None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), turn, cache))
-        update: Tensor = self.dropout(self.ffn(self.ffn_norm(x)))
-        return x + update
+        output: Tensor = x + self.dropout(self.ffn(self.ffn_norm(x)))
+        return output
 
 
 class Decoder(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..recipes import syntax
 from ..recipes.model import Gpt
-from ..recipes.training import Sampling
+from ..recipes.training import Compute, Sampling
 from ..storage import manifest
 from ..storage.attempts import Layout
 from ..storage.run import Run
@@ -81,6 +81,10 @@ class TrainedModel:
         return evaluate(self.replica, passages, self.start, max(1, 4096 // self.spec.context), lambda: True)
 
 
+def default_device(compute: Compute) -> str:
+    return "cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
 def is_export(folder: Path) -> bool:
     return (manifest.read(folder) or {}).get("kind") == "export"
 
@@ -93,7 +97,7 @@ def load(
     device: str | None = None,
 ) -> TrainedModel:
     """Load an exported folder, or a run by its name: at its `latest` checkpoint, its `best`, or a step."""
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = device or default_device(Compute())
     folder, home = Path(run), Workspace(workspace)
     named = home.run(str(run)) if str(run) == folder.name else None
     if not (named and named.exists()) and folder.is_dir():

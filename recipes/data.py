@@ -152,7 +152,7 @@ class Tokenizer(Section):
     sample_bytes: Count = 20_000_000
     """Train on about so much of each source."""
     path: str | None = None
-    """For `pretrained`: a Hub name, a folder or a `tokenizer.json`."""
+    """For `pretrained`: a run's name, a folder, a `tokenizer.json` or a Hub name."""
     eos: str | None = None
     """For `pretrained`: the end token, where the tokenizer's files name none."""
 

@@ -13,7 +13,7 @@ from . import syntax
 from .data import Data, Tokenizer
 from .fields import CountOrZero, Section
 from .model import Gpt
-from .training import Checkpoint, Compute, Eval, Tracking, Train
+from .training import Checkpoint, Compute, Eval, Refresh, Tracking, Train
 
 EXPERIMENT = ("task", "seed", "data", "tokenizer", "model", "train")
 """The sections that may not change between attempts of one run."""
@@ -36,6 +36,7 @@ class Recipe(Section):
     checkpoint: Checkpoint = Checkpoint()
     tracking: Tracking = Tracking()
     compute: Compute = Compute()
+    refresh: Refresh = Refresh()
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
@@ -80,6 +81,12 @@ class Recipe(Section):
     def folder(self) -> Path:
         """What the recipe's paths are relative to: its file's folder, or else the working directory."""
         return self._folder
+
+    def moved_to(self, folder: Path) -> Self:
+        """A copy whose paths are relative to another folder."""
+        moved = self.model_copy()
+        moved._folder = folder
+        return moved
 
     def locate(self, path: str) -> Path:
         """Where a path written in this recipe points."""

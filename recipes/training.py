@@ -1,8 +1,8 @@
 """The sections that say how to train, and on what machines."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
 from .fields import Auto, BelowOne, Count, CountOrZero, NonNegative, Positive, Section, Share, Texts
 
@@ -76,7 +76,7 @@ class Sampling(Section):
     """Choose among the likeliest tokens that together reach this probability."""
     repetition_penalty: Positive = 1.0
     """Above 1, tokens already in the text become less likely."""
-    seed: CountOrZero = 0
+    seed: Annotated[CountOrZero, Field(lt=2**63)] = 0
     """The same seed gives the same text."""
 
 
@@ -116,6 +116,48 @@ class Tracking(Section):
     """The MLflow experiment."""
 
 
+class Refresh(Section):
+    """How `lmkiln refresh` trains on, and when it promotes."""
+
+    replay: BelowOne = 0.3
+    """Share of the mix that is old text."""
+    lr_share: Positive = 0.3
+    """Peak learning rate, as a share of the recipe's."""
+    tolerance: NonNegative = 0.01
+    """Decline a model whose loss on the old validation text is higher by more than this share."""
+
+
+class Slurm(Section):
+    """With this section, training runs as a Slurm job, on `compute.nodes` nodes."""
+
+    partition: str | None = None
+    """As for `sbatch --partition`."""
+    gpus: str | None = None
+    """On each node: a number, or `type:number`."""
+    cpus: Count | None = None
+    """On each node."""
+    memory: str | None = None
+    """On each node, such as `200G`."""
+    time: str | None = None
+    """The job's limit, such as `24:00:00`. Before it, the job saves and is requeued."""
+    warning_seconds: Count = 120
+    """How long before the limit that happens."""
+    options: Texts = []  # noqa: RUF012
+    """Further arguments of sbatch, each as `--name=value`."""
+
+    @field_validator("gpus", "memory", "time", mode="before")
+    @classmethod
+    def _as_text(cls, given: object) -> object:
+        return str(given) if isinstance(given, int) else given
+
+    @field_validator("options")
+    @classmethod
+    def _only_options(cls, options: list[str]) -> list[str]:
+        if strays := [option for option in options if not option.startswith("-")]:
+            raise ValueError(f"{strays[0]!r} is not an option; write each as --name=value")
+        return options
+
+
 class Compute(Section):
     """The machines. None of this changes the batches."""
 
@@ -124,7 +166,7 @@ class Compute(Section):
     devices: Count | Auto = "auto"
     """GPUs on each node; on CPU, ranks. `auto` is every GPU, or one CPU rank."""
     nodes: Count = 1
-    """Machines. Each one after the first runs `lmkiln join`."""
+    """Machines. Without Slurm, each one after the first runs `lmkiln join`."""
     rendezvous: str | None = None
     """With several nodes: `host:port` of the first. By default its host name and a free port."""
     strategy: Literal["ddp", "fsdp"] | Auto = "auto"
@@ -147,3 +189,4 @@ class Compute(Section):
     """Processes of the data stage. `auto` is one a core, or none for a few megabytes of work."""
     dask: str | None = None
     """Run the data stage on Dask: a scheduler's address, or `local`. Workers need the same paths."""
+    slurm: Slurm | None = None

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from ..errors import KilnError
 from ..recipes.syntax import flatten
 from . import files, manifest
 from .workspace import Workspace
@@ -46,6 +47,7 @@ class Output:
     job: Job
     folder: Path
     cached: bool
+    """Whether it is there to be read."""
     reason: str
     rebuild: bool = False
 
@@ -114,9 +116,14 @@ class Cache:
 
 
 def _changes(before: manifest.Manifest, job: Job) -> str:
+    def shown(settings: dict[str, Any], key: str) -> str:
+        return repr(settings[key]) if key in settings else "its default"
+
     old, new = flatten(before["settings"]), flatten(job.settings)
     changes = [
-        f"{key} changed from {old.get(key)!r} to {new.get(key)!r}" for key in old | new if old.get(key) != new.get(key)
+        f"{key} changed from {shown(old, key)} to {shown(new, key)}"
+        for key in old | new
+        if old.get(key) != new.get(key)
     ]
     old, new = before["inputs"], job.inputs
     changes += [f"{name} is new" for name in new if name not in old]
@@ -124,3 +131,14 @@ def _changes(before: manifest.Manifest, job: Job) -> str:
     changes += [f"{name} changed" for name in new if old.get(name, new[name]) != new[name]]
     more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
     return ", ".join(changes[:3]) + more or "this version of lmkiln does this stage differently"
+
+
+def sealed_job(folder: Path, source: str) -> Job:
+    """The job of an output that is known to be whole, and whose inputs may be gone."""
+    about = manifest.require(folder)
+
+    def make(_: Path) -> Counts:
+        raise KilnError(f"{folder} was harmed while it was in use; run again")
+
+    label = f"{source}: {about['label'].partition(': ')[2]}"
+    return Job(about["kind"], about["version"], source, label, about["inputs"], about["settings"], make)

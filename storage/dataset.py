@@ -3,6 +3,11 @@
 from pydantic import BaseModel
 
 
+def file_id(content: str) -> int:
+    """What stands for a file in the shards' `file` column."""
+    return int(content[:16], 16)
+
+
 class Shard(BaseModel):
     path: str
     documents: int
@@ -32,7 +37,17 @@ class InputFile(BaseModel):
     name: str
     """As the recipe would write it."""
     content: str
-    """The hash of its content. The first 16 digits are its id in the shards' `file` column."""
+    """The hash of its content."""
+
+    @property
+    def id(self) -> int:
+        return file_id(self.content)
+
+
+class CleanUnit(BaseModel):
+    folder: str
+    files: list[int]
+    """Places in the source's list of files."""
 
 
 class Example(BaseModel):
@@ -45,6 +60,7 @@ class Example(BaseModel):
 
 class PreparedSource(BaseModel):
     files: list[InputFile]
+    units: list[CleanUnit]
     commit: str | None = None
     read: int
     dropped: dict[str, int]
@@ -55,11 +71,11 @@ class PreparedSource(BaseModel):
 
     @property
     def bytes_per_token(self) -> float:
-        return (self.train.bytes + self.validation.bytes) / (self.train.tokens + self.validation.tokens)
+        return (self.train.bytes + self.validation.bytes) / max(1, self.train.tokens + self.validation.tokens)
 
     @property
     def unknown_share(self) -> float:
-        return self.unknown_tokens / (self.train.tokens + self.validation.tokens)
+        return self.unknown_tokens / max(1, self.train.tokens + self.validation.tokens)
 
 
 class Dataset(BaseModel):

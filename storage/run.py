@@ -24,6 +24,7 @@ class Run:
         self.tokenizer = folder / "tokenizer"
         self.origin = folder / "origin"  # the export that `model.init_from` named
         self.export = folder / "export"
+        self.verdict = folder / "verdict.json"
         self.tracking = folder / "tracking.json"
         self.lease = Lease(folder)
         self.checkpoints = Checkpoints(folder / "checkpoints")

@@ -1,5 +1,6 @@
-"""The optional packages that a recipe needs."""
+"""The optional packages and programs that a recipe needs."""
 
+import shutil
 from importlib.util import find_spec
 
 from ..errors import InputError
@@ -14,3 +15,5 @@ def check_packages(recipe: Recipe) -> None:
     for (what, module, extra), needed in needs.items():
         if needed and find_spec(module) is None:
             raise InputError(f"{what} needs the extra `{extra}`: run pip install '.[{extra}]' in lmkiln's folder")
+    if recipe.compute.slurm and not shutil.which("sbatch"):
+        raise InputError("compute.slurm needs sbatch on the PATH; run this where Slurm's commands work")

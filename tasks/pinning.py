@@ -76,10 +76,16 @@ def create(
             f"train.schedule.warmup={schedules.warmup_steps(recipe.train.schedule, steps)}",
         ]
     )
-    about = {"steps": steps, "given": _experiment(recipe), "written": list(_experiment(recipe, exclude_unset=True))}
+    about: dict[str, Any] = {
+        "steps": steps,
+        "given": _experiment(recipe),
+        "written": list(_experiment(recipe, exclude_unset=True)),
+    }
+    inside = recipe.folder.is_relative_to(workspace.root)
+    about["folder"] = workspace.relative(recipe.folder) if inside else str(recipe.folder)
     run.create(resolved, dataset, [batches.first_segment(recipe, dataset)], about | (fields or {}))
     for warning in warnings(recipe, dataset):
-        log.warning(warning)
+        log.warning("%s", warning)
 
 
 def warnings(recipe: Recipe, dataset: Dataset) -> list[str]:
@@ -104,8 +110,7 @@ def resumed(run: Run, recipe: Recipe) -> Recipe:
     """The run's own experiment, with the other sections as the recipe has them now."""
     if damage := manifest.damage(run.folder):
         raise KilnError(f"{run.folder}: {damage}")
-    pinned = run.recipe()
-    given, resolved, now = run.pinned["given"], _experiment(pinned), _experiment(recipe)
+    given, resolved, now = run.pinned["given"], _experiment(run.recipe()), _experiment(recipe)
     # A key that neither recipe writes out has not changed, even if its default has.
     written = dict.fromkeys([*run.pinned["written"], *_experiment(recipe, exclude_unset=True)])
     changed = [
@@ -119,7 +124,14 @@ def resumed(run: Run, recipe: Recipe) -> Recipe:
         raise InputError(
             f"the run {run.name!r} was started with another recipe:{lines}\nUndo that, or use --set name=NEW"
         )
-    return recipe.model_copy(update={section: getattr(pinned, section) for section in EXPERIMENT})
+    return with_experiment_of(run, recipe)
+
+
+def with_experiment_of(run: Run, recipe: Recipe) -> Recipe:
+    pinned = run.recipe()
+    merged = recipe.model_copy(update={section: getattr(pinned, section) for section in ("name", *EXPERIMENT)})
+    own_copy = recipe.folder == run.folder  # its paths are relative to where the recipe first stood
+    return merged.moved_to(run.workspace_root / run.pinned["folder"]) if own_copy else merged
 
 
 def changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> list[str]:

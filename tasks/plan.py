@@ -8,10 +8,12 @@ from typing import Any
 from ..errors import InputError, KilnError
 from ..modeling import batches, hardware, stock
 from ..modeling.decoder import skeleton
+from ..recipes.model import Gpt
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
 from . import pinning, status
-from .data.prepare import Prepared, check_sources, prepare
+from .data.intake import check_sources
+from .data.prepare import Prepared, prepare
 from .packages import check_packages
 
 
@@ -64,15 +66,8 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
     }
 
     with checking():
-        layout = hardware.choose_layout(recipe, spec)
-        available = hardware.memory_per_rank(layout.device, layout.ranks // recipe.compute.nodes)
-        needed = hardware.memory_needed(recipe, spec, layout)
-        found |= {"hardware": layout.model_dump(), "memory": {"needed": needed, "available": available}}
-        if needed > available:
-            raise InputError(
-                f"a rank needs about {needed / 1e9:.1f} GB and has {available / 1e9:.1f}: "
-                "lower compute.micro_batch_size, turn on compute.activation_checkpointing, or shard over more GPUs"
-            )
+        if not recipe.compute.slurm:  # whose machines are not this one
+            _check_hardware(recipe, spec, found)
 
     # Clean text and shards each take about 0.6 of the text; a checkpoint 12 bytes a parameter, an export 4.
     milestones = (found["steps"] or 0) // (recipe.checkpoint.keep_every or 2**62)
@@ -88,3 +83,15 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
             f"the run needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} are free; lower checkpoint.keep"
         )
     return found
+
+
+def _check_hardware(recipe: Recipe, spec: Gpt, found: dict[str, Any]) -> None:
+    layout = hardware.choose_layout(recipe, spec)
+    available = hardware.memory_per_rank(layout.device, layout.ranks // recipe.compute.nodes)
+    needed = hardware.memory_needed(recipe, spec, layout)
+    found |= {"hardware": layout.model_dump(), "memory": {"needed": needed, "available": available}}
+    if needed > available:
+        raise InputError(
+            f"a rank needs about {needed / 1e9:.1f} GB and has {available / 1e9:.1f}: "
+            "lower compute.micro_batch_size, turn on compute.activation_checkpointing, or shard over more GPUs"
+        )

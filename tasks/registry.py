@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..recipes.training import Sampling
 from ..storage.run import Run
+from ..storage.workspace import Workspace
+from . import series
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -15,15 +17,11 @@ if TYPE_CHECKING:
 CHAMPION = "champion"
 
 
-def model_name(run: Run) -> str:
-    return str(run.pinned.get("model_name", run.name))
-
-
 def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
     """Safe to repeat after a failure at any point. Returns the version's number."""
     from mlflow.exceptions import MlflowException
 
-    name = model_name(run)
+    name, verdict = series.model_name(run), series.verdict(run)
     versions = client.search_model_versions(f"run_id = '{mlflow_run_id}'")
     if versions:
         number = versions[0].version
@@ -34,9 +32,14 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
+        tags = {"lmkiln.run": run.name} | {
+            f"lmkiln.{key}": str(verdict[key]) for key in ("promoted", "reason") if verdict
+        }
         source = f"{client.get_run(mlflow_run_id).info.artifact_uri}/model"
-        number = client.create_model_version(name, source, mlflow_run_id, tags={"lmkiln.run": run.name}).version
-    if CHAMPION not in client.get_registered_model(name).aliases:
+        number = client.create_model_version(name, source, mlflow_run_id, tags=tags).version
+    champion = series.champion(name, Workspace(run.workspace_root))
+    vacant = CHAMPION not in client.get_registered_model(name).aliases
+    if champion and champion.name == run.name and (verdict or vacant):
         client.set_registered_model_alias(name, CHAMPION, number)
     return int(number)
 

@@ -7,11 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..modeling.pulse import STOP_SIGNALS
+from ..storage.attempts import Cause
 
 
 @dataclass
 class StopRequest:
     received: signal.Signals | None = None
+
+    def stop(self, who: str) -> tuple[Cause, str] | None:
+        """As the cause of an attempt's end."""
+        if self.received is None:
+            return None
+        return "cancelled" if self.received == signal.SIGINT else "preempted", f"{who} got {self.received.name}"
 
 
 @contextmanager

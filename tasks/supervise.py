@@ -40,16 +40,8 @@ def free_port(host: str = "127.0.0.1") -> int:
 
 def start_agent(run: Run, attempt: Attempt, node: int = 0, prefix: Sequence[str] = ()) -> subprocess.Popen[bytes]:
     """In a session of its own, so that a Ctrl-C reaches only the supervisor. Its standard input is the lifeline."""
-    command = [
-        *prefix,
-        sys.executable,
-        "-P",
-        "-m",
-        "lmkiln.modeling.agent",
-        str(run.folder),
-        str(attempt.number),
-        str(node),
-    ]
+    command = [*prefix, sys.executable, "-P", "-m", "lmkiln.modeling.agent", str(run.folder), str(attempt.number)]
+    command += [str(node)] if node else []
     with run.log(attempt, node).open("ab") as output:
         return subprocess.Popen(
             command,

@@ -43,6 +43,13 @@ def is_sent(run: Run) -> bool:
     return sent.get("metrics") == run.metrics.size() and sent.get("state") == status.state(run)
 
 
+def catch_up(runs: list[Run], workspace: Workspace) -> None:
+    """Send what MLflow lacks of the runs that nobody else is sending. Oldest first, so that versions count up."""
+    for run in sorted(runs, key=lambda run: run.pinned["created"]):
+        if not run.lease.holder() and not is_sent(run):
+            Tracker(run, workspace).try_to_send()
+
+
 class Tracker:
     def __init__(self, run: Run, workspace: Workspace, tags: dict[str, str] | None = None) -> None:
         self._run, self._workspace, self._tags = run, workspace, tags or {}

@@ -45,6 +45,6 @@ def test_the_wheel_lacks_no_module(tmp_path):
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source], check=True, cwd=tmp_path
     )
     packed = {name.removeprefix("lmkiln/") for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()}
-    found = {str(path.relative_to(source)) for pattern in ("*.py", "bundled/*.yaml") for path in source.rglob(pattern)}
+    found = {str(path.relative_to(source)) for pattern in ("*.py", "*.yaml") for path in source.rglob(pattern)}
     expected = {name for name in found if not name.startswith(("tests/", "benchmarks/", "docs/", "build/"))}
     assert {name for name in packed if name.endswith((".py", ".yaml"))} == expected

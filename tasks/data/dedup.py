@@ -82,7 +82,8 @@ def _repeats(keys: NDArray[np.uint64]) -> Indexes:
     """The places of all but the first of each key."""
     order = keys.argsort(kind="stable")
     ranked = keys[order]
-    return order[1:][ranked[1:] == ranked[:-1]]
+    repeats: Indexes = order[1:][ranked[1:] == ranked[:-1]]
+    return repeats
 
 
 def _auto_share(hashes: NDArray[np.uint64], size: int) -> float:

@@ -52,13 +52,13 @@ def sentence(name: str, source: PreparedSource) -> str:
     return f"{name}: {source.read:,} read = {' + '.join(parts)}{unknown}"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Users' text must not become markup."""
     return re.sub(r"[^\w ,.:%/-]|_|(?<=:)/", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
 
 
 def _table(headings: tuple[str, ...], rows: list[list[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *([_literal(cell) for cell in cells] for cells in rows)]
+    lines = [headings, ["---"] * len(headings), *([literal(cell) for cell in cells] for cells in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

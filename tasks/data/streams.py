@@ -18,6 +18,7 @@ import tenacity
 
 from ...errors import KilnError
 from ...recipes.data import Format
+from ...storage.dataset import file_id
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Part:
 
     @property
     def file_id(self) -> int:
-        return int(self.content[:16], 16)
+        return file_id(self.content)
 
 
 def is_remote(url: str) -> bool:

@@ -14,6 +14,7 @@ from ...recipes import data
 from ...recipes.schema import Recipe
 from ...storage import files, tokenizer
 from ...storage.cache import Counts, Job
+from ...storage.workspace import Workspace
 from . import hub
 from .dedup import TRAIN, Sorted
 from .streams import is_transient, patiently
@@ -103,10 +104,13 @@ def _save(out: Path, engine: Tokenizer, specials: dict[str, str]) -> Counts:
     return {"vocab_size": tokenizer.TextCodec(out).size}
 
 
-def pretrained_job(recipe: Recipe) -> Job:
+def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job:
     settings = recipe.tokenizer
     assert settings.path is not None
-    found = _pretrained_files(settings.path, recipe)
+    run = workspace.run(settings.path)
+    found = _pretrained_files(
+        str(run.tokenizer) if "/" not in settings.path and run.exists() else settings.path, recipe
+    )
     inputs = {name: files.sha256(path) for name, path in found.items()}
     return Job(
         "tokenizer",

@@ -10,7 +10,18 @@ import pytest
 
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks import mlflow_store, status
-from support import alive, command, command_json, finish, journal, new_run, start, wait_for, write_recipe
+from support import (
+    alive,
+    command,
+    command_json,
+    finish,
+    journal,
+    new_run,
+    ranks_in_training,
+    start,
+    wait_for,
+    write_recipe,
+)
 from support.training import same_weights, train, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
@@ -20,16 +31,6 @@ LONG = {"train": {"steps": 500}, "checkpoint": {"every": 25}, "eval": {"every": 
 
 def the_run(folder):
     return Workspace(folder / "workspace").run("tiny")
-
-
-def training(run, attempt, steps=5):
-    """Wait until that attempt has made some steps, and return its ranks."""
-
-    def ready():
-        ranks = run.attempt(attempt).ranks()
-        return ranks and all(rank.layout and rank.step >= rank.resumed_from + steps for rank in ranks) and ranks
-
-    return wait_for(ready)
 
 
 def story(result):
@@ -47,7 +48,7 @@ def test_sigkill_of_anything_ends_with_the_weights_of_an_unbroken_run(tmp_path):
     write_recipe(tmp_path, **sections)
     run, process = the_run(tmp_path), start(tmp_path, "run")
 
-    (rank,) = training(run, 1)
+    (rank,) = ranks_in_training(run, 1)
     assert f"already running, as process {process.pid}" in command(tmp_path, "run", status=1).stderr
 
     def frozen_in_a_save():
@@ -57,9 +58,9 @@ def test_sigkill_of_anything_ends_with_the_weights_of_an_unbroken_run(tmp_path):
 
     wait_for(frozen_in_a_save)
     os.kill(rank.pid, signal.SIGKILL)
-    training(run, 2)
+    ranks_in_training(run, 2)
     os.kill(run.attempt(2).read().agent, signal.SIGKILL)
-    (rank,) = training(run, 3)
+    (rank,) = ranks_in_training(run, 3)
     process.kill()
     finish(process, -signal.SIGKILL)
     wait_for(lambda: not alive(rank.pid))
@@ -79,14 +80,14 @@ def test_stop_signals_lose_no_step_and_the_run_ends_on_another_rank_count(tmp_pa
     train(alone)
     write_recipe(tmp_path, compute={"devices": 2, "strategy": strategy, "max_retries": 0}, **LONG)
     run, process = the_run(tmp_path), start(tmp_path, "run", "--json")
-    ranks = training(run, 1)
+    ranks = ranks_in_training(run, 1)
     family = psutil.Process(process.pid).children(recursive=True)
     assert {c.laddr.ip for p in family for c in p.net_connections() if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     os.kill(ranks[1].pid, signal.SIGUSR1)
-    training(run, 2)
+    ranks_in_training(run, 2)
     os.kill(run.attempt(2).read().agent, signal.SIGTERM)
-    os.kill(training(run, 3, steps=30)[0].pid, signal.SIGKILL)
-    training(run, 4)
+    os.kill(ranks_in_training(run, 3, steps=30)[0].pid, signal.SIGKILL)
+    ranks_in_training(run, 4)
     os.killpg(process.pid, signal.SIGTERM if strategy == "ddp" else signal.SIGUSR1)
     stopped = json.loads(finish(process, 75).stdout)
     assert (stopped["state"], story(stopped)) == ("stopped", ["preempted", "preempted", "killed", "preempted"])
@@ -116,7 +117,7 @@ def test_a_stop_at_start_up_and_a_stop_in_an_evaluation(tmp_path):
     process.terminate()
     finish(process, 75)
     process = start(tmp_path, "run", "--json")
-    training(run, 2, steps=3)
+    ranks_in_training(run, 2, steps=3)
     process.send_signal(signal.SIGINT)
     result = json.loads(finish(process, 75).stdout)
     assert (story(result), result["checkpoints"]) == (["preempted", "cancelled"], [3])
@@ -126,7 +127,7 @@ def test_a_stop_at_start_up_and_a_stop_in_an_evaluation(tmp_path):
 def test_a_save_may_take_longer_than_torchruns_patience(tmp_path):
     write_recipe(tmp_path, compute={"devices": 2}, **LONG | {"train": {"steps": 10**6}})
     run, process = the_run(tmp_path), start(tmp_path, "run", "--json")
-    slow = training(run, 1)[1].pid
+    slow = ranks_in_training(run, 1)[1].pid
     os.kill(slow, signal.SIGSTOP)
     for member in (process, *psutil.Process(process.pid).children(recursive=True)):
         member.terminate()
@@ -139,8 +140,8 @@ def test_a_frozen_rank_is_named_and_attempts_without_progress_use_up_the_budget(
     compute = {"devices": 2, "stall_minutes": 0.1, "max_retries": 1}
     write_recipe(tmp_path, compute=compute, train={"steps": 10**6}, checkpoint={"every": 10**6}, eval={"every": 10**6})
     run, process = the_run(tmp_path), start(tmp_path, "run", "--json")
-    os.kill(training(run, 1)[1].pid, signal.SIGSTOP)
-    os.kill(training(run, 2)[1].pid, signal.SIGKILL)
+    os.kill(ranks_in_training(run, 1)[1].pid, signal.SIGSTOP)
+    os.kill(ranks_in_training(run, 2)[1].pid, signal.SIGKILL)
     result = json.loads(finish(process, 1).stdout)
     assert (result["state"], story(result)) == ("failed", ["stalled", "killed"])
     assert "rank 1 fell silent" in result["attempts"][0]["message"]

@@ -117,12 +117,22 @@ def journal(run, name):
     return {entry["step"]: entry[name] for entry, _ in reversed(list(run.metrics.read())) if name in entry}
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, every=0.02):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(every)
     return found
+
+
+def ranks_in_training(run, attempt, steps=5, seconds=180):
+    """Wait until that attempt has made some steps, and return its ranks."""
+
+    def ready():
+        ranks = run.attempt(attempt).ranks()
+        return ranks and all(rank.layout and rank.step >= rank.resumed_from + steps for rank in ranks) and ranks
+
+    return wait_for(ready, seconds, every=0.05)
 
 
 def alive(pid):

@@ -78,4 +78,7 @@ def test_another_tokenizer_repacks_without_cleaning(again):
 
 
 def test_a_changed_setting_is_named(again):
-    assert again([SOURCES[0] | {"min_chars": 5}])["clean", "s: corpus/a.jsonl"] == "min_chars changed from None to 5"
+    assert (
+        again([SOURCES[0] | {"min_chars": 5}])["clean", "s: corpus/a.jsonl"]
+        == "min_chars changed from its default to 5"
+    )

@@ -1,0 +1,75 @@
+"""The Prefect automations that bring back a flow run whose machine vanished.
+
+A flow cannot reschedule itself from a hook: the worker reports the crash a second time, over whatever the hook set.
+"""
+
+from datetime import timedelta
+from typing import Any
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.events.schemas.automations import AutomationCore
+
+TAG = "lmkiln"
+HEARTBEAT_SECONDS = 30
+
+_EVENT = "prefect.flow-run"
+
+
+def _automation(name: str, description: str, state: str, **trigger: Any) -> AutomationCore:
+    ours = {
+        "type": "event",
+        "match": {"prefect.resource.id": f"{_EVENT}.*"},
+        "match_related": {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"},
+        "for_each": ["prefect.resource.id"],
+        "threshold": 1,
+    }
+    action = {"type": "change-flow-run-state", "state": state, "message": description}
+    return AutomationCore.model_validate(
+        {"name": f"lmkiln: {name}", "description": description, "trigger": ours | trigger, "actions": [action]}
+    )
+
+
+def automations() -> list[AutomationCore]:
+    moved_on = [
+        f"{_EVENT}.{state}"
+        for state in ("Scheduled", "Pending", "Running", "Cancelling", "Cancelled", "Failed", "Completed")
+    ]
+    return [
+        _automation(
+            "notice a vanished machine",
+            "No heartbeat came for 90 seconds.",
+            "CRASHED",
+            posture="Proactive",
+            after=[f"{_EVENT}.heartbeat"],
+            expect=[f"{_EVENT}.*"],
+            within=timedelta(seconds=3 * HEARTBEAT_SECONDS),
+        ),
+        _automation(
+            "bring back a crashed run",
+            "It had been crashed for 45 seconds.",
+            "SCHEDULED",
+            posture="Proactive",
+            after=[f"{_EVENT}.Crashed"],
+            expect=moved_on,
+            within=timedelta(seconds=45),
+        ),
+        # The flow itself gives up after attempts without progress. This is for one that cannot even start.
+        _automation(
+            "give up on a run that only crashes",
+            "It was reported as crashed 30 times in an hour.",
+            "FAILED",
+            posture="Reactive",
+            expect=[f"{_EVENT}.Crashed"],
+            threshold=30,
+            within=timedelta(hours=1),
+        ),
+    ]
+
+
+def install(client: SyncPrefectClient) -> list[str]:
+    for automation in (wanted := automations()):
+        if existing := client.read_automations_by_name(automation.name):
+            client.update_automation(existing[0].id, automation)
+        else:
+            client.create_automation(automation)
+    return [automation.name for automation in wanted]

@@ -1,0 +1,68 @@
+"""The data stage inside a flow."""
+
+import logging
+import re
+
+from prefect.artifacts import create_markdown_artifact
+
+from ..errors import InputError
+from ..recipes.schema import Recipe
+from ..storage import files, manifest
+from ..storage.dataset import Dataset
+from ..storage.workspace import Workspace
+from ..tasks import pinning
+from ..tasks.data import report
+from ..tasks.data.intake import Choice, Only
+from ..tasks.data.prepare import Prepared, prepare
+from .workers import Workers
+
+log = logging.getLogger(__name__)
+
+
+def artifact_key(kind: str, name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", f"{kind}-{name.lower()}")
+
+
+def prepare_data(
+    recipe: Recipe, home: Workspace, *, rebuild: bool = False, chosen: dict[str, Choice] | None = None
+) -> tuple[Prepared, Dataset]:
+    with Workers(recipe.compute) as workers:
+        prepared = prepare(recipe, home, workers.execute, rebuild=rebuild, workers=workers.count, chosen=chosen)
+    assert prepared.dataset is not None
+    create_markdown_artifact(report.as_markdown(prepared.dataset), artifact_key("data", recipe.name), "Data report")
+    for name, source in prepared.dataset.sources.items():
+        log.info("%s", report.sentence(name, source))
+    return prepared, prepared.dataset
+
+
+def keep(dataset: Dataset, home: Workspace) -> str:
+    """Store it by content, so that `train` gets just this dataset, whatever happens to the files meanwhile."""
+    record = home.cache / "datasets" / f"{files.digest(dataset.model_dump())[:12]}.json"
+    record.parent.mkdir(exist_ok=True)
+    files.write_json(record, dataset.model_dump())
+    return record.stem
+
+
+def prepared_dataset(recipe: Recipe, home: Workspace, key: str | None) -> Dataset:
+    if key is not None:
+        return Dataset.model_validate_json((home.cache / "datasets" / f"{files.slug(key)}.json").read_bytes())
+    dataset = prepare(recipe, home, None).dataset
+    if dataset is None:
+        raise InputError(f"the data of {recipe.name} is not prepared: run the `prepare` or the `pipeline` flow")
+    return dataset
+
+
+def restore(recipe: Recipe, home: Workspace, pinned: Dataset) -> None:
+    """Make a run's shards again if any is harmed: from its clean text, or failing that from its files."""
+    if pinning.data_is_whole(pinned, home):
+        return
+    log.warning("some of the run's shards are missing or damaged; making them again")
+    chosen: dict[str, Choice] = {}
+    for name, source in pinned.sources.items():
+        harmed = any(manifest.damage(home.root / unit.folder, home.memo.sha256) for unit in source.units)
+        chosen[name] = Only(frozenset(file.name for file in source.files), source.commit) if harmed else source
+    prepare_data(recipe, home, chosen=chosen)
+    if not pinning.data_is_whole(pinned, home):
+        raise InputError(
+            f"the shards of {recipe.name} are gone, and its files have changed. Restore them, or use a new name"
+        )

@@ -1,0 +1,139 @@
+"""From the sources of a recipe to their clean outputs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ...errors import InputError
+from ...recipes.data import Source
+from ...recipes.schema import Recipe
+from ...storage.cache import Job, Output, sealed_job
+from ...storage.dataset import InputFile, PreparedSource
+from ...storage.workspace import Workspace
+from . import clean, filters, language
+from .listing import Listing, list_source
+from .units import Unit, units
+
+
+@dataclass(frozen=True)
+class Only:
+    """Some of a source's files."""
+
+    names: frozenset[str]
+    commit: str | None
+
+
+Choice = Only | PreparedSource
+"""What to take of a source in place of all its files. A prepared source stands for its clean outputs, as they are."""
+
+
+@dataclass(frozen=True)
+class Intake:
+    """A source's files in order, and its clean outputs, each with the places of its files in that order."""
+
+    commit: str | None
+    files: list[InputFile]
+    outputs: list[Output]
+    members: list[list[int]]
+
+    def total(self, key: str) -> Counter[str]:
+        return sum((Counter(output.counts[key]) for output in self.outputs), Counter[str]())
+
+
+@dataclass(frozen=True)
+class _Reading:
+    listing: Listing
+    units: list[Unit] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+
+    def intake(self) -> Intake:
+        contents = {part.name: part.content for unit in self.units for part in unit.parts}
+        places = {name: place for place, name in enumerate(sorted(contents))}
+        files = [InputFile(name=name, content=contents[name]) for name in places]
+        members = [[places[part.name] for part in unit.parts] for unit in self.units]
+        return Intake(self.listing.commit, files, self.outputs, members)
+
+
+def check_sources(recipe: Recipe, workspace: Workspace) -> None:
+    """The faults that show at once, without reading or fetching anything."""
+    for source in recipe.data.sources:
+        for name in source.filters:
+            filters.users_filter(name, recipe.folder)
+        if source.files and not any("://" in pattern for pattern in source.files):
+            list_source(source, recipe, workspace)
+
+
+def take_in(
+    recipe: Recipe,
+    workspace: Workspace,
+    chosen: dict[str, Choice],
+    run: Callable[[list[Job]], list[Output]],
+    workers: int,
+) -> dict[str, Intake]:
+    def jobs(reading: _Reading, some: list[Unit]) -> list[Job]:
+        settings = clean.settings(reading.listing.source, recipe.folder)
+        return [clean.job(reading.listing.source, unit, settings, recipe.folder) for unit in some]
+
+    intakes, readings = {}, {}
+    for source in recipe.data.sources:
+        choice = chosen.get(source.name)
+        if isinstance(choice, PreparedSource):
+            outputs = run([sealed_job(workspace.root / unit.folder, source.name) for unit in choice.units])
+            intakes[source.name] = Intake(choice.commit, choice.files, outputs, [unit.files for unit in choice.units])
+        else:
+            readings[source.name] = _Reading(_listing(source, choice, recipe, workspace))
+
+    whole = [reading for reading in readings.values() if not reading.listing.source.max_documents]
+    for reading in whole:
+        reading.units.extend(units(reading.listing, workspace))
+    done = iter(run([job for reading in whole for job in jobs(reading, reading.units)]))
+    for reading in whole:
+        reading.outputs.extend(islice(done, len(reading.units)))
+    for name, reading in readings.items():
+        if limit := reading.listing.source.max_documents:
+            pending = units(reading.listing, workspace)
+            _read_until(limit, reading, pending, lambda wave, own=reading: run(jobs(own, wave)), workers)  # type: ignore[misc]
+        intakes[name] = reading.intake()
+    return {source.name: intakes[source.name] for source in recipe.data.sources}
+
+
+def _listing(source: Source, only: Only | None, recipe: Recipe, workspace: Workspace) -> Listing:
+    if source.language:
+        language.check(source.language, source.name)
+    if only and source.hub:
+        source = source.model_copy(update={"hub": source.hub.model_copy(update={"revision": only.commit})})
+    listing = list_source(source, recipe, workspace)
+    return listing.only(only.names) if only else listing
+
+
+def _read_until(
+    limit: int, reading: _Reading, pending: Iterator[Unit], run: Callable[[list[Unit]], list[Output]], workers: int
+) -> None:
+    """In waves no larger than is sure to be needed, judging by the largest unit so far."""
+    kept = largest = 0
+    while kept < limit and (
+        wave := list(islice(pending, max(1, min(workers, (limit - kept) // largest)) if largest else 1))
+    ):
+        for unit, output in zip(wave, run(wave), strict=True):
+            if kept < limit:  # what a wave overshoots is left out, or the counts would depend on the workers
+                reading.units.append(unit)
+                reading.outputs.append(output)
+                if not output.cached:
+                    return
+                largest = max(largest, output.counts["kept"])
+                kept += 0 if unit.grouped else output.counts["kept"]
+
+
+def tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
+
+
+def require_documents(name: str, intake: Intake) -> None:
+    if any(output.counts["kept"] for output in intake.outputs):
+        return
+    dropped, languages = intake.total("dropped"), intake.total("other_languages")
+    where = ", ".join(file.name for file in intake.files[:3]) + (", …" if len(intake.files) > 3 else "")
+    why = f"all were dropped ({tally(dropped)})" if dropped else "there are none"
+    found = f". The languages there: {', '.join(code for code, _ in languages.most_common(30))}" if languages else ""
+    raise InputError(f"source {name!r} gives no documents from {where}: {why}{found}")

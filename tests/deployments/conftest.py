@@ -1,0 +1,38 @@
+import os
+import subprocess
+
+import pytest
+
+from support import LMKILN
+from support import stack as stacks
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    with stacks.stack(tmp_path_factory.mktemp("stack")) as running:
+        yield running
+
+
+@pytest.fixture
+def stack(servers, monkeypatch):
+    for name, value in servers.environment.items():
+        monkeypatch.setenv(name, value)
+    return servers
+
+
+@pytest.fixture
+def worker(stack, tmp_path):
+    """Starts a worker for a pool. Whatever is left of it ends with the test."""
+    started = []
+
+    def start(pool, *options):
+        with (tmp_path / f"worker-{len(started)}.log").open("wb") as log:
+            command = [LMKILN, "worker", "--pool", pool, *options]
+            started.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ, stdout=log, stderr=log))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            stacks.kill_tree(process.pid)
+        process.wait()

@@ -1,0 +1,78 @@
+import json
+import signal
+
+import pytest
+
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks import status
+from lmkiln.tasks.supervise import free_port
+from support import alive, command, command_json, finish, ranks_in_training, start, wait_for, write_recipe
+from support import cluster as clusters
+
+pytestmark = pytest.mark.slow
+
+QUIET = {"eval": {"every": 10**6}, "checkpoint": {"every": 10**6}, "tracking": {"log_every": 50}}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with clusters.cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def slurm(cluster, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", cluster[1]["SLURM_CONF"])
+    return cluster[0]
+
+
+def test_a_job_outlives_its_flow_and_after_a_preemption_and_a_time_warning_finishes(
+    tmp_path, slurm, prefect, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_very_secret")
+    name, folder = """it's "a" $(touch pwned) `x`""", tmp_path / "50% of $(touch pwned) 'here'"
+    job = {"partition": "low", "cpus": 2, "memory": "1G", "time": "30", "options": ["--comment=$(touch pwned); a b"]}
+    write_recipe(folder, name=name, train={"steps": 2000}, compute={"slurm": job}, **QUIET)
+    run, process = Workspace(folder / "workspace").run(name), start(folder, "run")
+    ranks_in_training(run, 1)
+    process.kill()
+    finish(process, -signal.SIGKILL)
+    number, comment = slurm("squeue", "-h", "-o", "%i %k").strip().split(" ", 1)
+    assert comment == "$(touch pwned); a b"
+    assert "secret" not in (script := slurm("scontrol", "write", "batch_script", number, "-"))
+    assert "lmkiln" in script
+
+    slurm("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=sleep 2")
+    process = start(folder, "run", "--json")
+    ranks_in_training(run, 2, seconds=300)
+    slurm("scancel", "--batch", "--signal=USR1", number)  # what Slurm sends before the time limit
+    result = finish(process)
+    assert f"found Slurm job {number}" in result.stderr
+    attempts = json.loads(result.stdout)["attempts"]
+    assert [(a["ended"], a["steps_lost"]) for a in attempts] == [("preempted", 0), ("preempted", 0), ("finished", 0)]
+    assert "Restarts=2" in slurm("scontrol", "show", "job", number)
+    assert not list(tmp_path.rglob("pwned"))
+    assert not [
+        path for path in (folder / "workspace").rglob("*") if path.is_file() and b"hf_very_secret" in path.read_bytes()
+    ]
+
+
+def test_a_cancel_in_prefect_saves_and_ends_a_job_on_two_nodes(tmp_path, slurm, stack, worker, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    compute = {"slurm": {}, "nodes": 2, "rendezvous": f"127.0.0.1:{free_port()}"}
+    write_recipe(tmp_path, name="queue", train={"steps": 10**6}, compute=compute, **QUIET)
+    flow_run = stack.trigger(command_json(tmp_path, "deploy", "--pool", "login")["deployments"]["pipeline"])
+    worker("login")
+    run = Workspace(tmp_path / "workspace").run("queue")
+    ranks = ranks_in_training(run, 1)
+    assert (len(ranks), slurm("squeue", "-h", "-o", "%D").strip()) == (2, "2")
+    stack.cancel(flow_run)
+    stack.wait_for_state(flow_run, "Cancelled")
+    wait_for(lambda: not slurm("squeue", "-h"), every=0.5)
+    assert [(a["ended"], a["steps_lost"]) for a in status.describe(run)["attempts"]] == [("cancelled", 0)]
+    assert not any(alive(rank.pid) for rank in ranks)
+
+
+def test_what_sbatch_refuses_is_a_fault_of_the_recipe(tmp_path, slurm, prefect):
+    write_recipe(tmp_path, compute={"slurm": {"partition": "nowhere"}})
+    assert "compute.slurm: sbatch: error: invalid partition" in command(tmp_path, "run", status=2).stderr

@@ -1,0 +1,74 @@
+import random
+
+import pytest
+
+from lmkiln import Recipe
+from lmkiln.modeling.trained import TrainedModel
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks import mlflow_store, refresh
+from lmkiln.tasks.data.prepare import prepare
+from lmkiln.tasks.export import export
+from support import command_json, finish, new_run, prose, ranks_in_training, start, write_jsonl, write_recipe
+from support.training import train
+
+SOURCES = [{"name": "s", "files": "corpus"}]
+
+
+def garbage(seed):
+    dice = random.Random(seed)
+    return ["".join(dice.choices("QXZ#%&0189", k=300)) for _ in range(200)]
+
+
+@pytest.mark.slow
+def test_refreshes_promote_skip_and_decline(tmp_path, prefect):
+    write_jsonl(tmp_path / "corpus/m.jsonl", prose(200))
+    write_recipe(
+        tmp_path, SOURCES, train={"steps": 150}, eval={"every": 999, "max_tokens": 5000}, checkpoint={"every": 999}
+    )
+    home = Workspace(tmp_path / "workspace")
+
+    def refreshed():
+        result = command_json(tmp_path, "refresh")
+        champion = mlflow_store.connect(home).get_model_version_by_alias("tiny", "champion")
+        return result["name"], result["refresh"]["outcome"], int(champion.version), result["refresh"]["declined_files"]
+
+    assert refreshed() == ("tiny", "first", 1, [])
+    write_jsonl(tmp_path / "corpus/a.jsonl", prose(400, 1))
+    stopped = start(tmp_path, "refresh")
+    ranks_in_training(home.run("tiny-2"), 1)
+    stopped.terminate()
+    finish(stopped, 75)
+    write_jsonl(tmp_path / "corpus/z.jsonl", garbage(0))  # too late for the unfinished run
+    assert refreshed() == ("tiny-2", "promoted", 2, [])
+    assert list(home.run("tiny-2").pinned["new"]) == ["corpus/a.jsonl"]
+    (tmp_path / "corpus/z.jsonl").rename(tmp_path / "aside")
+    assert refreshed() == ("tiny-2", "skipped", 2, [])
+    (tmp_path / "aside").rename(tmp_path / "corpus/z.jsonl")
+    assert refreshed() == ("tiny-3", "declined", 2, ["corpus/z.jsonl"])
+    assert refreshed() == ("tiny-2", "skipped", 2, ["corpus/z.jsonl"])
+    write_jsonl(tmp_path / "corpus/z.jsonl", garbage(1))
+    assert refresh.survey(Recipe.load(tmp_path / "recipe.yaml"), home).new_files == ["corpus/z.jsonl"]
+
+
+def test_a_refresh_prepares_only_what_is_new_and_earlier_text_wins(tmp_path):
+    write_jsonl(tmp_path / "corpus/m.jsonl", prose(100))
+    write_jsonl(tmp_path / "corpus/n.jsonl", prose(100, 5))
+    first = new_run(tmp_path, SOURCES)
+    train(first)
+    export(TrainedModel.from_run(first), first.export)
+    write_jsonl(tmp_path / "corpus/a.jsonl", prose(30) + prose(50, 1))
+    write_jsonl(tmp_path / "corpus/m.jsonl", prose(120))  # appended to
+    (tmp_path / "corpus/n.jsonl").unlink()
+
+    home = Workspace(first.workspace_root)
+    survey = refresh.survey(Recipe.load(tmp_path / "recipe.yaml"), home)
+    prepared = prepare(survey.recipe, home, chosen=survey.chosen)
+    made = {stage["name"] for stage in prepared.stages if stage["stage"] in ("clean", "pack") and not stage["cached"]}
+    assert made == {"s new: corpus/a.jsonl", "s new: corpus/m.jsonl"}
+    old, new = prepared.dataset.sources.values()
+    assert (old.read, old.dropped, new.read, new.dropped) == (100, {}, 200, {"duplicate": 130})
+
+    run = refresh.create(survey, prepared.dataset, home)
+    assert [source.weight for source in run.plan()[0].sources] == pytest.approx([0.3, 0.7])
+    assert 0 <= run.total_steps * 8 * 16 - new.train.tokens / 0.7 < 8 * 16
+    assert (run.tokenizer / "tokenizer.json").read_bytes() == (first.tokenizer / "tokenizer.json").read_bytes()
