@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,6 +22,9 @@ from ..storage.workspace import Workspace
 from ..tasks import series
 
 log = logging.getLogger(__name__)
+
+outermost: ContextVar[Any] = ContextVar("outermost", default=None)
+"""The flow run that a worker started, also inside its subflows. It is the one that a user cancels."""
 
 
 def deployed_run() -> Any:
@@ -73,6 +77,7 @@ def turn(recipe: Recipe, home: Workspace, *, alone: bool) -> Iterator[None]:
         if alone:
             stack.enter_context(Lease(home.root / "flows" / recipe.name).hold())
         if flow_run:
+            stack.callback(outermost.reset, outermost.set(flow_run))
             _check_comeback(flow_run, recipe, home)
             _cancel_overdue(flow_run)
         yield

@@ -77,7 +77,7 @@ def register_model(run: Run, tracker: Tracker) -> None:
 
 
 def _train(run: Run, recipe: Recipe, home: Workspace, tracker: Tracker) -> None:
-    deployed = scheduled.deployed_run()
+    deployed = scheduled.outermost.get()
 
     @cache
     def cancelled() -> bool:

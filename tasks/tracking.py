@@ -138,7 +138,8 @@ class Tracker:
             return found[0].info.run_id, found[0].info.experiment_id
         experiment = client.get_experiment_by_name(name)
         location = None if mlflow_store.external_uri() else mlflow_store.artifact_root(self._workspace)
-        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name, location)
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens its pages for chat traces
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name, location, kind)
         created = client.create_run(
             experiment_id, int(run.pinned["created"] * 1000), {"lmkiln.uid": run.pinned["uid"]}, run.name
         )
