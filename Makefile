@@ -3,13 +3,13 @@ BIN := .venv/bin
 # mypy and import-linter want the package's folder to carry the package's name, whatever the checkout is called.
 LINKED = links=$$(mktemp -d) && trap 'rm -rf "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/lmkiln" &&
 
-.PHONY: venv demo lint format test test-slow
+.PHONY: venv demo lint format test test-slow test-gpu benchmark
 
 venv: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask,postgres]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask,postgres,quantize]'
 	touch $@
 
 demo: venv
@@ -30,3 +30,12 @@ test: venv
 
 test-slow: venv
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+# These two need no set-up: any Python with the trainer's dependencies will do, as on a GPU node.
+ANY_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+test-gpu:
+	$(LINKED) PYTHONPATH="$$links:$$PYTHONPATH" $(ANY_PYTHON) -m pytest tests/gpu
+
+benchmark:
+	$(LINKED) PYTHONPATH="$$links:$$PYTHONPATH" $(ANY_PYTHON) benchmarks/speed.py

@@ -73,6 +73,7 @@ def plan(found: Result) -> str:
     rows = [
         ["run", f"{found['name']} ({found['state']})"],
         ["model", f"{found['parameters']['total']:,} parameters; exports as {found['exports_as']}"],
+        ["optimizer", "{kind}, at a peak rate of {lr:g}".format(**found["optimizer"])],
     ]
     if "hardware" in found:
         rows.append(["hardware", str(Layout(**found["hardware"]))])

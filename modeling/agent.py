@@ -13,6 +13,7 @@ _SETTINGS = {
     # glibc would hand each large tensor back to the kernel, and fault its pages in again at every step.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**36),
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     "PYTHONSAFEPATH": "1",
     "OMP_NUM_THREADS": "1",  # each rank sets its own number; this only quiets torchrun
     "TOKENIZERS_PARALLELISM": "false",

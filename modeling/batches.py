@@ -5,17 +5,14 @@ Nothing here has state or a table of windows, so step 1,000,000 costs what step 
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ..recipes.schema import Recipe
 from ..storage.dataset import Dataset, Ingredient, Segment
-from ..storage.shards import TokenStream
 
 IGNORED = -100
 """A target that counts for nothing."""
@@ -23,20 +20,28 @@ IGNORED = -100
 _MASK = 2**64 - 1
 
 
+Array = NDArray[Any]
+
+
 @dataclass(frozen=True)
 class Batch:
     """A rank's rows of a global batch."""
 
-    tokens: NDArray[np.int64]
-    targets: NDArray[np.int64]
+    tokens: Array
+    targets: Array
+    global_rows: int
     global_targets: int
+    extras: dict[str, Array] = field(default_factory=dict)
+    """Further arguments of the model, with a row for each row."""
+    length: int | None = None
+    """Cut the rows into pieces of so many tokens."""
 
 
-class Window(NamedTuple):
-    """A row of a batch: where it starts in which source's tokens."""
+class Draw(NamedTuple):
+    """The `number`th thing ever taken from a source: a window, a conversation, or a batch of pairs."""
 
-    source: str
-    start: int
+    source: Ingredient
+    number: int
 
 
 def derive_seed(*parts: object) -> int:
@@ -99,46 +104,24 @@ def passes(recipe: Recipe, dataset: Dataset) -> dict[str, float]:
     }
 
 
-class Windows:
-    """Cuts each source into windows of one context, shuffled anew for each pass over it.
+def segment_at(plan: list[Segment], step: int) -> Segment:
+    return next(segment for segment in reversed(plan) if segment.first_step <= step)
 
-    A window's last target is the next window's first token, and the last window runs on into the source's start.
-    So one pass makes every token a target.
-    """
 
-    def __init__(self, plan: list[Segment], root: Path, seed: int, context: int) -> None:
-        self._plan, self._seed, self._context = plan, seed, context
-        self._streams = {
-            (segment.first_step, source.name): TokenStream(
-                [root / shard.path for shard in source.shards], [shard.tokens for shard in source.shards]
-            )
-            for segment in plan
-            for source in segment.sources
-        }
+def positions(segment: Segment, step: int) -> list[int]:
+    """How much has been drawn from each source before this step."""
+    counts = apportion((step - segment.first_step) * segment.batch_size, [s.weight for s in segment.sources])
+    return [source.position + count for source, count in zip(segment.sources, counts, strict=True)]
 
-    def _segment(self, step: int) -> Segment:
-        return next(segment for segment in reversed(self._plan) if segment.first_step <= step)
 
-    def at(self, step: int) -> list[Window]:
-        """The global batch."""
-        segment = self._segment(step)
-        weights = [source.weight for source in segment.sources]
-        rows = (step - segment.first_step) * segment.batch_size
-        before, after = apportion(rows, weights), apportion(rows + segment.batch_size, weights)
-        windows = []
-        for source, first, last in zip(segment.sources, before, after, strict=True):
-            size = -(-len(self._streams[segment.first_step, source.name]) // self._context)
-            for drawn in range(source.position + first, source.position + last):
-                epoch, index = divmod(drawn, size)
-                place = shuffled(index, size, derive_seed(self._seed, source.name, epoch))
-                windows.append(Window(source.name, place * self._context))
-        return windows
+def draws(plan: list[Segment], step: int) -> list[Draw]:
+    """The global batch."""
+    segment = segment_at(plan, step)
+    ranges = zip(segment.sources, positions(segment, step), positions(segment, step + 1), strict=True)
+    return [Draw(source, number) for source, first, last in ranges for number in range(first, last)]
 
-    def batch(self, step: int, rank: int = 0, ranks: int = 1) -> Batch:
-        windows = self.at(step)
-        first_step = self._segment(step).first_step
-        mine = windows[share(len(windows), rank, ranks)]
-        rows = np.empty((len(mine), self._context + 1), dtype=np.int64)
-        for row, (source, start) in zip(rows, mine, strict=True):
-            row[:] = self._streams[first_step, source].read(start, self._context + 1)
-        return Batch(rows[:, :-1], rows[:, 1:], len(windows) * self._context)
+
+def place(draw: Draw, size: int, seed: int) -> int:
+    """Which of a source's `size` things a draw takes. Each pass over them has an order of its own."""
+    epoch, index = divmod(draw.number, size)
+    return shuffled(index, size, derive_seed(seed, draw.source.name, epoch))

@@ -1,6 +1,9 @@
 """What this machine has, what a model needs of it, and the choices that `auto` makes from the two."""
 
 import os
+import time
+from functools import cache
+from importlib import import_module
 
 import torch
 
@@ -9,8 +12,9 @@ from ..recipes.model import Gpt
 from ..recipes.schema import Recipe
 from ..recipes.training import Compute, Precision
 from ..storage.attempts import Layout
-from .decoder import skeleton
+from .families import skeleton
 from .machine import cores
+from .parallel import DTYPES
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name that matches counts.
 _PEAKS = {"B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -35,9 +39,49 @@ def memory_per_rank(device: str, local_ranks: int) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local_ranks
 
 
-def peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((teraflops * 1e12 for model, teraflops in _PEAKS.items() if model in name), None)
+@cache
+def peak_flops(device: torch.device, precision: Precision, threads: int) -> float:
+    """From the data sheet where it is known; else the best that a large matrix product reaches here."""
+    on_gpu = device.type == "cuda"
+    name = torch.cuda.get_device_name(device) if on_gpu and precision != "fp32" else ""
+    if teraflops := next((teraflops for model, teraflops in _PEAKS.items() if model in name), None):
+        return teraflops * 1e12
+    size, seconds = 4096 if on_gpu else 768, []
+    square = torch.ones(size, size, device=device, dtype=DTYPES[precision] if on_gpu else torch.float32)
+    for _ in range(6):
+        began = time.perf_counter()
+        (square @ square)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)
+
+
+def set_up(compute: Compute, layout: Layout) -> None:
+    torch.set_num_threads(layout.threads)
+    if layout.device == "cuda":
+        torch.set_float32_matmul_precision("high" if compute.tf32 else "highest")
+        torch.cuda.set_per_process_memory_fraction(compute.memory_share)
+
+
+def _flash_problem(device: str, precision: Precision, spec: Gpt) -> str | None:
+    if device != "cuda" or torch.cuda.get_device_capability()[0] < 8:
+        return "flash-attn needs an Ampere GPU or a later one"
+    if precision == "fp32" or spec.head_width > 256:
+        return "flash-attn needs bf16 or fp16, and heads of a width up to 256"
+    try:  # flash-attn 4 installs under the same name, without this function
+        import_module("flash_attn").flash_attn_func  # noqa: B018
+    except (ImportError, AttributeError):
+        return "flash-attn 2 is not installed: run pip install --no-build-isolation '.[flash]' in lmkiln's folder"
+    return None
+
+
+def _check(recipe: Recipe, spec: Gpt, layout: Layout) -> None:
+    optimizer = recipe.train.optimizer
+    if layout.attention == "flash" and (problem := _flash_problem(layout.device, layout.precision, spec)):
+        raise InputError(f"compute.attention: {problem}; or set it to `sdpa`")
+    if optimizer.kind == "adamw8bit" and layout.strategy == "fsdp":
+        raise InputError("train.optimizer.kind: `adamw8bit` cannot be sharded; use `adamw`, or compute.strategy: ddp")
+    if optimizer.paged and layout.device == "cpu":
+        raise InputError("train.optimizer.paged: paging needs a GPU; set it to false")
 
 
 def _precision(compute: Compute, device: str) -> Precision:
@@ -61,7 +105,9 @@ def _state_bytes(parameters: int, strategy: str, local_ranks: int) -> int:
 
 def memory_needed(recipe: Recipe, spec: Gpt, layout: Layout) -> int:
     """An estimate, for one rank."""
-    state = _state_bytes(skeleton(spec).parameter_count(), layout.strategy, layout.ranks // recipe.compute.nodes)
+    state = _state_bytes(
+        skeleton(spec).parameter_counts()["total"], layout.strategy, layout.ranks // recipe.compute.nodes
+    )
     return state + layout.micro_batch_size * _row_bytes(spec, layout.precision, recipe.compute.activation_checkpointing)
 
 
@@ -70,8 +116,9 @@ def choose_layout(recipe: Recipe, spec: Gpt, before: Layout | None = None) -> La
     compute = recipe.compute
     device, local_ranks = devices(compute)
     ranks = local_ranks * compute.nodes
-    parameters, memory = skeleton(spec).parameter_count(), memory_per_rank(device, local_ranks)
-    strategy = "fsdp" if local_ranks > 1 and parameters * _STATE_BYTES > 0.4 * memory else "ddp"
+    parameters, memory = skeleton(spec).parameter_counts()["total"], memory_per_rank(device, local_ranks)
+    shardable = local_ranks > 1 and recipe.train.optimizer.kind != "adamw8bit"
+    strategy = "fsdp" if shardable and parameters * _STATE_BYTES > 0.4 * memory else "ddp"
     strategy = strategy if compute.strategy == "auto" else compute.strategy
     precision = _precision(compute, device)
 
@@ -84,12 +131,16 @@ def choose_layout(recipe: Recipe, spec: Gpt, before: Layout | None = None) -> La
         "precision": precision,
         "micro_batch_size": max(1, fitting),
         "threads": max(1, cores() // local_ranks),
+        "compile": device == "cuda" and (recipe.train.steps or 200) >= 200,
+        # SDPA's own flash kernels take no mask.
+        "attention": "flash" if spec.mask_documents and not _flash_problem(device, precision, spec) else "sdpa",
     }
     if before and (before.device, before.ranks) == (device, ranks):
-        chosen = {key: getattr(before, key) for key in chosen}
+        chosen |= {key: getattr(before, key) for key in chosen if key != "attention"}
         if device == "cuda" and chosen["precision"] == "bf16":  # as many GPUs may be older ones
             chosen["precision"] = precision
     chosen |= {key: getattr(compute, key) for key in chosen if getattr(compute, key) != "auto"}
     layout = Layout.model_validate({"device": device, "ranks": ranks, **chosen})
     layout.micro_batch_size = min(layout.micro_batch_size, -(-recipe.train.batch_size // ranks))
+    _check(recipe, spec, layout)
     return layout

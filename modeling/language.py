@@ -1,23 +1,23 @@
 """Language modelling, as the loop sees it: batches, evaluation and samples."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from ..recipes.schema import Recipe
 from ..storage import shards
 from ..storage.dataset import Split
 from ..storage.run import Run
 from ..storage.tokenizer import TextCodec
-from .batches import IGNORED, Batch, Windows, share
+from .batches import Batch, share
 from .decoding import continue_text
-from .parallel import Replica, World
+from .feed import cut, micro_batches
+from .parallel import Replica
+from .windows import Windows
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Passage:
 
     tokens: shards.Tokens
     bytes: float
+    documents: shards.Tokens
+    """Each token's, by number."""
 
 
 def held_out_passage(split: Split, root: Path, max_tokens: int) -> Passage:
@@ -47,23 +49,8 @@ def held_out_passage(split: Split, root: Path, max_tokens: int) -> Passage:
     ]
     tokens = np.concatenate([table["tokens"].combine_chunks().flatten().to_numpy() for table in tables])
     size = sum(int(table["bytes"].to_numpy().sum()) for table in tables)
-    return Passage(tokens[:max_tokens], size * min(1.0, max_tokens / len(tokens)))
-
-
-def micro_batches(batch: Batch, size: int, most_rows: int, world: World) -> Iterator[tuple[Tensor, Tensor, bool]]:
-    """Tokens, targets, and whether they are the last. Ranks must stay in step, so one that runs out feeds filler."""
-    count = -(-most_rows // size)
-    for index in range(count):
-        rows = share(len(batch.tokens), index, count)
-        tokens, targets = batch.tokens[rows], batch.targets[rows]
-        if not len(tokens):
-            tokens, targets = np.zeros((1, 1), np.int64), np.full((1, 1), IGNORED)
-        yield _on_device(tokens, world), _on_device(targets, world), index == count - 1
-
-
-def _on_device(array: NDArray[np.int64], world: World) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(world.device, non_blocking=True) if world.device.type == "cuda" else tensor
+    documents = np.arange(len(chosen)).repeat(lengths[chosen])
+    return Passage(tokens[:max_tokens], size * min(1.0, max_tokens / len(tokens)), documents[:max_tokens])
 
 
 def evaluate(
@@ -74,15 +61,19 @@ def evaluate(
     sums = torch.zeros(len(passages), dtype=torch.float64, device=world.device)
     for index, passage in enumerate(passages.values()):
         count = len(passage.tokens)
-        tokens, targets = np.zeros(count + -count % context, np.int64), np.full(count + -count % context, IGNORED)
-        tokens[0], tokens[1:count], targets[:count] = start, passage.tokens[:-1], passage.tokens
-        rows = len(tokens) // context
-        mine = share(rows, world.rank, world.size)
-        batch = Batch(tokens.reshape(rows, context)[mine], targets.reshape(rows, context)[mine], count)
-        for inputs, wanted, _ in micro_batches(batch, micro_batch_size, -(-rows // world.size), world):
+        arrays = {"tokens": np.append(start, passage.tokens[:-1]), "targets": passage.tokens}
+        if replica.model.spec.mask_documents:
+            arrays["documents"] = np.append(-1, passage.documents[:-1])
+        rows = -(-count // context)
+        mine = {
+            name: cut(array[None].astype(np.int64), context, name)[share(rows, world.rank, world.size)]
+            for name, array in arrays.items()
+        }
+        batch = Batch(mine.pop("tokens"), mine.pop("targets"), rows, count, mine)
+        for inputs in micro_batches(batch, micro_batch_size, world):
             if not go_on():
                 return {}
-            sums[index] += replica(inputs, wanted)
+            sums[index] += replica(**inputs)["loss"]
 
     def scores(prefix: str, nats: float, scored: list[Passage]) -> dict[str, float]:
         loss = nats / sum(len(passage.tokens) for passage in scored)
@@ -120,7 +111,7 @@ class LanguageTask:
         self._codec = TextCodec(run.tokenizer)
         self._start = start_token(recipe, self._codec)
         self._passages = held_out_passages(run, recipe.eval.max_tokens)
-        self.batch = Windows(run.plan(), run.workspace_root, recipe.seed, recipe.model.context).batch
+        self.batch = Windows(run.plan(), run.workspace_root, recipe).batch
 
     def evaluate(self, replica: Replica, micro_batch_size: int, go_on: Callable[[], bool]) -> dict[str, float]:
         return evaluate(replica, self._passages, self._start, micro_batch_size, go_on)

@@ -2,22 +2,22 @@
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..errors import KilnError
 from ..recipes.schema import Recipe
 from ..storage import manifest
 from ..storage.attempts import Attempt, Layout
 from ..storage.run import Run
-from . import hardware, schedules, state, stock, weights
+from . import families, hardware, schedules, state, stock, trial
 from .batches import Batch, derive_seed
-from .decoder import skeleton
-from .language import LanguageTask, micro_batches
-from .meter import Meter
+from .feed import Inputs, Prefetcher
+from .language import LanguageTask
+from .meter import Meter, Tracer
+from .network import Sums
 from .optimizers import Optimizer
 from .parallel import Part, Replica, World
 from .pulse import Pulse
@@ -39,8 +39,8 @@ class Trainer:
         spec = recipe.model
         before = Layout(**saved["layout"]) if saved else None
         self.layout = world.gather(hardware.choose_layout(recipe, spec, before))[0]
-        torch.set_num_threads(self.layout.threads)
-        model = skeleton(spec)
+        hardware.set_up(recipe.compute, self.layout)
+        model = families.skeleton(spec)
         model.recompute = recipe.compute.activation_checkpointing
         self.replica = Replica(model, world, self.layout)
         self.optimizer = Optimizer(self.replica, recipe.train, scaled=self.layout.precision == "fp16")
@@ -52,10 +52,11 @@ class Trainer:
         self.skipped_in_a_row: int = saved.get("skipped_in_a_row", 0)
         self.evaluated: bool = saved.get("evaluated", False)
         self.best_score = min(run.checkpoints.scores().values(), default=math.inf)
-        self.unread: list[tuple[int, int, Tensor]] = []
+        self.unread: list[tuple[int, int, Sums]] = []
         self.stopping = False
         self._fill_state(before)
-        self.meter = Meter(world, model.flops_per_token(), run.folder)
+        self._warm_up(before)
+        self.meter = Meter(world, self.layout, model.flops_per_token(), run.folder)
         self.saved_at = time.monotonic()
 
     def train(self) -> bool:
@@ -64,14 +65,15 @@ class Trainer:
         if self.step and self._due(recipe.eval.every) and not self.evaluated:
             self._finish_evaluation()
 
-        with ThreadPoolExecutor(1) as reader:
-            ahead = reader.submit(self.task.batch, self.step + 1, world.rank, world.size)
+        tracer = Tracer(recipe.tracking.profile_step, world, self.run.folder / "logs")
+        with Prefetcher(self.task.batch, self.layout.micro_batch_size, world) as feed, closing(tracer):
             while self.step < self.steps and self._go_on():
-                with self.meter.timing("data"):
-                    batch = ahead.result()
                 self.step += 1
-                ahead = reader.submit(self.task.batch, self.step + 1, world.rank, world.size)
-                self._learn(batch)
+                with self.meter.timing("aside"):
+                    tracer.before(self.step)
+                with self.meter.timing("data"):
+                    batch, parts = feed.take(self.step)
+                self._learn(batch, parts)
 
                 self.saver.check()
                 (overdue,) = world.any(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
@@ -92,22 +94,20 @@ class Trainer:
         self.saver.wait()
         return not self.stopping
 
-    def _learn(self, batch: Batch) -> None:
+    def _learn(self, batch: Batch, parts: list[Inputs]) -> None:
         """One step: accumulate the gradient of the global batch, then apply or skip it."""
-        world = self.world
-        if self.recipe.model.dropout:  # seeded by the step, so a checkpoint needs no generator state
-            torch.manual_seed(derive_seed(self.recipe.seed, "dropout", self.step, world.rank))
-        loss = torch.zeros((), device=world.device)
-        most_rows = -(-self.recipe.train.batch_size // world.size)
-        for tokens, targets, last in micro_batches(batch, self.layout.micro_batch_size, most_rows, world):
-            with self.replica.syncing(last):
-                part = self.replica(tokens, targets) / batch.global_targets
-                self.optimizer.backward(part)
-            loss += part.detach()
+        seed = derive_seed(self.recipe.seed, "dropout", self.step, self.world.rank)  # so no checkpoint needs its state
+        (torch.cuda.manual_seed if self.layout.device == "cuda" else torch.default_generator.manual_seed)(seed)
+        shares: Sums = {}
+        for inputs in parts:
+            with self.replica.syncing(inputs is parts[-1]):
+                sums = self.replica(**inputs)
+                self.optimizer.backward((sums["loss"] + sums.get("penalty", 0)) / batch.global_targets)
+            shares = {name: shares.get(name, 0) + own.detach() / batch.global_targets for name, own in sums.items()}
             self.pulse.tick()
         self.tokens += batch.global_targets
         self.meter.tokens += batch.global_targets
-        self.unread.append((self.step, self.tokens, self.optimizer.step(loss, self._rate(self.step))))
+        self.unread.append((self.step, self.tokens, self.optimizer.step(shares, self._rate(self.step))))
         self.evaluated = False
         self.pulse.record.step = self.step
 
@@ -116,14 +116,16 @@ class Trainer:
         if not self.unread:
             return
         unread, self.unread = self.unread, []
-        results = torch.stack([result for _, _, result in unread]).tolist()
-        for (step, tokens, _), (loss, norm) in zip(unread, results, strict=True):
-            entry = {"train/loss": loss, "train/grad_norm": norm, "train/lr": self._rate(step), "train/tokens": tokens}
-            self.skipped_in_a_row = 0 if math.isfinite(loss + norm) else self.skipped_in_a_row + 1
+        numbers = torch.stack([torch.stack(list(results.values())) for _, _, results in unread]).tolist()
+        for (step, tokens, results), own in zip(unread, numbers, strict=True):
+            entry = {name if "/" in name else f"train/{name}": value for name, value in zip(results, own, strict=True)}
+            entry |= {"train/lr": self._rate(step), "train/tokens": tokens}
+            self.skipped_in_a_row = self.skipped_in_a_row + 1 if entry.pop("train/skipped") else 0
             if self.skipped_in_a_row:
                 self._record(step, entry | {"train/skipped": 1})
             elif step == self.step and self._log_due():
-                self._record(step, entry | self.meter.read())
+                with self.meter.timing("logging"):
+                    self._record(step, entry | self.meter.read())
             if self.skipped_in_a_row >= min(self.recipe.train.max_skipped, self.steps):
                 self._diverge(
                     f"the loss or gradient was not finite in {self.skipped_in_a_row} steps in a row, up to {step}"
@@ -201,7 +203,17 @@ class Trainer:
         elif self.recipe.model.init_from:
             stock.load_weights(self.run.origin, self.replica)
         else:
-            weights.initialise(self.replica, self.recipe.seed)
+            families.initialise(self.replica, self.recipe.seed)
+
+    def _warm_up(self, before: Layout | None) -> None:
+        compute, layout = self.recipe.compute, self.layout
+        as_before = before and (before.device, before.ranks) == (layout.device, layout.ranks)
+        if layout.device == "cuda" and compute.micro_batch_size == "auto" and not as_before:
+            memory = int(hardware.memory_per_rank("cuda", 1) * compute.memory_share)
+            like = self.task.batch(1, self.world.rank, self.world.size)
+            layout.micro_batch_size = trial.micro_batch_size(self.replica, like, self.recipe.model.context, memory)
+        if layout.compile:
+            self.replica.compile()
         record = self.pulse.record
         record.step, record.resumed_from, record.layout = self.step, self.step, self.layout
         self.pulse.tell(f"{f'resuming from step {self.step}' if self.step else 'starting'} on {self.layout}")
@@ -222,7 +234,8 @@ class Trainer:
         raise Diverged(f"{what}. Try a lower train.optimizer.lr or a longer warm-up, under a new name")
 
     def _rate(self, step: int) -> float:
-        return schedules.peak_rate(self.recipe) * schedules.factor(self.recipe.train.schedule, step, self.steps)
+        train = self.recipe.train
+        return float(train.optimizer.lr) * schedules.factor(train.schedule, step, self.steps)
 
     def _due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self.steps

@@ -1,11 +1,15 @@
 """The update of the weights, on each rank's plain local tensors, without waiting for the device."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from ..recipes.training import Train
+from . import tuning
+from .network import Sums
 from .parallel import Part, Replica, local
+from .rules import AdamW, AdamW8bit, Muon, Rule, Update
 
 
 class LossScale:
@@ -24,28 +28,34 @@ class LossScale:
         self.calm_steps.mul_(~grow)
 
 
+def _rules(replica: Replica, train: Train) -> list[Rule]:
+    settings, groups = train.optimizer, defaultdict[str, list[str]](list)
+    muon = settings.kind == "muon"
+    for name, parameter in replica.parameters.items():
+        groups[replica.model.role(name, parameter) if muon else "matrix" if parameter.dim() > 1 else "other"] += [name]
+    if muon:
+        return [
+            Muon(replica, names, settings)
+            if role == "matrix"
+            else AdamW(replica, names, settings, tuning.beside_muon(role, replica.model.spec.width), 0)
+            for role, names in groups.items()
+        ]
+    rule = AdamW8bit if settings.kind == "adamw8bit" else AdamW
+    decay = float(settings.weight_decay)
+    return [rule(replica, names, settings, 1, decay * (role == "matrix")) for role, names in groups.items()]
+
+
 class Optimizer:
     def __init__(self, replica: Replica, train: Train, *, scaled: bool) -> None:
-        self._replica, self._train = replica, train
-        device = replica.world.device
-        self._loss_scale = LossScale(device) if scaled else None
-        self._moments = {
-            name: (torch.zeros_like(local(parameter)), torch.zeros_like(local(parameter)))
-            for name, parameter in replica.parameters.items()
-        }
-        self._updates = {name: torch.zeros((), device=device) for name in replica.parameters}
+        self._replica, self._clip, self._rules = replica, train.clip, _rules(replica, train)
+        self._loss_scale = LossScale(replica.world.device) if scaled else None
 
     def state(self) -> dict[str, Part]:
         """All that a checkpoint must hold, by parameter name."""
-        replica = self._replica
-        parts = {}
-        for name, (mean, square) in self._moments.items():
-            parts[f"optimizer/{name}/mean"] = replica.part(name, mean)
-            parts[f"optimizer/{name}/square"] = replica.part(name, square)
-            parts[f"optimizer/{name}/updates"] = Part.whole(self._updates[name], replica.world)
+        parts = {f"optimizer/{name}": part for rule in self._rules for name, part in rule.state().items()}
         if self._loss_scale:
-            parts["loss_scale/scale"] = Part.whole(self._loss_scale.scale, replica.world)
-            parts["loss_scale/calm_steps"] = Part.whole(self._loss_scale.calm_steps, replica.world)
+            parts["loss_scale/scale"] = Part.whole(self._loss_scale.scale, self._replica.world)
+            parts["loss_scale/calm_steps"] = Part.whole(self._loss_scale.calm_steps, self._replica.world)
         return parts
 
     def backward(self, loss: Tensor) -> None:
@@ -53,40 +63,19 @@ class Optimizer:
         loss = loss * self._replica.world.size  # DDP and FSDP average over ranks, and the sum is wanted
         (loss * self._loss_scale.scale if self._loss_scale else loss).backward()
 
-    def step(self, loss: Tensor, lr: float) -> Tensor:
-        """Clip and apply the gradient, or on all ranks skip it. Returns the global loss and gradient norm."""
+    def step(self, shares: Sums, lr: float) -> Sums:
+        """Clip and apply the gradient, or on all ranks skip it. Returns all ranks' total of the shares, and more."""
         replica, world = self._replica, self._replica.world
         grads = {name: local(p.grad) for name, p in replica.parameters.items() if p.grad is not None}
-        squares = torch.stack([torch.linalg.vector_norm(grad) for grad in grads.values()]).square().sum()
-        loss, squares = world.sum(torch.stack((loss, squares * replica.shards / world.size)))
-        scale = self._loss_scale.scale if self._loss_scale else torch.ones_like(loss)
-        norm = squares.sqrt() / scale
-        skip = ~(loss + norm).isfinite()
-        divisor = scale * (norm / self._train.clip).clamp(min=1) if self._train.clip else scale
-
-        settings = self._train.optimizer
-        for matrices in (True, False):
-            names = [name for name, grad in grads.items() if (grad.dim() > 1) == matrices and grad.numel()]
-            adamw(
-                [local(replica.parameters[name]) for name in names],
-                [grads[name] for name in names],
-                [self._moments[name][0] for name in names],
-                [self._moments[name][1] for name in names],
-                [],
-                [self._updates[name] for name in names],
-                fused=True,
-                grad_scale=divisor,
-                found_inf=skip.float(),
-                amsgrad=False,
-                beta1=settings.betas[0],
-                beta2=settings.betas[1],
-                lr=lr,
-                weight_decay=settings.weight_decay if matrices else 0.0,
-                eps=settings.eps,
-                maximize=False,
-            )
-        for parameter in replica.parameters.values():
-            parameter.grad = None
+        squares = torch.nn.utils.get_total_norm(grads.values()).square() * replica.shards / world.size
+        totals = dict(zip([*shares, "squares"], world.sum(torch.stack([*shares.values(), squares])), strict=True))
+        scale = self._loss_scale.scale if self._loss_scale else torch.ones_like(squares)
+        norm = totals.pop("squares").sqrt() / scale
+        skip = ~(totals["loss"] + norm).isfinite()
+        update = Update(lr, scale * (norm / self._clip).clamp(min=1) if self._clip else scale, skip)
+        for rule in self._rules:
+            rule.apply(grads, update)
+        replica.drop_gradients()
         if self._loss_scale:
             self._loss_scale.update(skip)
-        return torch.stack((loss, norm))
+        return totals | {"grad_norm": norm, "skipped": skip.float()}

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..storage.attempts import Layout
-from .decoder import Decoder
+from .network import Network
 
 T = TypeVar("T")
 
@@ -96,9 +96,10 @@ def local(tensor: Tensor) -> Tensor:
 class Replica:
     """The model as this rank runs it. Its memory is allocated here, after any sharding, and is not yet filled."""
 
-    def __init__(self, model: Decoder, world: World, layout: Layout) -> None:
+    def __init__(self, model: Network, world: World, layout: Layout) -> None:
         self.model, self.world = model, world
-        self._dtype = DTYPES[layout.precision]
+        self._dtype, self._compiled = DTYPES[layout.precision], False
+        model.flash = layout.attention == "flash"
         self.shards = world.local_size if layout.strategy == "fsdp" else 1
         self._sharded = layout.strategy == "fsdp" and world.size > 1
         if self._sharded:
@@ -124,8 +125,15 @@ class Replica:
         shape, names = ((nodes, self.shards), ("node", "shard")) if nodes > 1 else ((self.shards,), ("shard",))
         mesh = init_device_mesh(self.world.device.type, shape, mesh_dim_names=names)
         policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*self.model.blocks, self.model):
+        for module in (*self.model.units(), self.model):
             fully_shard(module, mesh=mesh, mp_policy=policy)
+        self._shard_group = mesh.get_group("shard")
+
+    def compile(self) -> None:
+        """Only each block's `forward`: names stay as they are, and FSDP's hooks stay outside the graph."""
+        for block in self.model.units():
+            block.forward = torch.compile(block.forward)
+        self._compiled = True
 
     def part(self, name: str, like: Tensor | None = None) -> Part:
         """This rank's part of a parameter, or of optimizer state that is laid out like it."""
@@ -134,11 +142,24 @@ class Replica:
         tensor = local(self.parameters[name]) if like is None else like
         return Part(tensor, min(rows, shard * -(-rows // self.shards)), rows, copy, self.world.size // self.shards)
 
-    def __call__(self, *inputs: Any, **named: Any) -> Tensor:
+    def joined(self, name: str, mine: Tensor) -> Tensor:
+        """The whole of a tensor that is laid out like this parameter, in one gather."""
+        if not self._sharded:
+            return mine
+        rows = len(self.parameters[name])
+        whole = mine.new_zeros(self.shards, -(-rows // self.shards), *mine.shape[1:])
+        padded = torch.cat((mine, whole[0, len(mine) :]))
+        dist.all_gather(list(whole), padded, group=self._shard_group)
+        return whole.flatten(0, 1)[:rows]
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
         module = self._wrapped if self.model.training else self.model
         with torch.autocast(self.world.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            output: Tensor = module(*inputs, **named)
-        return output
+            return module(*inputs, **named)
 
     def syncing(self, sync: bool) -> AbstractContextManager[Any]:
         """Around a micro-batch: only the last one of a step exchanges gradients."""
@@ -151,9 +172,10 @@ class Replica:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Uncompiled, since generating would need a new graph for each length."""
         self.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), torch.compiler.set_stance("force_eager") if self._compiled else nullcontext():
                 yield
         finally:
             self.model.train()

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from ..recipes.model import Gpt
 from ..storage import files
 from ..storage.tokenizer import TextCodec
-from .decoder import Decoder
+from .network import Network
 from .parallel import Replica
 
 WEIGHTS = "model.safetensors"
@@ -65,7 +65,7 @@ def config(spec: Gpt) -> dict[str, Any]:
     }
 
 
-def save(folder: Path, model: Decoder, codec: TextCodec) -> None:
+def save(folder: Path, model: Network, codec: TextCodec) -> None:
     spec = model.spec
     tensors: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():

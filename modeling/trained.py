@@ -19,8 +19,8 @@ from ..storage.run import Run
 from ..storage.tokenizer import TextCodec
 from ..storage.workspace import Workspace
 from . import state, stock
-from .decoder import skeleton
 from .decoding import continue_text
+from .families import skeleton
 from .language import Passage, evaluate, start_token
 from .parallel import Replica, World
 

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from .fields import BelowOne, Count, Positive, Section
+from .fields import Auto, BelowOne, Count, Positive, Section
 
 
 class Gpt(Section):
@@ -36,6 +36,10 @@ class Gpt(Section):
     """Base of the rotary positions."""
     norm_eps: Positive = 1e-6
     """Epsilon of every RMSNorm."""
+    mask_documents: bool = False
+    """Keep attention inside each of the documents that share a sequence."""
+    init: Literal["normal", "zero_out"] | Auto = "auto"
+    """The first weights. `auto` is `zero_out` under Muon, else `normal`."""
     init_from: str | None = None
     """Start from the weights of this run or exported folder. Its shape and tokenizer must be the same."""
 

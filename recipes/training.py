@@ -12,16 +12,26 @@ Precision = Literal["fp32", "bf16", "fp16"]
 class Optimizer(Section):
     """How the weights are updated."""
 
-    kind: Literal["adamw"] = "adamw"
-    """The update rule."""
+    kind: Literal["muon", "adamw", "adamw8bit"] | Auto = "auto"
+    """`muon` leaves all but the blocks' matrices to AdamW. `auto` is `muon` for `gpt` from scratch, else `adamw`."""
     lr: Positive | Auto = "auto"
-    """Peak learning rate. `auto` is 0.5 over the model's width, and at most 0.003."""
-    weight_decay: NonNegative = 0.1
-    """Applied to matrices only."""
+    """Peak rate. `auto` is 0.02 for Muon, whose AdamW rates scale with it; else 0.5 over the width, up to 0.003."""
+    weight_decay: NonNegative | Auto = "auto"
+    """On matrices; under Muon, on the blocks' only. `auto` is 0.01 for Muon, else 0.1."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Adam's two decay rates."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
+    momentum: BelowOne = 0.95
+    """Muon's."""
+    paged: bool = False
+    """For `adamw8bit`: let CUDA move its state to host memory when the GPU is full."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.paged and self.kind != "adamw8bit":
+            raise ValueError("`paged` is for `kind: adamw8bit`")
+        return self
 
 
 class Schedule(Section):
@@ -30,11 +40,22 @@ class Schedule(Section):
     kind: Literal["wsd", "cosine"] = "wsd"
     """After a linear warm-up: constant and then linearly down, or half a cosine."""
     warmup: CountOrZero | Auto = "auto"
-    """Steps of warm-up. `auto` is 5% of the run, and at most 2,000."""
-    decay: Share = 0.4
-    """For `wsd`: the closing share of the run over which the rate falls."""
+    """Steps of warm-up. `auto` is 5% of the run, and at most 2,000; under Muon, a tenth of that."""
+    decay: Share | Auto = "auto"
+    """For `wsd`: the closing share of the run over which the rate falls. `auto` is 0.65 under Muon, else 0.4."""
     floor: Share = 0.0
     """The rate falls towards this share of the peak."""
+
+
+class LengthWarmup(Section):
+    """With this section, early steps cut the same windows into shorter rows."""
+
+    start: Count = 128
+    """Length of the first step's rows."""
+    increment: Count = 64
+    """The length grows by so many tokens at a time."""
+    steps: Count | None = None
+    """Steps with rows shorter than the context. By default those of the schedule's warm-up."""
 
 
 class Train(Section):
@@ -54,6 +75,7 @@ class Train(Section):
     """The run has diverged after so many steps in a row with a non-finite loss or gradient."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
+    length_warmup: LengthWarmup | None = None
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -114,6 +136,8 @@ class Tracking(Section):
     """Steps between lines of the journal."""
     experiment: str = "lmkiln"
     """The MLflow experiment."""
+    profile_step: Count | None = None
+    """Write a profiler trace of this step and the next two into the run's `logs`."""
 
 
 class Refresh(Section):
@@ -172,9 +196,17 @@ class Compute(Section):
     strategy: Literal["ddp", "fsdp"] | Auto = "auto"
     """`auto` shards when weights, gradients and optimizer would take over 40% of a device's memory."""
     micro_batch_size: Count | Auto = "auto"
-    """Most sequences that a rank takes at once. `auto` goes by the model's size and the memory."""
+    """Most sequences that a rank takes at once. `auto` is found by trial on a GPU, and holds 2,048 tokens on CPU."""
     precision: Precision | Auto = "auto"
     """`auto` is bf16 on CUDA, fp16 on a GPU without it, and fp32 on CPU."""
+    tf32: bool = True
+    """Let CUDA round the inputs of fp32 matrix products."""
+    compile: bool | Auto = "auto"
+    """Use `torch.compile` on each block. `auto` does on CUDA, for a dense `gpt` in an `lm` run of 200 steps or more."""
+    attention: Literal["sdpa", "flash"] | Auto = "auto"
+    """For `gpt`. `flash` needs the extra `flash`. `auto` takes it, if it is there, only for `mask_documents`."""
+    memory_share: Annotated[Positive, Field(le=1)] = 0.95
+    """The most that a rank takes of its GPU's memory."""
     activation_checkpointing: bool = False
     """Compute each block's activations again in the backward pass, to save memory."""
     deterministic: bool = False

@@ -25,10 +25,13 @@ class Layout(BaseModel):
     precision: Precision
     micro_batch_size: int
     threads: int
+    compile: bool = False
+    attention: Literal["sdpa", "flash"] = "sdpa"
 
     def __str__(self) -> str:
         where = f"{self.ranks} {self.device} rank" + (f"s under {self.strategy}" if self.ranks > 1 else "")
-        return f"{where}, {self.precision}, micro-batch {self.micro_batch_size}, {self.threads} thread(s)"
+        kernels = ", compiled" * self.compile + ", flash-attn" * (self.attention == "flash")
+        return f"{where}, {self.precision}, micro-batch {self.micro_batch_size}, {self.threads} thread(s){kernels}"
 
 
 class RankRecord(BaseModel):

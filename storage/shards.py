@@ -1,11 +1,11 @@
 """Shards: uncompressed Arrow IPC files with a document in each row, memory-mapped when read."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -33,47 +33,54 @@ def read(path: Path) -> pa.Table:
         return pa.ipc.open_file(mapped).read_all()
 
 
-class _Joined:
-    """Runs of tokens that read as one."""
+def _overlaps(starts: Sequence[int], start: int, count: int) -> Iterator[tuple[int, int, int]]:
+    """The runs that `count` items from `start` lie in, as on a ring: each one's index, first item and count."""
+    while count:
+        start %= starts[-1]
+        index = bisect_right(starts, start) - 1
+        taken = min(count, int(starts[index + 1]) - start)
+        yield index, start - int(starts[index]), taken
+        start, count = start + taken, count - taken
 
-    def __init__(self, lengths: Sequence[int]) -> None:
-        self._starts = [0, *accumulate(lengths)]
+
+class Stretch(NamedTuple):
+    """Some tokens of one document."""
+
+    batch: pa.RecordBatch
+    row: int
+    tokens: int
+
+
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        self.batches: list[pa.RecordBatch] = read(path).to_batches()
+        self.tokens: list[Tokens] = [batch["tokens"].flatten().to_numpy() for batch in self.batches]
+        self.starts = [0, *accumulate(map(len, self.tokens))]
+
+
+class TokenStream:
+    """All tokens of some shards, as a ring. Shards open on first use, so their number costs nothing at start-up."""
+
+    def __init__(self, paths: Sequence[Path], lengths: Sequence[int]) -> None:
+        self._paths, self._starts = paths, [0, *accumulate(lengths)]
+        self._open = lru_cache(maxsize=4096)(_Shard)  # the kernel allows a process about 65,000 mappings
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _part(self, index: int, start: int, stop: int) -> Tokens:
-        raise NotImplementedError
+    def _runs(self, start: int, count: int) -> Iterator[tuple[_Shard, int, int, int]]:
+        for index, offset, taken in _overlaps(self._starts, start, count):
+            shard = self._open(self._paths[index])
+            for run in _overlaps(shard.starts, offset, taken):
+                yield shard, *run
 
     def read(self, start: int, count: int) -> Tokens:
-        """`count` tokens from `start`, going on from the beginning when the end is reached."""
-        pieces = []
-        while count:
-            start %= len(self)
-            index = bisect_right(self._starts, start) - 1
-            taken = min(count, self._starts[index + 1] - start)
-            offset = start - self._starts[index]
-            pieces.append(self._part(index, offset, offset + taken))
-            start, count = start + taken, count - taken
-        return np.concatenate(pieces)
+        return np.concatenate([shard.tokens[i][first : first + n] for shard, i, first, n in self._runs(start, count)])
 
-
-class _Shard(_Joined):
-    def __init__(self, path: Path) -> None:
-        self._batches: list[Tokens] = [chunk.flatten().to_numpy() for chunk in read(path)["tokens"].chunks]
-        super().__init__([len(batch) for batch in self._batches])
-
-    def _part(self, index: int, start: int, stop: int) -> Tokens:
-        return self._batches[index][start:stop]
-
-
-class TokenStream(_Joined):
-    """All tokens of some shards, as a ring. Shards open on first use, so their number costs nothing at start-up."""
-
-    def __init__(self, paths: Sequence[Path], lengths: Sequence[int]) -> None:
-        super().__init__(lengths)
-        self._paths = paths
-        self._open = lru_cache(maxsize=4096)(_Shard)  # the kernel allows a process about 65,000 mappings
-
-    def _part(self, index: int, start: int, stop: int) -> Tokens:
-        return self._open(self._paths[index]).read(start, stop - start)
+    def stretches(self, start: int, count: int) -> list[Stretch]:
+        """The documents that those tokens come from."""
+        return [
+            Stretch(shard.batches[index], row, tokens)
+            for shard, index, first, taken in self._runs(start, count)
+            for row, _, tokens in _overlaps(shard.batches[index]["tokens"].offsets.to_numpy(), first, taken)
+        ]

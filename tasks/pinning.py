@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, KilnError
-from ..modeling import batches, schedules
+from ..modeling import batches, tuning
 from ..recipes.model import Gpt
 from ..recipes.schema import EXPERIMENT, Recipe
 from ..recipes.syntax import flatten
@@ -18,7 +18,7 @@ from .data.listing import list_source
 
 log = logging.getLogger(__name__)
 
-_FREE_WHEN_STARTING_FROM = {"dropout", "context", "init_from"}
+_FREE_WHEN_STARTING_FROM = {"dropout", "context", "mask_documents", "init", "init_from"}
 
 
 def _experiment(recipe: Recipe, **options: Any) -> dict[str, Any]:
@@ -69,13 +69,8 @@ def create(
     if start := origin(recipe, workspace):
         check_origin(start, spec, workspace.root / dataset.tokenizer)
         shutil.copytree(start, run.origin, dirs_exist_ok=True)
-    resolved = recipe.model_copy(update={"model": spec}).with_overrides(
-        [
-            f"train.steps={steps}",
-            f"train.optimizer.lr={schedules.peak_rate(recipe)}",
-            f"train.schedule.warmup={schedules.warmup_steps(recipe.train.schedule, steps)}",
-        ]
-    )
+        spec = spec.model_copy(update={"init": manifest.require(start)["model"]["init"]})  # Muon's rates go by it
+    resolved = tuning.tuned(recipe.model_copy(update={"model": spec}), steps)
     about: dict[str, Any] = {
         "steps": steps,
         "given": _experiment(recipe),
@@ -100,6 +95,12 @@ def warnings(recipe: Recipe, dataset: Dataset) -> list[str]:
         for name, n in batches.passes(recipe, dataset).items()
         if not n
     ]
+    if (
+        recipe.train.optimizer.kind == "auto"
+        and tuning.optimizer_kind(recipe) == "muon"
+        and tuning.peak_rate(recipe) < 2e-3
+    ):
+        said.append(f"Muon's usual rate is {tuning.MUON_RATE}; for so low a one, set train.optimizer.kind: adamw")
     if recipe.data.validation:
         unscored = [name for name, source in dataset.sources.items() if not source.validation.documents]
         said += [f"source {name!r} is too small for any of it to be held out" for name in unscored]

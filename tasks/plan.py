@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import InputError, KilnError
-from ..modeling import batches, hardware, stock
-from ..modeling.decoder import skeleton
+from ..modeling import batches, hardware, stock, tuning
+from ..modeling.families import skeleton
 from ..recipes.model import Gpt
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
@@ -59,9 +59,11 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
         pinning.sized_model(recipe, vocab_size or 0)
         if not run.exists() and (origin := pinning.origin(recipe, workspace)) and dataset:
             pinning.check_origin(origin, spec, workspace.root / dataset.tokenizer)
-    total = skeleton(spec).parameter_count()
+    counts = skeleton(spec).parameter_counts()
+    total = counts["total"]
     found |= {
-        "parameters": {"total": total, "trainable": total, "active": total},
+        "parameters": counts,
+        "optimizer": {"kind": tuning.optimizer_kind(recipe), "lr": tuning.peak_rate(recipe)},
         "exports_as": stock.architecture(spec),
     }
 

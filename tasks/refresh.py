@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from ..errors import InputError
-from ..modeling import schedules
+from ..modeling import tuning
 from ..recipes.data import Source
 from ..recipes.schema import Recipe
 from ..storage import files, manifest
@@ -134,8 +134,10 @@ def create(found: Survey, dataset: Dataset, workspace: Workspace) -> Run | None:
             f"seed={recipe.seed + generation}",  # or each refresh would replay the same windows
             f"model.init_from={champion.name}",
             f"train.tokens={math.ceil(sum(new.values()) / (1 - replay))}",
-            f"train.optimizer.lr={schedules.peak_rate(recipe) * recipe.refresh.lr_share}",
+            f"train.optimizer.kind={tuning.optimizer_kind(recipe)}",
+            f"train.optimizer.lr={tuning.peak_rate(recipe) * recipe.refresh.lr_share}",
             "train.schedule.warmup=auto",
+            "train.length_warmup=null",
         ]
     )
     brought = {f.name: f.content for name, own in dataset.sources.items() if name.endswith(NEW) for f in own.files}

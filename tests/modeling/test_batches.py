@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 
 from lmkiln.modeling import batches
-from lmkiln.modeling.batches import Windows
+from lmkiln.modeling.windows import Windows
 from lmkiln.tasks import pinning
 from support import Prepared, write_jsonl
 
 
 def windows(prepared, seed=0):
-    recipe = prepared.recipe
-    return Windows(
-        [batches.first_segment(recipe, prepared.dataset)], prepared.workspace.root, seed, recipe.model.context
-    )
+    recipe = prepared.recipe.with_overrides([f"seed={seed}"])
+    return Windows([batches.first_segment(recipe, prepared.dataset)], prepared.workspace.root, recipe)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])

@@ -6,7 +6,8 @@ import yaml
 from lmkiln import Recipe
 from lmkiln.modeling import loss
 from lmkiln.modeling.batches import IGNORED
-from lmkiln.modeling.decoder import Decoder, skeleton
+from lmkiln.modeling.decoder import Decoder
+from lmkiln.modeling.families import skeleton
 from lmkiln.recipes.model import Gpt
 from lmkiln.tasks import starter
 
@@ -43,7 +44,7 @@ def test_recomputing_activations_changes_no_gradient(model):
     tokens, gradients = torch.randint(50, (2, 12)), []
     for model.recompute in (False, True):
         torch.manual_seed(1)
-        gradients.append(torch.autograd.grad(model.train()(tokens, tokens), list(model.parameters())))
+        gradients.append(torch.autograd.grad(model.train()(tokens, tokens)["loss"], list(model.parameters())))
     torch.testing.assert_close(*gradients)
 
 
@@ -60,4 +61,4 @@ def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(monkeypatch):
 
 def test_the_size_of_gpt_1b():
     recipe = Recipe(**yaml.safe_load(starter.bundled("gpt-1b")))
-    assert skeleton(recipe.model.resolved(recipe.tokenizer.vocab_size)).parameter_count() == 955_196_928
+    assert skeleton(recipe.model.resolved(recipe.tokenizer.vocab_size)).parameter_counts()["total"] == 955_196_928

@@ -39,15 +39,16 @@ def train(run, world=None, attempt=None, *, stop_at=None, crash_at=None, poison=
     """`crash_at` strikes inside that step's first micro-batch. `poison` lists steps whose loss is NaN on one rank."""
     own = trainer(run, world, attempt)
 
-    def meddle(model, inputs, loss):
+    def meddle(model, inputs, sums):
         if not model.training:
-            return loss
+            return sums
         if own.step == crash_at:
             own.saver.wait()
             raise Crash
         if own.step == stop_at:
             own.pulse.stop_reason = "asked"
-        return loss * torch.nan if own.step in poison and own.world.rank == poisoned_rank else loss
+        poisoned = own.step in poison and own.world.rank == poisoned_rank
+        return sums | {"loss": sums["loss"] * torch.nan} if poisoned else sums
 
     own.replica.model.register_forward_hook(meddle)
     own.train()

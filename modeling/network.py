@@ -1,0 +1,45 @@
+"""What the loop, the optimizer and the parallel wrappers ask of a model."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Sums = dict[str, Tensor]
+"""What a forward pass with targets gives: sums over the targets, so that micro-batches and ranks add up.
+
+`loss` is reported and learnt from. `penalty`, if there is one, is only learnt from. The rest are only reported.
+"""
+Role = Literal["matrix", "embedding", "head", "other"]
+"""Muon updates each `matrix`, and gives the other roles rates of their own."""
+
+
+class Network(nn.Module):
+    """Its parameters start empty, on the meta device. `forward(tokens, targets, ...)` gives Sums."""
+
+    spec: Any
+    recompute = False
+    flash = False
+
+    def units(self) -> Iterable[nn.Module]:
+        """The blocks, each of which is compiled and sharded by itself."""
+        raise NotImplementedError
+
+    def first_weights(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        raise NotImplementedError
+
+    def role(self, name: str, parameter: Tensor) -> Role:
+        return "matrix" if parameter.dim() > 1 and "blocks." in name else "other"
+
+    def parameter_counts(self) -> dict[str, int]:
+        total = sum(parameter.numel() for parameter in self.parameters())
+        return {"total": total, "trainable": total, "active": total}
+
+    def flops_per_token(self) -> int:
+        """Of a forward and a backward pass, counted as in the PaLM paper."""
+        return 6 * self.parameter_counts()["active"]
+
+    def _through(self, block: nn.Module, *inputs: Any) -> Any:
+        return checkpoint(block, *inputs, use_reentrant=False) if self.recompute and self.training else block(*inputs)

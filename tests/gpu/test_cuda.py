@@ -1,0 +1,81 @@
+"""Each CUDA path against the plain one. They need only the trainer's dependencies and pytest."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from synthetic import launch, synthetic_run
+
+from lmkiln.modeling.trained import TrainedModel
+from lmkiln.storage import files
+
+pytestmark = pytest.mark.gpu
+
+MODEL = {"width": 128, "layers": 2, "heads": 4, "kv_heads": 2, "context": 256}
+PLAIN = {"device": "cpu", "precision": "fp32"}
+
+
+def trained(folder, name, compute, model=(), optimizer=()):
+    return synthetic_run(
+        folder,
+        name,
+        512,
+        model=MODEL | dict(model),
+        train={"steps": 8, "batch_size": 6, "optimizer": dict(optimizer)},
+        checkpoint={"every": 4},
+        tracking={"log_every": 1},
+        compute={"device": "cuda", "devices": 1, "compile": False} | compute,
+    )
+
+
+def curve(run):
+    return [line[name] for line in launch(run) for name in ("train/loss", "train/grad_norm")]
+
+
+def needs_module(name):
+    return pytest.mark.skipif(not find_spec(name), reason=f"needs {name}")
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPUs")
+
+
+ADAMW, MASKED = {"kind": "adamw"}, {"mask_documents": True}
+PATHS = [
+    pytest.param({"precision": "fp32", "tf32": False}, {}, ADAMW, 1e-3, id="fp32 with prefetch and a trial"),
+    pytest.param({"precision": "fp32", "micro_batch_size": 4}, {}, ADAMW, 1e-2, id="tf32"),
+    pytest.param({"precision": "fp16"}, {}, ADAMW, 5e-2, id="fp16"),
+    pytest.param({}, {}, {}, 5e-2, id="bf16 with Muon"),
+    pytest.param({"compile": True, "activation_checkpointing": True}, {}, ADAMW, 5e-2, id="compiled"),
+    pytest.param({"attention": "sdpa"}, MASKED, ADAMW, 5e-2, id="masked"),
+    pytest.param({"attention": "flash"}, {}, ADAMW, 5e-2, id="flash", marks=needs_module("flash_attn")),
+    pytest.param({"attention": "flash"}, MASKED, ADAMW, 5e-2, id="flash masked", marks=needs_module("flash_attn")),
+    pytest.param({"devices": 2, "strategy": "ddp"}, {}, {}, 5e-2, id="ddp", marks=needs_gpus(2)),
+    pytest.param({"devices": 2, "strategy": "fsdp"}, {}, {}, 5e-2, id="fsdp", marks=needs_gpus(2)),
+]
+
+
+@pytest.mark.parametrize(("compute", "model", "optimizer", "tolerance"), PATHS)
+def test_losses_and_gradient_norms_follow_the_cpus(tmp_path, compute, model, optimizer, tolerance):
+    plain = curve(trained(tmp_path, "plain", PLAIN, model, optimizer))
+    assert curve(trained(tmp_path, "fast", compute, model, optimizer)) == pytest.approx(plain, rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [{}, pytest.param({"kind": "adamw8bit", "paged": True}, marks=needs_module("bitsandbytes"))]
+)
+def test_a_deterministic_resume_is_exact(tmp_path, optimizer):
+    run, weights = trained(tmp_path, "exact", {"deterministic": True}, {"dropout": 0.1}, optimizer), []
+    for _ in range(2):
+        launch(run)
+        weights.append(TrainedModel.from_run(run).replica.model.state_dict())
+        files.remove(run.checkpoints.path(8))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_trial_keeps_under_the_cap_on_memory(tmp_path):
+    share = 1e9 / torch.cuda.get_device_properties(0).total_memory
+    sections = {"model": MODEL, "train": {"steps": 2, "batch_size": 2048}}
+    run = synthetic_run(tmp_path, "capped", 512, compute={"devices": 1, "memory_share": share}, **sections)
+    assert 300 < launch(run)[-1]["system/gpu_peak_memory_megabytes"] < 1000
+    assert run.attempt(1).ranks()[0].layout.micro_batch_size < 2048
