@@ -12,10 +12,11 @@ from common import last_json
 from synthetic import launch, synthetic_run
 
 SMALL = {"width": 256, "layers": 4, "heads": 4, "ffn_width": 1024, "context": 256}
+SPARSE = SMALL | {"ffn_width": 512, "moe": {"experts": 8, "top_k": 2}}
 LARGE = {"width": 1536, "layers": 24, "heads": 24, "ffn_width": 6144, "context": 1024, "tie_embeddings": True}
 # The shape, the vocabulary, the batch and the steps.
 CASES = {
-    "cpu": {"8k": (SMALL, 8192, 8, 14), "32k": (SMALL, 32768, 8, 10)},
+    "cpu": {"8k": (SMALL, 8192, 8, 14), "32k": (SMALL, 32768, 8, 10), "sparse": (SPARSE, 8192, 8, 14)},
     "cuda": {"gpt-1b": (LARGE, 32000, 16, 30)},
 }
 WARM_UP = 3

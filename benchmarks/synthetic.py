@@ -8,7 +8,8 @@ import pyarrow as pa
 from tokenizers import Tokenizer, models
 
 from lmkiln import Recipe
-from lmkiln.modeling import batches, tuning
+from lmkiln.modeling import tuning
+from lmkiln.modeling.budget import Budget
 from lmkiln.storage import shards, tokenizer
 from lmkiln.storage.dataset import Dataset
 from lmkiln.storage.run import Run
@@ -31,7 +32,7 @@ def synthetic_run(folder, name, vocab_size, **sections):
     )
     recipe = tuning.tuned(recipe.model_copy(update={"model": recipe.model.resolved(vocab_size)}), recipe.train.steps)
     run = Run(folder / "runs" / name)
-    run.create(recipe, dataset, [batches.first_segment(recipe, dataset)], {"steps": recipe.train.steps})
+    run.create(recipe, dataset, [Budget(recipe, dataset).segment], {"steps": recipe.train.steps})
     return run
 
 

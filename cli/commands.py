@@ -114,15 +114,18 @@ def status(args: Namespace, show: Show) -> None:
 def _model(args: Namespace, device: str | None = None) -> Any:
     from ..modeling.trained import load
 
-    return load(args.run, args.workspace, checkpoint=args.checkpoint, device=device)
+    return load(args.run, args.workspace, checkpoint=args.checkpoint, device=device, base=args.base)
 
 
 def generate(args: Namespace, show: Show) -> None:
     from ..recipes.training import Sampling
 
     sampling = {key: value for key in Sampling.model_fields if (value := getattr(args, key)) is not None}
-    completion = _model(args).generate(args.prompt, **sampling)
-    show({"prompt": args.prompt, "completion": completion, "text": args.prompt + completion}, args.prompt + completion)
+    turns = [{"role": "system", "content": args.system}, {"role": "user", "content": args.prompt}]
+    model = _model(args)
+    completion = model.generate(args.prompt if args.system is None else turns, **sampling)
+    text = args.prompt + completion if model.about["task"] == "lm" else completion
+    show({"prompt": args.prompt, "completion": completion, "text": text}, text)
 
 
 def eval(args: Namespace, show: Show) -> None:
@@ -136,7 +139,7 @@ def export(args: Namespace, show: Show) -> None:
     from ..tasks.export import export
 
     model, folder = _model(args, "cpu"), Path(args.folder).resolve()
-    export(model, folder)
+    export(model, folder, merge=args.merge)
     show(
         {"export": str(folder), **model.facts}, f"{model.facts['name']} at step {model.facts['step']:,} is in {folder}"
     )

@@ -27,6 +27,7 @@ def build_parser() -> ArgumentParser:
         if model:
             sub.add_argument("run", metavar="RUN", help=_RUN)
             sub.add_argument("--checkpoint", metavar="WHICH", help="latest (the default), best, or a step")
+            sub.add_argument("--base", metavar="DIR", help="the base of exported adapters, if it has moved")
         sub.add_argument("--workspace", metavar="DIR", help="default: $LMKILN_WORKSPACE, or ./workspace")
         sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
@@ -50,8 +51,9 @@ def build_parser() -> ArgumentParser:
     status = command("status", "show all runs, or the story of one")
     status.add_argument("run", nargs="?", metavar="RUN")
 
-    generate = command("generate", "continue a prompt", model=True)
+    generate = command("generate", "continue a prompt, or reply to it", model=True)
     generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--system", metavar="TEXT", help="a system message, for a model trained on conversations")
     generate.add_argument("--max-new-tokens", "--max-tokens", type=_positive, metavar="N", help="default: 64")
     generate.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token; default: 0.8")
     generate.add_argument("--top-k", type=int, metavar="K", help="0 for all; default: 50")
@@ -65,6 +67,7 @@ def build_parser() -> ArgumentParser:
 
     export = command("export", "write a model as a folder that transformers loads", model=True)
     export.add_argument("folder", metavar="DIR")
+    export.add_argument("--merge", action="store_true", help="add the adapters into their base, for a whole model")
 
     ui = command("ui", "serve the Prefect and MLflow UIs of the workspace until interrupted")
     ui.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1. Neither UI has a login")

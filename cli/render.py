@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..storage.attempts import Layout
+from ..storage.journal import joined
 from ..tasks.progress import console, duration
 
 log = logging.getLogger("lmkiln")
@@ -69,10 +70,16 @@ def _stages(stages: list[Result]) -> str:
     return table(rows) + more
 
 
+def _model(found: Result) -> str:
+    counts = found["parameters"]
+    parts = "".join(f", {counts[key]:,} {key}" for key in ("active", "trainable") if counts[key] != counts["total"])
+    return f"{counts['total']:,} parameters{parts}; exports as {found['exports_as']}"
+
+
 def plan(found: Result) -> str:
     rows = [
         ["run", f"{found['name']} ({found['state']})"],
-        ["model", f"{found['parameters']['total']:,} parameters; exports as {found['exports_as']}"],
+        ["model", _model(found) if found["parameters"] else "known once its base is found"],
         ["optimizer", "{kind}, at a peak rate of {lr:g}".format(**found["optimizer"])],
     ]
     if "hardware" in found:
@@ -112,7 +119,7 @@ def _metrics(metrics: dict[str, float]) -> str:
 def finished(result: Result, workspace: str | None) -> str:
     flag = f" --workspace {shlex.quote(workspace)}" if workspace else ""
     lines = [f"{result['name']} finished at step {result['step']:,}: {_metrics(result['metrics'])}"]
-    lines += [f"\n{sample['prompt']}{sample['text']}" for sample in result["samples"]]
+    lines += [f"\n{joined(sample)}" for sample in result["samples"]]
     registered = f"version {result['model_version']} in MLflow" if result["model_version"] else "not yet"
     rows = [
         ["export", result["export"]],

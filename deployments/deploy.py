@@ -12,7 +12,7 @@ from ..flows import connection, servers
 from ..recipes.schema import Recipe
 from ..storage import files
 from ..storage.workspace import Workspace
-from ..tasks import privacy
+from ..tasks import privacy, refresh
 
 _FLOWS = "lmkiln.flows.pipeline"
 _NOT_IN_NAMES = r"[/%&><]"
@@ -37,6 +37,8 @@ def deploy(
     from ..flows import pipeline
     from . import automations
 
+    if cron:
+        refresh.check(recipe)
     if timezone and not cron:
         raise InputError("--timezone goes with --cron")
     try:

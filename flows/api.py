@@ -8,9 +8,10 @@ from typing import Any
 import httpx
 
 from ..errors import KilnError
+from ..recipes.model import Pretrained
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
-from ..tasks import pinning, series, status, tracking
+from ..tasks import origins, pinning, series, status, tracking
 from ..tasks import refresh as refreshing
 from ..tasks.data.intake import check_sources
 from ..tasks.packages import check_packages
@@ -50,7 +51,7 @@ def run(recipe: PathLike | Recipe, workspace: PathLike | None = None, overrides:
         found.lease.require_free()
     else:
         check_sources(settings, home)
-        pinning.origin(settings, home)
+        _check_model(settings, home)
     if settings.compute.device == "cuda" and not settings.compute.slurm:
         from ..modeling import hardware
 
@@ -64,12 +65,22 @@ def run(recipe: PathLike | Recipe, workspace: PathLike | None = None, overrides:
         return status.describe(found)
 
 
+def _check_model(recipe: Recipe, home: Workspace) -> None:
+    """Before there is a run that would have to be deleted."""
+    base = origins.find(recipe, home, weights=False)
+    if isinstance(recipe.model, Pretrained):
+        from ..modeling import families
+
+        families.build(recipe.model, base)
+
+
 def refresh(
     recipe: PathLike | Recipe, workspace: PathLike | None = None, overrides: Sequence[str] = ()
 ) -> dict[str, Any]:
     """With nothing new, it starts no server."""
     settings, home = Recipe.given(recipe, overrides), Workspace(workspace)
     check_packages(settings)
+    refreshing.check(settings)
     if series.champion(settings.name, home) is None:
         check_sources(settings, home)
     elif series.unfinished(settings.name, home) is None:

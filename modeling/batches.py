@@ -5,14 +5,13 @@ Nothing here has state or a table of windows, so step 1,000,000 costs what step 
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ..recipes.schema import Recipe
-from ..storage.dataset import Dataset, Ingredient, Segment
+from ..storage.dataset import Ingredient, Segment
 
 IGNORED = -100
 """A target that counts for nothing."""
@@ -35,6 +34,12 @@ class Batch:
     """Further arguments of the model, with a row for each row."""
     length: int | None = None
     """Cut the rows into pieces of so many tokens."""
+
+    def sliced(self, rank: int, ranks: int) -> "Batch":
+        """Of a global batch."""
+        mine = share(len(self.tokens), rank, ranks)
+        extras = {name: array[mine] for name, array in self.extras.items()}
+        return replace(self, tokens=self.tokens[mine], targets=self.targets[mine], extras=extras)
 
 
 class Draw(NamedTuple):
@@ -76,32 +81,6 @@ def apportion(rows: int, weights: list[float]) -> list[int]:
         counts.append(math.floor(rows * weight / remaining + Fraction(1, 2)))
         rows, remaining = rows - counts[-1], remaining - weight
     return counts
-
-
-def first_segment(recipe: Recipe, dataset: Dataset) -> Segment:
-    sources = []
-    for source in recipe.data.sources:
-        train = dataset.sources[source.name].train
-        weight = source.weight or train.tokens * source.repeat
-        sources.append(Ingredient(name=source.name, weight=weight, shards=train.shards))
-    return Segment(first_step=1, batch_size=recipe.train.batch_size, sources=sources)
-
-
-def total_steps(recipe: Recipe, dataset: Dataset) -> int:
-    train = recipe.train
-    epoch = sum(dataset.sources[source.name].train.tokens * source.repeat for source in recipe.data.sources)
-    tokens = train.tokens or (train.epochs or 1) * epoch
-    return train.steps or math.ceil(tokens / (train.batch_size * recipe.model.context))
-
-
-def passes(recipe: Recipe, dataset: Dataset) -> dict[str, float]:
-    """How many times the run will read each source."""
-    sources = first_segment(recipe, dataset).sources
-    rows = apportion(total_steps(recipe, dataset) * recipe.train.batch_size, [s.weight for s in sources])
-    return {
-        source.name: count * recipe.model.context / dataset.sources[source.name].train.tokens
-        for source, count in zip(sources, rows, strict=True)
-    }
 
 
 def segment_at(plan: list[Segment], step: int) -> Segment:

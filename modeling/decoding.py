@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..recipes.training import Sampling
-from ..storage.tokenizer import TextCodec
 from .parallel import Replica
 
 
@@ -28,32 +27,27 @@ def candidates(logits: Tensor, seen: list[int], sampling: Sampling) -> Tensor:
 
 
 def continue_ids(
-    replica: Replica, prompt: list[int], sampling: Sampling, codec: TextCodec, go_on: Callable[[], bool]
+    replica: Replica,
+    prompt: list[int],
+    sampling: Sampling,
+    vocab_size: int,
+    stops: list[int],
+    go_on: Callable[[], bool],
 ) -> list[int]:
-    """The new tokens, without the end token. It draws from its own generator, so training's is left alone."""
-    context = replica.model.spec.context
+    """The new tokens, without the one that stops them. It draws from its own generator, so training's is left alone."""
+    model, context = replica.model, replica.model.spec.context
     generator = torch.Generator().manual_seed(sampling.seed)
-    ids, fresh, caches = list(prompt), prompt[-context:], replica.model.new_caches()
+    ids, fresh, caches, cached = list(prompt), prompt[-context:], model.new_caches(), 0
     while len(ids) - len(prompt) < sampling.max_new_tokens and go_on():
-        if caches[0].length + len(fresh) > context:  # the model never saw later positions: slide the window on
-            fresh, caches = ids[-max(1, context * 3 // 4) :], replica.model.new_caches()
-        logits = replica(torch.tensor([fresh], device=replica.world.device), caches=caches)[0, -1, : codec.size]
-        chances = candidates(logits.cpu(), ids, sampling).softmax(-1)
+        if caches is None:
+            fresh = ids[-context:]
+        elif cached + len(fresh) > context:  # the model never saw later positions: slide the window on
+            fresh, caches, cached = ids[-max(1, context * 3 // 4) :], model.new_caches(), 0
+        logits = replica(torch.tensor([fresh], device=replica.world.device), **({"caches": caches} if caches else {}))
+        chances = candidates(logits[0, -1, :vocab_size].cpu(), ids, sampling).softmax(-1)
         token = int(torch.multinomial(chances, 1, generator=generator))
-        if token == codec.eos:
+        if token in stops:
             break
         ids.append(token)
-        fresh = [token]
+        fresh, cached = [token], cached + len(fresh)
     return ids[len(prompt) :]
-
-
-def continue_text(
-    replica: Replica, codec: TextCodec, prompt: str, sampling: Sampling, start: int, go_on: Callable[[], bool]
-) -> str:
-    """What follows the prompt. `start` is the token that precedes a document in training."""
-    ids = codec.encode(prompt)
-    if not ids or (start == codec.bos and start != codec.eos):
-        ids = [start, *ids]
-    new = continue_ids(replica, ids, sampling, codec, go_on)
-    # Some decoders drop a text's first space, so the new tokens are decoded in their place.
-    return codec.decode(ids + new)[len(codec.decode(ids)) :]

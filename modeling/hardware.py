@@ -8,12 +8,12 @@ from importlib import import_module
 import torch
 
 from ..errors import InputError
-from ..recipes.model import Gpt
+from ..recipes.model import Gpt, Model, masks_documents
 from ..recipes.schema import Recipe
 from ..recipes.training import Compute, Precision
 from ..storage.attempts import Layout
-from .families import skeleton
 from .machine import cores
+from .network import Network
 from .parallel import DTYPES
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name that matches counts.
@@ -62,7 +62,8 @@ def set_up(compute: Compute, layout: Layout) -> None:
         torch.cuda.set_per_process_memory_fraction(compute.memory_share)
 
 
-def _flash_problem(device: str, precision: Precision, spec: Gpt) -> str | None:
+def _flash_problem(device: str, precision: Precision, spec: Model) -> str | None:
+    assert isinstance(spec, Gpt)
     if device != "cuda" or torch.cuda.get_device_capability()[0] < 8:
         return "flash-attn needs an Ampere GPU or a later one"
     if precision == "fp32" or spec.head_width > 256:
@@ -74,14 +75,12 @@ def _flash_problem(device: str, precision: Precision, spec: Gpt) -> str | None:
     return None
 
 
-def _check(recipe: Recipe, spec: Gpt, layout: Layout) -> None:
+def _check(recipe: Recipe, spec: Model, layout: Layout) -> None:
     optimizer = recipe.train.optimizer
     if layout.attention == "flash" and (problem := _flash_problem(layout.device, layout.precision, spec)):
         raise InputError(f"compute.attention: {problem}; or set it to `sdpa`")
     if optimizer.kind == "adamw8bit" and layout.strategy == "fsdp":
         raise InputError("train.optimizer.kind: `adamw8bit` cannot be sharded; use `adamw`, or compute.strategy: ddp")
-    if optimizer.paged and layout.device == "cpu":
-        raise InputError("train.optimizer.paged: paging needs a GPU; set it to false")
 
 
 def _precision(compute: Compute, device: str) -> Precision:
@@ -93,47 +92,39 @@ def _precision(compute: Compute, device: str) -> Precision:
     return ("bf16" if has_bf16 else "fp16") if compute.precision == "auto" else compute.precision
 
 
-def _row_bytes(spec: Gpt, precision: Precision, recompute: bool) -> int:
-    """A rough count of the activations that one sequence keeps for the backward pass."""
-    block = (12 * spec.width + 4 * spec.hidden_width) * (4 if precision == "fp32" else 2) + 16 * spec.width
-    return spec.context * (block + spec.layers * 4 * spec.width if recompute else spec.layers * block)
+def _state_bytes(model: Network, shards: int) -> int:
+    counts = model.parameter_counts()
+    frozen = counts["total"] - counts["trainable"]
+    return (counts["trainable"] * _STATE_BYTES + frozen * (1 if getattr(model.spec, "quantize", None) else 4)) // shards
 
 
-def _state_bytes(parameters: int, strategy: str, local_ranks: int) -> int:
-    return parameters * _STATE_BYTES // (local_ranks if strategy == "fsdp" else 1)
+def memory_needed(recipe: Recipe, model: Network, layout: Layout) -> int:
+    """A rough count for one rank. A trial on a GPU may find room for more than the one row that is counted there."""
+    (width, hidden), layers = model.sizes(), len(list(model.units()))
+    block = (12 * width + 4 * hidden) * DTYPES[layout.precision].itemsize + 16 * width
+    token = block + layers * 4 * width if recipe.compute.activation_checkpointing else layers * block
+    shards = layout.ranks // recipe.compute.nodes if layout.strategy == "fsdp" else 1
+    return _state_bytes(model, shards) + layout.micro_batch_size * recipe.model.context * token
 
 
-def memory_needed(recipe: Recipe, spec: Gpt, layout: Layout) -> int:
-    """An estimate, for one rank."""
-    state = _state_bytes(
-        skeleton(spec).parameter_counts()["total"], layout.strategy, layout.ranks // recipe.compute.nodes
-    )
-    return state + layout.micro_batch_size * _row_bytes(spec, layout.precision, recipe.compute.activation_checkpointing)
-
-
-def choose_layout(recipe: Recipe, spec: Gpt, before: Layout | None = None) -> Layout:
+def choose_layout(recipe: Recipe, model: Network, before: Layout | None = None) -> Layout:
     """Decide each `auto`. On the same devices as `before` its choices stand, since they affect the rounding."""
-    compute = recipe.compute
+    compute, spec = recipe.compute, model.spec
     device, local_ranks = devices(compute)
     ranks = local_ranks * compute.nodes
-    parameters, memory = skeleton(spec).parameter_counts()["total"], memory_per_rank(device, local_ranks)
     shardable = local_ranks > 1 and recipe.train.optimizer.kind != "adamw8bit"
-    strategy = "fsdp" if shardable and parameters * _STATE_BYTES > 0.4 * memory else "ddp"
-    strategy = strategy if compute.strategy == "auto" else compute.strategy
+    strategy = "fsdp" if shardable and _state_bytes(model, 1) > 0.4 * memory_per_rank(device, local_ranks) else "ddp"
+    dense = isinstance(spec, Gpt) and not spec.moe and recipe.task == "lm"  # the others' shapes vary from step to step
     precision = _precision(compute, device)
-
-    room = 0.7 * memory - _state_bytes(parameters, strategy, local_ranks)
-    fitting = int(room // _row_bytes(spec, precision, compute.activation_checkpointing))
-    if device == "cpu":  # beyond this, activations only fall out of the cache
-        fitting = min(fitting, 2048 // spec.context)
     chosen = {
         "strategy": strategy,
         "precision": precision,
-        "micro_batch_size": max(1, fitting),
+        # Larger ones only fall out of a CPU's cache. On a GPU, a trial goes on from one.
+        "micro_batch_size": max(1, 2048 // spec.context) if device == "cpu" else 1,
         "threads": max(1, cores() // local_ranks),
-        "compile": device == "cuda" and (recipe.train.steps or 200) >= 200,
+        "compile": device == "cuda" and dense and (recipe.train.steps or 200) >= 200,
         # SDPA's own flash kernels take no mask.
-        "attention": "flash" if spec.mask_documents and not _flash_problem(device, precision, spec) else "sdpa",
+        "attention": "flash" if masks_documents(spec) and not _flash_problem(device, precision, spec) else "sdpa",
     }
     if before and (before.device, before.ranks) == (device, ranks):
         chosen |= {key: getattr(before, key) for key in chosen if key != "attention"}

@@ -1,5 +1,7 @@
 """Norms, rotary positions and feed-forward layers. Weights start empty."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,8 +9,18 @@ from torch import Tensor, nn
 Rotation = tuple[Tensor, Tensor]
 
 
-def matrix(rows: int, columns: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(rows, columns))
+def matrix(*shape: int) -> nn.Parameter:
+    """Or, with three sizes, a stack of matrices."""
+    return nn.Parameter(torch.empty(shape))
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.gain, self.bias, self.eps = matrix(width), matrix(width), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.gain.shape, self.gain.to(x.dtype), self.bias.to(x.dtype), self.eps)
 
 
 class RMSNorm(nn.Module):
@@ -35,12 +47,22 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
 
 
-class SwiGLU(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": swiglu, "gelu": F.gelu, "relu": F.relu}
+
+
+class FeedForward(nn.Module):
+    """Under SwiGLU, `up` holds the gate's rows and then the others. With `stack`, the weights of so many experts."""
+
+    def __init__(self, width: int, hidden: int, activation: str, stack: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.gate_up = matrix(2 * hidden, width)
-        self.out = matrix(width, hidden)
+        self.activation = ACTIVATIONS[activation]
+        self.up = matrix(*stack, hidden * (2 if activation == "swiglu" else 1), width)
+        self.out = matrix(*stack, width, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = F.linear(x, self.gate_up).chunk(2, dim=-1)
-        return F.linear(F.silu(gate) * up, self.out)
+        return F.linear(self.activation(F.linear(x, self.up)), self.out)

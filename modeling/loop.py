@@ -12,14 +12,14 @@ from ..recipes.schema import Recipe
 from ..storage import manifest
 from ..storage.attempts import Attempt, Layout
 from ..storage.run import Run
+from ..storage.tokenizer import TextCodec
 from . import families, hardware, schedules, state, stock, trial
 from .batches import Batch, derive_seed
 from .feed import Inputs, Prefetcher
-from .language import LanguageTask
 from .meter import Meter, Tracer
 from .network import Sums
 from .optimizers import Optimizer
-from .parallel import Part, Replica, World
+from .parallel import DTYPES, Part, Replica, World
 from .pulse import Pulse
 
 
@@ -36,15 +36,16 @@ class Trainer:
         resume_step = world.gather(self._last_good_step() if world.rank == 0 else None)[0]
         saved = manifest.require(run.checkpoints.path(resume_step)) if resume_step else {}
 
-        spec = recipe.model
         before = Layout(**saved["layout"]) if saved else None
-        self.layout = world.gather(hardware.choose_layout(recipe, spec, before))[0]
+        self.layout = world.gather(hardware.choose_layout(recipe, families.build(recipe.model, run.origin), before))[0]
         hardware.set_up(recipe.compute, self.layout)
-        model = families.skeleton(spec)
-        model.recompute = recipe.compute.activation_checkpointing
+        model = families.build(recipe.model, run.origin, world.device, DTYPES[self.layout.precision])
+        model.set_recompute(recipe.compute.activation_checkpointing)
         self.replica = Replica(model, world, self.layout)
         self.optimizer = Optimizer(self.replica, recipe.train, scaled=self.layout.precision == "fp16")
-        self.task = LanguageTask(run, recipe)
+        self.task = families.task_of(recipe, TextCodec(run.tokenizer))
+        self.batches = self.task.batches(run.plan(), run.workspace_root, recipe)
+        self.held_out = self.task.held_out(run.dataset().validation(), run.workspace_root, recipe.eval.max_tokens)
         self.saver = state.Saver(run, attempt, world, self._state)
 
         self.step = self.saved_step = resume_step or 0
@@ -66,7 +67,7 @@ class Trainer:
             self._finish_evaluation()
 
         tracer = Tracer(recipe.tracking.profile_step, world, self.run.folder / "logs")
-        with Prefetcher(self.task.batch, self.layout.micro_batch_size, world) as feed, closing(tracer):
+        with Prefetcher(self.batches.batch, self.layout.micro_batch_size, world) as feed, closing(tracer):
             while self.step < self.steps and self._go_on():
                 self.step += 1
                 with self.meter.timing("aside"):
@@ -132,12 +133,12 @@ class Trainer:
                 )
 
     def _evaluate(self) -> float | None:
-        """Record validation metrics and samples, and return the loss. A request to stop cuts this short."""
+        """Record validation metrics and samples, and return the score. A request to stop cuts this short."""
         with self.replica.evaluating():
-            metrics = self.task.evaluate(self.replica, self.layout.micro_batch_size, self._go_on)
+            metrics = self.task.evaluate(self.replica, self.held_out, self.layout.micro_batch_size, self._go_on)
             if not math.isfinite(metrics.get("val/loss", 0)):
                 self._diverge(f"the validation loss at step {self.step} is not finite")
-            samples = self.task.samples(self.replica, self._go_on)
+            samples = self.task.samples(self.replica, self.recipe.eval, self._go_on)
         if self.stopping:
             return None
         if metrics:
@@ -145,7 +146,7 @@ class Trainer:
         if samples and self.world.rank == 0:
             self.run.samples.append(self.step, self.attempt.number, {"samples": samples})
         self.evaluated = True
-        return metrics.get("val/loss")
+        return self.task.score(metrics)
 
     def _finish_evaluation(self) -> None:
         """Make up for an evaluation that a stop cut short, so that `best` is what an unbroken run finds."""
@@ -210,7 +211,7 @@ class Trainer:
         as_before = before and (before.device, before.ranks) == (layout.device, layout.ranks)
         if layout.device == "cuda" and compute.micro_batch_size == "auto" and not as_before:
             memory = int(hardware.memory_per_rank("cuda", 1) * compute.memory_share)
-            like = self.task.batch(1, self.world.rank, self.world.size)
+            like = self.batches.batch(1, self.world.rank, self.world.size)
             layout.micro_batch_size = trial.micro_batch_size(self.replica, like, self.recipe.model.context, memory)
         if layout.compile:
             self.replica.compile()

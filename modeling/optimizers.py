@@ -37,7 +37,7 @@ def _rules(replica: Replica, train: Train) -> list[Rule]:
         return [
             Muon(replica, names, settings)
             if role == "matrix"
-            else AdamW(replica, names, settings, tuning.beside_muon(role, replica.model.spec.width), 0)
+            else AdamW(replica, names, settings, tuning.beside_muon(role, replica.model.sizes()[0]), 0)
             for role, names in groups.items()
         ]
     rule = AdamW8bit if settings.kind == "adamw8bit" else AdamW

@@ -94,7 +94,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Replica:
-    """The model as this rank runs it. Its memory is allocated here, after any sharding, and is not yet filled."""
+    """The model as this rank runs it. A skeleton gets its memory here, after any sharding, still empty."""
 
     def __init__(self, model: Network, world: World, layout: Layout) -> None:
         self.model, self.world = model, world
@@ -104,16 +104,23 @@ class Replica:
         self._sharded = layout.strategy == "fsdp" and world.size > 1
         if self._sharded:
             self._shard()
-        model.to_empty(device=world.device)
+        if next(model.parameters()).is_meta:
+            model.to_empty(device=world.device)
+        elif not self._sharded:
+            model.to(world.device)
         # Taken once: between a forward and a backward pass, FSDP shows the gathered parameters under these names.
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._wrapped: nn.Module = model
         if world.size > 1 and not self._sharded:
             # Looking for unused parameters stops DDP from regrouping its buckets after the first step. That
             # would change the order of its sums, and a resume on three or more ranks would not be bit-exact.
             exact = world.device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
             self._wrapped = nn.parallel.DistributedDataParallel(
-                model, init_sync=False, gradient_as_bucket_view=True, find_unused_parameters=exact and world.size > 2
+                model,
+                init_sync=False,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=exact and world.size > 2,
             )
 
     def _shard(self) -> None:
@@ -125,8 +132,9 @@ class Replica:
         shape, names = ((nodes, self.shards), ("node", "shard")) if nodes > 1 else ((self.shards,), ("shard",))
         mesh = init_device_mesh(self.world.device.type, shape, mesh_dim_names=names)
         policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        packed = {parameter for parameter in self.model.parameters() if not parameter.is_floating_point()}
         for module in (*self.model.units(), self.model):
-            fully_shard(module, mesh=mesh, mp_policy=policy)
+            fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=packed)
         self._shard_group = mesh.get_group("shard")
 
     def compile(self) -> None:

@@ -117,7 +117,7 @@ class AdamW8bit:
 
         self._world, self._rate = replica.world, rate
         self._parameters = {name: replica.parameters[name] for name in names}
-        kind: Any = optim.PagedAdamW8bit if settings.paged else optim.AdamW8bit
+        kind: Any = optim.PagedAdamW8bit if settings.paged and replica.world.device.type == "cuda" else optim.AdamW8bit
         self._inner = kind(self._parameters.values(), betas=settings.betas, eps=settings.eps, weight_decay=decay)
         for index, parameter in enumerate(self._parameters.values()):
             self._inner.init_state(self._inner.param_groups[0], parameter, 0, index)

@@ -1,4 +1,4 @@
-"""The decoder in the terms of transformers' Qwen3 and Llama, which is how exports store it. Needs no transformers."""
+"""lmkiln's models in the terms of transformers' classes, which is how exports store them. Needs no transformers."""
 
 from pathlib import Path
 from typing import Any
@@ -7,14 +7,17 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from ..recipes.model import Gpt
+from ..recipes.model import Gpt, Model
 from ..storage import files
-from ..storage.tokenizer import TextCodec
 from .network import Network
 from .parallel import Replica
 
 WEIGHTS = "model.safetensors"
+OWN = "lmkiln"
+"""Stands for the class of a model that no stock class can express. Its weights keep their own names."""
 
+_TRAINING_ONLY = "training.safetensors"
+_TYPES = {"Llama": "llama", "Qwen3": "qwen3", "Mixtral": "mixtral", "Qwen3Moe": "qwen3_moe"}
 _NAMES = {
     "embedding": ["model.embed_tokens"],
     "norm.gain": ["model.norm"],
@@ -25,32 +28,51 @@ _NAMES = {
     "attention.k_norm.gain": ["self_attn.k_norm"],
     "attention.out": ["self_attn.o_proj"],
     "ffn_norm.gain": ["post_attention_layernorm"],
-    "ffn.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "ffn.up": ["mlp.gate_proj", "mlp.up_proj"],
     "ffn.out": ["mlp.down_proj"],
+}
+_SPARSE_NAMES = {
+    "MixtralForCausalLM": ("block_sparse_moe", {"ffn.up": ["w1", "w3"], "ffn.out": ["w2"]}),
+    "Qwen3MoeForCausalLM": ("mlp", {"ffn.up": ["gate_proj", "up_proj"], "ffn.out": ["down_proj"]}),
 }
 
 
-def _stock_names(name: str) -> list[str]:
-    """The stock weights that, stacked by rows, make one of the decoder's."""
-    prefix = ""
-    if name.startswith("blocks."):
-        _, index, name = name.split(".", 2)
-        prefix = f"model.layers.{index}."
-    return [f"{prefix}{stock}.weight" for stock in _NAMES[name]]
+def architecture(spec: Model) -> str:
+    if not isinstance(spec, Gpt) or (spec.norm, spec.activation) != ("rms", "swiglu"):
+        return OWN
+    if spec.qk_norm:
+        return "Qwen3MoeForCausalLM" if spec.moe else "Qwen3ForCausalLM"
+    return "LlamaForCausalLM" if not spec.moe else "MixtralForCausalLM" if spec.moe.every == 1 else OWN
 
 
-def architecture(spec: Gpt) -> str:
-    return "Qwen3ForCausalLM" if spec.qk_norm else "LlamaForCausalLM"
+def _stock_names(name: str, spec: Model) -> list[str]:
+    """The stored weights that, stacked by rows, make one of the model's."""
+    if (stock := architecture(spec)) == OWN or name.endswith(".noise"):
+        return [name]
+    assert isinstance(spec, Gpt)
+    if not name.startswith("blocks."):
+        return [f"{own}.weight" for own in _NAMES[name]]
+    _, layer, name = name.split(".", 2)
+    if spec.moe and spec.is_sparse(int(layer)) and name.startswith("ffn."):
+        home, maps = _SPARSE_NAMES[stock]
+        experts = [f"{home}.experts.{expert}.{own}" for expert in range(spec.moe.experts) for own in maps.get(name, ())]
+        names = experts or [f"{home}.gate"]
+    else:
+        names = _NAMES[name]
+    return [f"model.layers.{layer}.{own}.weight" for own in names]
 
 
-def config(spec: Gpt) -> dict[str, Any]:
-    return {
-        "architectures": [architecture(spec)],
-        "model_type": "qwen3" if spec.qk_norm else "llama",
+def config(spec: Model) -> dict[str, Any]:
+    if (stock := architecture(spec)) == OWN:
+        return {"model_type": OWN, "model": spec.model_dump()}
+    assert isinstance(spec, Gpt)
+    settings: dict[str, Any] = {
+        "architectures": [stock],
+        "model_type": _TYPES[stock.removesuffix("ForCausalLM")],
         "dtype": "float32",
         "vocab_size": spec.vocab_size,
         "hidden_size": spec.width,
-        "intermediate_size": spec.hidden_width,
+        "intermediate_size": spec.expert_width if stock == "MixtralForCausalLM" else spec.hidden_width,
         "num_hidden_layers": spec.layers,
         "num_attention_heads": spec.query_heads,
         "num_key_value_heads": spec.key_heads,
@@ -63,27 +85,33 @@ def config(spec: Gpt) -> dict[str, Any]:
         "tie_word_embeddings": spec.tie_embeddings,
         "attention_bias": False,
     }
+    if spec.moe:
+        settings["num_experts" if spec.qk_norm else "num_local_experts"] = spec.moe.experts
+        settings["num_experts_per_tok"] = spec.moe.top_k
+    if stock == "Qwen3MoeForCausalLM":
+        dense = [layer for layer in range(spec.layers) if not spec.is_sparse(layer)]
+        settings |= {"moe_intermediate_size": spec.expert_width, "mlp_only_layers": dense, "norm_topk_prob": True}
+    return settings
 
 
-def save(folder: Path, model: Network, codec: TextCodec) -> None:
+def save(folder: Path, model: Network, token_ids: dict[str, Any]) -> None:
     spec = model.spec
     tensors: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
-        names = _stock_names(name)
-        rows = (
-            [spec.width, *[spec.key_heads * spec.head_width] * 2]
-            if name.endswith("qkv")
-            else len(parameter) // len(names)
-        )
-        tensors |= dict(zip(names, parameter.detach().cpu().split(rows), strict=True))
+        names, weights = _stock_names(name, spec), parameter.detach().cpu()
+        if name.endswith("qkv") and len(names) > 1:
+            pieces = weights.split([spec.width, *[spec.key_heads * spec.head_width] * 2])
+        else:
+            pieces = weights.flatten(0, -2).chunk(len(names)) if len(names) > 1 else (weights,)
+        tensors |= dict(zip(names, pieces, strict=True))
+    if noise := {name: tensors.pop(name) for name in list(tensors) if name.endswith(".noise")}:
+        save_file(noise, folder / _TRAINING_ONLY)
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-    ids = {"bos_token_id": codec.bos, "eos_token_id": codec.eos, "pad_token_id": codec.pad}
-    files.write_json(folder / "config.json", config(spec) | ids)
-    files.write_json(folder / "generation_config.json", ids)
-    (folder / WEIGHTS).chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private to its owner
+    files.write_json(folder / "config.json", config(spec) | token_ids)
 
 
 def load_weights(folder: Path, replica: Replica) -> None:
-    with safe_open(folder / WEIGHTS, framework="pt") as file:
-        for name in replica.parameters:
-            replica.part(name).fill(torch.cat([file.get_tensor(stock) for stock in _stock_names(name)]))
+    for name, parameter in replica.parameters.items():
+        with safe_open(folder / (_TRAINING_ONLY if name.endswith(".noise") else WEIGHTS), framework="pt") as file:
+            pieces = [file.get_tensor(stored) for stored in _stock_names(name, replica.model.spec)]
+        replica.part(name).fill(torch.cat(pieces).view(parameter.shape))

@@ -1,56 +1,69 @@
 """A trained model, ready for use: what `lmkiln.load` returns."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from ..errors import InputError
 from ..recipes import syntax
-from ..recipes.model import Gpt
+from ..recipes.model import Model, Pretrained
 from ..recipes.training import Compute, Sampling
 from ..storage import manifest
 from ..storage.attempts import Layout
+from ..storage.dataset import Split
 from ..storage.run import Run
 from ..storage.tokenizer import TextCodec
 from ..storage.workspace import Workspace
-from . import state, stock
-from .decoding import continue_text
-from .families import skeleton
-from .language import Passage, evaluate, start_token
+from . import bases, families, state, stock
 from .parallel import Replica, World
 
 
 class TrainedModel:
-    def __init__(self, spec: Gpt, tokenizer: Path, start: int, facts: dict[str, Any], device: str) -> None:
-        """Allocates the model; `from_run` and `from_export` also fill it."""
-        self.spec, self.tokenizer_folder, self.start, self.facts = spec, tokenizer, start, facts
-        self.codec = TextCodec(tokenizer)
-        self.opens_with_bos = start == self.codec.bos != self.codec.eos
+    def __init__(self, about: dict[str, Any], tokenizer: Path, base: Path | None, device: str) -> None:
+        """Allocates the model that an export's manifest describes; `from_run` and `from_export` also fill it."""
+        self.about, self.facts, self.tokenizer_folder, self.base = about, about["run"], tokenizer, base
+        self.spec: Model = TypeAdapter(Model).validate_python(about["model"])
+        self.codec, self.start = TextCodec(tokenizer), about["start_token"]
+        self.task = families.TASKS[about["task"]](self.spec, self.codec, self.start)
+        self.opens_with_bos = about["task"] == "lm" and self.start == self.codec.bos != self.codec.eos
         world = World(torch.device(device))
         layout = Layout(device="cpu", ranks=1, strategy="ddp", precision="fp32", micro_batch_size=1, threads=1)
-        self.replica = Replica(skeleton(spec).eval(), world, layout)
+        self.replica = Replica(families.build(self.spec, base, world.device).eval(), world, layout)
 
     @classmethod
     def from_run(cls, run: Run, checkpoint: str = "latest", device: str = "cpu") -> "TrainedModel":
         folder, recipe = run.checkpoints.choose(checkpoint), run.recipe()
-        facts = {"name": run.name, "uid": run.pinned["uid"], "step": manifest.require(folder)["step"]}
-        spec = recipe.model.model_copy(update={"init_from": None})
-        model = cls(spec, run.tokenizer, start_token(recipe, TextCodec(run.tokenizer)), facts, device)
+        about = {
+            "run": {"name": run.name, "uid": run.pinned["uid"], "step": manifest.require(folder)["step"]},
+            "task": recipe.task,
+            "model": recipe.model.model_dump() | {"init_from": None},
+            "start_token": families.start_token(recipe, TextCodec(run.tokenizer)),
+            "base": run.pinned.get("base"),
+        }
+        model = cls(about, run.tokenizer, run.origin, device)
         state.load(folder, {f"model/{name}": model.replica.part(name) for name in model.replica.parameters})
         return model
 
     @classmethod
-    def from_export(cls, folder: Path, device: str = "cpu") -> "TrainedModel":
+    def from_export(cls, folder: Path, device: str = "cpu", base: Path | None = None) -> "TrainedModel":
         if damage := manifest.damage(folder):
             raise InputError(f"{folder}: {damage}")
-        about = manifest.require(folder)
-        model = cls(Gpt(**about["model"]), folder, about["start_token"], about["run"], device)
-        stock.load_weights(folder, model.replica)
+        stored = manifest.require(folder)
+        about = {key: stored[key] for key in ("run", "task", "model", "start_token", "base")}
+        adapters = bases.ADAPTER in stored["files"]
+        model = cls(about, folder, bases.find(folder, about["base"], base) if adapters else folder, device)
+        if adapters:
+            import peft
+
+            peft.set_peft_model_state_dict(model.replica.model.inner, peft.load_peft_weights(str(folder), device))
+        elif not isinstance(model.spec, Pretrained):
+            stock.load_weights(folder, model.replica)
         return model
 
     def encode(self, text: str) -> list[int]:
@@ -62,23 +75,25 @@ class TrainedModel:
     @torch.no_grad()
     def logits(self, ids: Sequence[int]) -> Tensor:
         """For each position, the scores of the next token."""
-        return self.replica(torch.tensor([list(ids)], device=self.replica.world.device))[0].cpu()
+        logits: Tensor = self.replica(torch.tensor([list(ids)], device=self.replica.world.device))
+        return logits[0].cpu()
 
     @torch.no_grad()
-    def generate(self, prompt: str, **sampling: Any) -> str:
-        """What follows the prompt. The keywords are those of the recipe's `eval.sampling`."""
+    def generate(self, prompt: str | Sequence[dict[str, str]], **sampling: Any) -> str:
+        """What follows a text, or the reply to a message or to a list of turns. The keywords are `eval.sampling`'s."""
         try:
             settings = Sampling(**sampling)
-            prompt.encode()
+            json.dumps(prompt, ensure_ascii=False).encode()
         except ValidationError as error:
             raise InputError(syntax.explain(error)) from None
         except UnicodeError:
             raise InputError("the prompt is not valid Unicode text") from None
-        return continue_text(self.replica, self.codec, prompt, settings, self.start, lambda: True)
+        return self.task.respond(self.replica, prompt, settings, lambda: True)
 
     @torch.no_grad()
-    def evaluate(self, passages: dict[str, Passage]) -> dict[str, float]:
-        return evaluate(self.replica, passages, self.start, max(1, 4096 // self.spec.context), lambda: True)
+    def evaluate(self, splits: dict[str, Split], root: Path, max_tokens: int) -> dict[str, float]:
+        held = self.task.held_out(splits, root, max_tokens)
+        return self.task.evaluate(self.replica, held, max(1, 4096 // self.spec.context), lambda: True)
 
 
 def default_device(compute: Compute) -> str:
@@ -95,8 +110,12 @@ def load(
     *,
     checkpoint: str | int | None = None,
     device: str | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> TrainedModel:
-    """Load an exported folder, or a run by its name: at its `latest` checkpoint, its `best`, or a step."""
+    """Load an exported folder, or a run by its name: at its `latest` checkpoint, its `best`, or a step.
+
+    `base` is the folder with the base of exported adapters, if it has moved.
+    """
     device = device or default_device(Compute())
     folder, home = Path(run), Workspace(workspace)
     named = home.run(str(run)) if str(run) == folder.name else None
@@ -105,7 +124,7 @@ def load(
             raise InputError(f"{run} is neither a run's name nor an export: it has no valid {manifest.NAME} of one")
         if checkpoint is not None:
             raise InputError(f"{run} is an export, which has no checkpoints to choose from; name the run")
-        return TrainedModel.from_export(folder, device)
+        return TrainedModel.from_export(folder, device, Path(base) if base else None)
     found = home.existing_run(str(run))
     if checkpoint is None and found.is_finished():
         return TrainedModel.from_export(found.export, device)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..recipes.model import masks_documents
 from ..recipes.schema import Recipe
 from ..recipes.training import LengthWarmup
 from ..storage.dataset import Segment
@@ -44,7 +45,7 @@ class Windows:
         mine = [self.locate(draw) for draw in drawn[share(len(drawn), rank, ranks)]]
         rows = np.array([stream.read(start, context + 1) for stream, start in mine], np.int64).reshape(-1, context + 1)
         extras = {}
-        if self._recipe.model.mask_documents:
+        if masks_documents(self._recipe.model):
             numbers = [_numbered(stream.stretches(start, context)) for stream, start in mine]
             extras["documents"] = np.array(numbers, np.int64).reshape(-1, context)
         length = row_length(self._recipe.train.length_warmup, step, context)

@@ -51,6 +51,12 @@ class Source(Section):
     """Of CSV files. By default the comma, semicolon, tab or bar that sets off the text column in the header."""
     text: str = "text"
     """The column that holds the text. Case is ignored unless it tells two columns apart."""
+    messages: str | None = None
+    """For `sft`: the column with each conversation's list of turns. The usual columns are found by themselves."""
+    prompt: str | None = None
+    """For `sft`, with `response`: the column with what the user says."""
+    response: str | None = None
+    """For `sft`, with `prompt`: the column with the reply."""
     documents: Literal["file", "paragraph", "line"] = "file"
     """What makes a document in a plain text file."""
     max_bad_share: Share = 0.1
@@ -80,7 +86,7 @@ class Source(Section):
     separator: str = "\n"
     """What ends each document when `eos` is false."""
     weight: Positive | None = None
-    """Share of the training tokens. Give all sources one, or none."""
+    """Share of the training tokens; in `sft`, of the conversations. Give all sources one, or none."""
     repeat: Positive = 1
     """With no weights, a source's share is its size times this."""
 
@@ -114,6 +120,8 @@ class Source(Section):
     def _consistent(self) -> Self:
         if bool(self.files) == bool(self.hub):
             raise ValueError("give either `files` or `hub`")
+        if (self.prompt is None) != (self.response is None) or (self.prompt and self.messages):
+            raise ValueError("give either `messages`, or both `prompt` and `response`")
         if self.weight is not None and self.repeat != 1:
             raise ValueError("`repeat` has no effect beside `weight`; give one of them")
         return self
@@ -130,6 +138,8 @@ class Data(Section):
     """`near` also drops documents that share about three quarters of their word 5-grams."""
     bos: bool = False
     """Start each document, and each prompt, with the start token."""
+    loss_on: Literal["replies", "all"] = "replies"
+    """For `sft`: which tokens of a conversation are learnt."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -155,6 +165,10 @@ class Tokenizer(Section):
     """For `pretrained`: a run's name, a folder, a `tokenizer.json` or a Hub name."""
     eos: str | None = None
     """For `pretrained`: the end token, where the tokenizer's files name none."""
+    add_tokens: list[Annotated[str, Field(min_length=1)]] = []  # noqa: RUF012
+    """Further special tokens."""
+    chat_template: str | None = None
+    """For `sft`: a Jinja template, in place of the tokenizer's own or of lmkiln's role tokens."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

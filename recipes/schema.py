@@ -6,13 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import PrivateAttr, ValidationError, field_validator
+from pydantic import PrivateAttr, ValidationError, field_validator, model_validator
 
 from ..errors import InputError
-from . import syntax
+from . import fit, syntax
 from .data import Data, Tokenizer
 from .fields import CountOrZero, Section
-from .model import Gpt
+from .model import Gpt, Model, Pretrained
 from .training import Checkpoint, Compute, Eval, Refresh, Tracking, Train
 
 EXPERIMENT = ("task", "seed", "data", "tokenizer", "model", "train")
@@ -24,13 +24,13 @@ class Recipe(Section):
 
     name: str
     """Names the run's folder and the registered model."""
-    task: Literal["lm"] = "lm"
-    """What the model learns."""
+    task: Literal["lm", "sft"] = "lm"
+    """What the model learns: to continue text, or to reply in conversations."""
     seed: CountOrZero = 0
     """Decides the first weights, the order of the data and dropout."""
     data: Data
     tokenizer: Tokenizer = Tokenizer()
-    model: Gpt = Gpt()
+    model: Model = Gpt()
     train: Train = Train()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
@@ -46,6 +46,18 @@ class Recipe(Section):
         if not re.fullmatch(r"(?![.\s-])[^/\\:%\x00-\x1f]+(?<!\s)", name) or len(name.encode()) > 200:
             raise ValueError("should be up to 200 bytes without / \\ : or %, and not start with a dot or a dash")
         return name
+
+    @model_validator(mode="after")
+    def _fits_its_task(self) -> Self:
+        fit.check(self.task, self.data, self.tokenizer, self.model, self.train, self.compute)
+        return self
+
+    @property
+    def tokenizer_in_use(self) -> Tokenizer:
+        """With what the model and the task imply."""
+        if isinstance(self.model, Pretrained) and self.tokenizer.path is None:
+            return self.tokenizer.model_copy(update={"kind": "pretrained", "path": self.model.path})
+        return self.tokenizer
 
     @classmethod
     def load(cls, path: str | PathLike[str], overrides: Sequence[str] = ()) -> Self:

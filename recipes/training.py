@@ -15,7 +15,7 @@ class Optimizer(Section):
     kind: Literal["muon", "adamw", "adamw8bit"] | Auto = "auto"
     """`muon` leaves all but the blocks' matrices to AdamW. `auto` is `muon` for `gpt` from scratch, else `adamw`."""
     lr: Positive | Auto = "auto"
-    """Peak rate. `auto` is 0.02 for Muon, whose AdamW rates scale with it; else 0.5 over the width, up to 0.003."""
+    """Peak rate. Under Muon, AdamW's rates scale with it. `auto` [goes by the model](training.md#optimizers)."""
     weight_decay: NonNegative | Auto = "auto"
     """On matrices; under Muon, on the blocks' only. `auto` is 0.01 for Muon, else 0.1."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
@@ -25,7 +25,7 @@ class Optimizer(Section):
     momentum: BelowOne = 0.95
     """Muon's."""
     paged: bool = False
-    """For `adamw8bit`: let CUDA move its state to host memory when the GPU is full."""
+    """For `adamw8bit`: let CUDA move its state to host memory when the GPU is full. On CPU it is there already."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

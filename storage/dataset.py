@@ -66,6 +66,8 @@ class PreparedSource(BaseModel):
     dropped: dict[str, int]
     examples: dict[str, list[Example]]
     unknown_tokens: int
+    truncated: int = 0
+    """Conversations that were cut at the context."""
     train: Split
     validation: Split
 
@@ -83,6 +85,9 @@ class Dataset(BaseModel):
     vocab_size: int
     validation_share: float
     sources: dict[str, PreparedSource]
+
+    def validation(self) -> dict[str, Split]:
+        return {name: source.validation for name, source in self.sources.items()}
 
     def shards(self) -> list[Shard]:
         return [shard for s in self.sources.values() for shard in (*s.train.shards, *s.validation.shards)]

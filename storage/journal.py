@@ -12,6 +12,10 @@ Entry = dict[str, Any]
 STAMP = ("step", "attempt", "time")
 
 
+def joined(sample: dict[str, str]) -> str:
+    return sample["prompt"] + sample.get("gap", "") + sample["text"]
+
+
 class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -22,7 +22,7 @@ class Run:
         self.name = folder.name
         self.workspace_root = folder.parent.parent
         self.tokenizer = folder / "tokenizer"
-        self.origin = folder / "origin"  # the export that `model.init_from` named
+        self.origin = folder / "origin"  # a copy of the model that `model.init_from` or `model.path` named
         self.export = folder / "export"
         self.verdict = folder / "verdict.json"
         self.tracking = folder / "tracking.json"

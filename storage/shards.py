@@ -14,17 +14,15 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.integer[Any]]
 
 
-def schema(vocab_size: int) -> pa.Schema:
-    token = pa.uint16() if vocab_size <= 2**16 else pa.uint32()
-    return pa.schema(
-        {
-            "tokens": pa.large_list(token),
-            "bytes": pa.uint32(),
-            "hash": pa.uint64(),
-            "file": pa.uint64(),
-            "line": pa.uint64(),
-        }
-    )
+def schema(vocab_size: int, task: str = "lm") -> pa.Schema:
+    tokens = pa.large_list(pa.uint16() if vocab_size <= 2**16 else pa.uint32())
+    own = {"lm": {}, "sft": {"spans": pa.list_(pa.uint32())}}[task]
+    origin = {"bytes": pa.uint32(), "hash": pa.uint64(), "file": pa.uint64(), "line": pa.uint64()}
+    return pa.schema({"tokens": tokens, **origin, **own})
+
+
+def lengths(table: pa.Table, column: str = "tokens") -> Tokens:
+    return np.concatenate([np.empty(0, np.int64), *(np.diff(chunk.offsets) for chunk in table[column].chunks)])
 
 
 def read(path: Path) -> pa.Table:

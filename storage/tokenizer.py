@@ -18,6 +18,7 @@ class TextCodec:
         self.engine = Tokenizer.from_file(str(folder / FILES[0]))
         self.engine.encode_special_tokens = True  # the file does not store this
         config = files.read_json(folder / FILES[1])
+        self.template: str | None = config.get("chat_template")
         self.specials: dict[str, str] = {role: config[f"{role}_token"] for role in ROLES if f"{role}_token" in config}
         ids: dict[str, Any] = {role: self.engine.token_to_id(token) for role, token in self.specials.items()}
         self.eos: int = ids["eos"]
@@ -35,12 +36,13 @@ class TextCodec:
         return text
 
 
-def save(folder: Path, engine: Tokenizer, specials: dict[str, str]) -> None:
+def save(folder: Path, engine: Tokenizer, specials: dict[str, str], template: str | None = None) -> None:
     engine.save(str(folder / FILES[0]))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": True,
+        "split_special_tokens": template is None,  # transformers encodes a rendered template as one text
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
+        **({"chat_template": template} if template else {}),
     }
     files.write_json(folder / FILES[1], config | {f"{role}_token": token for role, token in specials.items()})

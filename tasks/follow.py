@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from ..storage.journal import Entry
+from ..storage.journal import Entry, joined
 from ..storage.run import Run
 from .progress import Eta, console
 
@@ -60,4 +60,4 @@ class Follower:
         if "val/loss" in entry:
             log.info("%s  validation loss %.3f  %.3f bits/byte", where, entry["val/loss"], entry["val/bits_per_byte"])
         for sample in entry.get("samples", ()):
-            log.info("%s  sample: %r", where, (sample["prompt"] + sample["text"])[:200])
+            log.info("%s  sample: %r", where, joined(sample)[:200])

@@ -11,6 +11,7 @@ def check_packages(recipe: Recipe) -> None:
     needs = {
         ("compute.dask", "prefect_dask", "dask"): recipe.compute.dask,
         ("an s3:// source", "s3fs", "s3"): any(f.startswith("s3://") for s in recipe.data.sources for f in s.files),
+        ("model.quantize", "bitsandbytes", "quantize"): getattr(recipe.model, "quantize", None),
         ("`adamw8bit`", "bitsandbytes", "quantize"): recipe.train.optimizer.kind == "adamw8bit",
         ("compute.attention: flash", "flash_attn", "flash"): recipe.compute.attention == "flash"
         and not recipe.compute.slurm,

@@ -1,100 +1,65 @@
 """What a run fixes when it is made, and how later commands are held to it."""
 
 import logging
-import shutil
-from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, KilnError
-from ..modeling import batches, tuning
-from ..recipes.model import Gpt
+from ..modeling import tuning
+from ..modeling.budget import Budget
+from ..recipes.model import Gpt, Model
 from ..recipes.schema import EXPERIMENT, Recipe
 from ..recipes.syntax import flatten
-from ..storage import files, manifest, tokenizer
+from ..storage import manifest
 from ..storage.dataset import Dataset
 from ..storage.run import Run
 from ..storage.workspace import Workspace
+from . import origins
 from .data.listing import list_source
 
 log = logging.getLogger(__name__)
-
-_FREE_WHEN_STARTING_FROM = {"dropout", "context", "mask_documents", "init", "init_from"}
 
 
 def _experiment(recipe: Recipe, **options: Any) -> dict[str, Any]:
     return flatten(recipe.model_dump(mode="json", include=set(EXPERIMENT), **options))
 
 
-def sized_model(recipe: Recipe, vocab_size: int) -> Gpt:
+def sized_model(recipe: Recipe, vocab_size: int) -> Model:
     spec = recipe.model.resolved(vocab_size)
     if spec.vocab_size is not None and spec.vocab_size < vocab_size:
         raise InputError(f"model.vocab_size: {spec.vocab_size:,} is less than the tokenizer's {vocab_size:,}")
     return spec
 
 
-def origin(recipe: Recipe, workspace: Workspace) -> Path | None:
-    """The export that `model.init_from` names."""
-    if (name := recipe.model.init_from) is None:
-        return None
-    folder = recipe.locate(name)
-    if "/" not in name and workspace.run(name).exists():
-        folder = workspace.run(name).export
-    if (manifest.read(folder) or {}).get("kind") != "export":
-        raise InputError(f"model.init_from: {name} is neither a finished run nor an exported folder")
-    return folder
-
-
-def check_origin(folder: Path, spec: Gpt, tokenizer_folder: Path) -> None:
-    if damage := manifest.damage(folder):
-        raise InputError(f"model.init_from: {folder}: {damage}")
-    theirs, ours = manifest.require(folder)["model"], spec.model_dump(exclude=_FREE_WHEN_STARTING_FROM)
-    if other := [
-        f"model.{key} is {theirs[key]} there and {ours[key]} here"
-        for key in ours
-        if theirs.get(key, ours[key]) != ours[key]
-    ]:
-        raise InputError(f"model.init_from: {'; '.join(other)}")
-    vocabularies = (files.read_json(home / tokenizer.FILES[0])["model"] for home in (folder, tokenizer_folder))
-    if len(set(map(files.digest, vocabularies))) > 1:
-        raise InputError(
-            f"model.init_from: it has another tokenizer; set tokenizer: {{kind: pretrained, path: {folder}}}"
-        )
-
-
 def create(
     run: Run, recipe: Recipe, dataset: Dataset, workspace: Workspace, fields: dict[str, Any] | None = None
 ) -> None:
     """Pin the recipe with its defaults and derived values written out, so that a later version cannot move them."""
-    steps, spec = batches.total_steps(recipe, dataset), sized_model(recipe, dataset.vocab_size)
-    if start := origin(recipe, workspace):
-        check_origin(start, spec, workspace.root / dataset.tokenizer)
-        shutil.copytree(start, run.origin, dirs_exist_ok=True)
-        spec = spec.model_copy(update={"init": manifest.require(start)["model"]["init"]})  # Muon's rates go by it
-    resolved = tuning.tuned(recipe.model_copy(update={"model": spec}), steps)
+    budget, spec, base = Budget(recipe, dataset), sized_model(recipe, dataset.vocab_size), {}
+    if start := origins.find(recipe, workspace):
+        origins.check(start, spec, workspace.root / dataset.tokenizer)
+        base = origins.adopt(start, run, spec)
+        if isinstance(spec, Gpt):  # Muon's rates go by how the weights began
+            spec = spec.model_copy(update={"init": manifest.require(start)["model"]["init"]})
+    resolved = tuning.tuned(recipe.model_copy(update={"model": spec}), budget.steps)
     about: dict[str, Any] = {
-        "steps": steps,
+        **base,
+        "steps": budget.steps,
         "given": _experiment(recipe),
         "written": list(_experiment(recipe, exclude_unset=True)),
     }
     inside = recipe.folder.is_relative_to(workspace.root)
     about["folder"] = workspace.relative(recipe.folder) if inside else str(recipe.folder)
-    run.create(resolved, dataset, [batches.first_segment(recipe, dataset)], about | (fields or {}))
+    run.create(resolved, dataset, [budget.segment], about | (fields or {}))
     for warning in warnings(recipe, dataset):
         log.warning("%s", warning)
 
 
 def warnings(recipe: Recipe, dataset: Dataset) -> list[str]:
     """What a user should hear before training."""
-    said = [
-        f"source {name!r} will be read {n:.1f} times"
-        for name, n in batches.passes(recipe, dataset).items()
-        if n >= 1.05
-    ]
-    said += [
-        f"source {name!r} will never be drawn: its weight is too small"
-        for name, n in batches.passes(recipe, dataset).items()
-        if not n
-    ]
+    passes = Budget(recipe, dataset).passes
+    asked = recipe.train.epochs or 1
+    said = [f"source {name!r} will be read {n:.1f} times" for name, n in passes.items() if n >= 1.05 * asked]
+    said += [f"source {name!r} will never be drawn: its weight is too small" for name, n in passes.items() if not n]
     if (
         recipe.train.optimizer.kind == "auto"
         and tuning.optimizer_kind(recipe) == "muon"

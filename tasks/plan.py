@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import InputError, KilnError
-from ..modeling import batches, hardware, stock, tuning
-from ..modeling.families import skeleton
-from ..recipes.model import Gpt
+from ..modeling import families, hardware, stock, tuning
+from ..modeling.budget import Budget
+from ..modeling.network import Network
+from ..recipes.model import Pretrained
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
-from . import pinning, status
+from . import origins, pinning, status
 from .data.intake import check_sources
 from .data.prepare import Prepared, prepare
 from .packages import check_packages
@@ -44,53 +45,60 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
                 f"{c}; the run keeps to its pinned inputs" for c in pinning.changed_inputs(run, recipe, workspace)[:5]
             ]
     if dataset:
-        found |= {"steps": batches.total_steps(recipe, dataset), "passes": batches.passes(recipe, dataset)}
+        budget = Budget(recipe, dataset)
+        found |= {"steps": budget.steps, "passes": budget.passes}
         found["warnings"] += pinning.warnings(recipe, dataset)
     else:
         found |= {"steps": recipe.train.steps, "passes": None}
 
-    vocab_size = dataset.vocab_size if dataset else prepared.vocab_size
-    if vocab_size is None and recipe.model.vocab_size is None:
-        found["warnings"].append(
-            f"the tokenizer is not made yet: the sizes suppose {recipe.tokenizer.vocab_size:,} tokens"
-        )
-    spec = recipe.model.resolved(vocab_size or recipe.tokenizer.vocab_size)
+    found |= {"parameters": None, "optimizer": {"kind": tuning.optimizer_kind(recipe), "lr": tuning.peak_rate(recipe)}}
+    vocab_size, spec, base = dataset.vocab_size if dataset else prepared.vocab_size, recipe.model, None
+    pretrained = isinstance(spec, Pretrained)
+    if vocab_size is None and spec.vocab_size is None and not pretrained:
+        supposed = recipe.tokenizer_in_use.vocab_size
+        found["warnings"].append(f"the tokenizer is not made yet: the sizes suppose {supposed:,} tokens")
+    spec = spec.resolved(vocab_size or (1 if pretrained else recipe.tokenizer_in_use.vocab_size))
     with checking():
         pinning.sized_model(recipe, vocab_size or 0)
-        if not run.exists() and (origin := pinning.origin(recipe, workspace)) and dataset:
-            pinning.check_origin(origin, spec, workspace.root / dataset.tokenizer)
-    counts = skeleton(spec).parameter_counts()
-    total = counts["total"]
-    found |= {
-        "parameters": counts,
-        "optimizer": {"kind": tuning.optimizer_kind(recipe), "lr": tuning.peak_rate(recipe)},
-        "exports_as": stock.architecture(spec),
-    }
-
+        base = run.origin if run.exists() else origins.find(recipe, workspace, weights=False)
+        if base and dataset and not run.exists():
+            origins.check(base, spec, workspace.root / dataset.tokenizer)
+    if pretrained and base is None:
+        return found
     with checking():
-        if not recipe.compute.slurm:  # whose machines are not this one
-            _check_hardware(recipe, spec, found)
-
-    # Clean text and shards each take about 0.6 of the text; a checkpoint 12 bytes a parameter, an export 4.
-    milestones = (found["steps"] or 0) // (recipe.checkpoint.keep_every or 2**62)
-    needed = total * (12 * (recipe.checkpoint.keep + 2 + milestones) + 3 * 4) + (
-        0 if dataset else int(1.2 * prepared.input_bytes)
-    )
-    free = shutil.disk_usage(
-        next(folder for folder in (workspace.root, *workspace.root.parents) if folder.exists())
-    ).free
-    found["disk"] = {"needed": needed, "available": free}
-    if needed > free and not run.exists():
-        problems.append(
-            f"the run needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} are free; lower checkpoint.keep"
-        )
+        model = families.build(spec, base)
+        found |= {"parameters": model.parameter_counts(), "exports_as": _exports_as(model)}
+        with checking():
+            if not recipe.compute.slurm:  # whose machines are not this one
+                _check_hardware(recipe, model, found)
+        _check_disk(recipe, workspace, 0 if dataset else prepared.input_bytes, found)
     return found
 
 
-def _check_hardware(recipe: Recipe, spec: Gpt, found: dict[str, Any]) -> None:
-    layout = hardware.choose_layout(recipe, spec)
+def _exports_as(model: Network) -> str:
+    if isinstance(model.spec, Pretrained):
+        return type(model.inner).__name__
+    architecture = stock.architecture(model.spec)
+    return "a folder for lmkiln.load" if architecture == stock.OWN else architecture
+
+
+def _check_disk(recipe: Recipe, workspace: Workspace, text_bytes: int, found: dict[str, Any]) -> None:
+    """Clean text and shards each take about 0.6 of the text; a checkpoint 12 bytes a parameter, an export 4."""
+    counts, milestones = found["parameters"], (found["steps"] or 0) // (recipe.checkpoint.keep_every or 2**62)
+    checkpoints = 12 * counts["trainable"] * (recipe.checkpoint.keep + 2 + milestones)
+    needed = checkpoints + 3 * 4 * counts["total"] + int(1.2 * text_bytes)
+    free = shutil.disk_usage(next(home for home in (workspace.root, *workspace.root.parents) if home.exists())).free
+    found["disk"] = {"needed": needed, "available": free}
+    if needed > free and found["state"] == "new":
+        raise InputError(
+            f"the run needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} are free; lower checkpoint.keep"
+        )
+
+
+def _check_hardware(recipe: Recipe, model: Network, found: dict[str, Any]) -> None:
+    layout = hardware.choose_layout(recipe, model)
     available = hardware.memory_per_rank(layout.device, layout.ranks // recipe.compute.nodes)
-    needed = hardware.memory_needed(recipe, spec, layout)
+    needed = hardware.memory_needed(recipe, model, layout)
     found |= {"hardware": layout.model_dump(), "memory": {"needed": needed, "available": available}}
     if needed > available:
         raise InputError(

@@ -69,7 +69,15 @@ def _room(source: Source, seen: list[PreparedSource]) -> int | None:
     return source.max_documents and max(0, source.max_documents - used)
 
 
+def check(recipe: Recipe) -> None:
+    if recipe.task != "lm" or recipe.model.kind == "pretrained":
+        raise InputError(
+            "a refresh, which is also what a schedule runs, is for `task: lm` on a model that lmkiln builds"
+        )
+
+
 def survey(recipe: Recipe, workspace: Workspace) -> Survey:
+    check(recipe)
     champion = series.champion(recipe.name, workspace)
     assert champion is not None
     if not champion.dataset().validation_share:
@@ -152,12 +160,11 @@ def judge(run: Run) -> None:
 
     Being better overall is not enough: any model learns to predict garbage better than one that never saw it.
     """
-    from ..modeling.language import held_out_passages
     from ..modeling.trained import TrainedModel, default_device
 
     recipe, device = run.recipe(), default_device(run.recipe().compute)
-    passages = held_out_passages(run, recipe.eval.max_tokens)
-    sizes = {name: run.dataset().sources[name].validation.tokens for name in passages}
+    splits = run.dataset().validation()
+    sizes = {name: split.tokens for name, split in splits.items() if split.tokens}
     groups = {
         "all": list(sizes),
         "old": [n for n in sizes if not n.endswith(NEW)],
@@ -165,7 +172,7 @@ def judge(run: Run) -> None:
     }
 
     def losses(model: TrainedModel) -> dict[str, float]:
-        metrics = model.evaluate(passages)
+        metrics = model.evaluate(splits, run.workspace_root, recipe.eval.max_tokens)
         return {
             group: sum(metrics[f"val/{name}/loss"] * sizes[name] for name in names) / sum(sizes[name] for name in names)
             for group, names in groups.items()

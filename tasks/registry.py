@@ -1,12 +1,15 @@
 """A finished run's export as a version of a registered model."""
 
+import shutil
 import tempfile
 import warnings
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..modeling import bases
 from ..recipes.training import Sampling
+from ..storage import manifest
 from ..storage.run import Run
 from ..storage.workspace import Workspace
 from . import series
@@ -54,13 +57,37 @@ def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
     text = Schema([ColSpec("string")])
     with tempfile.TemporaryDirectory(dir=run.folder, prefix=".model-") as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # advice on other ways to give the signature
+        export, packages, code = run.export, ["mlflow", "torch", "transformers"], None
+        if (export / bases.ADAPTER).exists():
+            export = _merged(run, Path(scratch, "export"))
+        elif manifest.require(export)["architecture"] == "lmkiln":
+            packages += ["pyarrow", "pydantic", "PyYAML", "safetensors", "tokenizers"]
+            code = [_trainers_code(Path(scratch, "lmkiln"))]
         mlflow.pyfunc.save_model(
             f"{scratch}/model",
             python_model=str(Path(__file__).with_name("served.py")),
-            artifacts={"export": run.export.as_uri()},
+            artifacts={"export": export.as_uri()},
+            code_paths=code,
             signature=ModelSignature(text, text, ParamSchema(params)),
-            pip_requirements=[
-                f"{package}=={version(package).split('+')[0]}" for package in ("mlflow", "torch", "transformers")
-            ],
+            pip_requirements=[f"{package}=={version(package).split('+')[0]}" for package in packages],
         )
         client.log_artifacts(mlflow_run_id, f"{scratch}/model", "model")
+
+
+def _merged(run: Run, folder: Path) -> Path:
+    """A registered model must load without its base."""
+    from ..modeling.trained import TrainedModel
+    from .export import export
+
+    export(TrainedModel.from_export(run.export), folder, merge=True)
+    return folder
+
+
+def _trainers_code(folder: Path) -> str:
+    """As much of this package as `lmkiln.load` needs."""
+    package = Path(__file__).parents[1]
+    for part in ("modeling", "storage", "recipes"):
+        shutil.copytree(package / part, folder / part, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("__init__.py", "errors.py"):
+        shutil.copyfile(package / name, folder / name)
+    return str(folder)

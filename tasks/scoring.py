@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import InputError
-from ..modeling.language import held_out_passage, held_out_passages
 from ..modeling.trained import TrainedModel
 from ..recipes.schema import Recipe
 from ..recipes.training import Eval
@@ -27,28 +26,26 @@ def _on_validation(model: TrainedModel, workspace: Workspace, max_tokens: int | 
         raise InputError(
             f"the shards of {run.name} are missing or damaged: `lmkiln prepare` its recipe again, or give --data"
         )
-    passages = held_out_passages(run, max_tokens or run.recipe().eval.max_tokens)
-    if not passages:
+    metrics = model.evaluate(run.dataset().validation(), workspace.root, max_tokens or run.recipe().eval.max_tokens)
+    if not metrics:
         raise InputError(f"{run.name} held out no text; give some to score with --data")
-    return model.evaluate(passages)
+    return metrics
 
 
 def _on_files(model: TrainedModel, paths: Sequence[str], max_tokens: int | None) -> dict[str, float]:
     """Through the data stage, in a workspace that is thrown away, so files are read just as for training."""
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(scratch)
-        data = {
-            "sources": starter.sources(paths, workspace),
-            "validation": 0,
-            "dedup": "none",
-            "bos": model.opens_with_bos,
+        task = model.about["task"]
+        sources = starter.sources(paths, workspace, task)
+        tree = {
+            "name": "eval",
+            "task": task,
+            "data": {"sources": sources, "validation": 0, "dedup": "none", "bos": model.opens_with_bos},
+            "tokenizer": {"kind": "pretrained", "path": str(model.tokenizer_folder.resolve())},
+            "model": {"context": model.spec.context},
         }
-        tokenizer = {"kind": "pretrained", "path": str(model.tokenizer_folder.resolve())}
-        dataset = prepare(
-            Recipe.model_validate({"name": "eval", "data": data, "tokenizer": tokenizer}), workspace
-        ).dataset
+        dataset = prepare(Recipe.checked(tree, origin="--data"), workspace).dataset
         assert dataset is not None
-        each = max(1, (max_tokens or Eval().max_tokens) // len(dataset.sources))
-        return model.evaluate(
-            {name: held_out_passage(source.train, workspace.root, each) for name, source in dataset.sources.items()}
-        )
+        splits = {name: source.train for name, source in dataset.sources.items()}
+        return model.evaluate(splits, workspace.root, max_tokens or Eval().max_tokens)

@@ -1,5 +1,8 @@
-"""The registered model's code. MLflow copies this file into the model, so it must not import lmkiln."""
+"""The registered model's code. MLflow copies this file into the model, which must load without lmkiln installed."""
 
+import json
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import mlflow.models
@@ -9,23 +12,33 @@ import transformers
 
 
 class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,misc]
-    """Prompts in, their continuations out."""
+    """Prompts in; their continuations, or the replies to them, out."""
 
     def load_context(self, context: Any) -> None:
         folder = context.artifacts["export"]
+        about = json.loads(Path(folder, "manifest.json").read_bytes())
+        self.task, self.context, self.start = about["task"], about["model"]["context"], about["start_token"]
+        self.own: Any = None
+        if about["architecture"] == "lmkiln":  # then the model carries the code that it needs
+            self.own = import_module("lmkiln").load(folder)
+            return
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        self.model: Any = getattr(transformers, about["architecture"]).from_pretrained(folder)
         self.model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow would enforce hints
         prompts = model_input.iloc[:, 0] if hasattr(model_input, "iloc") else model_input
-        return [self._continue(str(prompt), dict(params or {})) for prompt in prompts]
+        respond = self.own.generate if self.own else self._respond
+        return [respond(str(prompt), **params or {}) for prompt in prompts]
 
-    def _continue(self, prompt: str, params: dict[str, Any]) -> str:
-        context = self.model.config.max_position_embeddings
-        params["max_new_tokens"] = min(params["max_new_tokens"], context - 1)
-        ids = self.tokenizer(prompt)["input_ids"] or [self.tokenizer.eos_token_id]
-        ids = ids[params["max_new_tokens"] - context :]
+    def _respond(self, prompt: str, **params: Any) -> str:
+        if self.task == "sft":
+            turns = [{"role": "user", "content": prompt}]
+            ids = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+        else:
+            ids = self.tokenizer(prompt)["input_ids"] or [self.start]
+        ids = ids[min(params["max_new_tokens"], self.context // 2) - self.context :]
+        params["max_new_tokens"] = min(params["max_new_tokens"], self.context - len(ids))
         if params["temperature"] == 0:
             params = {key: params[key] for key in ("max_new_tokens", "repetition_penalty")}
         tokens = torch.tensor([ids], device=self.model.device)

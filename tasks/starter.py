@@ -56,7 +56,7 @@ def _first_rows(listing: Listing, workspace: Workspace) -> list[dict[str, Any]]:
     return [row.cells for row in islice(readers.rows(next(listing.files(workspace)), listing.source, []), 50)]
 
 
-def sources(paths: Sequence[str], workspace: Workspace, **settings: Any) -> list[dict[str, Any]]:
+def sources(paths: Sequence[str], workspace: Workspace, task: str = "lm", **settings: Any) -> list[dict[str, Any]]:
     """A source for each path. Its text is in the column `text`, or else in the one with the most of it."""
     found: list[dict[str, Any]] = []
     for path in paths:
@@ -69,7 +69,7 @@ def sources(paths: Sequence[str], workspace: Workspace, **settings: Any) -> list
         sizes: Counter[str] = Counter()
         for row in _first_rows(_listing(source, workspace), workspace):
             sizes.update({column: len(value) for column, value in row.items() if isinstance(value, str)})
-        if sizes and readers.find_column(Source.model_fields["text"].default, sizes) is None:
+        if task == "lm" and sizes and readers.find_column(Source.model_fields["text"].default, sizes) is None:
             source["text"] = sizes.most_common(1)[0][0]
         found.append(source)
     return found

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from ..recipes.syntax import flatten
 from ..storage import files
-from ..storage.journal import STAMP
+from ..storage.journal import STAMP, joined
 from ..storage.run import Run
 from ..storage.workspace import Workspace
 from . import mlflow_store, registry, status
@@ -115,7 +115,7 @@ class Tracker:
             record(state=state)
         record(metrics=self._send_metrics(client, run_id, sent.get("metrics", 0)))
         for entry, offset in run.samples.read(sent.get("samples", 0)):
-            text = "\n\n---\n\n".join(sample["prompt"] + sample["text"] for sample in entry["samples"])
+            text = "\n\n---\n\n".join(joined(sample) for sample in entry["samples"])
             client.log_text(run_id, text, f"samples/step-{entry['step']:08d}.txt")
             record(samples=offset)
         story = "; ".join(f"{a.number}: {a.read().ended or 'running'}" for a in run.attempts()[-100:])

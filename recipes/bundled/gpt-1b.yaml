@@ -21,7 +21,16 @@ data:
       min_chars: 20
       nfkc: true
 tokenizer: {kind: bpe, vocab_size: 32000, sample_bytes: 30M}
-model: {kind: gpt, width: 1536, layers: 24, heads: 24, ffn_width: 6144, context: 1024, tie_embeddings: true, qk_norm: false}
+model:
+  kind: gpt
+  width: 1536
+  layers: 24
+  heads: 24
+  ffn_width: 6144
+  context: 1024
+  tie_embeddings: true
+  qk_norm: false
+  init: plain
 train:
   epochs: 1
   batch_size: 28

@@ -12,9 +12,10 @@ from xxhash import xxh3_64_intdigest
 
 from ...errors import InputError
 from ...recipes.data import Source
+from ...recipes.schema import Recipe
 from ...storage import files
 from ...storage.cache import Counts, Job
-from . import filters, language, readers
+from . import filters, forms, language, readers
 from .cutting import pieces
 from .readers import Row
 from .streams import Part, patiently
@@ -42,16 +43,16 @@ _QUICK_VERDICT_ROWS = 1000
 _READ_BY_OTHER_STAGES = {"name", "files", "hub", "format", "eos", "separator", "weight", "repeat"}
 
 
-def settings(source: Source, folder: Path) -> dict[str, Any]:
+def settings(source: Source, recipe: Recipe) -> dict[str, Any]:
     """What this stage reads of a source. Defaults are left out, so that a new setting keeps old keys valid."""
     chosen = source.model_dump(mode="json", exclude=_READ_BY_OTHER_STAGES, exclude_defaults=True)
     if source.language:
         chosen["language"]["keep"] = language.wanted(source.language)
     if source.filters:
         chosen["filter source"] = {
-            name: files.sha256(filters.module_file(name, folder))[:12] for name in source.filters
+            name: files.sha256(filters.module_file(name, recipe.folder))[:12] for name in source.filters
         }
-    return chosen
+    return chosen if recipe.task == "lm" else chosen | {"task": recipe.task}
 
 
 def job(source: Source, unit: Unit, chosen: dict[str, Any], folder: Path) -> Job:
@@ -61,7 +62,7 @@ def job(source: Source, unit: Unit, chosen: dict[str, Any], folder: Path) -> Job
         chosen, limit = {key: value for key, value in chosen.items() if key != "max_documents"}, None
     inputs = {part.name: files.digest([part.content, part.format, part.compression, part.span]) for part in unit.parts}
     size = sum(part.size * (3 if part.compression else 1) for part in unit.parts)
-    make = partial(_make, source, unit, limit, folder)
+    make = partial(_make, source, chosen.get("task", "lm"), unit, limit, folder)
     return Job("clean", VERSION, source.name, f"{source.name}: {unit.name}", inputs, chosen, make, size)
 
 
@@ -74,11 +75,11 @@ def batches(folder: Path, *columns: str) -> Iterator[pa.RecordBatch]:
             yield reader.get_batch(index)
 
 
-def _make(source: Source, unit: Unit, limit: int | None, folder: Path, out: Path) -> Counts:
+def _make(source: Source, task: str, unit: Unit, limit: int | None, folder: Path, out: Path) -> Counts:
     def attempt() -> Counts:
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_file(str(out / FILE), _SCHEMA, options=options) as writer:
-            cleaner = _Cleaner(source, filters.for_source(source, folder), limit, writer)
+            cleaner = _Cleaner(source, task, filters.for_source(source, folder), limit, writer)
             for part in unit.parts:
                 cleaner.read(part)
             return cleaner.finish()
@@ -86,16 +87,32 @@ def _make(source: Source, unit: Unit, limit: int | None, folder: Path, out: Path
     return patiently(unit.name, attempt)
 
 
+class Drops:
+    """How many documents were dropped for each reason, with the first few."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self._examples: dict[str, list[dict[str, Any]]] = {}
+
+    def add(self, reason: str, file: int, line: int, text: str) -> None:
+        self.counts[reason] += 1
+        if self.counts[reason] <= EXAMPLES:
+            shown = text[:EXAMPLE_CHARS].encode(errors="replace").decode()
+            self._examples.setdefault(reason, []).append({"file": file, "line": line, "text": shown})
+
+    def report(self) -> Counts:
+        return {"dropped": dict(self.counts), "examples": self._examples}
+
+
 class _Cleaner:
-    def __init__(self, source: Source, rules: list[filters.Filter], limit: int | None, writer: Any) -> None:
-        self._source, self._rules, self._limit, self._writer = source, rules, limit, writer
+    def __init__(self, source: Source, task: str, rules: list[filters.Filter], limit: int | None, writer: Any) -> None:
+        self._source, self._task, self._rules, self._limit, self._writer = source, task, rules, limit, writer
         self._language_column = source.language.column if source.language else None
-        self._keep = language.wanted(source.language) if source.language else []
-        self._columns = [source.text, *filter(None, [self._language_column])]
+        self._languages_kept = language.wanted(source.language) if source.language else []
+        self._columns = [source.text, *filter(None, [self._language_column])] if task == "lm" else []
         self._waiting: list[tuple[bytes, int, int, int, int, bool]] = []
         self._waiting_bytes = self._rows = self._kept = self._bytes = 0
-        self._dropped: Counter[str] = Counter()
-        self._examples: dict[str, list[dict[str, Any]]] = {}
+        self._drops = Drops()
         self._first_bad = ""
         self._languages: Counter[str] = Counter()
 
@@ -107,7 +124,7 @@ class _Cleaner:
                 seen |= dict.fromkeys(row.cells)
             self._rows += 1
             try:
-                self._take(row, part)
+                (self._take if self._task == "lm" else self._take_example)(row, part)
             except filters.FilterFailed as error:
                 raise InputError(f"{part.name}, line {row.line}: {error}") from None
             if self._kept == self._limit or (
@@ -123,20 +140,13 @@ class _Cleaner:
 
     def _take(self, row: Row, part: Part) -> None:
         source = self._source
-        values = [row.cells.get(readers.find_column(name, row.cells) or name) for name in self._columns]
-        text = values[0]
+        text = readers.cell(row.cells, source.text)
         if row.problem or not isinstance(text, str):
             kind = "null or missing" if text is None else f"{type(text).__name__}, not text"
             return self._drop(BAD_ROW, part, row.line, row.problem or f"`{source.text}` is {kind}")
-        if self._language_column:
-            label = str(values[1])
-            if (language.standard(label) or label.strip().lower()) not in self._keep:
-                self._note_language(label)
-                return self._drop("language", part, row.line, text)
-        if source.nfkc:
-            text = unicodedata.normalize("NFKC", text)
-        if source.collapse_whitespace:
-            text = " ".join(text.split()) + ("" if row.last else " ")
+        if not self._has_wanted_label(row):
+            return self._drop("language", part, row.line, text)
+        text = self._normalised(text) + " " * (source.collapse_whitespace and not row.last)
         if source.truncate:
             if not row.first:
                 return None
@@ -153,37 +163,67 @@ class _Cleaner:
                 line += piece.count("\n")
         return None
 
+    def _take_example(self, row: Row, part: Part) -> None:
+        """A conversation is kept or dropped whole."""
+        source = self._source
+        try:
+            if row.problem:
+                raise forms.BadRow(row.problem)
+            example = [[role, self._normalised(text)] for role, text in forms.conversation(row.cells, source)]
+            stored = forms.stored(example)
+        except forms.BadRow as error:
+            return self._drop(BAD_ROW, part, row.line, str(error))
+        text = "\n".join(own for _, own in example)
+        reason = forms.conversation_fault(example) if self._has_wanted_label(row) else "language"
+        reason = reason or ("too long" if len(text) > (source.max_chars or len(text)) else self._fault(text))
+        return self._drop(reason, part, row.line, text) if reason else self._keep(stored.encode(), part, row.line, True)
+
+    def _normalised(self, text: str) -> str:
+        text = unicodedata.normalize("NFKC", text) if self._source.nfkc else text
+        return " ".join(text.split()) if self._source.collapse_whitespace else text
+
+    def _has_wanted_label(self, row: Row) -> bool:
+        if self._language_column is None:
+            return True
+        label = str(readers.cell(row.cells, self._language_column))
+        if not (wanted := (language.standard(label) or label.strip().lower()) in self._languages_kept):
+            self._note_language(label)
+        return wanted
+
+    def _fault(self, text: str) -> str | None:
+        for rule in self._rules:
+            if reason := rule(text):
+                if reason == "language" and self._drops.counts[reason] < 20:
+                    self._note_language(language.detect(text)[0] or "none")
+                return reason
+        return None
+
     def _judge(self, text: str, part: Part, line: int, last: bool) -> None:
         try:
             data = text.encode()
         except UnicodeError:
             return self._drop(BAD_ROW, part, line, "the text holds a lone surrogate")
-        for rule in self._rules:
-            if reason := rule(text):
-                if reason == "language" and self._dropped[reason] < 20:
-                    self._note_language(language.detect(text)[0] or "none")
-                return self._drop(reason, part, line, text)
+        reason = self._fault(text)
+        return self._drop(reason, part, line, text) if reason else self._keep(data, part, line, last)
+
+    def _keep(self, data: bytes, part: Part, line: int, last: bool) -> None:
         self._waiting.append((data, len(data), xxh3_64_intdigest(data), part.file_id, line, last))
         self._kept += 1
         self._waiting_bytes += len(data)
         if self._waiting_bytes >= _BATCH_BYTES or len(self._waiting) >= 2**15:
             self._flush()
-        return None
 
     def _note_language(self, label: str) -> None:
         if label in self._languages or len(self._languages) < 50:
             self._languages[label[:20]] += 1
 
     def _drop(self, reason: str, part: Part, line: int, text: str) -> None:
-        self._dropped[reason] += 1
-        if self._dropped[reason] <= EXAMPLES:
-            shown = text[:EXAMPLE_CHARS].encode(errors="replace").decode()
-            self._examples.setdefault(reason, []).append({"file": part.file_id, "line": line, "text": shown})
+        self._drops.add(reason, part.file_id, line, text)
         if reason == BAD_ROW and not self._first_bad:
             self._first_bad = f"{part.name}, line {line}: {text}"
 
     def _check_bad_rows(self, share: float) -> None:
-        bad = self._dropped[BAD_ROW]
+        bad = self._drops.counts[BAD_ROW]
         if share < 1 and bad and (bad == self._rows or bad > max(_TOLERATED_BAD_ROWS, share * self._rows)):
             raise InputError(
                 f"{self._first_bad}. In all, {bad:,} of {self._rows:,} rows are unreadable, "
@@ -202,10 +242,9 @@ class _Cleaner:
         self._check_bad_rows(self._source.max_bad_share)
         self._flush()
         return {
-            "read": self._kept + self._dropped.total(),
+            "read": self._kept + self._drops.counts.total(),
             "kept": self._kept,
             "bytes": self._bytes,
-            "dropped": dict(self._dropped),
-            "examples": self._examples,
+            **self._drops.report(),
             "other_languages": dict(self._languages),
         }

@@ -4,12 +4,17 @@ The readers of `datasets` would turn "7" into 7 and "NA" into null, and give up 
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from ...errors import InputError
 from ...recipes.data import Hub
+from ...recipes.schema import Recipe
 from .streams import http_status, is_transient, patiently
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,18 +39,42 @@ def refusal(kind: str, name: str, error: Exception) -> InputError:
     return InputError(f"the {kind} {name}: {str(error).strip()}")
 
 
-def resolve(hub: Hub) -> HubFiles:
-    def attempt() -> HubFiles:
+def _asking(kind: str, name: str, ask: Callable[[], T]) -> T:
+    def attempt() -> T:
         try:
-            return _resolve(hub)
+            return ask()
         except InputError:
             raise
         except Exception as error:
             if is_transient(error):
                 raise
-            raise refusal("dataset", hub.path, error) from None
+            raise refusal(kind, name, error) from None
 
-    return patiently(hub.path, attempt)
+    return patiently(name, attempt)
+
+
+def local_or_fetched(key: str, path: str, recipe: Recipe, patterns: list[str]) -> Path:
+    """A file or folder; or else the folder, named after its commit, with these files of a model on the Hub."""
+    place = recipe.locate(path)
+    if place.exists():
+        return place
+    local = path.count("/") > 1 or path.startswith((".", "/", "~")) or path.endswith(".json")
+    if local or ("/" in path and place.parent.exists()):
+        raise InputError(f"{key}: there is no {place}")
+
+    def fetch() -> Path:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*"))
+
+    try:
+        return _asking(key.partition(".")[0], path, fetch)
+    except InputError as error:
+        raise InputError(f"{key}: {path} is no run or folder here, and {error}") from None
+
+
+def resolve(hub: Hub) -> HubFiles:
+    return _asking("dataset", hub.path, lambda: _resolve(hub))
 
 
 def _resolve(hub: Hub) -> HubFiles:

@@ -72,7 +72,7 @@ def take_in(
     workers: int,
 ) -> dict[str, Intake]:
     def jobs(reading: _Reading, some: list[Unit]) -> list[Job]:
-        settings = clean.settings(reading.listing.source, recipe.folder)
+        settings = clean.settings(reading.listing.source, recipe)
         return [clean.job(reading.listing.source, unit, settings, recipe.folder) for unit in some]
 
     intakes, readings = {}, {}

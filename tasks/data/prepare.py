@@ -60,7 +60,7 @@ class _Walk:
         self.stages: list[dict[str, Any]] = []
         self.vocab_size: int | None = None
         # First, so that a tokenizer that cannot be had costs no hours of cleaning.
-        self._adoption = tokenizer.pretrained_job(recipe, workspace) if recipe.tokenizer.kind == "pretrained" else None
+        self._adoption = tokenizer.pretrained_job(recipe, workspace) if recipe.tokenizer_in_use.path else None
 
     def _note(self, stage: str, name: str, cached: bool, reason: str) -> None:
         self.stages.append({"stage": stage, "name": name, "cached": cached, "reason": reason})
@@ -86,14 +86,17 @@ class _Walk:
         (fates,) = self.run([dedup.job(recipe.data, cleaned, recipe.name)])
         results = dedup.results(fates, cleaned) if fates.cached and all(u.output.cached for u in cleaned) else []
         for name in required if results else ():
-            _require_training_text(name, [unit for unit in results if unit.cleaned.job.source == name])
+            own = [unit for unit in results if unit.cleaned.job.source == name]
+            dropped = sum((Counter(unit.counts["dropped"]) for unit in own), Counter[str]())
+            kept = sum(unit.cleaned.counts["kept"] for unit in own)
+            _require_training_text(name, sum(unit.counts["train"] for unit in own), kept, dropped)
 
         vocabulary = None
         if job := self._adoption or (results and tokenizer.training_job(recipe, results)):
             (vocabulary,) = self.run([job])
         else:
             self._note("tokenizer", "tokenizer", False, "its training text may change")
-        packing = {source.name: pack.settings(source, recipe.data.bos) for source in recipe.data.sources}
+        packing = {source.name: pack.settings(source, recipe) for source in recipe.data.sources}
         if vocabulary and vocabulary.cached:
             self.vocab_size = vocabulary.counts["vocab_size"]
         if not (results and vocabulary and vocabulary.cached):
@@ -106,11 +109,14 @@ class _Walk:
         packs = self.run([pack.job(unit, vocabulary, packing[unit.cleaned.job.source]) for unit in results])
         if not all(output.cached for output in packs):
             return None
+        sources = {name: self._summary(name, intake, results, packs) for name, intake in intakes.items()}
+        for name in required:
+            _require_training_text(name, sources[name].train.documents, sources[name].read, sources[name].dropped)
         return Dataset(
             tokenizer=self._workspace.relative(vocabulary.folder),
             vocab_size=vocabulary.counts["vocab_size"],
             validation_share=fates.counts["validation_share"],
-            sources={name: self._summary(name, intake, results, packs) for name, intake in intakes.items()},
+            sources=sources,
         )
 
     def _foresee_pack(self, cleaned: Output, vocabulary: Output | None, chosen: dict[str, Any]) -> tuple[bool, str]:
@@ -131,12 +137,12 @@ class _Walk:
         dropped: Counter[str] = Counter()
         examples: dict[str, list[Example]] = {}
         own = [unit.counts for unit in results if unit.cleaned.job.source == name]
-        for counts in [output.counts for output in intake.outputs] + own:
-            dropped.update(counts["dropped"])
-            for reason, found in counts["examples"].items():
+        packs = [output for output in packs if output.job.source == name]
+        for counts in [*(output.counts for output in intake.outputs), *own, *(output.counts for output in packs)]:
+            dropped.update(counts.get("dropped"))
+            for reason, found in counts.get("examples", {}).items():
                 more = [Example(**(example | {"file": names[example["file"]]})) for example in found]
                 examples[reason] = (examples.get(reason, []) + more)[: clean.EXAMPLES]
-        packs = [output for output in packs if output.job.source == name]
         shards = {
             side: [
                 Shard(path=relative(o.folder / f"{side}.arrow"), **o.counts[side]) for o in packs if side in o.counts
@@ -154,6 +160,7 @@ class _Walk:
             dropped=dict(dropped),
             examples=examples,
             unknown_tokens=sum(output.counts["unknown_tokens"] for output in packs),
+            truncated=sum(output.counts.get("truncated", 0) for output in packs),
             train=Split(shards=shards["train"]),
             validation=Split(shards=shards["validation"]),
         )
@@ -169,8 +176,7 @@ def _ordered(intakes: dict[str, Intake]) -> list[Cleaned]:
     return cleaned
 
 
-def _require_training_text(name: str, units: list[Sorted]) -> None:
-    if not any(unit.counts["train"] for unit in units):
-        dropped = sum((Counter(unit.counts["dropped"]) for unit in units), Counter[str]())
-        dropped["held out by data.validation"] = sum(unit.cleaned.counts["kept"] for unit in units) - dropped.total()
-        raise InputError(f"source {name!r} has nothing left to train on: {tally(+dropped)}")
+def _require_training_text(name: str, left: int, read: int, dropped: dict[str, int]) -> None:
+    if not left:
+        gone = Counter(dropped) + Counter({"held out by data.validation": read - sum(dropped.values())})
+        raise InputError(f"source {name!r} has nothing left to train on: {tally(gone)}")

@@ -45,6 +45,10 @@ def find_column(wanted: str, columns: Sequence[str] | dict[str, Any]) -> str | N
     return alike[0] if len(alike) == 1 else None
 
 
+def cell(cells: dict[str, Any], name: str) -> Any:
+    return cells.get(find_column(name, cells) or name)
+
+
 def missing_column(part: Part, wanted: str, columns: Sequence[str]) -> InputError:
     shown = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
     return InputError(

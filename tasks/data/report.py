@@ -15,7 +15,7 @@ def as_json(dataset: Dataset, root: Path) -> dict[str, Any]:
         return {"documents": split.documents, "tokens": split.tokens, "bytes": split.bytes, "shards": paths}
 
     sources = {
-        name: source.model_dump(include={"read", "dropped", "examples", "commit"})
+        name: source.model_dump(include={"read", "dropped", "examples", "truncated", "commit"})
         | {"train": side(source.train), "validation": side(source.validation)}
         | {"bytes_per_token": source.bytes_per_token, "unknown_share": source.unknown_share}
         for name, source in dataset.sources.items()
@@ -49,7 +49,8 @@ def sentence(name: str, source: PreparedSource) -> str:
         f"{source.train.documents:,} train ({source.train.tokens:,} tokens)",
     ]
     unknown = f"; {source.unknown_share:.2%} of the tokens are unknown" if source.unknown_tokens else ""
-    return f"{name}: {source.read:,} read = {' + '.join(parts)}{unknown}"
+    truncated = f"; {source.truncated:,} were cut at model.context" if source.truncated else ""
+    return f"{name}: {source.read:,} read = {' + '.join(parts)}{unknown}{truncated}"
 
 
 def literal(text: str) -> str:
@@ -73,6 +74,7 @@ def as_markdown(dataset: Dataset) -> str:
         "# Data report",
         f"{dataset.vocab_size:,} tokens in the vocabulary; {dataset.validation_share:.3%} of the documents held out.",
         _table(HEADINGS, [row(name, source) for name, source in as_json(dataset, Path())["sources"].items()]),
+        *(literal(sentence(name, source)) for name, source in dataset.sources.items()),
         *(["## Dropped", _table(("source", "reason", "in all", "example from", "example"), drops)] if drops else []),
     ]
     return "\n\n".join(sections) + "\n"

@@ -12,12 +12,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from ...errors import InputError
 from ...recipes import data
 from ...recipes.schema import Recipe
-from ...storage import files, tokenizer
+from ...storage import chat, files, tokenizer
 from ...storage.cache import Counts, Job
 from ...storage.workspace import Workspace
-from . import hub
+from . import forms, hub
 from .dedup import TRAIN, Sorted
-from .streams import is_transient, patiently
 
 VERSION = 1
 SPECIALS = {role: f"<{role}>" for role in tokenizer.ROLES}
@@ -29,6 +28,7 @@ _WORDS = (
 )
 _SAMPLED_UNITS = 64
 _PRETRAINED_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json")
+_TEMPLATE_FILE = "chat_template.jinja"
 _END_TOKENS = ("<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[SEP]")
 
 
@@ -42,16 +42,18 @@ def training_job(recipe: Recipe, units: list[Sorted]) -> Job:
         for number, sample in enumerate(samples)
         for unit in sample
     }
-    settings = recipe.tokenizer.model_dump(include={"kind", "vocab_size", "sample_bytes"})
-    return Job(
-        "tokenizer",
-        VERSION,
-        recipe.tokenizer.kind,
-        "tokenizer",
-        inputs,
-        settings,
-        partial(_train, recipe.tokenizer, samples),
-    )
+    chosen = recipe.tokenizer_in_use
+    if recipe.task == "sft":
+        roles = [] if chosen.chat_template else chat.ROLE_TOKENS
+        update = {"chat_template": chosen.chat_template or chat.TEMPLATE, "add_tokens": roles + chosen.add_tokens}
+        chosen = chosen.model_copy(update=update)
+    make = partial(_train, chosen, samples, recipe.task != "lm")
+    return Job("tokenizer", VERSION, chosen.kind, "tokenizer", inputs, _key(chosen, "vocab_size", "sample_bytes"), make)
+
+
+def _key(chosen: data.Tokenizer, *keys: str) -> dict[str, Any]:
+    added = chosen.model_dump(include={"add_tokens", "chat_template"}, exclude_defaults=True)
+    return chosen.model_dump(include={"kind", *keys}) | added
 
 
 def sample(units: list[Sorted], size: int) -> Iterator[str]:
@@ -63,20 +65,23 @@ def sample(units: list[Sorted], size: int) -> Iterator[str]:
             yield from batch["text"].filter(picked & (fates == TRAIN)).to_pylist()
 
 
-def _train(settings: data.Tokenizer, samples: list[list[Sorted]], out: Path) -> Counts:
+def _train(settings: data.Tokenizer, samples: list[list[Sorted]], examples: bool, out: Path) -> Counts:
     texts = (text for units in samples for text in sample(units, settings.sample_bytes))
-    engine = {"bpe": _train_bpe, "char": _train_characters}[settings.kind](texts, settings.vocab_size)
-    return _save(out, engine, SPECIALS)
+    if examples:
+        texts = (text for stored in texts for _, text in forms.parsed(stored))
+    specials = list(dict.fromkeys([*SPECIALS.values(), *settings.add_tokens]))
+    engine = {"bpe": _train_bpe, "char": _train_characters}[settings.kind](texts, settings.vocab_size, specials)
+    return _save(out, engine, SPECIALS, settings.chat_template)
 
 
-def _train_bpe(texts: Iterator[str], size: int) -> Tokenizer:
+def _train_bpe(texts: Iterator[str], size: int, specials: list[str]) -> Tokenizer:
     engine = Tokenizer(models.BPE())
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     engine.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), to_bytes])
     engine.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=list(SPECIALS.values()),
+        special_tokens=specials,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         max_token_length=128,
         show_progress=False,
@@ -85,79 +90,60 @@ def _train_bpe(texts: Iterator[str], size: int) -> Tokenizer:
     return engine
 
 
-def _train_characters(texts: Iterator[str], size: int) -> Tokenizer:
+def _train_characters(texts: Iterator[str], size: int, specials: list[str]) -> Tokenizer:
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text)
     commonest = sorted(counts, key=lambda character: (-counts[character], character))
-    symbols = list(dict.fromkeys([*SPECIALS.values(), "\n", "\t", *commonest]))[:size]
+    symbols = list(dict.fromkeys([*specials, "\n", "\t", *commonest]))[:size]
     engine = Tokenizer(
         models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [], unk_token=SPECIALS["unk"])
     )
     engine.decoder = decoders.Fuse()
-    engine.add_special_tokens(list(SPECIALS.values()))
+    engine.add_special_tokens(specials)
     return engine
 
 
-def _save(out: Path, engine: Tokenizer, specials: dict[str, str]) -> Counts:
-    tokenizer.save(out, engine, specials)
+def _save(out: Path, engine: Tokenizer, specials: dict[str, str], template: str | None) -> Counts:
+    tokenizer.save(out, engine, specials, template)
     return {"vocab_size": tokenizer.TextCodec(out).size}
 
 
 def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job:
-    settings = recipe.tokenizer
-    assert settings.path is not None
-    run = workspace.run(settings.path)
-    found = _pretrained_files(
-        str(run.tokenizer) if "/" not in settings.path and run.exists() else settings.path, recipe
-    )
+    chosen = recipe.tokenizer_in_use
+    assert chosen.path is not None
+    found = _pretrained_files(chosen.path, recipe, workspace)
+    if recipe.task == "sft" and chosen.chat_template is None:
+        own = _own_template(found)
+        # `init_from` is strict about the vocabulary, so there the roles are spelt out in ordinary tokens.
+        roles = [] if own or recipe.model.init_from else chat.ROLE_TOKENS
+        chosen = chosen.model_copy(
+            update={"chat_template": own or chat.TEMPLATE, "add_tokens": roles + chosen.add_tokens}
+        )
     inputs = {name: files.sha256(path) for name, path in found.items()}
     return Job(
-        "tokenizer",
-        VERSION,
-        "pretrained",
-        "tokenizer",
-        inputs,
-        {"kind": settings.kind, "eos": settings.eos},
-        partial(_adopt, settings, found),
+        "tokenizer", VERSION, "pretrained", "tokenizer", inputs, _key(chosen, "eos"), partial(_adopt, chosen, found)
     )
 
 
-def _pretrained_files(path: str, recipe: Recipe) -> dict[str, Path]:
-    place = recipe.locate(path)
-    if place.is_file() and place.name != _PRETRAINED_FILES[0]:
-        return {_PRETRAINED_FILES[0]: place}
-    if not place.exists():
-        if (
-            path.count("/") > 1
-            or path.startswith((".", "/", "~"))
-            or path.endswith(".json")
-            or ("/" in path and place.parent.exists())
-        ):
-            raise InputError(f"tokenizer.path: there is no {place}")
-        place = patiently(path, partial(_download, path))
+def _own_template(found: dict[str, Path]) -> str | None:
+    if _TEMPLATE_FILE in found:
+        return found[_TEMPLATE_FILE].read_text(encoding="utf-8")
+    config = files.read_json(found[_PRETRAINED_FILES[1]], {}) if _PRETRAINED_FILES[1] in found else {}
+    template: Any = config.get("chat_template")
+    return {own["name"]: own["template"] for own in template}.get("default") if isinstance(template, list) else template
+
+
+def _pretrained_files(path: str, recipe: Recipe, workspace: Workspace) -> dict[str, Path]:
+    key, names = "tokenizer.path" if recipe.tokenizer.path else "model.path", [*_PRETRAINED_FILES, _TEMPLATE_FILE]
+    run = workspace.run(path)
+    place = run.tokenizer if "/" not in path and run.exists() else hub.local_or_fetched(key, path, recipe, names)
+    if place.is_file() and place.name != names[0]:
+        return {names[0]: place}
     folder = place.parent if place.is_file() else place
-    if not (folder / _PRETRAINED_FILES[0]).is_file():
-        raise InputError(f"tokenizer.path: {path} has no tokenizer.json")
-    return {name: folder / name for name in _PRETRAINED_FILES if (folder / name).is_file()}
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(hf_hub_download(name, _PRETRAINED_FILES[0]))
-        for other in _PRETRAINED_FILES[1:]:
-            try:
-                hf_hub_download(name, other, revision=path.parent.name)  # the folder is named after the commit
-            except EntryNotFoundError:
-                continue
-    except Exception as error:
-        if is_transient(error):
-            raise
-        raise hub.refusal("tokenizer", name, error) from None
-    return path
+    if not (folder / names[0]).is_file():
+        raise InputError(f"{key}: {path} has no tokenizer.json")
+    return {name: folder / name for name in names if (folder / name).is_file()}
 
 
 def _adopt(settings: data.Tokenizer, found: dict[str, Path], out: Path) -> Counts:
@@ -184,5 +170,5 @@ def _adopt(settings: data.Tokenizer, found: dict[str, Path], out: Path) -> Count
             f"tokenizer.eos: name the token of {settings.path} that ends a document; it must be in its vocabulary"
         )
     specials["eos"] = end
-    engine.add_special_tokens(list(specials.values()))
-    return _save(out, engine, specials)
+    engine.add_special_tokens([*specials.values(), *settings.add_tokens])
+    return _save(out, engine, specials, settings.chat_template)

@@ -24,7 +24,7 @@ def test_the_embedded_server_keeps_every_task_and_the_uis_show_them(tmp_path):
     command(tmp_path, "run")
     with closing(sqlite3.connect(tmp_path / "workspace/prefect/prefect.db")) as database:
         states = database.execute("SELECT state_name FROM task_run").fetchall()
-    assert states == [("Completed",)] * 7
+    assert states == [("Completed",)] * 9  # four for the data, three for training, and the two subflows
 
     ui = start(tmp_path, "ui", "--json")
     try:

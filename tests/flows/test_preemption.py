@@ -154,7 +154,7 @@ import os, sys
 if "lmkiln.modeling.rank" in sys.orig_argv and os.environ["RANK"] == "1":
     import torch
     from lmkiln.modeling import layers
-    layers.SwiGLU.forward = lambda *_: {}
+    layers.FeedForward.forward = lambda *_: {}
 """
 
 

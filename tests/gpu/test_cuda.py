@@ -47,6 +47,7 @@ PATHS = [
     pytest.param({"precision": "fp16"}, {}, ADAMW, 5e-2, id="fp16"),
     pytest.param({}, {}, {}, 5e-2, id="bf16 with Muon"),
     pytest.param({"compile": True, "activation_checkpointing": True}, {}, ADAMW, 5e-2, id="compiled"),
+    pytest.param({}, {"moe": {"experts": 16, "capacity": 1.25}}, ADAMW, 5e-2, id="grouped experts"),
     pytest.param({"attention": "sdpa"}, MASKED, ADAMW, 5e-2, id="masked"),
     pytest.param({"attention": "flash"}, {}, ADAMW, 5e-2, id="flash", marks=needs_module("flash_attn")),
     pytest.param({"attention": "flash"}, MASKED, ADAMW, 5e-2, id="flash masked", marks=needs_module("flash_attn")),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lmkiln.modeling import batches
+from lmkiln.modeling.budget import Budget
 from lmkiln.modeling.windows import Windows
 from lmkiln.tasks import pinning
 from support import Prepared, write_jsonl
@@ -13,7 +14,7 @@ from support import Prepared, write_jsonl
 
 def windows(prepared, seed=0):
     recipe = prepared.recipe.with_overrides([f"seed={seed}"])
-    return Windows([batches.first_segment(recipe, prepared.dataset)], prepared.workspace.root, recipe)
+    return Windows([Budget(recipe, prepared.dataset).segment], prepared.workspace.root, recipe)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -49,7 +50,7 @@ def test_one_pass_makes_every_token_a_target_across_tiny_shards(tmp_path):
     prepared = Prepared(
         tmp_path, [{"name": "s", "files": "c"}], data={"validation": 0}, model={"context": 32}, **sections
     )
-    assert (prepared.source.train.tokens, batches.total_steps(prepared.recipe, prepared.dataset)) == (602, 19)
+    assert (prepared.source.train.tokens, Budget(prepared.recipe, prepared.dataset).steps) == (602, 19)
     passes = [[windows(prepared).batch(first + step) for step in range(19)] for first in (1, 20)]
     for own in passes:
         targets = Counter(token for batch in own for token in batch.targets.ravel())

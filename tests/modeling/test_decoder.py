@@ -1,15 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import yaml
 
-from lmkiln import Recipe
 from lmkiln.modeling import loss
 from lmkiln.modeling.batches import IGNORED
 from lmkiln.modeling.decoder import Decoder
-from lmkiln.modeling.families import skeleton
 from lmkiln.recipes.model import Gpt
-from lmkiln.tasks import starter
 
 
 @pytest.fixture(params=[{}, {"kv_heads": 1, "qk_norm": False, "tie_embeddings": True}])
@@ -57,8 +53,3 @@ def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(monkeypatch):
     chunked = loss.summed_cross_entropy(hidden, head, targets) / 7
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(torch.autograd.grad(chunked, (hidden, head)), torch.autograd.grad(plain, (hidden, head)))
-
-
-def test_the_size_of_gpt_1b():
-    recipe = Recipe(**yaml.safe_load(starter.bundled("gpt-1b")))
-    assert skeleton(recipe.model.resolved(recipe.tokenizer.vocab_size)).parameter_counts()["total"] == 955_196_928

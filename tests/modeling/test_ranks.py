@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from lmkiln.modeling.trained import TrainedModel
 from support import journal, new_run
 from support.training import on_ranks, same_weights, train, weights
 
@@ -75,11 +76,10 @@ def test_any_layout_trains_as_one_process_does(runs, kind, strategy):
 
 @pytest.mark.parametrize("kind", ["plain", "one row"])
 def test_validation_on_two_ranks_equals_that_of_the_same_weights_on_one(runs, kind, strategy):
-    from lmkiln.modeling.language import held_out_passages
-    from lmkiln.modeling.trained import TrainedModel
-
     run = runs[kind, strategy]
-    alone = TrainedModel.from_run(run).evaluate(held_out_passages(run, run.recipe().eval.max_tokens))
+    alone = TrainedModel.from_run(run).evaluate(
+        run.dataset().validation(), run.workspace_root, run.recipe().eval.max_tokens
+    )
     assert journal(run, "val/loss")[20] == pytest.approx(alone["val/loss"], abs=1e-6)
 
 

@@ -47,7 +47,7 @@ def test_muon_follows_pytorchs_own(tmp_path):
         torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0),
     ]
     ours.train()
-    for batch in map(ours.task.batch, range(1, 5)):
+    for batch in map(ours.batches.batch, range(1, 5)):
         F.cross_entropy(
             model(torch.tensor(batch.tokens)).flatten(0, 1), torch.tensor(batch.targets).flatten()
         ).backward()
@@ -88,7 +88,6 @@ def test_8_bit_adamw_stays_near_adamw_in_a_quarter_of_the_state(tmp_path):
     ("sections", "said"),
     [
         ({"train": {"optimizer": {"kind": "adamw8bit"}}, "compute": {"strategy": "fsdp"}}, "cannot be sharded"),
-        ({"train": {"optimizer": {"kind": "adamw8bit", "paged": True}}}, "needs a GPU"),
         ({"compute": {"attention": "flash"}}, "compute.attention"),
     ],
 )
@@ -102,17 +101,17 @@ def test_length_warm_up_cuts_the_same_windows_into_shorter_rows(tmp_path):
     short = trainer(new_run(tmp_path, name="b", train={"length_warmup": {"start": 5, "increment": 4, "steps": 6}}))
     lengths = []
     for step in range(1, 9):
-        (inputs,) = micro_batches(short.task.batch(step), 8, short.world)
+        (inputs,) = micro_batches(short.batches.batch(step), 8, short.world)
         counted = inputs["targets"] >= 0
-        assert inputs["tokens"][counted].tolist() == plain.task.batch(step).tokens.ravel().tolist()
-        assert inputs["targets"][counted].tolist() == plain.task.batch(step).targets.ravel().tolist()
+        assert inputs["tokens"][counted].tolist() == plain.batches.batch(step).tokens.ravel().tolist()
+        assert inputs["targets"][counted].tolist() == plain.batches.batch(step).targets.ravel().tolist()
         lengths.append(counted.shape[1])
     assert lengths == [5, 5, 9, 9, 13, 13, 16, 16]
 
 
 def test_documents_are_numbered_where_they_start(tmp_path):
     own = trainer(new_run(tmp_path, model={"mask_documents": True, "context": 400}))
-    batch = own.task.batch(1)
+    batch = own.batches.batch(1)
     assert (np.diff(batch.extras["documents"]) == (batch.tokens[:, :-1] == 2)).all()
     assert batch.extras["documents"].max() >= 2
 
@@ -174,7 +173,7 @@ def test_a_rehearsal_and_a_profile_leave_the_run_as_it_would_be(tmp_path):
     train(plain)
     run = new_run(tmp_path, name="b", model={"dropout": 0.1}, tracking={"profile_step": 3})
     own = trainer(run)
-    trial.rehearse(own.replica, own.task.batch(1), 3, 16)
+    trial.rehearse(own.replica, own.batches.batch(1), 3, 16)
     own.train()
     assert same_weights(weights(run), weights(plain))
     events = json.loads((run.folder / "logs/trace-step-3-rank-0.json").read_text())["traceEvents"]

@@ -37,6 +37,15 @@ def prose(count, seed=0, sentences=6):
     return [" ".join(" ".join(map(dice.choice, _SLOTS)) + "." for _ in range(sentences)) for _ in range(count)]
 
 
+def dialogues(count, seed=0):
+    """Questions with answers of very different lengths."""
+    dice = random.Random(seed)
+    return [
+        {"instruction": f"What about {question}", "output": prose(1, dice.random(), dice.choice([1, 1, 2, 3]))[0]}
+        for question in prose(count, seed, 1)
+    ]
+
+
 def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
@@ -45,8 +54,10 @@ def write_jsonl(path, rows):
 
 def write_recipe(folder, sources=None, **sections):
     """A recipe that trains in a second. Each section given is laid over its tiny default."""
+    task, kind = sections.get("task", "lm"), sections.get("model", {}).get("kind", "gpt")
     if sources is None:
-        sources = [{"name": "prose", "files": write_jsonl(folder / "prose.jsonl", prose(120)).name}]
+        rows = {"lm": prose, "sft": dialogues}[task](120)
+        sources = [{"name": "prose", "files": write_jsonl(folder / "prose.jsonl", rows).name}]
     tree = {
         "name": "tiny",
         "data": {"sources": sources, "validation": 0.1},
@@ -58,6 +69,11 @@ def write_recipe(folder, sources=None, **sections):
         "tracking": {"log_every": 1},
         "compute": {"threads": 1, "device": "cpu"},
     }
+    if kind != "gpt":
+        tree["model"] = {}
+    if kind == "pretrained":
+        tree["tokenizer"] = {}
+    tree["model"]["context"] = 16 if task == "lm" else 160
     for key, value in sections.items():
         tree[key] = tree.get(key, {}) | value if isinstance(value, dict) else value
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from lmkiln.errors import InputError
 from lmkiln.modeling.trained import TrainedModel
 from lmkiln.tasks.export import export
 from support import journal, new_run, prose
+from support.families import FAMILIES
 from support.training import same_weights, train, trainer, weights
 
 
@@ -25,6 +26,8 @@ def exported(folder, **sections):
             "LlamaForCausalLM",
             {"model": {"qk_norm": False, "tie_embeddings": True, "vocab_size": 320}, "data": {"bos": True}},
         ),
+        ("MixtralForCausalLM", {"model": {"qk_norm": False, "moe": {"experts": 4, "expert_width": 24}}}),
+        ("Qwen3MoeForCausalLM", {"model": {"moe": {"experts": 4, "every": 2, "noisy": True, "expert_width": 24}}}),
         ("Qwen3ForCausalLM", {"tokenizer": {"kind": "char"}}),
     ],
 )
@@ -77,3 +80,12 @@ def test_init_from_starts_at_those_weights_and_is_strict(tmp_path):
     ):
         with pytest.raises(InputError, match=said):
             new_run(tmp_path, name="third", **sections)
+
+
+@pytest.mark.parametrize("family", ["capped", "cognet"])
+def test_what_no_stock_class_can_express_loads_in_lmkiln(tmp_path, family):
+    run = exported(tmp_path, **FAMILIES[family])
+    texts = [
+        model.generate("The", max_new_tokens=30) for model in (lmkiln.load(run.export), TrainedModel.from_run(run))
+    ]
+    assert texts[0] == texts[1] != ""

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+import yaml
+
+from lmkiln import Recipe
+from lmkiln.modeling.families import build
+from lmkiln.modeling.trained import TrainedModel
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks import pinning, starter
+from lmkiln.tasks.data.prepare import prepare
+from lmkiln.tasks.export import export
+from support import dialogues, journal, prose, write_jsonl
+from support.training import train
+
+SIZES = {
+    "gpt-1b": (955_196_928, 955_196_928),
+    "german-moe": (149_603_328, 99_271_680),
+    "coder-moe-tiny": (7_977_216, 4_831_488),
+    "coder-moe-small": (496_529_664, 156_791_040),
+    "cognet-350m": (304_232_960, 304_232_960),
+    "cognet-1b": (2_259_816_448, 2_259_816_448),
+}
+SMALL = ["model.width=48", "model.layers=2", "model.ffn_width=32", "tokenizer.vocab_size=300"]
+DECODER = [*SMALL, "model.heads=4", "model.kv_heads=2"]
+COGNET = [*SMALL, "model.channel_width=4", "model.key_width=8", "train.length_warmup.start=32"]
+SHRUNK = {
+    "gpt-1b": DECODER,
+    "gpt-1b-qlora": [],
+    "german-moe": [*DECODER, "tokenizer={vocab_size: 300}", "model.vocab_size=null"],
+    "coder-moe-tiny": [*DECODER, "model.moe.expert_width=16"],
+    "coder-moe-small": [*DECODER, "model.moe.expert_width=16"],
+    "cognet-350m": COGNET,
+    "cognet-1b": COGNET,
+}
+
+
+def bundled(name):
+    return Recipe(**yaml.safe_load(starter.bundled(name)))
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_parameter_counts(name):
+    recipe = bundled(name)
+    counts = build(recipe.model.resolved(recipe.tokenizer_in_use.vocab_size)).parameter_counts()
+    assert (counts["total"], counts["active"]) == SIZES[name]
+
+
+def test_each_recipe_trains_and_exports_when_shrunk_and_pointed_at_local_text(tmp_path):
+    assert {*SHRUNK, "demo"} == set(starter.bundled_names())
+    workspace = Workspace(tmp_path / "workspace")
+    for name, overrides in SHRUNK.items():
+        rows = {"lm": prose, "sft": dialogues}[bundled(name).task](60)
+        sources = json.dumps([{"name": "s", "files": str(write_jsonl(tmp_path / f"{name}.jsonl", rows))}])
+        quick = ["train.steps=3", "train.batch_size=2", "model.context=96", "eval.sampling.max_new_tokens=2"]
+        recipe = bundled(name).with_overrides([f"data.sources={sources}", "compute.threads=1", *quick, *overrides])
+        run = workspace.run(name)
+        pinning.create(run, recipe, prepare(recipe, workspace).dataset, workspace)
+        train(run)
+        export(TrainedModel.from_run(run), run.export)
+        assert 0 < journal(run, "val/loss")[3] < 7, name
