@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ..recipes.model import CogNet
 from .batches import IGNORED
-from .layers import FeedForward, RMSNorm, matrix, rotate, rotation, swiglu
+from .kernels import swiglu
+from .layers import FeedForward, RMSNorm, matrix, rotate, rotation
 from .loss import summed_cross_entropy
 from .network import Network, Role, Sums
 

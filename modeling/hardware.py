@@ -46,9 +46,9 @@ def peak_flops(device: torch.device, precision: Precision, threads: int) -> floa
     name = torch.cuda.get_device_name(device) if on_gpu and precision != "fp32" else ""
     if teraflops := next((teraflops for model, teraflops in _PEAKS.items() if model in name), None):
         return teraflops * 1e12
-    size, seconds = 4096 if on_gpu else 768, []
+    size, seconds = 4096 if on_gpu else 1024, list[float]()
     square = torch.ones(size, size, device=device, dtype=DTYPES[precision] if on_gpu else torch.float32)
-    for _ in range(6):
+    while sum(seconds) < 0.3 or len(seconds) < 3:
         began = time.perf_counter()
         (square @ square)[0, 0].item()
         seconds.append(time.perf_counter() - began)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .kernels import rms_norm, swiglu
+
 Rotation = tuple[Tensor, Tensor]
 
 
@@ -30,7 +32,7 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.gain.shape, self.gain.to(x.dtype), self.eps)
+        return rms_norm(x, self.gain.to(x.dtype), self.eps)
 
 
 def rotation(start: int, length: int, width: int, base: float, device: torch.device) -> Rotation:
@@ -45,11 +47,6 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
     cos, sin = by
     first, second = x.chunk(2, dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(x.dtype)
-
-
-def swiglu(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, dim=-1)
-    return F.silu(gate) * up
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": swiglu, "gelu": F.gelu, "relu": F.relu}

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from lmkiln.errors import InputError
-from lmkiln.modeling import trial
+from lmkiln.modeling import kernels, trial
 from lmkiln.modeling.decoder import Decoder
 from lmkiln.modeling.feed import micro_batches
 from lmkiln.modeling.rules import orthogonalised
@@ -31,6 +31,18 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values():
         torch.testing.assert_close(
             orthogonalised(matrices), (left * values[..., None, :] @ right).float(), atol=1e-4, rtol=0
         )
+
+
+def test_the_written_out_gradients_equal_autograds():
+    torch.manual_seed(0)
+    x, gain, weights = (torch.randn(shape, requires_grad=True) for shape in ((3, 5, 40), (16,), (3, 5, 16)))
+    pairs = [
+        (kernels.swiglu(x[..., :32]), F.silu(x[..., :16]) * x[..., 16:32], [x]),
+        (kernels.rms_norm(x[..., 8:24], gain, 0.1), F.rms_norm(x[..., 8:24], [16], gain, 0.1), [x, gain]),
+    ]
+    for ours, plain, inputs in pairs:
+        assert ours.grad_fn.name().startswith("_")
+        torch.testing.assert_close(*((own, torch.autograd.grad(own, inputs, weights)) for own in (ours, plain)))
 
 
 def test_muon_follows_pytorchs_own(tmp_path):
