@@ -1,5 +1,6 @@
 """A function for each command. Each imports what it needs, since torch and Prefect take seconds to load."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -28,10 +29,14 @@ def init(args: Namespace, show: Show) -> None:
         raise InputError(f"{output} exists; remove it, or give another --output")
     if bool(args.paths) == bool(args.recipe) or (args.recipe and (args.name or args.encoding)):
         raise InputError(f"give either files to train on, or --recipe with one of {', '.join(starter.bundled_names())}")
+    given = args.paths, output.parent, Workspace(args.workspace), args.name
+    settings = {"encoding": args.encoding} if args.encoding else {}
     if args.recipe:
         text = starter.bundled(args.recipe)
     else:
-        text = starter.fitted(args.paths, output.parent, Workspace(args.workspace), args.name, args.encoding)
+        text = (
+            starter.fitted(*given, **settings) if args.task == "lm" else starter.minimal(*given, args.task, **settings)
+        )
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(text, encoding="utf-8")
     show({"recipe": str(output.resolve())}, render.written(output, text))
@@ -126,6 +131,17 @@ def generate(args: Namespace, show: Show) -> None:
     completion = model.generate(args.prompt if args.system is None else turns, **sampling)
     text = args.prompt + completion if model.about["task"] == "lm" else completion
     show({"prompt": args.prompt, "completion": completion, "text": text}, text)
+
+
+def translate(args: Namespace, show: Show) -> None:
+    try:
+        text = (sys.stdin.buffer.read() if args.file == "-" else Path(args.file).read_bytes()).decode("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{args.file}: {getattr(error, 'strerror', 'not UTF-8 text; save it as UTF-8')}") from None
+    lines = text.removesuffix("\n").split("\n") if text else []
+    translations = _model(args).translate(lines, beam=args.beam, batch_size=args.batch_size)
+    if lines or args.json:
+        show({"translations": translations}, "\n".join(translations))
 
 
 def eval(args: Namespace, show: Show) -> None:

@@ -37,6 +37,9 @@ def build_parser() -> ArgumentParser:
     init = command("init", "write recipe.yaml: fitted to some files, or a copy of a bundled recipe")
     init.add_argument("paths", nargs="*", metavar="PATH", help="files, folders or globs; each becomes a source")
     init.add_argument("--recipe", metavar="NAME", help="a bundled recipe")
+    init.add_argument(
+        "--task", choices=("lm", "sft", "translation"), default="lm", help="translation takes two aligned files"
+    )
     init.add_argument("--name", help="the run's name")
     init.add_argument("--encoding", help="of the files, if not UTF-8")
     init.add_argument("--output", default="recipe.yaml", metavar="FILE", help="default: recipe.yaml")
@@ -60,6 +63,11 @@ def build_parser() -> ArgumentParser:
     generate.add_argument("--top-p", type=float, metavar="P", help="default: 1")
     generate.add_argument("--repetition-penalty", type=float, metavar="R", help="default: 1, which is none")
     generate.add_argument("--seed", type=int, help="default: 0")
+
+    translate = command("translate", "write a translation for each line of a file or of standard input", model=True)
+    translate.add_argument("file", nargs="?", default="-", metavar="FILE", help="UTF-8; default: standard input")
+    translate.add_argument("--beam", type=_positive, metavar="N", help="1 is greedy; default: the recipe's eval.beam")
+    translate.add_argument("--batch-size", type=_positive, default=64, metavar="N", help="default: 64")
 
     evaluate = command("eval", "score a model on its validation text, or on files", model=True)
     evaluate.add_argument("--data", nargs="+", default=[], metavar="PATH", help="files, folders or globs to score")

@@ -113,6 +113,7 @@ def prepared(result: Result) -> str:
 
 def _metrics(metrics: dict[str, float]) -> str:
     names = {"train/loss": "training loss", "val/loss": "validation loss", "val/bits_per_byte": "bits per byte"}
+    names |= {"val/bleu": "validation BLEU", "test/bleu": "test BLEU", "test/chrf": "test chrF"}
     return ", ".join(f"{label} {metrics[name]:.3f}" for name, label in names.items() if name in metrics)
 
 
@@ -174,9 +175,13 @@ def scores(result: Result) -> str:
         [prefix[4:] or "all", *(f"{metrics[f'{prefix}/{key}']:.4f}" for key in ("loss", "perplexity", "bits_per_byte"))]
         for prefix in prefixes
     ]
-    return f"{result['name']} at step {result['step']:,}\n" + table(
-        [["source", "loss", "perplexity", "bits/byte"], *rows], (1, 2, 3)
-    )
+    lines = [
+        f"{result['name']} at step {result['step']:,}",
+        table([["source", "loss", "perplexity", "bits/byte"], *rows], (1, 2, 3)),
+    ]
+    if "val/bleu" in metrics:
+        lines.append("BLEU {val/bleu:.2f}, chrF {val/chrf:.2f}, token accuracy {val/accuracy:.1%}".format(**metrics))
+    return "\n".join(lines)
 
 
 def deployed(result: Result) -> str:

@@ -30,8 +30,8 @@ def prepare_data(
         prepared = prepare(recipe, home, workers.execute, rebuild=rebuild, workers=workers.count, chosen=chosen)
     assert prepared.dataset is not None
     create_markdown_artifact(report.as_markdown(prepared.dataset), artifact_key("data", recipe.name), "Data report")
-    for name, source in prepared.dataset.sources.items():
-        log.info("%s", report.sentence(name, source))
+    for sentence in report.sentences(prepared.dataset):
+        log.info("%s", sentence)
     return prepared, prepared.dataset
 
 

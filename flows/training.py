@@ -64,11 +64,12 @@ def judge_refresh(run: Run) -> None:
 
 @task(name="export", task_run_name="export {run.name}", **_OPTIONS)
 def export_model(run: Run) -> None:
-    from ..modeling.trained import TrainedModel
     from ..tasks.export import export
+    from ..tasks.finishing import final_model
 
-    log.info("exporting, and checking the export in transformers")
-    export(TrainedModel.from_run(run), run.export)
+    model = final_model(run)
+    log.info("exporting, and checking the export")
+    export(model, run.export)
 
 
 @task(name="register", task_run_name="register {run.name}", **_OPTIONS)

@@ -61,8 +61,8 @@ class Conversations:
 
 
 class ConversationTask(Task):
-    def __init__(self, spec: Model, codec: TextCodec, start: int) -> None:
-        super().__init__(spec, codec, start)
+    def __init__(self, spec: Model, codec: TextCodec, start: int, beam: int) -> None:
+        super().__init__(spec, codec, start, beam)
         self._chat = Chat(codec)
         self.stops = sorted({codec.eos, self._chat.end_of_reply()})
 

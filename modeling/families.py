@@ -17,10 +17,12 @@ from .language import LanguageTask
 from .network import Network
 from .parallel import Replica
 from .pretrained import PretrainedNetwork
+from .seq2seq import Translator
 from .task import Task
+from .translation import TranslationTask
 
-_FAMILIES: dict[str, Callable[[Any], Network]] = {"gpt": Decoder, "cognet": CogNetwork}
-TASKS: dict[str, type[Task]] = {"lm": LanguageTask, "sft": ConversationTask}
+_FAMILIES: dict[str, Callable[[Any], Network]] = {"gpt": Decoder, "cognet": CogNetwork, "seq2seq": Translator}
+TASKS: dict[str, type[Task]] = {"lm": LanguageTask, "sft": ConversationTask, "translation": TranslationTask}
 _META = torch.device("meta")
 
 
@@ -45,7 +47,7 @@ def initialise(replica: Replica, seed: int) -> None:
 
 def start_token(recipe: Recipe, codec: TextCodec) -> int:
     """The token that comes before a document's text in training."""
-    if recipe.data.bos and codec.bos is not None:
+    if (recipe.data.bos or recipe.task == "translation") and codec.bos is not None:
         return codec.bos
     if any(source.eos for source in recipe.data.sources):
         return codec.eos
@@ -53,4 +55,4 @@ def start_token(recipe: Recipe, codec: TextCodec) -> int:
 
 
 def task_of(recipe: Recipe, codec: TextCodec) -> Task:
-    return TASKS[recipe.task](recipe.model, codec, start_token(recipe, codec))
+    return TASKS[recipe.task](recipe.model, codec, start_token(recipe, codec), recipe.eval.beam)

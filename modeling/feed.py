@@ -26,7 +26,7 @@ def micro_batches(batch: Batch, size: int, world: World) -> Iterator[Inputs]:
             arrays = {name: cut(array, batch.length, name) for name, array in arrays.items()}
         else:  # what follows the last target of all rows is padding
             width = 1 + np.flatnonzero((arrays["targets"] != IGNORED).any(0)).max(initial=0)
-            arrays = {name: array[:, :width] for name, array in arrays.items()}
+            arrays = {name: array if name == "source" else array[:, :width] for name, array in arrays.items()}
         yield {name: _on_device(array, world.device) for name, array in arrays.items()}
 
 

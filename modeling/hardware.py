@@ -104,7 +104,10 @@ def memory_needed(recipe: Recipe, model: Network, layout: Layout) -> int:
     block = (12 * width + 4 * hidden) * DTYPES[layout.precision].itemsize + 16 * width
     token = block + layers * 4 * width if recipe.compute.activation_checkpointing else layers * block
     shards = layout.ranks // recipe.compute.nodes if layout.strategy == "fsdp" else 1
-    return _state_bytes(model, shards) + layout.micro_batch_size * recipe.model.context * token
+    tokens = (
+        recipe.train.batch_tokens if recipe.task == "translation" else layout.micro_batch_size * recipe.model.context
+    )
+    return _state_bytes(model, shards) + tokens * token
 
 
 def choose_layout(recipe: Recipe, model: Network, before: Layout | None = None) -> Layout:
@@ -126,12 +129,15 @@ def choose_layout(recipe: Recipe, model: Network, before: Layout | None = None) 
         # SDPA's own flash kernels take no mask.
         "attention": "flash" if masks_documents(spec) and not _flash_problem(device, precision, spec) else "sdpa",
     }
+    most_rows = recipe.train.batch_size
+    if recipe.task == "translation":  # whose budget of tokens already bounds the memory
+        most_rows = chosen["micro_batch_size"] = recipe.train.batch_tokens
     if before and (before.device, before.ranks) == (device, ranks):
         chosen |= {key: getattr(before, key) for key in chosen if key != "attention"}
         if device == "cuda" and chosen["precision"] == "bf16":  # as many GPUs may be older ones
             chosen["precision"] = precision
     chosen |= {key: getattr(compute, key) for key in chosen if getattr(compute, key) != "auto"}
     layout = Layout.model_validate({"device": device, "ranks": ranks, **chosen})
-    layout.micro_batch_size = min(layout.micro_batch_size, -(-recipe.train.batch_size // ranks))
+    layout.micro_batch_size = min(layout.micro_batch_size, -(-most_rows // ranks))
     _check(recipe, spec, layout)
     return layout

@@ -32,7 +32,10 @@ class Trainer:
 
     def __init__(self, run: Run, attempt: Attempt, recipe: Recipe, world: World, pulse: Pulse) -> None:
         self.run, self.attempt, self.recipe, self.world, self.pulse = run, attempt, recipe, world, pulse
-        self.steps = run.total_steps
+        self.steps, translates = run.total_steps, recipe.task == "translation"
+        usual = -(-self.steps // 10) if translates else 200
+        self.eval_every = usual if recipe.eval.every == "auto" else recipe.eval.every
+        self.averaged = recipe.checkpoint.average if translates else 0
         resume_step = world.gather(self._last_good_step() if world.rank == 0 else None)[0]
         saved = manifest.require(run.checkpoints.path(resume_step)) if resume_step else {}
 
@@ -41,6 +44,7 @@ class Trainer:
         hardware.set_up(recipe.compute, self.layout)
         model = families.build(recipe.model, run.origin, world.device, DTYPES[self.layout.precision])
         model.set_recompute(recipe.compute.activation_checkpointing)
+        model.label_smoothing = recipe.train.label_smoothing
         self.replica = Replica(model, world, self.layout)
         self.optimizer = Optimizer(self.replica, recipe.train, scaled=self.layout.precision == "fp16")
         self.task = families.task_of(recipe, TextCodec(run.tokenizer))
@@ -63,7 +67,7 @@ class Trainer:
     def train(self) -> bool:
         """True if the run reached its end; False if it saved and stopped."""
         recipe, world = self.recipe, self.world
-        if self.step and self._due(recipe.eval.every) and not self.evaluated:
+        if self.step and self._due(self.eval_every) and not self.evaluated:
             self._finish_evaluation()
 
         tracer = Tracer(recipe.tracking.profile_step, world, self.run.folder / "logs")
@@ -79,14 +83,14 @@ class Trainer:
                 self.saver.check()
                 (overdue,) = world.any(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
                 save = overdue or self._due(recipe.checkpoint.every) or self._at_milestone()
-                evaluate = self._due(recipe.eval.every)
+                evaluate = self._due(self.eval_every)
                 if save or evaluate or self._log_due():
                     self._read_results()
                 if self.skipped_in_a_row and self.step < self.steps:
                     continue  # these weights are suspect: keep the healthy checkpoints
                 with self.meter.timing("aside"):
                     score = self._evaluate() if evaluate else None
-                    if save or (score is not None and score < self.best_score):
+                    if save or (score is not None and (score < self.best_score or self.averaged > 1)):
                         self._save(score)
 
         self._read_results()
@@ -163,7 +167,7 @@ class Trainer:
         def committed(seconds: float) -> None:
             record.saved_step, record.save_seconds = step, seconds
             if self.world.rank == 0 and healthy:
-                self.run.checkpoints.prune(settings.keep, settings.keep_every)
+                self.run.checkpoints.prune(settings.keep, settings.keep_every, self.averaged)
 
         fields = {
             "score": score,
@@ -209,7 +213,8 @@ class Trainer:
     def _warm_up(self, before: Layout | None) -> None:
         compute, layout = self.recipe.compute, self.layout
         as_before = before and (before.device, before.ranks) == (layout.device, layout.ranks)
-        if layout.device == "cuda" and compute.micro_batch_size == "auto" and not as_before:
+        by_trial = compute.micro_batch_size == "auto" and self.recipe.task != "translation"
+        if layout.device == "cuda" and by_trial and not as_before:
             memory = int(hardware.memory_per_rank("cuda", 1) * compute.memory_share)
             like = self.batches.batch(1, self.world.rank, self.world.size)
             layout.micro_batch_size = trial.micro_batch_size(self.replica, like, self.recipe.model.context, memory)

@@ -11,9 +11,9 @@ from .batches import IGNORED
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 
 
-def summed_cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+def summed_cross_entropy(hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
     """The sum over rows of the loss of `hidden @ head.T` against `targets`, leaving out IGNORED ones."""
-    loss: Tensor = _ChunkedCrossEntropy.apply(hidden, head, targets, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+    loss: Tensor = _ChunkedCrossEntropy.apply(hidden, head, targets, smoothing, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -21,7 +21,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients in the forward pass, while its logits exist, so nothing is computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, with_gradients: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float, with_gradients: bool
+    ) -> Tensor:
         kind = hidden.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
         weight = head.to(dtype)
@@ -36,9 +38,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             x = hidden[rows].to(dtype)
             logits = (x @ weight.T).float()
             torch.log_softmax(logits, dim=-1, out=logits)
-            loss -= (logits.gather(1, targets[rows]) * counted[rows]).sum()
+            wanted = logits.gather(1, targets[rows])
+            loss -= (
+                (wanted.lerp(logits.mean(1, keepdim=True), smoothing) if smoothing else wanted) * counted[rows]
+            ).sum()
             if with_gradients:
-                error = logits.exp_().scatter_add_(1, targets[rows], logits.new_full((len(x), 1), -1)).to(dtype)
+                error = logits.exp_().sub_(smoothing / len(head)) if smoothing else logits.exp_()
+                error = error.scatter_add_(1, targets[rows], logits.new_full((len(x), 1), smoothing - 1)).to(dtype)
                 hidden_grad[rows] = (error @ weight) * counted[rows]
                 if dtype == torch.float32:
                     head_grad.addmm_(error.T, x * counted[rows])
@@ -47,6 +53,6 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         hidden_grad, head_grad = ctx.saved_tensors
-        return hidden_grad.mul_(grad), head_grad.mul_(grad), None, None
+        return hidden_grad.mul_(grad), head_grad.mul_(grad), None, None, None

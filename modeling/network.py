@@ -31,6 +31,7 @@ class Network(nn.Module):
     spec: Any
     recompute = False
     flash = False
+    label_smoothing = 0.0
 
     def set_recompute(self, recompute: bool) -> None:
         self.recompute = recompute

@@ -14,7 +14,11 @@ def _wsd(schedule: Schedule, done: int, warmup: int, steps: int) -> float:
     return min(1.0, (steps - done) / max(1.0, min(float(schedule.decay) * steps, steps - warmup)))
 
 
-_SHAPES: dict[str, Callable[[Schedule, int, int, int], float]] = {"cosine": _cosine, "wsd": _wsd}
+def _noam(schedule: Schedule, done: int, warmup: int, steps: int) -> float:
+    return math.sqrt(max(1, warmup) / (done + 1))
+
+
+_SHAPES: dict[str, Callable[[Schedule, int, int, int], float]] = {"cosine": _cosine, "wsd": _wsd, "noam": _noam}
 
 
 def factor(schedule: Schedule, step: int, steps: int) -> float:

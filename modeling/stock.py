@@ -7,8 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from ..recipes.model import Gpt, Model
+from ..recipes.model import Gpt, Model, Seq2Seq
 from ..storage import files
+from . import pegasus
 from .network import Network
 from .parallel import Replica
 
@@ -38,6 +39,8 @@ _SPARSE_NAMES = {
 
 
 def architecture(spec: Model) -> str:
+    if isinstance(spec, Seq2Seq):
+        return pegasus.ARCHITECTURE
     if not isinstance(spec, Gpt) or (spec.norm, spec.activation) != ("rms", "swiglu"):
         return OWN
     if spec.qk_norm:
@@ -49,7 +52,8 @@ def _stock_names(name: str, spec: Model) -> list[str]:
     """The stored weights that, stacked by rows, make one of the model's."""
     if (stock := architecture(spec)) == OWN or name.endswith(".noise"):
         return [name]
-    assert isinstance(spec, Gpt)
+    if not isinstance(spec, Gpt):
+        return pegasus.names(name)
     if not name.startswith("blocks."):
         return [f"{own}.weight" for own in _NAMES[name]]
     _, layer, name = name.split(".", 2)
@@ -65,6 +69,8 @@ def _stock_names(name: str, spec: Model) -> list[str]:
 def config(spec: Model) -> dict[str, Any]:
     if (stock := architecture(spec)) == OWN:
         return {"model_type": OWN, "model": spec.model_dump()}
+    if isinstance(spec, Seq2Seq):
+        return pegasus.config(spec)
     assert isinstance(spec, Gpt)
     settings: dict[str, Any] = {
         "architectures": [stock],
@@ -99,11 +105,13 @@ def save(folder: Path, model: Network, token_ids: dict[str, Any]) -> None:
     tensors: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         names, weights = _stock_names(name, spec), parameter.detach().cpu()
-        if name.endswith("qkv") and len(names) > 1:
+        if isinstance(spec, Gpt) and name.endswith("qkv") and len(names) > 1:
             pieces = weights.split([spec.width, *[spec.key_heads * spec.head_width] * 2])
         else:
             pieces = weights.flatten(0, -2).chunk(len(names)) if len(names) > 1 else (weights,)
         tensors |= dict(zip(names, pieces, strict=True))
+    if isinstance(spec, Seq2Seq):
+        tensors |= pegasus.constants(spec, tensors)
     if noise := {name: tensors.pop(name) for name in list(tensors) if name.endswith(".noise")}:
         save_file(noise, folder / _TRAINING_ONLY)
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})

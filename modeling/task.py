@@ -54,9 +54,11 @@ class Task:
     gap = "\n"
     """Stands between a prompt and the answer when they are shown."""
 
-    def __init__(self, spec: Model, codec: TextCodec, start: int) -> None:
+    counts_correct = False
+
+    def __init__(self, spec: Model, codec: TextCodec, start: int, beam: int) -> None:
         """`start` is the token that comes before a text."""
-        self.spec, self.codec, self.start = spec, codec, start
+        self.spec, self.codec, self.start, self.beam = spec, codec, start, beam
         self.stops = [codec.eos]
 
     def batches(self, plan: list[Segment], root: Path, recipe: Recipe) -> Batches:
@@ -78,16 +80,20 @@ class Task:
     ) -> dict[str, float]:
         """The `val/` metrics. They mean nothing if `go_on` ever said no."""
         world = replica.world
-        sums = torch.zeros(len(held), dtype=torch.float64, device=world.device)
+        sums = torch.zeros(len(held), 2, dtype=torch.float64, device=world.device)
         for index, own in enumerate(held.values()):
             for batch in own.batches:
                 for inputs in micro_batches(batch.sliced(world.rank, world.size), micro_batch_size, world):
                     if not go_on():
                         return {}
-                    sums[index] += replica(**inputs)["loss"]
+                    found = replica(**inputs)
+                    sums[index, 0] += found["loss"]
+                    sums[index, 1] += found.get("correct", 0)
 
-        nats = dict(zip(held, world.sum(sums).tolist(), strict=True))
-        metrics = {}
+        losses, correct = world.sum(sums).T.tolist()
+        nats, metrics = dict(zip(held, losses, strict=True)), {}
+        if held and self.counts_correct:
+            metrics["val/accuracy"] = sum(correct) / sum(own.targets for own in held.values())
         for prefix, names in {"val": list(held), **{f"val/{name}": [name] for name in held}}.items() if held else ():
             total = sum(nats[name] for name in names)
             loss = total / sum(held[name].targets for name in names)

@@ -22,6 +22,7 @@ from ..storage.tokenizer import TextCodec
 from ..storage.workspace import Workspace
 from . import bases, families, state, stock
 from .parallel import Replica, World
+from .translation import BATCH_SIZE, TranslationTask
 
 
 class TrainedModel:
@@ -30,7 +31,7 @@ class TrainedModel:
         self.about, self.facts, self.tokenizer_folder, self.base = about, about["run"], tokenizer, base
         self.spec: Model = TypeAdapter(Model).validate_python(about["model"])
         self.codec, self.start = TextCodec(tokenizer), about["start_token"]
-        self.task = families.TASKS[about["task"]](self.spec, self.codec, self.start)
+        self.task = families.TASKS[about["task"]](self.spec, self.codec, self.start, about["beam"])
         self.opens_with_bos = about["task"] == "lm" and self.start == self.codec.bos != self.codec.eos
         world = World(torch.device(device))
         layout = Layout(device="cpu", ranks=1, strategy="ddp", precision="fp32", micro_batch_size=1, threads=1)
@@ -44,6 +45,7 @@ class TrainedModel:
             "task": recipe.task,
             "model": recipe.model.model_dump() | {"init_from": None},
             "start_token": families.start_token(recipe, TextCodec(run.tokenizer)),
+            "beam": recipe.eval.beam,
             "base": run.pinned.get("base"),
         }
         model = cls(about, run.tokenizer, run.origin, device)
@@ -55,7 +57,7 @@ class TrainedModel:
         if damage := manifest.damage(folder):
             raise InputError(f"{folder}: {damage}")
         stored = manifest.require(folder)
-        about = {key: stored[key] for key in ("run", "task", "model", "start_token", "base")}
+        about = {key: stored[key] for key in ("run", "task", "model", "start_token", "beam", "base")}
         adapters = bases.ADAPTER in stored["files"]
         model = cls(about, folder, bases.find(folder, about["base"], base) if adapters else folder, device)
         if adapters:
@@ -73,9 +75,13 @@ class TrainedModel:
         return self.codec.decode(list(ids))
 
     @torch.no_grad()
-    def logits(self, ids: Sequence[int]) -> Tensor:
-        """For each position, the scores of the next token."""
-        logits: Tensor = self.replica(torch.tensor([list(ids)], device=self.replica.world.device))
+    def logits(self, ids: Sequence[int], source: Sequence[int] | None = None) -> Tensor:
+        """For each position, the scores of the next token. A translation model needs the source's ids too."""
+        if (source is None) == isinstance(self.task, TranslationTask):
+            raise InputError("`source` is for a translation model, which needs it")
+        given = {"tokens": ids} | ({} if source is None else {"source": source})
+        device = self.replica.world.device
+        logits: Tensor = self.replica(**{name: torch.tensor([list(own)], device=device) for name, own in given.items()})
         return logits[0].cpu()
 
     @torch.no_grad()
@@ -89,6 +95,16 @@ class TrainedModel:
         except UnicodeError:
             raise InputError("the prompt is not valid Unicode text") from None
         return self.task.respond(self.replica, prompt, settings, lambda: True)
+
+    @torch.no_grad()
+    def translate(self, lines: Sequence[str], *, beam: int | None = None, batch_size: int = BATCH_SIZE) -> list[str]:
+        """A line for each line. The beam is by default the recipe's."""
+        if not isinstance(self.task, TranslationTask):
+            raise InputError(f"{self.facts['name']} was not trained to translate; use `generate`")
+        if isinstance(lines, str) or batch_size < 1 or not (beam is None or 1 <= beam <= 256):
+            raise InputError("give a list of lines, a batch size above 0, and a beam from 1 to 256")
+        sources = [self.encode(line.strip()) for line in lines]
+        return self.task.translate(self.replica, sources, beam or self.task.beam, batch_size, lambda: True)
 
     @torch.no_grad()
     def evaluate(self, splits: dict[str, Split], root: Path, max_tokens: int) -> dict[str, float]:

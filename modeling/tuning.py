@@ -7,11 +7,12 @@ from ..recipes.model import Gpt, Pretrained
 from ..recipes.schema import Recipe
 
 MUON_RATE = 0.02
+_NOAM_WARMUP = 400
 
 
 def optimizer_kind(recipe: Recipe) -> str:
     kind, spec = recipe.train.optimizer.kind, recipe.model
-    return kind if kind != "auto" else "muon" if isinstance(spec, Gpt) and not spec.init_from else "adamw"
+    return kind if kind != "auto" else "muon" if spec.kind in ("gpt", "seq2seq") and not spec.init_from else "adamw"
 
 
 def peak_rate(recipe: Recipe) -> float:
@@ -20,6 +21,9 @@ def peak_rate(recipe: Recipe) -> float:
         return lr
     if isinstance(spec, Pretrained):
         return 2e-4 if spec.lora else 2e-5
+    if recipe.train.schedule.kind == "noam" and not muon:
+        warmup = recipe.train.schedule.warmup
+        return 1 / math.sqrt(spec.width * (_NOAM_WARMUP if warmup == "auto" else max(1, warmup)))
     return MUON_RATE if muon else min(3e-3, 0.5 / spec.width)
 
 
@@ -40,6 +44,8 @@ def tuned(recipe: Recipe, steps: int) -> Recipe:
         "train.schedule.warmup": (warmup, min(2000, steps // 20) // (10 if muon else 1)),
         "train.schedule.decay": (train.schedule.decay, 0.65 if muon else 0.4),
     }
+    if train.schedule.kind == "noam":
+        choices["train.schedule.warmup"] = warmup, _NOAM_WARMUP
     if isinstance(recipe.model, Gpt):
         choices["model.init"] = recipe.model.init, "zero_out" if muon else "normal"
     if train.length_warmup:

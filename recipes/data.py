@@ -57,6 +57,20 @@ class Source(Section):
     """For `sft`, with `response`: the column with what the user says."""
     response: str | None = None
     """For `sft`, with `prompt`: the column with the reply."""
+    source: str | None = None
+    """For `translation`: a file with a sentence on each line; or, beside `files` or `hub`, a column."""
+    target: str | None = None
+    """The file or column with the translations."""
+    split: Literal["train", "validation", "test"] = "train"
+    """For `translation`: what the pairs are for. Validation and test pairs are never filtered."""
+    join_bpe: bool = False
+    """For `translation`: join words that were split with `@@`."""
+    max_length_ratio: Annotated[float, Field(ge=1)] | None = 3.0
+    """Drop a pair with one side so many times longer than the other, in bytes and after adding 10 to each."""
+    source_language: Language | None = None
+    """For `translation`: keep only pairs with this language on the `source` side."""
+    target_language: Language | None = None
+    """The same, for the `target` side."""
     documents: Literal["file", "paragraph", "line"] = "file"
     """What makes a document in a plain text file."""
     max_bad_share: Share = 0.1
@@ -86,11 +100,11 @@ class Source(Section):
     separator: str = "\n"
     """What ends each document when `eos` is false."""
     weight: Positive | None = None
-    """Share of the training tokens; in `sft`, of the conversations. Give all sources one, or none."""
+    """Share of the training tokens; in the other tasks, of the conversations or the batches. Give all sources one, or none."""
     repeat: Positive = 1
     """With no weights, a source's share is its size times this."""
 
-    @field_validator("language", mode="before")
+    @field_validator("language", "source_language", "target_language", mode="before")
     @classmethod
     def _short_language(cls, given: Any) -> Any:
         return {"keep": given} if isinstance(given, str | list) else given
@@ -109,16 +123,29 @@ class Source(Section):
             raise ValueError(f"no encoding is called {encoding!r}; common ones are utf-8, utf-16 and cp1252") from None
         return encoding
 
-    @field_validator("files")
+    @field_validator("files", "source", "target")
     @classmethod
-    def _no_passwords(cls, files: list[str]) -> list[str]:
-        if any(re.search(r"://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", f, re.I) for f in files):
+    def _no_passwords(cls, given: list[str] | str | None) -> list[str] | str | None:
+        places = given if isinstance(given, list) else [given or ""]
+        if any(re.search(r"://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", f, re.I) for f in places):
             raise ValueError("a URL holds a secret, which would be stored and logged; give it through the environment")
-        return files
+        return given
+
+    @property
+    def is_aligned_files(self) -> bool:
+        return self.source is not None and not self.files and not self.hub
+
+    @property
+    def languages(self) -> list[Language]:
+        return [own for own in (self.language, self.source_language, self.target_language) if own]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if bool(self.files) == bool(self.hub):
+        if (self.source is None) != (self.target is None):
+            raise ValueError("`source` and `target` go together")
+        if any(own and own.column for own in (self.source_language, self.target_language)):
+            raise ValueError("the languages of a pair are detected, and take no `column`")
+        if bool(self.files) == bool(self.hub) and not self.is_aligned_files:
             raise ValueError("give either `files` or `hub`")
         if (self.prompt is None) != (self.response is None) or (self.prompt and self.messages):
             raise ValueError("give either `messages`, or both `prompt` and `response`")
@@ -133,7 +160,13 @@ class Data(Section):
     sources: Annotated[list[Source], Field(min_length=1)]
     """In order: of two copies of a document, the one in the earlier source stays."""
     validation: BelowOne | Auto = "auto"
-    """Share of the documents held out, by content hash. `auto` aims at 2 MB, and at 5% of a small corpus."""
+    """Share of the documents held out, by content hash. `auto` aims at 2 MB or 2,000 pairs."""
+    test: BelowOne | Auto = "auto"
+    """For `translation`: the share held out for the final test. `auto` is 0 if a source has that `split`."""
+    overlap: Literal["remove", "keep"] = "remove"
+    """For `translation`: what becomes of training pairs that share a side with a validation or test pair."""
+    reverse: bool = False
+    """For `translation`: translate from `target` to `source`."""
     dedup: Literal["none", "exact", "near"] = "exact"
     """`near` also drops documents that share about three quarters of their word 5-grams."""
     bos: bool = False
@@ -141,13 +174,17 @@ class Data(Section):
     loss_on: Literal["replies", "all"] = "replies"
     """For `sft`: which tokens of a conversation are learnt."""
 
+    @property
+    def training_sources(self) -> list[Source]:
+        return [source for source in self.sources if source.split == "train"]
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         names = [source.name for source in self.sources]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two sources are called {twice[0]!r}")
-        unweighted = [source.name for source in self.sources if source.weight is None]
-        if 0 < len(unweighted) < len(names):
+        unweighted = [source.name for source in self.training_sources if source.weight is None]
+        if 0 < len(unweighted) < len(self.training_sources):
             raise ValueError(f"give every source a `weight`, or none: {unweighted[0]!r} has none")
         return self
 
@@ -158,7 +195,7 @@ class Tokenizer(Section):
     kind: Literal["bpe", "char", "pretrained"] = "bpe"
     """Byte-level BPE, one token a character, or an existing tokenizer."""
     vocab_size: Count = 8192
-    """At most so many tokens, the four special ones included."""
+    """At most so many tokens, the special ones included. For `translation` the default is 4,096."""
     sample_bytes: Count = 20_000_000
     """Train on about so much of each source."""
     path: str | None = None

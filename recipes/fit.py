@@ -3,12 +3,16 @@
 from .data import Data, Tokenizer
 from .fields import Section
 from .model import Gpt, Model, Pretrained
-from .training import Compute, Train
+from .training import Checkpoint, Compute, Train
 
 _TASKS_OF = {
     **dict.fromkeys(("text", "documents", "truncate", "eos", "separator", "bos"), ("lm",)),
     **dict.fromkeys(("length_warmup", "mask_documents"), ("lm",)),
     **dict.fromkeys(("messages", "prompt", "response", "loss_on"), ("sft",)),
+    **dict.fromkeys(("batch_size", "language"), ("lm", "sft")),
+    **dict.fromkeys(("source", "target", "split", "source_language", "target_language"), ("translation",)),
+    **dict.fromkeys(("max_length_ratio", "join_bpe", "reverse", "test", "overlap"), ("translation",)),
+    **dict.fromkeys(("batch_tokens", "label_smoothing", "average"), ("translation",)),
 }
 
 
@@ -16,12 +20,21 @@ def _changed(section: Section) -> list[str]:
     return [key for key, field in type(section).model_fields.items() if getattr(section, key) != field.default]
 
 
-def check(task: str, data: Data, tokenizer: Tokenizer, model: Model, train: Train, compute: Compute) -> None:
-    sections = {"data": data, "model": model, "train": train} | {f"data.sources.{s.name}": s for s in data.sources}
+def check(
+    task: str, data: Data, tokenizer: Tokenizer, model: Model, train: Train, checkpoint: Checkpoint, compute: Compute
+) -> None:
+    sections = {"data": data, "model": model, "train": train, "checkpoint": checkpoint} | {
+        f"data.sources.{s.name}": s for s in data.sources
+    }
     for place, section in sections.items():
         for key in _changed(section):
             if task not in _TASKS_OF.get(key, (task,)):
                 raise ValueError(f"{place}.{key} is for `task: {'` or `'.join(_TASKS_OF[key])}`, not `{task}`")
+    if (task == "translation") != (model.kind == "seq2seq"):
+        raise ValueError("`task: translation` and `model.kind: seq2seq` go together")
+    for source in data.sources if task == "translation" else ():
+        if source.source is None:
+            raise ValueError(f"data.sources.{source.name}: give `source` and `target`: two files, or two columns")
     if isinstance(model, Pretrained) and tokenizer.kind != "pretrained" and "kind" in tokenizer.model_fields_set:
         raise ValueError("tokenizer.kind: a pretrained model needs its own tokenizer; leave this key out")
     if compute.attention == "flash" and not isinstance(model, Gpt):

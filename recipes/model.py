@@ -145,6 +145,36 @@ class CogNet(Family):
     """In each of the memory's three tiers."""
 
 
+class Seq2Seq(Family):
+    """A pre-norm encoder-decoder with sinusoidal positions, ReLU, and one tied vocabulary for both sides."""
+
+    kind: Literal["seq2seq"] = "seq2seq"
+    """The model family."""
+    width: Count = 128
+    """Size of the residual stream."""
+    layers: Count = 3
+    """Blocks of the encoder."""
+    decoder_layers: Count | None = None
+    """By default as many as `layers`."""
+    heads: Count = 4
+    """Attention heads."""
+    ffn_width: Count = 256
+    """Hidden size of the feed-forward layers."""
+    context: Count = 200
+    """Most tokens on either side of a training pair, without the end token."""
+    dropout: BelowOne = 0.15
+    """On the embedding and on each block's outputs."""
+
+    def _derived(self) -> dict[str, Any]:
+        return {"decoder_layers": self.decoder_layers or self.layers}
+
+    @model_validator(mode="after")
+    def _divisible(self) -> Self:
+        if self.width % self.heads or self.width % 2:
+            raise ValueError(f"`width` ({self.width}) must be even, and a multiple of `heads` ({self.heads})")
+        return self
+
+
 class Lora(Section):
     """With this section, the base is frozen, and adapters are trained through peft."""
 
@@ -192,6 +222,9 @@ def _kind(given: Any) -> str:
 Model = Annotated[
     Annotated[Gpt, Tag("kind: gpt")]
     | Annotated[CogNet, Tag("kind: cognet")]
+    | Annotated[Seq2Seq, Tag("kind: seq2seq")]
     | Annotated[Pretrained, Tag("kind: pretrained")],
-    Discriminator(_kind, custom_error_type="kind", custom_error_message="`kind` should be gpt, cognet or pretrained"),
+    Discriminator(
+        _kind, custom_error_type="kind", custom_error_message="`kind` should be gpt, cognet, seq2seq or pretrained"
+    ),
 ]

@@ -24,8 +24,8 @@ class Recipe(Section):
 
     name: str
     """Names the run's folder and the registered model."""
-    task: Literal["lm", "sft"] = "lm"
-    """What the model learns: to continue text, or to reply in conversations."""
+    task: Literal["lm", "sft", "translation"] = "lm"
+    """What the model learns: to continue text, to reply in conversations, or to translate."""
     seed: CountOrZero = 0
     """Decides the first weights, the order of the data and dropout."""
     data: Data
@@ -47,9 +47,17 @@ class Recipe(Section):
             raise ValueError("should be up to 200 bytes without / \\ : or %, and not start with a dot or a dash")
         return name
 
+    @model_validator(mode="before")
+    @classmethod
+    def _model_of_the_task(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("task") == "translation":
+            model = given.get("model") or {}
+            return given | {"model": {"kind": "seq2seq"} | model} if isinstance(model, dict) else given
+        return given
+
     @model_validator(mode="after")
     def _fits_its_task(self) -> Self:
-        fit.check(self.task, self.data, self.tokenizer, self.model, self.train, self.compute)
+        fit.check(self.task, self.data, self.tokenizer, self.model, self.train, self.checkpoint, self.compute)
         return self
 
     @property
@@ -57,6 +65,8 @@ class Recipe(Section):
         """With what the model and the task imply."""
         if isinstance(self.model, Pretrained) and self.tokenizer.path is None:
             return self.tokenizer.model_copy(update={"kind": "pretrained", "path": self.model.path})
+        if self.task == "translation" and "vocab_size" not in self.tokenizer.model_fields_set:
+            return self.tokenizer.model_copy(update={"vocab_size": 4096})
         return self.tokenizer
 
     @classmethod

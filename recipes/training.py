@@ -13,7 +13,7 @@ class Optimizer(Section):
     """How the weights are updated."""
 
     kind: Literal["muon", "adamw", "adamw8bit"] | Auto = "auto"
-    """`muon` leaves all but the blocks' matrices to AdamW. `auto` is `muon` for `gpt` from scratch, else `adamw`."""
+    """`muon` leaves all but the blocks' matrices to AdamW. `auto` takes it for a new `gpt` or `seq2seq`."""
     lr: Positive | Auto = "auto"
     """Peak rate. Under Muon, AdamW's rates scale with it. `auto` [goes by the model](training.md#optimizers)."""
     weight_decay: NonNegative | Auto = "auto"
@@ -37,10 +37,10 @@ class Optimizer(Section):
 class Schedule(Section):
     """How the learning rate moves."""
 
-    kind: Literal["wsd", "cosine"] = "wsd"
-    """After a linear warm-up: constant and then linearly down, or half a cosine."""
+    kind: Literal["wsd", "cosine", "noam"] = "wsd"
+    """After a linear warm-up: constant and then linearly down, half a cosine, or the inverse square root."""
     warmup: CountOrZero | Auto = "auto"
-    """Steps of warm-up. `auto` is 5% of the run, and at most 2,000; under Muon, a tenth of that."""
+    """Steps of warm-up. `auto` is 5% of the run, up to 2,000; a tenth of that under Muon; 400 for `noam`."""
     decay: Share | Auto = "auto"
     """For `wsd`: the closing share of the run over which the rate falls. `auto` is 0.65 under Muon, else 0.4."""
     floor: Share = 0.0
@@ -66,9 +66,13 @@ class Train(Section):
     tokens: Count | None = None
     """Number of tokens, rounded up to whole steps."""
     epochs: Positive | None = None
-    """Multiples of the training tokens (each source's times its `repeat`). The default is one."""
+    """Multiples of the training tokens (each source's times its `repeat`). The default is 1; for `translation`, 20."""
     batch_size: Count = 32
     """Sequences in the global batch. It need not divide by the number of devices."""
+    batch_tokens: Count = 2048
+    """For `translation`: the most tokens on either side of a global batch, padding included."""
+    label_smoothing: BelowOne = 0.1
+    """For `translation`: the share of each target that is spread over the vocabulary."""
     clip: Positive | None = 1.0
     """Largest norm of the gradient; `null` for no clipping."""
     max_skipped: Count = 25
@@ -105,8 +109,10 @@ class Sampling(Section):
 class Eval(Section):
     """Validation and samples during training. Both also follow the last step."""
 
-    every: Count = 200
-    """Steps between evaluations."""
+    every: Count | Auto = "auto"
+    """Steps between evaluations. `auto` is 200; for `translation`, a tenth of the run."""
+    beam: Annotated[Count, Field(le=256)] = 4
+    """For `translation`: hypotheses kept for each sentence. 1 is greedy."""
     max_tokens: Count = 250_000
     """Most tokens in one evaluation, shared equally among the sources."""
     prompts: Texts = [""]  # noqa: RUF012
@@ -125,6 +131,8 @@ class Checkpoint(Section):
     """So many of the latest stay, besides the best and the milestones."""
     keep_every: Count | None = None
     """Save each multiple of this step, and keep it for good."""
+    average: Count = 3
+    """For `translation`: the mean of so many last evaluated checkpoints is exported if it beats the best one."""
     background: bool = True
     """Write while training goes on. It takes host memory for one copy of a rank's state."""
 

@@ -21,7 +21,7 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def scores(self) -> dict[int, float]:
-        """The validation loss of each checkpoint that has one."""
+        """Of each checkpoint that was evaluated: the validation loss, or the negated BLEU."""
         scores = {step: (manifest.read(self.path(step)) or {}).get("score") for step in self.steps()}
         return {step: score for step, score in scores.items() if score is not None}
 
@@ -62,13 +62,13 @@ class Checkpoints:
         manifest.write(aside, {"kind": "checkpoint", "step": step, "attempt": attempt, **fields}, entries)
         files.publish(aside, self.path(step))
 
-    def prune(self, keep: int, keep_every: int | None) -> None:
-        best = self.best()
+    def prune(self, keep: int, keep_every: int | None, keep_evaluated: int = 0) -> None:
+        needed = {self.best(), *sorted(self.scores(), reverse=True)[:keep_evaluated]}
         for step in self.steps()[:-keep]:
             milestone = (manifest.read(self.path(step)) or {}).get("milestone") or (
                 keep_every and step % keep_every == 0
             )
-            if step != best and not milestone:
+            if step not in needed and not milestone:
                 files.remove(self.path(step))
 
     def sweep(self) -> None:

@@ -16,7 +16,7 @@ class Shard(BaseModel):
 
 
 class Split(BaseModel):
-    """One side of a source: training or validation."""
+    """One side of a source: training, validation or test."""
 
     shards: list[Shard] = []
 
@@ -70,14 +70,23 @@ class PreparedSource(BaseModel):
     """Conversations that were cut at the context."""
     train: Split
     validation: Split
+    test: Split = Split()
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {"train": self.train, "validation": self.validation, "test": self.test}
+
+    @property
+    def tokens(self) -> int:
+        return sum(split.tokens for split in self.splits.values())
 
     @property
     def bytes_per_token(self) -> float:
-        return (self.train.bytes + self.validation.bytes) / max(1, self.train.tokens + self.validation.tokens)
+        return sum(split.bytes for split in self.splits.values()) / max(1, self.tokens)
 
     @property
     def unknown_share(self) -> float:
-        return self.unknown_tokens / max(1, self.train.tokens + self.validation.tokens)
+        return self.unknown_tokens / max(1, self.tokens)
 
 
 class Dataset(BaseModel):
@@ -85,12 +94,14 @@ class Dataset(BaseModel):
     vocab_size: int
     validation_share: float
     sources: dict[str, PreparedSource]
+    overlap: dict[str, int] = {}
+    """How many validation and test pairs share a side with a training pair."""
 
     def validation(self) -> dict[str, Split]:
         return {name: source.validation for name, source in self.sources.items()}
 
     def shards(self) -> list[Shard]:
-        return [shard for s in self.sources.values() for shard in (*s.train.shards, *s.validation.shards)]
+        return [shard for s in self.sources.values() for split in s.splits.values() for shard in split.shards]
 
 
 class Ingredient(BaseModel):

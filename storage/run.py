@@ -25,6 +25,7 @@ class Run:
         self.origin = folder / "origin"  # a copy of the model that `model.init_from` or `model.path` named
         self.export = folder / "export"
         self.verdict = folder / "verdict.json"
+        self.translations = folder / "translations"
         self.tracking = folder / "tracking.json"
         self.lease = Lease(folder)
         self.checkpoints = Checkpoints(folder / "checkpoints")

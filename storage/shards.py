@@ -16,7 +16,8 @@ Tokens = NDArray[np.integer[Any]]
 
 def schema(vocab_size: int, task: str = "lm") -> pa.Schema:
     tokens = pa.large_list(pa.uint16() if vocab_size <= 2**16 else pa.uint32())
-    own = {"lm": {}, "sft": {"spans": pa.list_(pa.uint32())}}[task]
+    pair = {"source": tokens, "reference": pa.large_string()}
+    own = {"lm": {}, "sft": {"spans": pa.list_(pa.uint32())}, "translation": pair}[task]
     origin = {"bytes": pa.uint32(), "hash": pa.uint64(), "file": pa.uint64(), "line": pa.uint64()}
     return pa.schema({"tokens": tokens, **origin, **own})
 

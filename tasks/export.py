@@ -25,6 +25,10 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False) -> None:
     if merge and not about["model"].get("lora"):
         raise InputError(f"--merge: {model.facts['name']} has no adapters")
     token_ids = {"bos_token_id": codec.bos, "eos_token_id": codec.eos, "pad_token_id": codec.pad}
+    search = {}
+    if about["task"] == "translation":
+        token_ids |= {"decoder_start_token_id": model.start, "forced_eos_token_id": codec.eos}
+        search = {"num_beams": model.task.beam, "max_length": model.spec.context + 1}
     with files.built_aside(folder) as aside:
         if isinstance(network, PretrainedNetwork):
             about |= _save_pretrained(model, network, aside, merge)
@@ -32,7 +36,7 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False) -> None:
             stock.save(aside, network, token_ids)
             about["architecture"] = stock.architecture(model.spec)
         stops = {"eos_token_id": model.task.stops} if len(model.task.stops) > 1 else {}
-        files.write_json(aside / "generation_config.json", token_ids | stops)
+        files.write_json(aside / "generation_config.json", token_ids | stops | search)
         _save_tokenizer(model, aside)
         for weights in aside.glob("*.safetensors"):  # safetensors makes them private to their owner
             weights.chmod((aside / "generation_config.json").stat().st_mode)
@@ -63,13 +67,16 @@ def _require_replaceable(folder: Path) -> None:
         raise InputError(f"{folder} already holds {others[0]}; give a new or empty folder")
 
 
+def _marks(model: TrainedModel) -> tuple[list[int], list[int]]:
+    return [model.start] * model.opens_with_bos, [model.codec.eos] * (model.about["task"] == "translation")
+
+
 def _save_tokenizer(model: TrainedModel, folder: Path) -> None:
-    """It adds what training put before a document, and nothing else."""
+    """It adds what training put around a model's input, and nothing else."""
     codec = tokenizer.TextCodec(model.tokenizer_folder)
-    opening = [(codec.specials["bos"], model.start)] if model.opens_with_bos else []
-    codec.engine.post_processor = processors.TemplateProcessing(
-        [*(token for token, _ in opening), "$A"], special_tokens=opening
-    )
+    opening, closing = ([(codec.engine.id_to_token(number), number) for number in own] for own in _marks(model))
+    pieces = [*(token for token, _ in opening), "$A", *(token for token, _ in closing)]
+    codec.engine.post_processor = processors.TemplateProcessing(pieces, special_tokens=opening + closing)
     codec.engine.save(str(folder / tokenizer.FILES[0]))
     shutil.copyfile(model.tokenizer_folder / tokenizer.FILES[1], folder / tokenizer.FILES[1])
 
@@ -77,11 +84,12 @@ def _save_tokenizer(model: TrainedModel, folder: Path) -> None:
 def _compare(model: TrainedModel, folder: Path, architecture: str) -> float:
     dice = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.codec.size, (min(model.spec.context, 256),), generator=dice)
-    ours = model.logits(tokens.tolist())
+    source = tokens.flip(0).tolist() if model.about["task"] == "translation" else None
+    ours = model.logits(tokens.tolist(), source)
     if architecture in (stock.OWN, _ADAPTERS):
         theirs = TrainedModel.from_export(folder, base=model.base).logits(tokens.tolist())
     else:
-        theirs = _in_transformers(model, folder, tokens)
+        theirs = _in_transformers(model, folder, tokens, source)
     # Rounding can tip a router's choice between two experts that are all but level.
     differences = (ours - theirs).abs().amax(-1)
     difference = float(differences.median() if getattr(model.spec, "moe", None) else differences.max())
@@ -91,12 +99,19 @@ def _compare(model: TrainedModel, folder: Path, architecture: str) -> float:
 
 
 @torch.no_grad()
-def _in_transformers(model: TrainedModel, folder: Path, tokens: torch.Tensor) -> torch.Tensor:
+def _in_transformers(model: TrainedModel, folder: Path, tokens: torch.Tensor, source: list[int] | None) -> torch.Tensor:
     import transformers
 
     transformers.logging.disable_progress_bar()
     ids = transformers.AutoTokenizer.from_pretrained(folder)(_PROBE)["input_ids"]
-    if ids != [model.start] * model.opens_with_bos + model.encode(_PROBE):
+    opening, closing = _marks(model)
+    if ids != opening + model.encode(_PROBE) + closing:
         raise KilnError("transformers gives other ids than lmkiln for the exported tokenizer")
-    logits: torch.Tensor = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens[None]).logits[0]
+    kind: Any = transformers.AutoModelForSeq2SeqLM if source else transformers.AutoModelForCausalLM
+    inputs = (
+        {"input_ids": torch.tensor([source]), "decoder_input_ids": tokens[None]}
+        if source
+        else {"input_ids": tokens[None]}
+    )
+    logits: torch.Tensor = kind.from_pretrained(folder)(**inputs).logits[0]
     return logits

@@ -58,6 +58,9 @@ class Follower:
                     "%s  %s  %s tokens/s  %s", where, self._loss, f"{entry['speed/tokens_per_second']:,.0f}", self._eta
                 )
         if "val/loss" in entry:
-            log.info("%s  validation loss %.3f  %.3f bits/byte", where, entry["val/loss"], entry["val/bits_per_byte"])
+            bleu = f"  BLEU {entry['val/bleu']:.2f}" if "val/bleu" in entry else ""
+            log.info(
+                "%s  validation loss %.3f  %.3f bits/byte%s", where, entry["val/loss"], entry["val/bits_per_byte"], bleu
+            )
         for sample in entry.get("samples", ()):
             log.info("%s  sample: %r", where, joined(sample)[:200])

@@ -34,7 +34,7 @@ def create(
     run: Run, recipe: Recipe, dataset: Dataset, workspace: Workspace, fields: dict[str, Any] | None = None
 ) -> None:
     """Pin the recipe with its defaults and derived values written out, so that a later version cannot move them."""
-    budget, spec, base = Budget(recipe, dataset), sized_model(recipe, dataset.vocab_size), {}
+    budget, spec, base = Budget(recipe, dataset, workspace.root), sized_model(recipe, dataset.vocab_size), {}
     if start := origins.find(recipe, workspace):
         origins.check(start, spec, workspace.root / dataset.tokenizer)
         base = origins.adopt(start, run, spec)
@@ -50,14 +50,13 @@ def create(
     inside = recipe.folder.is_relative_to(workspace.root)
     about["folder"] = workspace.relative(recipe.folder) if inside else str(recipe.folder)
     run.create(resolved, dataset, [budget.segment], about | (fields or {}))
-    for warning in warnings(recipe, dataset):
+    for warning in warnings(recipe, dataset, budget):
         log.warning("%s", warning)
 
 
-def warnings(recipe: Recipe, dataset: Dataset) -> list[str]:
+def warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]:
     """What a user should hear before training."""
-    passes = Budget(recipe, dataset).passes
-    asked = recipe.train.epochs or 1
+    passes, asked = budget.passes, budget.epochs
     said = [f"source {name!r} will be read {n:.1f} times" for name, n in passes.items() if n >= 1.05 * asked]
     said += [f"source {name!r} will never be drawn: its weight is too small" for name, n in passes.items() if not n]
     if (
@@ -66,8 +65,8 @@ def warnings(recipe: Recipe, dataset: Dataset) -> list[str]:
         and tuning.peak_rate(recipe) < 2e-3
     ):
         said.append(f"Muon's usual rate is {tuning.MUON_RATE}; for so low a one, set train.optimizer.kind: adamw")
-    if recipe.data.validation:
-        unscored = [name for name, source in dataset.sources.items() if not source.validation.documents]
+    if recipe.data.validation and all(source.split != "validation" for source in recipe.data.sources):
+        unscored = [name for name in passes if not dataset.sources[name].validation.documents]
         said += [f"source {name!r} is too small for any of it to be held out" for name in unscored]
     return said
 

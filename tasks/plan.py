@@ -45,9 +45,9 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
                 f"{c}; the run keeps to its pinned inputs" for c in pinning.changed_inputs(run, recipe, workspace)[:5]
             ]
     if dataset:
-        budget = Budget(recipe, dataset)
+        budget = Budget(recipe, dataset, workspace.root)
         found |= {"steps": budget.steps, "passes": budget.passes}
-        found["warnings"] += pinning.warnings(recipe, dataset)
+        found["warnings"] += pinning.warnings(recipe, dataset, budget)
     else:
         found |= {"steps": recipe.train.steps, "passes": None}
 

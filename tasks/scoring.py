@@ -38,6 +38,8 @@ def _on_files(model: TrainedModel, paths: Sequence[str], max_tokens: int | None)
         workspace = Workspace(scratch)
         task = model.about["task"]
         sources = starter.sources(paths, workspace, task)
+        if task == "translation":
+            sources[0]["split"] = "validation"
         tree = {
             "name": "eval",
             "task": task,
@@ -47,5 +49,8 @@ def _on_files(model: TrainedModel, paths: Sequence[str], max_tokens: int | None)
         }
         dataset = prepare(Recipe.checked(tree, origin="--data"), workspace).dataset
         assert dataset is not None
-        splits = {name: source.train for name, source in dataset.sources.items()}
+        splits = {
+            name: source.validation if task == "translation" else source.train
+            for name, source in dataset.sources.items()
+        }
         return model.evaluate(splits, workspace.root, max_tokens or Eval().max_tokens)

@@ -12,7 +12,7 @@ import transformers
 
 
 class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,misc]
-    """Prompts in; their continuations, or the replies to them, out."""
+    """Prompts in; their continuations, replies or translations out."""
 
     def load_context(self, context: Any) -> None:
         folder = context.artifacts["export"]
@@ -32,6 +32,10 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
         return [respond(str(prompt), **params or {}) for prompt in prompts]
 
     def _respond(self, prompt: str, **params: Any) -> str:
+        if self.task == "translation":
+            inputs = self.tokenizer(prompt.strip(), truncation=True, max_length=self.context + 1, return_tensors="pt")
+            best = self.model.generate(**inputs.to(self.model.device))[0]
+            return str(self.tokenizer.decode(best, skip_special_tokens=True))
         if self.task == "sft":
             turns = [{"role": "user", "content": prompt}]
             ids = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)

@@ -19,6 +19,7 @@ from ..recipes.schema import Recipe
 from ..storage import files
 from ..storage.workspace import Workspace
 from .data import language, readers
+from .data.intake import check_sources
 from .data.listing import Listing, list_source
 from .data.streams import is_remote
 
@@ -58,6 +59,10 @@ def _first_rows(listing: Listing, workspace: Workspace) -> list[dict[str, Any]]:
 
 def sources(paths: Sequence[str], workspace: Workspace, task: str = "lm", **settings: Any) -> list[dict[str, Any]]:
     """A source for each path. Its text is in the column `text`, or else in the one with the most of it."""
+    if task == "translation":
+        if len(paths) != 2:
+            raise InputError("give two files: one with a sentence on each line, and one with their translations")
+        return [{"name": "pairs", "source": paths[0], "target": paths[1], **settings}]
     found: list[dict[str, Any]] = []
     for path in paths:
         name = next(
@@ -75,9 +80,9 @@ def sources(paths: Sequence[str], workspace: Workspace, task: str = "lm", **sett
     return found
 
 
-def fitted(paths: Sequence[str], folder: Path, workspace: Workspace, name: str | None, encoding: str | None) -> str:
+def fitted(paths: Sequence[str], folder: Path, workspace: Workspace, name: str | None, **settings: Any) -> str:
     """A recipe, for `folder`, with a model and a length that suit the text and this machine."""
-    found = sources(paths, workspace, **({"encoding": encoding} if encoding else {}))
+    found = sources(paths, workspace, "lm", **settings)
     lines, size = [], 0
     for source in found:
         listing = _listing(source, workspace)
@@ -88,8 +93,7 @@ def fitted(paths: Sequence[str], folder: Path, workspace: Workspace, name: str |
         detected = Counter(language.detect(text)[0] for text in texts if isinstance(text, str))
         if not detected:
             raise InputError(f"{next(iter(listing.urls))} holds no text")
-        if not is_remote(source["files"]) and not Path(source["files"]).is_absolute():
-            source["files"] = os.path.relpath(source["files"], folder)
+        source["files"] = _seen_from(folder, source["files"])
         lines += [
             f"    {'-' if key == 'name' else ' '} {key}: {json.dumps(value, ensure_ascii=False)}"
             for key, value in source.items()
@@ -110,6 +114,22 @@ def fitted(paths: Sequence[str], folder: Path, workspace: Workspace, name: str |
     return "\n".join(
         [heading, f"name: {json.dumps(name, ensure_ascii=False)}", "data:", "  sources:", *lines, syntax.dump(rest)]
     )
+
+
+def minimal(
+    paths: Sequence[str], folder: Path, workspace: Workspace, name: str | None, task: str, **settings: Any
+) -> str:
+    """A recipe, for `folder`, that leaves all but its files to the task's defaults."""
+    found = sources(paths, workspace, task, **settings)
+    tree = {"name": name or files.slug(folder.resolve().name), "task": task, "data": {"sources": found}}
+    check_sources(Recipe.checked(tree, origin="init"), workspace)
+    for source in found:
+        source |= {key: _seen_from(folder, source[key]) for key in ("files", "source", "target") if key in source}
+    return syntax.dump(tree)
+
+
+def _seen_from(folder: Path, path: str) -> str:
+    return path if is_remote(path) or Path(path).is_absolute() else os.path.relpath(path, folder)
 
 
 def _fit(tokens: int) -> tuple[tuple[int, int, int, int, int], int]:

@@ -123,6 +123,10 @@ class Tracker:
             client.set_tag(run_id, "lmkiln.attempts", story)
             record(attempts=story)
         if state == "finished" and "version" not in sent:
+            if run.translations.exists():
+                client.log_artifacts(run_id, str(run.translations), "translations")
+                for name, text in files.read_json(run.translations / "test.json", {}).get("signatures", {}).items():
+                    client.set_tag(run_id, f"sacrebleu.{name}", text)
             record(version=registry.register(client, run, run_id))
         if state != "running" and sent.get("state") != state:
             client.set_terminated(run_id, _STATUSES[state])
@@ -167,8 +171,7 @@ class Tracker:
         dataset, inputs = run.dataset(), []
         for name, source in dataset.sources.items():
             profile = source.model_dump(include={"read", "dropped"}) | {
-                side: {"documents": split.documents, "tokens": split.tokens}
-                for side, split in (("train", source.train), ("validation", source.validation))
+                side: {"documents": split.documents, "tokens": split.tokens} for side, split in source.splits.items()
             }
             origin = json.dumps({"uri": source.files[0].name, "files": len(source.files), "commit": source.commit})
             entity = Dataset(name, files.digest(source.model_dump())[:16], "local", origin, profile=json.dumps(profile))

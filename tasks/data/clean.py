@@ -46,6 +46,8 @@ _READ_BY_OTHER_STAGES = {"name", "files", "hub", "format", "eos", "separator", "
 def settings(source: Source, recipe: Recipe) -> dict[str, Any]:
     """What this stage reads of a source. Defaults are left out, so that a new setting keeps old keys valid."""
     chosen = source.model_dump(mode="json", exclude=_READ_BY_OTHER_STAGES, exclude_defaults=True)
+    if source.is_aligned_files:  # which are known by their content
+        del chosen["source"], chosen["target"]
     if source.language:
         chosen["language"]["keep"] = language.wanted(source.language)
     if source.filters:
@@ -164,19 +166,23 @@ class _Cleaner:
         return None
 
     def _take_example(self, row: Row, part: Part) -> None:
-        """A conversation is kept or dropped whole."""
-        source = self._source
+        """A conversation or a pair is kept or dropped whole."""
+        source, (read, fault) = self._source, forms.FORMS[self._task]
         try:
             if row.problem:
                 raise forms.BadRow(row.problem)
-            example = [[role, self._normalised(text)] for role, text in forms.conversation(row.cells, source)]
+            example = [[role, self._normalised(text)] for role, text in read(row.cells, source)]
             stored = forms.stored(example)
         except forms.BadRow as error:
             return self._drop(BAD_ROW, part, row.line, str(error))
-        text = "\n".join(own for _, own in example)
-        reason = forms.conversation_fault(example) if self._has_wanted_label(row) else "language"
-        reason = reason or ("too long" if len(text) > (source.max_chars or len(text)) else self._fault(text))
-        return self._drop(reason, part, row.line, text) if reason else self._keep(stored.encode(), part, row.line, True)
+        whole = "\n".join(text for _, text in example)
+        if source.split == "train":
+            reason = fault(example, source) if self._has_wanted_label(row) else "language"
+            for text in [text for _, text in example] if self._task == "translation" else [whole]:
+                reason = reason or ("too long" if len(text) > (source.max_chars or len(text)) else self._fault(text))
+            if reason:
+                return self._drop(reason, part, row.line, whole)
+        return self._keep(stored.encode(), part, row.line, True)
 
     def _normalised(self, text: str) -> str:
         text = unicodedata.normalize("NFKC", text) if self._source.nfkc else text

@@ -11,18 +11,27 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from ...recipes.data import Data
+from ...recipes.schema import Recipe
 from ...storage import files
 from ...storage.cache import Counts, Job, Output
-from . import clean, minhash
+from . import clean, forms, minhash
 
 VERSION = 1
-TRAIN, VALIDATION, DUPLICATE, NEAR_DUPLICATE, BEYOND_LIMIT = range(5)
-REASONS = {DUPLICATE: "duplicate", NEAR_DUPLICATE: "near duplicate", BEYOND_LIMIT: "max_documents"}
+TRAIN, VALIDATION, TEST, DUPLICATE, NEAR_DUPLICATE, OVERLAP, BEYOND_LIMIT = range(7)
+SIDES = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
+REASONS = {
+    DUPLICATE: "duplicate",
+    NEAR_DUPLICATE: "near duplicate",
+    OVERLAP: "overlap with validation or test",
+    BEYOND_LIMIT: "max_documents",
+}
 
 _FILE = "fates.npy"
 _AUTO_BYTES = 2_000_000
+_AUTO_PAIRS = 2000
 _AUTO_SHARES = (0.05, 0.02, 0.01, 0.005, 0.002, 0.001, 1e-4, 1e-5, 1e-6)
 
 Indexes = NDArray[np.intp]
@@ -52,16 +61,19 @@ class Sorted:
             start += len(batch)
 
 
-def job(data: Data, units: list[Cleaned], name: str) -> Job:
+def job(recipe: Recipe, units: list[Cleaned]) -> Job:
+    data, pairs = recipe.data, recipe.task == "translation"
     inputs = {unit.output.job.label: unit.output.job.key for unit in units}
     numbers = {source.name: number for number, source in enumerate(data.sources)}
     inputs["the order of the files"] = files.digest([[numbers[u.output.job.source], *u.places.values()] for u in units])
-    settings = {
+    settings: dict[str, Any] = {
         "dedup": data.dedup,
         "validation": data.validation,
         "max_documents": [s.max_documents for s in data.sources],
     }
-    return Job("dedup", VERSION, name, "all sources", inputs, settings, partial(_make, data, units))
+    if pairs:
+        settings |= {"test": data.test, "overlap": data.overlap}
+    return Job("dedup", VERSION, recipe.name, "all sources", inputs, settings, partial(_make, data, units, pairs))
 
 
 def results(output: Output, units: list[Cleaned]) -> list[Sorted]:
@@ -86,15 +98,30 @@ def _repeats(keys: NDArray[np.uint64]) -> Indexes:
     return repeats
 
 
-def _auto_share(hashes: NDArray[np.uint64], size: int) -> float:
+def _auto_share(hashes: NDArray[np.uint64], aim: float) -> float:
     """Coarse steps, so that a growing corpus rarely changes it. It rises if a small corpus would hold nothing out."""
-    share = next((share for share in _AUTO_SHARES if share * size <= _AUTO_BYTES), _AUTO_SHARES[-1])
+    share = next((share for share in _AUTO_SHARES if share <= aim), _AUTO_SHARES[-1])
     if len(hashes) > 1 and hashes.min() < hashes.max():
         share = max(share, float(np.nextafter(np.float32(hashes.min() / 2**64), np.float32(1))))
     return share if hashes.max(initial=0) >= share * 2**64 else 0.0
 
 
-def _make(data: Data, units: list[Cleaned], out: Path) -> Counts:
+def _overlap(units: list[Cleaned], fates: NDArray[np.uint8], remove: bool) -> dict[str, int]:
+    """Either side counts, so that the direction of the translation plays no part."""
+    texts = (text for unit in units for batch in clean.batches(unit.output.folder, "text") for text in batch["text"])
+    own = (xxh3_64_intdigest(side.encode()) for text in texts for _, side in forms.parsed(text.as_py()))
+    sides, trained = np.fromiter(own, np.uint64).reshape(-1, 2).T, fates == TRAIN
+
+    def met(these: NDArray[np.bool_], those: NDArray[np.bool_]) -> Any:
+        return np.isin(sides[0, these], sides[0, those]) | np.isin(sides[1, these], sides[1, those])
+
+    found = {side: int(met(fates == SIDES[side], trained).sum()) for side in ("validation", "test")}
+    if remove:
+        fates[np.flatnonzero(trained)[met(trained, np.isin(fates, (VALIDATION, TEST)))]] = OVERLAP
+    return found
+
+
+def _make(data: Data, units: list[Cleaned], pairs: bool, out: Path) -> Counts:
     starts = [0, *accumulate(unit.output.counts["kept"] for unit in units)]
     hashes = np.concatenate([_column(unit, "hash", np.uint64) for unit in units])
     fates = np.zeros(len(hashes), np.uint8)
@@ -103,6 +130,7 @@ def _make(data: Data, units: list[Cleaned], out: Path) -> Counts:
     first = 0
     for source in data.sources:
         count = sum(unit.output.counts["kept"] for unit in units if unit.output.job.source == source.name)
+        fates[order[first : first + count]] = SIDES[source.split]
         fates[order[first + (source.max_documents or count) : first + count]] = BEYOND_LIMIT
         first += count
     order = order[fates[order] == TRAIN]
@@ -110,13 +138,13 @@ def _make(data: Data, units: list[Cleaned], out: Path) -> Counts:
         fates[order[_repeats(hashes[order])]] = DUPLICATE
         order = order[fates[order] == TRAIN]
 
-    share = data.validation
-    if share == "auto":
-        share = _auto_share(
-            hashes[order], sum(unit.output.counts["bytes"] for unit in units) * len(order) // max(1, len(hashes))
-        )
-    held_out = hashes[order] < np.uint64(int(share * 2**64))
-    fates[order[held_out]] = VALIDATION
+    size = sum(unit.output.counts["bytes"] for unit in units) * len(order) // max(1, len(hashes))
+    auto = _auto_share(hashes[order], _AUTO_PAIRS / max(1, len(order)) if pairs else _AUTO_BYTES / max(1, size))
+    given = {source.split for source in data.sources}
+    share = auto * ("validation" not in given) if data.validation == "auto" else data.validation
+    test_share = auto * (pairs and "test" not in given) if data.test == "auto" else data.test
+    held_out = hashes[order] < np.uint64(min(2**64 - 1, int((share + test_share) * 2**64)))
+    fates[order[held_out]] = np.where(hashes[order[held_out]] < np.uint64(int(share * 2**64)), VALIDATION, TEST)
     del hashes
 
     if data.dedup == "near":
@@ -126,14 +154,15 @@ def _make(data: Data, units: list[Cleaned], out: Path) -> Counts:
             keys = np.concatenate([np.array(np.load(table, mmap_mode="r")[band]) for table in tables])[order]
             fates[order[_repeats(keys)]] = NEAR_DUPLICATE
 
+    overlap = _overlap(units, fates, data.overlap == "remove") if pairs else {}
     np.save(out / _FILE, fates)
     counts = [_counts(fates[start:stop], start) for start, stop in pairwise(starts)]
     _add_examples([Sorted(unit.output, out, own) for unit, own in zip(units, counts, strict=True)])
-    return {"validation_share": share, "units": counts}
+    return {"validation_share": share, "overlap": overlap, "units": counts}
 
 
 def _counts(fates: NDArray[np.uint8], start: int) -> Counts:
-    tally = np.bincount(fates, minlength=5).tolist()
+    tally = np.bincount(fates, minlength=BEYOND_LIMIT + 1).tolist()
     return {
         "start": start,
         "train": tally[TRAIN],
@@ -148,7 +177,7 @@ def _add_examples(units: list[Sorted]) -> None:
     """For each source and reason, from the first unit that has any."""
     shown = set()
     for unit in units:
-        for fate in (DUPLICATE, NEAR_DUPLICATE):
+        for fate in (DUPLICATE, NEAR_DUPLICATE, OVERLAP):
             if REASONS[fate] in unit.counts["dropped"] and (unit.cleaned.job.source, fate) not in shown:
                 shown.add((unit.cleaned.job.source, fate))
                 batch = next(b.filter(f == fate) for b, f in unit.batches("text", "file", "line") if fate in f)

@@ -34,4 +34,16 @@ def conversations(codec: TextCodec, chosen: dict[str, Any]) -> Encode:
     return encode
 
 
-ENCODERS = {"sft": conversations}
+def pairs(codec: TextCodec, chosen: dict[str, Any]) -> Encode:
+    def encode(example: Example, side: str, tally: Counter[str]) -> dict[str, Any] | str:
+        texts = [text for _, text in example][:: -1 if chosen["reverse"] else 1]
+        source, target = (codec.encode(text) for text in texts)
+        if side == "train" and max(len(source), len(target)) > chosen["context"]:
+            return "longer than model.context"
+        ends = {"source": [*source, codec.eos], "tokens": [*target, codec.eos]}
+        return ends | {"reference": texts[1], "bytes": len(texts[1].encode())}
+
+    return encode
+
+
+ENCODERS = {"sft": conversations, "translation": pairs}

@@ -23,7 +23,7 @@ def for_source(source: Source, folder: Path) -> list[Filter]:
     """The cheap ones first."""
     filters: list[Filter] = [partial(_length, source.min_chars)]
     if source.language and not source.language.column:
-        filters.append(partial(_detected_language, source.language, language.wanted(source.language)))
+        filters.append(partial(detected_language, source.language, language.wanted(source.language)))
     if source.quality:
         filters.append(gopher.quality)
     if source.repetition:
@@ -37,7 +37,7 @@ def _length(least: int, text: str) -> str | None:
     return "too short" if len(text) < least else None
 
 
-def _detected_language(settings: Language, keep: list[str], text: str) -> str | None:
+def detected_language(settings: Language, keep: list[str], text: str) -> str | None:
     code, probability = language.detect(text)
     if code not in keep:
         return "language"

@@ -1,10 +1,12 @@
-"""Rows as conversations. The clean stage stores each as JSON, so that it is hashed and held out like any text."""
+"""Rows as conversations or pairs. Each is stored as JSON, to be hashed and held out like any text."""
 
+import re
 from typing import Any
 
 import orjson
 
 from ...recipes.data import Source
+from . import filters, language
 from .readers import cell, find_column
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
@@ -75,5 +77,30 @@ def conversation(cells: dict[str, Any], source: Source) -> Example:
     raise BadRow(f"no conversation in the columns {list(cells)[:20]}; set `messages`, or `prompt` and `response`")
 
 
-def conversation_fault(turns: Example) -> str | None:
+def conversation_fault(turns: Example, source: Source) -> str | None:
     return None if any(role == "assistant" and text.strip() for role, text in turns) else "no reply"
+
+
+def pair(cells: dict[str, Any], source: Source) -> Example:
+    if isinstance(languages := cell(cells, "translation"), dict):  # as on the Hub
+        cells = cells | languages
+    sides = [_text(cells, str(name)).strip() for name in (source.source, source.target)]
+    sides = [re.sub(r"@@( |$)", "", side) for side in sides] if source.join_bpe else sides
+    return [["source", sides[0]], ["target", sides[1]]]
+
+
+def pair_fault(sides: Example, source: Source) -> str | None:
+    texts = [text for _, text in sides]
+    shorter, longer = sorted(len(text.encode()) + 10 for text in texts)
+    if not all(texts):
+        return "empty"
+    if source.max_length_ratio and longer > source.max_length_ratio * shorter:
+        return "length ratio"
+    for (side, text), wanted in zip(sides, (source.source_language, source.target_language), strict=True):
+        if wanted and (reason := filters.detected_language(wanted, language.wanted(wanted), text)):
+            return f"{side} {reason}"
+    return None
+
+
+FORMS = {"sft": (conversation, conversation_fault), "translation": (pair, pair_fault)}
+"""For each task, how a row is read, and why an example is dropped."""

@@ -57,10 +57,12 @@ class _Reading:
 
 def check_sources(recipe: Recipe, workspace: Workspace) -> None:
     """The faults that show at once, without reading or fetching anything."""
+    if not recipe.data.training_sources:
+        raise InputError("data.sources: every source has a `split` of validation or test, so none is left to train on")
     for source in recipe.data.sources:
         for name in source.filters:
             filters.users_filter(name, recipe.folder)
-        if source.files and not any("://" in pattern for pattern in source.files):
+        if not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source)):
             list_source(source, recipe, workspace)
 
 
@@ -99,8 +101,8 @@ def take_in(
 
 
 def _listing(source: Source, only: Only | None, recipe: Recipe, workspace: Workspace) -> Listing:
-    if source.language:
-        language.check(source.language, source.name)
+    for wanted in source.languages:
+        language.check(wanted, source.name)
     if only and source.hub:
         source = source.model_copy(update={"hub": source.hub.model_copy(update={"revision": only.commit})})
     listing = list_source(source, recipe, workspace)

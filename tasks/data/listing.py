@@ -4,7 +4,7 @@ import glob
 import logging
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
@@ -40,6 +40,8 @@ class Listing:
     urls: dict[str, str]
     """By name, in order."""
     commit: str | None = None
+    twins: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Of aligned files: the name and URL of each one's translation."""
 
     def only(self, names: Collection[str]) -> "Listing":
         return replace(self, urls={name: url for name, url in self.urls.items() if name in names})
@@ -47,11 +49,18 @@ class Listing:
     def files(self, workspace: Workspace) -> Iterator[Part]:
         """Lazily, so that a file beyond `max_documents` is never touched."""
         for name, url in self.urls.items():
-            kind, compression = endings(url)
-            kind = kind if self.source.format == "auto" else self.source.format
-            assert kind is not None
-            content, size = patiently(name, lambda name=name, url=url: _identify(name, url, workspace))  # type: ignore[misc]
-            yield Part(name, url, content, kind, compression, size)
+            part = self._part(name, url, workspace)
+            if name in self.twins:
+                twin = self._part(*self.twins[name], workspace)
+                part = replace(part, content=files.digest([part.content, twin.content]), twin=twin)
+            yield part
+
+    def _part(self, name: str, url: str, workspace: Workspace) -> Part:
+        kind, compression = endings(url)
+        kind = kind if self.source.format == "auto" else self.source.format
+        assert kind is not None
+        content, size = patiently(name, lambda: _identify(name, url, workspace))
+        return Part(name, url, content, kind, compression, size)
 
 
 def endings(url: str) -> tuple[Format | None, str]:
@@ -64,6 +73,8 @@ def endings(url: str) -> tuple[Format | None, str]:
 
 def list_source(source: Source, recipe: Recipe, workspace: Workspace) -> Listing:
     commit = None
+    if source.is_aligned_files:
+        return _aligned(source, recipe, workspace)
     if source.hub:
         found = hub.resolve(source.hub)
         commit, urls = found.commit, {hub.display_name(url): url for url in sorted(found.urls)}
@@ -79,6 +90,18 @@ def list_source(source: Source, recipe: Recipe, workspace: Workspace) -> Listing
                 f"{name}: its ending is none of {' '.join(FORMATS)}; set `format` on source {source.name!r}"
             )
     return Listing(source, urls, commit)
+
+
+def _aligned(source: Source, recipe: Recipe, workspace: Workspace) -> Listing:
+    """Files that two globs match go together in the order of their names."""
+    source = source.model_copy(update={"format": "text"})
+    first, second = (
+        list_source(source.model_copy(update={"files": [pattern]}), recipe, workspace).urls
+        for pattern in (source.source, source.target)
+    )
+    if len(first) != len(second):
+        raise InputError(f"source {source.name!r}: `source` matches {len(first)} files and `target` {len(second)}")
+    return Listing(source, first, twins=dict(zip(first, second.items(), strict=True)))
 
 
 def _of_known_format(found: dict[str, str], folder: str, source: Source) -> dict[str, str]:

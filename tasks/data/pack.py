@@ -1,4 +1,4 @@
-"""The pack stage: a unit's surviving documents as token shards, one for training and one for validation."""
+"""The pack stage: a unit's surviving documents as token shards, one for each side: training, validation, test."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -16,17 +16,18 @@ from ...storage import files, shards, tokenizer
 from ...storage.cache import Counts, Job, Output
 from ...storage.tokenizer import TextCodec
 from . import clean, examples, forms
-from .dedup import TRAIN, VALIDATION, Sorted
+from .dedup import SIDES, Sorted
 from .encoder import Disagreement, Encoder
 
 VERSION = 1
-SIDES = {"train": TRAIN, "validation": VALIDATION}
 FATES = "its list of dropped and held-out documents"
 
 
 def settings(source: Source, recipe: Recipe) -> dict[str, Any]:
     if recipe.task == "sft":
         return {"task": recipe.task, "context": recipe.model.context, "loss_on": recipe.data.loss_on}
+    if recipe.task == "translation":
+        return {"task": recipe.task, "context": recipe.model.context, "reverse": recipe.data.reverse}
     return {"bos": recipe.data.bos, "eos": source.eos, "separator": None if source.eos else source.separator}
 
 

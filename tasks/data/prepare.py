@@ -79,11 +79,12 @@ class _Walk:
         for name in required:
             if all(output.cached for output in intakes[name].outputs):
                 require_documents(name, intakes[name])
+        required = [source.name for source in recipe.data.training_sources if source.name in required]
         cleaned = _ordered(intakes)
         if recipe.data.dedup == "near":
             signatures = self.run([minhash.job(unit.output) for unit in cleaned])
             cleaned = [replace(unit, signatures=own) for unit, own in zip(cleaned, signatures, strict=True)]
-        (fates,) = self.run([dedup.job(recipe.data, cleaned, recipe.name)])
+        (fates,) = self.run([dedup.job(recipe, cleaned)])
         results = dedup.results(fates, cleaned) if fates.cached and all(u.output.cached for u in cleaned) else []
         for name in required if results else ():
             own = [unit for unit in results if unit.cleaned.job.source == name]
@@ -117,6 +118,7 @@ class _Walk:
             vocab_size=vocabulary.counts["vocab_size"],
             validation_share=fates.counts["validation_share"],
             sources=sources,
+            overlap=fates.counts["overlap"],
         )
 
     def _foresee_pack(self, cleaned: Output, vocabulary: Output | None, chosen: dict[str, Any]) -> tuple[bool, str]:
@@ -147,7 +149,7 @@ class _Walk:
             side: [
                 Shard(path=relative(o.folder / f"{side}.arrow"), **o.counts[side]) for o in packs if side in o.counts
             ]
-            for side in pack.SIDES
+            for side in dedup.SIDES
         }
         return PreparedSource(
             files=intake.files,
@@ -163,6 +165,7 @@ class _Walk:
             truncated=sum(output.counts.get("truncated", 0) for output in packs),
             train=Split(shards=shards["train"]),
             validation=Split(shards=shards["validation"]),
+            test=Split(shards=shards["test"]),
         )
 
 

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import IO, Any, NamedTuple
 
 import orjson
@@ -82,7 +82,7 @@ def reading(part: Part) -> Iterator[None]:
 def rows(part: Part, source: Source, columns: Sequence[str]) -> Iterator[Row]:
     """With at least these columns; given none, with all."""
     with reading(part):
-        yield from _READERS[part.format](part, source, columns)
+        yield from _aligned(part, part.twin, source) if part.twin else _READERS[part.format](part, source, columns)
 
 
 def _wrong_encoding(part: Part, source: Source, line: int | None = None) -> InputError:
@@ -116,6 +116,24 @@ def _lines(file: IO[str], part: Part) -> Iterator[str]:
             raise InputError(f"{part.name}, line {number}: longer than the limit of {MAX_ROW_CHARS:,} characters")
         yield line
         number += 1
+
+
+def _sentences(part: Part, source: Source) -> Iterator[str]:
+    """Only a line feed ends a line. A lone CR, U+0085 or U+2028 would shift all that follows it."""
+    with reading(part), _open_text(part, source) as file:
+        yield from _lines(file, part)
+
+
+def _aligned(part: Part, twin: Part, source: Source) -> Iterator[Row]:
+    counts, uneven = [0, 0], False
+    for number, lines in enumerate(zip_longest(_sentences(part, source), _sentences(twin, source)), 1):
+        counts = [count + (line is not None) for count, line in zip(counts, lines, strict=True)]
+        if None not in lines:
+            yield Row(number, dict(zip((str(source.source), str(source.target)), lines, strict=True)))
+        elif any(line and line.strip() for line in lines):  # blank lines at the end of one file do no harm
+            uneven = True
+    if uneven:
+        raise InputError(f"{part.name} has {counts[0]:,} lines and {twin.name} has {counts[1]:,}; they must be aligned")
 
 
 def _json_row(line: int, value: Any, source: Source) -> Row:
@@ -185,7 +203,9 @@ def _table(part: Part, source: Source, columns: Sequence[str]) -> Iterator[Row]:
             return
         dialect: dict[str, Any] = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
         if part.format == "csv":
-            fitting = [d for d in ",;\t|" if find_column(source.text, next(csv.reader([header], delimiter=d)))]
+            fitting = [
+                d for d in ",;\t|" if find_column(source.source or source.text, next(csv.reader([header], delimiter=d)))
+            ]
             dialect = {"delimiter": source.delimiter or next(iter(fitting), max(",;\t|", key=header.count))}
         reader = csv.reader(chain([header], lines), strict=True, **dialect)
         number = skipped + 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...storage.dataset import Dataset, PreparedSource, Split
 
-HEADINGS = ("source", "read", "dropped", "train", "validation", "train tokens", "bytes/token", "unknown")
+HEADINGS = ("source", "read", "dropped", "train", "held out", "train tokens", "bytes/token", "unknown")
 
 
 def as_json(dataset: Dataset, root: Path) -> dict[str, Any]:
@@ -16,11 +16,11 @@ def as_json(dataset: Dataset, root: Path) -> dict[str, Any]:
 
     sources = {
         name: source.model_dump(include={"read", "dropped", "examples", "truncated", "commit"})
-        | {"train": side(source.train), "validation": side(source.validation)}
+        | {key: side(split) for key, split in source.splits.items()}
         | {"bytes_per_token": source.bytes_per_token, "unknown_share": source.unknown_share}
         for name, source in dataset.sources.items()
     }
-    about = {"vocab_size": dataset.vocab_size, "validation_share": dataset.validation_share}
+    about = dataset.model_dump(include={"vocab_size", "validation_share", "overlap"})
     return {"tokenizer": str(root / dataset.tokenizer), **about, "sources": sources}
 
 
@@ -31,7 +31,7 @@ def row(name: str, source: dict[str, Any]) -> list[str]:
         source["read"],
         sum(source["dropped"].values()),
         train["documents"],
-        source["validation"]["documents"],
+        source["validation"]["documents"] + source["test"]["documents"],
         train["tokens"],
     )
     return [
@@ -42,15 +42,26 @@ def row(name: str, source: dict[str, Any]) -> list[str]:
     ]
 
 
-def sentence(name: str, source: PreparedSource) -> str:
+def _sentence(name: str, source: PreparedSource) -> str:
     parts = [f"{count:,} {reason}" for reason, count in source.dropped.items()]
     parts += [
         f"{source.validation.documents:,} validation",
+        *[f"{source.test.documents:,} test"] * bool(source.test.documents),
         f"{source.train.documents:,} train ({source.train.tokens:,} tokens)",
     ]
     unknown = f"; {source.unknown_share:.2%} of the tokens are unknown" if source.unknown_tokens else ""
     truncated = f"; {source.truncated:,} were cut at model.context" if source.truncated else ""
     return f"{name}: {source.read:,} read = {' + '.join(parts)}{unknown}{truncated}"
+
+
+def sentences(dataset: Dataset) -> list[str]:
+    said = [_sentence(name, source) for name, source in dataset.sources.items()]
+    for side, count in dataset.overlap.items():
+        if total := sum(source.splits[side].documents for source in dataset.sources.values()):
+            said.append(
+                f"{count:,} of {total:,} {side} pairs ({count / total:.1%}) share a side with the training files"
+            )
+    return said
 
 
 def literal(text: str) -> str:
@@ -74,7 +85,7 @@ def as_markdown(dataset: Dataset) -> str:
         "# Data report",
         f"{dataset.vocab_size:,} tokens in the vocabulary; {dataset.validation_share:.3%} of the documents held out.",
         _table(HEADINGS, [row(name, source) for name, source in as_json(dataset, Path())["sources"].items()]),
-        *(literal(sentence(name, source)) for name, source in dataset.sources.items()),
+        *map(literal, sentences(dataset)),
         *(["## Dropped", _table(("source", "reason", "in all", "example from", "example"), drops)] if drops else []),
     ]
     return "\n\n".join(sections) + "\n"

@@ -60,6 +60,8 @@ class Part:
     first_line: int = 1
     last: bool = True
     rows: int | None = None
+    twin: "Part | None" = None
+    """The file with the translation of each line."""
 
     @property
     def file_id(self) -> int:

@@ -55,7 +55,7 @@ def _groups(small: list[Part], prefix: str) -> Iterator[Unit]:
 
 
 def _split(file: Part, source: Source, workspace: Workspace) -> list[Part]:
-    if file.size <= PART_BYTES or file.compression:
+    if file.size <= PART_BYTES or file.compression or file.twin:
         return [file]
     if file.format == "parquet":
         return patiently(file.name, lambda: _row_groups(file))

@@ -14,7 +14,7 @@ from support import Prepared, write_jsonl
 
 def windows(prepared, seed=0):
     recipe = prepared.recipe.with_overrides([f"seed={seed}"])
-    return Windows([Budget(recipe, prepared.dataset).segment], prepared.workspace.root, recipe)
+    return Windows([Budget(recipe, prepared.dataset, prepared.workspace.root).segment], prepared.workspace.root, recipe)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 1000])
@@ -50,7 +50,10 @@ def test_one_pass_makes_every_token_a_target_across_tiny_shards(tmp_path):
     prepared = Prepared(
         tmp_path, [{"name": "s", "files": "c"}], data={"validation": 0}, model={"context": 32}, **sections
     )
-    assert (prepared.source.train.tokens, Budget(prepared.recipe, prepared.dataset).steps) == (602, 19)
+    assert (prepared.source.train.tokens, Budget(prepared.recipe, prepared.dataset, prepared.workspace.root).steps) == (
+        602,
+        19,
+    )
     passes = [[windows(prepared).batch(first + step) for step in range(19)] for first in (1, 20)]
     for own in passes:
         targets = Counter(token for batch in own for token in batch.targets.ravel())
@@ -70,7 +73,8 @@ def test_token_shares_follow_the_weights_and_repeats_are_announced(tmp_path):
     text = "".join(prepared.codec.decode(own.batch(step).targets.ravel().tolist()) for step in range(1, 101))
     shares = [sum(map(text.count, letters)) / len(text) for letters in ("ab", "cd", "ef")]
     assert shares == pytest.approx([0.64, 0.24, 0.12], abs=0.01)
-    assert pinning.warnings(prepared.recipe, prepared.dataset) == ["source 'ef' will be read 3.0 times"]
+    budget = Budget(prepared.recipe, prepared.dataset, prepared.workspace.root)
+    assert pinning.warnings(prepared.recipe, prepared.dataset, budget) == ["source 'ef' will be read 3.0 times"]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 11])

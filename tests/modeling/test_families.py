@@ -29,7 +29,11 @@ def test_it_resumes_exactly_learns_and_is_causal(folder, family):
     assert same_weights(weights(broken), weights(unbroken))
     assert journal(broken, "val/loss")[6] < journal(broken, "train/loss")[1]
 
-    model = TrainedModel.from_run(broken).replica
+    replica = TrainedModel.from_run(broken).replica
+
+    def model(tokens):
+        return replica(tokens, **{"source": tokens[:, :5]} if family == "translation" else {})
+
     tokens = torch.randint(4, 300, (3, 12), generator=torch.Generator().manual_seed(0))
     changed = torch.cat((tokens[:, :7], tokens[:, 7:] - 1), dim=1)
     with torch.no_grad():

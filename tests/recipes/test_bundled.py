@@ -10,7 +10,7 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks import pinning, starter
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.export import export
-from support import dialogues, journal, prose, write_jsonl
+from support import COLUMNS, ROWS, journal, write_jsonl
 from support.training import train
 
 SIZES = {
@@ -32,6 +32,8 @@ SHRUNK = {
     "coder-moe-small": [*DECODER, "model.moe.expert_width=16"],
     "cognet-350m": COGNET,
     "cognet-1b": COGNET,
+    "nmt-low-resource": SMALL,
+    "multi30k": SMALL,
 }
 
 
@@ -46,13 +48,19 @@ def test_parameter_counts(name):
     assert (counts["total"], counts["active"]) == SIZES[name]
 
 
+def test_the_size_of_the_translation_model():
+    assert 13e6 < build(bundled("nmt-low-resource").model.resolved(4000)).parameter_counts()["total"] < 16e6
+
+
 def test_each_recipe_trains_and_exports_when_shrunk_and_pointed_at_local_text(tmp_path):
     assert {*SHRUNK, "demo"} == set(starter.bundled_names())
     workspace = Workspace(tmp_path / "workspace")
     for name, overrides in SHRUNK.items():
-        rows = {"lm": prose, "sft": dialogues}[bundled(name).task](60)
-        sources = json.dumps([{"name": "s", "files": str(write_jsonl(tmp_path / f"{name}.jsonl", rows))}])
-        quick = ["train.steps=3", "train.batch_size=2", "model.context=96", "eval.sampling.max_new_tokens=2"]
+        task = bundled(name).task
+        path = write_jsonl(tmp_path / f"{name}.jsonl", ROWS[task](60))
+        sources = json.dumps([{"name": "s", "files": str(path), **COLUMNS[task]}])
+        quick = ["train.steps=3", "model.context=96", "eval.sampling.max_new_tokens=2"]
+        quick += ["train.batch_size=2"] * (task != "translation")
         recipe = bundled(name).with_overrides([f"data.sources={sources}", "compute.threads=1", *quick, *overrides])
         run = workspace.run(name)
         pinning.create(run, recipe, prepare(recipe, workspace).dataset, workspace)

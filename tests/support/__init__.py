@@ -46,6 +46,17 @@ def dialogues(count, seed=0):
     ]
 
 
+def pairs(count, seed=0):
+    """The translation says the same in capitals, with some words left out."""
+    dice = random.Random(seed)
+    texts = [" ".join(text.split()[: dice.randint(3, 12)]) for text in prose(count, seed, 1)]
+    return [{"from": text, "to": " ".join(word.upper() for word in text.split() if len(word) > 2)} for text in texts]
+
+
+ROWS = {"lm": prose, "sft": dialogues, "translation": pairs}
+COLUMNS = {"lm": {}, "sft": {}, "translation": {"source": "from", "target": "to"}}
+
+
 def write_jsonl(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
@@ -56,8 +67,9 @@ def write_recipe(folder, sources=None, **sections):
     """A recipe that trains in a second. Each section given is laid over its tiny default."""
     task, kind = sections.get("task", "lm"), sections.get("model", {}).get("kind", "gpt")
     if sources is None:
-        rows = {"lm": prose, "sft": dialogues}[task](120)
-        sources = [{"name": "prose", "files": write_jsonl(folder / "prose.jsonl", rows).name}]
+        sources = [
+            {"name": "prose", "files": write_jsonl(folder / "prose.jsonl", ROWS[task](120)).name, **COLUMNS[task]}
+        ]
     tree = {
         "name": "tiny",
         "data": {"sources": sources, "validation": 0.1},
@@ -73,7 +85,12 @@ def write_recipe(folder, sources=None, **sections):
         tree["model"] = {}
     if kind == "pretrained":
         tree["tokenizer"] = {}
-    tree["model"]["context"] = 16 if task == "lm" else 160
+    if task == "translation":
+        tree |= {
+            "model": {"width": 32, "layers": 2, "ffn_width": 48, "dropout": 0},
+            "train": {"steps": 20, "batch_tokens": 400},
+        }
+    tree["model"]["context"] = {"lm": 16, "sft": 160, "translation": 80}[task]
     for key, value in sections.items():
         tree[key] = tree.get(key, {}) | value if isinstance(value, dict) else value
     folder.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ FAMILIES = {
     "capped": {"model": GERMAN | {"moe": CAPPED}, "train": ADAMW},
     "cognet": {"model": {"kind": "cognet"}},
     "sft": {"task": "sft", "model": {"moe": {"experts": 4}}},
+    "translation": {"task": "translation", "model": {"dropout": 0}},
     "pretrained": {"model": PRETRAINED, "train": ADAMW},
     "lora": {"task": "sft", "model": PRETRAINED | {"lora": {"rank": 4}}, "train": ADAMW},
     "qlora": {"model": PRETRAINED | {"lora": {"rank": 4}, "quantize": "nf4"}, "train": ADAMW},
@@ -39,6 +40,8 @@ def write_base(folder, seed=0, *, gpt2=False, **settings):
 def noisy(sections):
     """With all the randomness that the family has."""
     model = dict(sections["model"])
+    if "dropout" in model:
+        model["dropout"] = 0.1
     if "lora" in model:
         model["lora"] = model["lora"] | {"dropout": 0.1}
     if "moe" in model:
