@@ -32,7 +32,9 @@ def synthetic_run(folder, name, vocab_size, **sections):
     )
     recipe = tuning.tuned(recipe.model_copy(update={"model": recipe.model.resolved(vocab_size)}), recipe.train.steps)
     run = Run(folder / "runs" / name)
-    run.create(recipe, dataset, [Budget(recipe, dataset, folder).segment], {"steps": recipe.train.steps})
+    run.create(
+        recipe, dataset, [Budget(recipe, dataset, folder).segment], {"steps": recipe.train.steps}, folder / "data"
+    )
     return run
 
 

@@ -14,6 +14,12 @@ from . import render
 Show = Callable[[dict[str, Any], str], None]
 
 
+def _recipe(args: Namespace) -> Recipe:
+    """A file; or the name of a run, for its own recipe."""
+    path, named = Path(args.recipe), Workspace(args.workspace).run(str(args.recipe))
+    return Recipe.load(named.folder / "recipe.yaml" if not path.is_file() and named.exists() else path, args.set)
+
+
 def demo(args: Namespace, show: Show) -> None:
     from ..tasks import starter
 
@@ -45,7 +51,7 @@ def init(args: Namespace, show: Show) -> None:
 def plan(args: Namespace, show: Show) -> int:
     args.context = {"stages": [], "parameters": None}
     try:
-        recipe = Recipe.load(args.recipe, args.set)
+        recipe = _recipe(args)
     except InputError as error:
         args.context["problems"] = [str(error)]
         raise
@@ -59,7 +65,7 @@ def plan(args: Namespace, show: Show) -> int:
 
 
 def prepare(args: Namespace, show: Show) -> None:
-    recipe = Recipe.load(args.recipe, args.set)
+    recipe = _recipe(args)
     from ..flows import api
 
     result = api.prepare(recipe, args.workspace, rebuild=args.rebuild)
@@ -67,7 +73,7 @@ def prepare(args: Namespace, show: Show) -> None:
 
 
 def run(args: Namespace, show: Show) -> None:
-    recipe = Recipe.load(args.recipe, args.set)
+    recipe = _recipe(args)
     from ..flows import api
     from ..tasks.status import describe
 
@@ -81,7 +87,7 @@ def run(args: Namespace, show: Show) -> None:
 
 
 def refresh(args: Namespace, show: Show) -> None:
-    recipe = Recipe.load(args.recipe, args.set)
+    recipe = _recipe(args)
     from ..flows import api
     from ..tasks.refresh import in_words
 
@@ -159,6 +165,27 @@ def export(args: Namespace, show: Show) -> None:
     show(
         {"export": str(folder), **model.facts}, f"{model.facts['name']} at step {model.facts['step']:,} is in {folder}"
     )
+
+
+def batch(args: Namespace, show: Show) -> None:
+    from ..tasks.trace import trace
+
+    result = trace(Workspace(args.workspace).existing_run(args.run), args.step)
+    show(result, render.batch(result))
+
+
+def fork(args: Namespace, show: Show) -> None:
+    from ..flows import api
+
+    result = api.fork(args.run, args.name, args.workspace, step=args.step, overrides=args.set, skip=args.skip)
+    show(result, render.forked(result, args.workspace))
+
+
+def gc(args: Namespace, show: Show) -> None:
+    from ..tasks.garbage import collect
+
+    result = collect(Workspace(args.workspace), delete=args.yes)
+    show(result, render.collected(result))
 
 
 def ui(args: Namespace, show: Show) -> None:

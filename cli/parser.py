@@ -11,6 +11,11 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _range(text: str) -> tuple[int, int]:
+    first, _, last = text.partition(":")
+    return _positive(first), _positive(last)
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="lmkiln", description="One recipe file from raw text to a trained, registered model.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -20,7 +25,7 @@ def build_parser() -> ArgumentParser:
         sub.set_defaults(context={})
         if recipe:
             sub.add_argument("recipe", nargs="?", default="recipe.yaml", metavar="RECIPE", help="default: recipe.yaml")
-        if recipe or name == "demo":
+        if recipe or name in ("demo", "fork"):
             sub.add_argument(
                 "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the recipe"
             )
@@ -76,6 +81,19 @@ def build_parser() -> ArgumentParser:
     export = command("export", "write a model as a folder that transformers loads", model=True)
     export.add_argument("folder", metavar="DIR")
     export.add_argument("--merge", action="store_true", help="add the adapters into their base, for a whole model")
+
+    batch = command("batch", "print a step's text, with the source, file and line of each piece")
+    batch.add_argument("run", metavar="RUN")
+    batch.add_argument("step", type=_positive, metavar="STEP")
+
+    fork = command("fork", "branch a new run from a checkpoint, with the optimizer intact")
+    fork.add_argument("run", metavar="RUN")
+    fork.add_argument("name", metavar="NAME")
+    fork.add_argument("--step", type=int, metavar="N", help="a kept checkpoint; without it, they are listed")
+    fork.add_argument("--skip", type=_range, metavar="A:B", help="leave out the batches of steps A to B")
+
+    collect = command("gc", "list what no run needs, and its size")
+    collect.add_argument("--yes", action="store_true", help="delete it")
 
     ui = command("ui", "serve the Prefect and MLflow UIs of the workspace until interrupted")
     ui.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1. Neither UI has a login")

@@ -3,6 +3,7 @@
 import logging
 import re
 import shlex
+import textwrap
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -117,8 +118,12 @@ def _metrics(metrics: dict[str, float]) -> str:
     return ", ".join(f"{label} {metrics[name]:.3f}" for name, label in names.items() if name in metrics)
 
 
+def _flag(workspace: str | None) -> str:
+    return f" --workspace {shlex.quote(workspace)}" if workspace else ""
+
+
 def finished(result: Result, workspace: str | None) -> str:
-    flag = f" --workspace {shlex.quote(workspace)}" if workspace else ""
+    flag = _flag(workspace)
     lines = [f"{result['name']} finished at step {result['step']:,}: {_metrics(result['metrics'])}"]
     lines += [f"\n{joined(sample)}" for sample in result["samples"]]
     registered = f"version {result['model_version']} in MLflow" if result["model_version"] else "not yet"
@@ -143,6 +148,7 @@ def _progress(result: Result) -> str:
 def story(result: Result) -> str:
     kept = ", ".join(f"{step}{' (best)' * (step == result['best_checkpoint'])}" for step in result["checkpoints"])
     rows = [["step", _progress(result)], ["latest", _metrics(result["metrics"])], ["checkpoints", kept or "none"]]
+    rows += [["forked from", result["parent"] and "{name} at step {step:,}".format(**result["parent"])]]
     rows += [["MLflow run", result["mlflow_run_id"]], ["export", result["export"]]]
     lines = [f"{result['name']}: {result['state']}", table([row for row in rows if row[1]])]
     for attempt in result["attempts"]:
@@ -194,3 +200,27 @@ def deployed(result: Result) -> str:
     return "\n".join(
         [table(rows), "", *(f"Start a worker: lmkiln worker --pool {shlex.quote(pool)}" for pool in pools)]
     )
+
+
+def batch(result: Result) -> str:
+    lines = [f"{result['name']}, step {result['step']:,}. The loss leaves out what stands in ⟦brackets⟧."]
+    for number, row in enumerate(result["rows"], 1):
+        for piece in row["pieces"]:
+            text = "".join(span["text"] if span["learnt"] else f"⟦{span['text']}⟧" for span in piece["spans"])
+            lines += [
+                f"\nrow {number}  {piece['source']}  {piece['file']}:{piece['line']}",
+                textwrap.indent(text, "  "),
+            ]
+    return "\n".join(lines)
+
+
+def forked(result: Result, workspace: str | None) -> str:
+    command = f"lmkiln run {shlex.quote(result['name'])}{_flag(workspace)}"
+    return f"{result['name']} branches from {result['parent']['name']} at step {result['step']:,}. Train it: {command}"
+
+
+def collected(result: Result) -> str:
+    rows = [[f"{item['bytes'] / 1e6:,.1f} MB", item["path"], item["reason"]] for item in result["items"]]
+    outcome = "deleted" if result["deleted"] else "can go; --yes deletes it"
+    total = f"{result['bytes'] / 1e6:,.1f} MB {outcome}" if rows else "There is nothing to delete"
+    return "\n".join(filter(None, [table(rows, right=[0]), total, *result["notes"]]))

@@ -10,7 +10,10 @@ import httpx
 from ..errors import KilnError
 from ..recipes.model import Pretrained
 from ..recipes.schema import Recipe
+from ..storage.dataset import Dataset
+from ..storage.use import using_cache
 from ..storage.workspace import Workspace
+from ..tasks import fork as forking
 from ..tasks import origins, pinning, series, status, tracking
 from ..tasks import refresh as refreshing
 from ..tasks.data.intake import check_sources
@@ -89,6 +92,17 @@ def refresh(
             tracking.catch_up(series.runs_of(settings.name, home), home)
             return status.describe(survey.champion) | {"refresh": refreshing.skipped(survey)}
     return _call("refresh", settings, home)
+
+
+def fork(parent: str, name: str, workspace: PathLike | None, **choices: Any) -> dict[str, Any]:
+    """It starts no server unless there are new sources to prepare."""
+    home, prepared = Workspace(workspace), None
+    branch = forking.branch(home.existing_run(parent), name, **choices)
+    with using_cache(home):
+        if branch.new_sources:
+            prepared = Dataset(**_call("prepare_fork", branch.data_recipe(), home, parent=parent))
+        made = forking.create(branch, prepared, home)
+    return status.describe(made) | {"recipe": str(made.folder / "recipe.yaml")}
 
 
 def _call(flow: str, recipe: Recipe, home: Workspace, **options: Any) -> dict[str, Any]:

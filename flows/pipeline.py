@@ -22,6 +22,7 @@ from ..errors import KilnError, Stopped
 from ..recipes.schema import Recipe
 from ..storage.lease import Held
 from ..storage.run import Run
+from ..storage.use import using_cache
 from ..storage.workspace import Workspace
 from ..tasks import pinning, series, status, tracking
 from ..tasks import refresh as refreshing
@@ -76,7 +77,8 @@ def train(
     run = home.run(settings.name)
     with run.lease.hold(), scheduled.turn(settings, home, alone=False):
         if not run.exists():
-            pinning.create(run, settings, preparing.prepared_dataset(settings, home, dataset), home)
+            with using_cache(home):
+                pinning.create(run, settings, preparing.prepared_dataset(settings, home, dataset), home)
         settings = pinning.resumed(run, settings)
         if not run.is_finished():
             preparing.restore(settings, home, run.dataset())
@@ -120,15 +122,23 @@ def refresh(
     return status.describe(run) | {"refresh": outcome}
 
 
+@_flow
+def prepare_fork(recipe: Recipe, workspace: str, parent: str) -> Result:
+    """Prepare a fork's new sources beside its parent's."""
+    home = Workspace(workspace)
+    return preparing.prepare_data(recipe, home, chosen=dict(home.run(parent).dataset().sources))[1].model_dump()
+
+
 def _first_run(recipe: Recipe, home: Workspace, train_deployment: str | None) -> Run:
     run = home.run(recipe.name)
     if run.exists():
         pinning.tell_of_changed_inputs(run, pinning.resumed(run, recipe), home)
     else:
-        dataset = preparing.prepared_dataset(recipe, home, prepare(recipe, str(home.root))["dataset"])
-        with run.lease.hold():
-            if not run.exists():
-                pinning.create(run, recipe, dataset, home)
+        with using_cache(home):
+            dataset = preparing.prepared_dataset(recipe, home, prepare(recipe, str(home.root))["dataset"])
+            with run.lease.hold():
+                if not run.exists():
+                    pinning.create(run, recipe, dataset, home)
     _train(run, recipe, home, train_deployment)
     return run
 
@@ -138,7 +148,9 @@ def _later_run(recipe: Recipe, home: Workspace, train_deployment: str | None) ->
     if run is None:
         survey = refreshing.survey(recipe, home)
         if survey.new_files:
-            run = refreshing.create(survey, preparing.prepare_data(survey.recipe, home, chosen=survey.chosen)[1], home)
+            with using_cache(home):
+                _, dataset = preparing.prepare_data(survey.recipe, home, chosen=survey.chosen)
+                run = refreshing.create(survey, dataset, home)
         if run is None:
             return survey.champion, refreshing.skipped(survey)
     try:
@@ -147,9 +159,7 @@ def _later_run(recipe: Recipe, home: Workspace, train_deployment: str | None) ->
         last = [attempt.read() for attempt in run.attempts()[-1:]]
         if not last or last[0].ended != "diverged":
             raise
-        refreshing.record(
-            run, False, f"it diverged: {last[0].message}"
-        )  # or these files would block every later refresh
+        refreshing.record(run, False, f"it diverged: {last[0].message}")  # or its files would block every later one
     return run, refreshing.report(run)
 
 

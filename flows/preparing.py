@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..recipes.schema import Recipe
 from ..storage import files, manifest
 from ..storage.dataset import Dataset
+from ..storage.use import using_cache
 from ..storage.workspace import Workspace
 from ..tasks import pinning
 from ..tasks.data import report
@@ -26,7 +27,7 @@ def artifact_key(kind: str, name: str) -> str:
 def prepare_data(
     recipe: Recipe, home: Workspace, *, rebuild: bool = False, chosen: dict[str, Choice] | None = None
 ) -> tuple[Prepared, Dataset]:
-    with Workers(recipe.compute) as workers:
+    with using_cache(home), Workers(recipe.compute) as workers:
         prepared = prepare(recipe, home, workers.execute, rebuild=rebuild, workers=workers.count, chosen=chosen)
     assert prepared.dataset is not None
     create_markdown_artifact(report.as_markdown(prepared.dataset), artifact_key("data", recipe.name), "Data report")

@@ -42,6 +42,17 @@ class Batch:
         return replace(self, tokens=self.tokens[mine], targets=self.targets[mine], extras=extras)
 
 
+class Piece(NamedTuple):
+    """The part of a row that one document gave."""
+
+    source: str
+    file: int
+    line: int
+    tokens: list[int]
+    learnt: list[bool]
+    """For each token, whether it is a target."""
+
+
 class Draw(NamedTuple):
     """The `number`th thing ever taken from a source: a window, a conversation, or a batch of pairs."""
 

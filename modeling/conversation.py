@@ -14,7 +14,7 @@ from ..recipes.training import Sampling
 from ..storage.chat import Chat
 from ..storage.dataset import Segment
 from ..storage.tokenizer import TextCodec
-from .batches import IGNORED, Array, Batch, Draw, derive_seed, draws
+from .batches import IGNORED, Array, Batch, Draw, Piece, derive_seed, draws
 from .decoding import continue_ids
 from .examples import Row, of_each_source, padded
 from .parallel import Replica
@@ -58,6 +58,23 @@ class Conversations:
 
     def batch(self, step: int, rank: int = 0, ranks: int = 1) -> Batch:
         return collated([self.row(draw) for draw in draws(self._plan, step)]).sliced(rank, ranks)
+
+    def trace(self, step: int) -> list[list[Piece]]:
+        rows = sorted(
+            ((self.row(draw), draw) for draw in draws(self._plan, step)), key=lambda own: len(own[0]["tokens"])
+        )
+        return [
+            [
+                Piece(
+                    draw.source.name,
+                    row["file"],
+                    row["line"],
+                    row["tokens"],
+                    [False, *(collated([row]).targets[0] >= 0).tolist()],
+                )
+            ]
+            for row, draw in rows
+        ]
 
 
 class ConversationTask(Task):

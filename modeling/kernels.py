@@ -14,7 +14,7 @@ def _by_hand(x: Tensor) -> bool:
 def swiglu(x: Tensor) -> Tensor:
     """Of the gate's half and the other."""
     gate, up = x.chunk(2, dim=-1)
-    return _SwiGLU.apply(x) if _by_hand(x) else F.silu(gate) * up  # type: ignore[no-untyped-call,no-any-return]
+    return _SwiGLU.apply(x) if _by_hand(x) else F.silu(gate) * up  # type: ignore[no-untyped-call]
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -46,7 +46,7 @@ class _RMSNorm(torch.autograd.Function):
         x = x.contiguous()
         inverse = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_() / len(gain) + eps).rsqrt_()
         ctx.save_for_backward(x, gain, inverse)
-        return (x * inverse).mul_(gain)
+        return torch.mul(x, inverse).mul_(gain)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:

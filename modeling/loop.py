@@ -12,8 +12,9 @@ from ..recipes.schema import Recipe
 from ..storage import manifest
 from ..storage.attempts import Attempt, Layout
 from ..storage.run import Run
+from ..storage.tally import Tally
 from ..storage.tokenizer import TextCodec
-from . import families, hardware, schedules, state, stock, trial
+from . import families, guard, hardware, schedules, state, stock, trial
 from .batches import Batch, derive_seed
 from .feed import Inputs, Prefetcher
 from .meter import Meter, Tracer
@@ -53,13 +54,11 @@ class Trainer:
         self.saver = state.Saver(run, attempt, world, self._state)
 
         self.step = self.saved_step = resume_step or 0
-        self.tokens: int = saved.get("tokens", 0)
-        self.skipped_in_a_row: int = saved.get("skipped_in_a_row", 0)
-        self.evaluated: bool = saved.get("evaluated", False)
+        self.tally = Tally(**saved)
         self.best_score = min(run.checkpoints.scores().values(), default=math.inf)
         self.unread: list[tuple[int, int, Sums]] = []
         self.stopping = False
-        self._fill_state(before)
+        self._fill_state()
         self._warm_up(before)
         self.meter = Meter(world, self.layout, model.flops_per_token(), run.folder)
         self.saved_at = time.monotonic()
@@ -67,7 +66,7 @@ class Trainer:
     def train(self) -> bool:
         """True if the run reached its end; False if it saved and stopped."""
         recipe, world = self.recipe, self.world
-        if self.step and self._due(self.eval_every) and not self.evaluated:
+        if self.step and self._due(self.eval_every) and not self.tally.evaluated:
             self._finish_evaluation()
 
         tracer = Tracer(recipe.tracking.profile_step, world, self.run.folder / "logs")
@@ -84,9 +83,12 @@ class Trainer:
                 (overdue,) = world.any(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
                 save = overdue or self._due(recipe.checkpoint.every) or self._at_milestone()
                 evaluate = self._due(self.eval_every)
-                if save or evaluate or self._log_due():
+                review = self.step % guard.REVIEW_EVERY == 0
+                if save or evaluate or review or self._log_due():
                     self._read_results()
-                if self.skipped_in_a_row and self.step < self.steps:
+                if review and self.tally.spikes_in_a_row >= recipe.train.guard.patience:
+                    self._end_spikes()
+                if self.tally.skipped_in_a_row and self.step < self.steps:
                     continue  # these weights are suspect: keep the healthy checkpoints
                 with self.meter.timing("aside"):
                     score = self._evaluate() if evaluate else None
@@ -110,10 +112,10 @@ class Trainer:
                 self.optimizer.backward((sums["loss"] + sums.get("penalty", 0)) / batch.global_targets)
             shares = {name: shares.get(name, 0) + own.detach() / batch.global_targets for name, own in sums.items()}
             self.pulse.tick()
-        self.tokens += batch.global_targets
+        self.tally.tokens += batch.global_targets
         self.meter.tokens += batch.global_targets
-        self.unread.append((self.step, self.tokens, self.optimizer.step(shares, self._rate(self.step))))
-        self.evaluated = False
+        self.unread.append((self.step, self.tally.tokens, self.optimizer.step(shares, self._rate(self.step))))
+        self.tally.evaluated = False
         self.pulse.record.step = self.step
 
     def _read_results(self) -> None:
@@ -125,16 +127,37 @@ class Trainer:
         for (step, tokens, results), own in zip(unread, numbers, strict=True):
             entry = {name if "/" in name else f"train/{name}": value for name, value in zip(results, own, strict=True)}
             entry |= {"train/lr": self._rate(step), "train/tokens": tokens}
-            self.skipped_in_a_row = self.skipped_in_a_row + 1 if entry.pop("train/skipped") else 0
-            if self.skipped_in_a_row:
-                self._record(step, entry | {"train/skipped": 1})
+            skipped, spike, tally = entry.pop("train/skipped"), entry.pop("guard/spike"), self.tally
+            tally.skipped_in_a_row = tally.skipped_in_a_row + 1 if skipped else 0
+            tally.spikes_in_a_row = tally.spikes_in_a_row + 1 if spike else 0
+            if skipped or spike:
+                self._record(step, entry | {"train/skipped": 1} | ({"guard/spike": 1} if spike else {}))
             elif step == self.step and self._log_due():
                 with self.meter.timing("logging"):
                     self._record(step, entry | self.meter.read())
-            if self.skipped_in_a_row >= min(self.recipe.train.max_skipped, self.steps):
+            if tally.skipped_in_a_row >= min(self.recipe.train.max_skipped, self.steps):
                 self._diverge(
-                    f"the loss or gradient was not finite in {self.skipped_in_a_row} steps in a row, up to {step}"
+                    f"the loss or gradient was not finite in {tally.skipped_in_a_row} steps in a row, up to {step}"
                 )
+
+    def _end_spikes(self) -> None:
+        """The loss has stayed high. Go back to healthy weights while the step and the data go on, or accept it."""
+        tally, target = self.tally, None
+        if tally.rollbacks < self.recipe.train.guard.rollbacks:
+            self.saver.wait()
+            first_spike = self.step - tally.spikes_in_a_row + 1
+            target = self.world.gather(self.world.rank == 0 and guard.last_healthy(self.run.checkpoints, first_spike))[
+                0
+            ]
+        if target:
+            self._load(target)
+            tally.rollbacks += 1
+        else:
+            self.optimizer.guard.forget()
+        tally.spikes_in_a_row = 0
+        self._record(self.step, {"guard/rolled_back_to": target} if target else {"guard/accepted": 1})
+        outcome = f"restored the weights of step {target:,}" if target else "accepted it as the new level"
+        self.pulse.tell(f"the loss stayed high up to step {self.step:,}; {outcome}")
 
     def _evaluate(self) -> float | None:
         """Record validation metrics and samples, and return the score. A request to stop cuts this short."""
@@ -149,7 +172,7 @@ class Trainer:
             self._record(self.step, metrics)
         if samples and self.world.rank == 0:
             self.run.samples.append(self.step, self.attempt.number, {"samples": samples})
-        self.evaluated = True
+        self.tally.evaluated = True
         return self.task.score(metrics)
 
     def _finish_evaluation(self) -> None:
@@ -157,26 +180,20 @@ class Trainer:
         score = self._evaluate()
         if score is not None:
             self.best_score = min(self.best_score, score)
-        if self.evaluated and self.world.rank == 0:
+        if self.tally.evaluated and self.world.rank == 0:
             manifest.amend(self.run.checkpoints.path(self.step), {"score": score, "evaluated": True})
 
     def _save(self, score: float | None) -> None:
         settings, record, step = self.recipe.checkpoint, self.pulse.record, self.step
-        healthy = not self.skipped_in_a_row
+        healthy = self.tally.healthy
 
         def committed(seconds: float) -> None:
             record.saved_step, record.save_seconds = step, seconds
             if self.world.rank == 0 and healthy:
                 self.run.checkpoints.prune(settings.keep, settings.keep_every, self.averaged)
 
-        fields = {
-            "score": score,
-            "evaluated": self.evaluated,
-            "milestone": self._at_milestone(),
-            "tokens": self.tokens,
-            "skipped_in_a_row": self.skipped_in_a_row,
-            "layout": self.layout.model_dump(),
-        }
+        fields = {"score": score, "milestone": self._at_milestone(), "layout": self.layout.model_dump()}
+        fields |= self.tally.model_dump()
         began = time.monotonic()
         background = settings.background and not self.stopping and step < self.steps
         self.saver.save(step, fields, background=background, then=committed)
@@ -198,13 +215,17 @@ class Trainer:
             )
         return step
 
-    def _fill_state(self, before: Layout | None) -> None:
-        if before:
-            # Only a checkpoint that was written in fp16 has a loss scale.
-            parts = {
-                n: p for n, p in self._state().items() if before.precision == "fp16" or not n.startswith("loss_scale/")
-            }
-            state.load(self.run.checkpoints.path(self.step), parts)
+    def _load(self, step: int) -> None:
+        folder, parts = self.run.checkpoints.path(step), self._state()
+        if manifest.require(folder)["layout"]["precision"] != "fp16":  # then it has no loss scale
+            parts = {name: part for name, part in parts.items() if not name.startswith("loss_scale/")}
+        state.load(folder, parts)
+        if step == self.run.pinned.get("remixed_at"):  # a fork's new mix has another usual loss
+            self.optimizer.guard.forget()
+
+    def _fill_state(self) -> None:
+        if self.step:
+            self._load(self.step)
         elif self.recipe.model.init_from:
             stock.load_weights(self.run.origin, self.replica)
         else:

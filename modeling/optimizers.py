@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..recipes.training import Train
 from . import tuning
+from .guard import SpikeGuard
 from .network import Sums
 from .parallel import Part, Replica, local
 from .rules import AdamW, AdamW8bit, Muon, Rule, Update
@@ -48,6 +49,7 @@ def _rules(replica: Replica, train: Train) -> list[Rule]:
 class Optimizer:
     def __init__(self, replica: Replica, train: Train, *, scaled: bool) -> None:
         self._replica, self._clip, self._rules = replica, train.clip, _rules(replica, train)
+        self.guard = SpikeGuard(train.guard, replica.world)
         self._loss_scale = LossScale(replica.world.device) if scaled else None
 
     def state(self) -> dict[str, Part]:
@@ -56,7 +58,7 @@ class Optimizer:
         if self._loss_scale:
             parts["loss_scale/scale"] = Part.whole(self._loss_scale.scale, self._replica.world)
             parts["loss_scale/calm_steps"] = Part.whole(self._loss_scale.calm_steps, self._replica.world)
-        return parts
+        return parts | self.guard.state()
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of this rank's share of the step's loss."""
@@ -71,11 +73,11 @@ class Optimizer:
         totals = dict(zip([*shares, "squares"], world.sum(torch.stack([*shares.values(), squares])), strict=True))
         scale = self._loss_scale.scale if self._loss_scale else torch.ones_like(squares)
         norm = totals.pop("squares").sqrt() / scale
-        skip = ~(totals["loss"] + norm).isfinite()
-        update = Update(lr, scale * (norm / self._clip).clamp(min=1) if self._clip else scale, skip)
+        broken, spike = ~(totals["loss"] + norm).isfinite(), self.guard.rejects(totals["loss"])
+        update = Update(lr, scale * (norm / self._clip).clamp(min=1) if self._clip else scale, broken | spike)
         for rule in self._rules:
             rule.apply(grads, update)
         replica.drop_gradients()
         if self._loss_scale:
-            self._loss_scale.update(skip)
-        return totals | {"grad_norm": norm, "skipped": skip.float()}
+            self._loss_scale.update(broken)
+        return totals | {"grad_norm": norm, "skipped": broken.float(), "guard/spike": spike.float()}

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..storage.dataset import Segment
-from .batches import IGNORED, Array, Batch, Draw, derive_seed, draws, place
+from .batches import IGNORED, Array, Batch, Draw, Piece, derive_seed, draws, place
 from .examples import Examples, Row, of_each_source, padded
 from .seq2seq import PADDING
 
@@ -59,3 +59,13 @@ class Pairs:
     def batch(self, step: int, rank: int = 0, ranks: int = 1) -> Batch:
         (draw,) = draws(self._plan, step)
         return collated(self.rows(draw), self._start, 2**31).sliced(rank, ranks)
+
+    def trace(self, step: int) -> list[list[Piece]]:
+        (draw,) = draws(self._plan, step)
+        return [
+            [
+                Piece(draw.source.name, row["file"], row["line"], row[side], [side == "tokens"] * len(row[side]))
+                for side in ("source", "tokens")
+            ]
+            for row in self.rows(draw)
+        ]

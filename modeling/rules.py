@@ -96,7 +96,7 @@ class Muon:
         return {f"{name}/momentum": self._replica.part(name, own) for name, own in self._momenta.items()}
 
     def apply(self, grads: dict[str, Tensor], update: Update) -> None:
-        beta, go = self._settings.momentum, (~update.skip).float()
+        beta, go = float(self._settings.momentum), (~update.skip).float()
         for name, momentum in self._momenta.items():
             part, shape = self._replica.part(name), self._replica.parameters[name].shape
             grad = grads[name].div_(update.divisor).masked_fill_(update.skip, 0)

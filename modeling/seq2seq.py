@@ -40,7 +40,7 @@ class Past:
 
 def _heads(x: Tensor, weights: Tensor, parts: int, heads: int) -> Tensor:
     """Shaped (part, batch, head, position, width)."""
-    return F.linear(x, weights).unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4)
+    return torch.unflatten(F.linear(x, weights), -1, (parts, heads, -1)).permute(2, 0, 3, 1, 4)
 
 
 class SelfAttention(nn.Module):
@@ -77,7 +77,8 @@ class Block(nn.Module):
     def __init__(self, spec: Seq2Seq, decodes: bool) -> None:
         super().__init__()
         self.attention_norm, self.attention = LayerNorm(spec.width, _EPS), SelfAttention(spec)
-        self.cross_norm, self.cross = (LayerNorm(spec.width, _EPS), CrossAttention(spec)) if decodes else (None, None)
+        self.cross_norm = LayerNorm(spec.width, _EPS) if decodes else None
+        self.cross = CrossAttention(spec) if decodes else None
         self.ffn_norm, self.ffn = LayerNorm(spec.width, _EPS), FeedForward(spec.width, spec.ffn_width, "relu")
         self.dropout = nn.Dropout(spec.dropout)
 

@@ -16,7 +16,7 @@ from ..recipes.training import Eval, Sampling
 from ..storage import shards
 from ..storage.dataset import Segment, Split
 from ..storage.tokenizer import TextCodec
-from .batches import Batch
+from .batches import Batch, Piece
 from .feed import micro_batches
 from .parallel import Replica
 
@@ -26,6 +26,9 @@ GoOn = Callable[[], bool]
 
 class Batches(Protocol):
     def batch(self, step: int, rank: int = 0, ranks: int = 1) -> Batch: ...
+
+    def trace(self, step: int) -> list[list[Piece]]:
+        """Where each row of the global batch comes from."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class TrainedModel:
         """Allocates the model that an export's manifest describes; `from_run` and `from_export` also fill it."""
         self.about, self.facts, self.tokenizer_folder, self.base = about, about["run"], tokenizer, base
         self.spec: Model = TypeAdapter(Model).validate_python(about["model"])
+        self.run: Run | None = None
         self.codec, self.start = TextCodec(tokenizer), about["start_token"]
         self.task = families.TASKS[about["task"]](self.spec, self.codec, self.start, about["beam"])
         self.opens_with_bos = about["task"] == "lm" and self.start == self.codec.bos != self.codec.eos
@@ -49,6 +50,7 @@ class TrainedModel:
             "base": run.pinned.get("base"),
         }
         model = cls(about, run.tokenizer, run.origin, device)
+        model.run = run
         state.load(folder, {f"model/{name}": model.replica.part(name) for name in model.replica.parameters})
         return model
 

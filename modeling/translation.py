@@ -33,7 +33,7 @@ class Sentences(HeldOut):
 
 def quality(translations: list[str], references: list[str]) -> tuple[dict[str, float], dict[str, str]]:
     """BLEU and chrF by sacrebleu, and their signatures. Its default would take a Chinese sentence for one word."""
-    from sacrebleu.metrics import BLEU, CHRF
+    from sacrebleu import BLEU, CHRF
 
     text = "".join(references)
     han, others = (len(re.findall(script, text)) for script in ("[\u3400-\u9fff]", "[\u3040-\u30ff\u0e00-\u0eff]"))

@@ -6,13 +6,17 @@ from typing import Any
 from ..recipes.model import Gpt, Pretrained
 from ..recipes.schema import Recipe
 
-MUON_RATE = 0.02
 _NOAM_WARMUP = 400
 
 
 def optimizer_kind(recipe: Recipe) -> str:
     kind, spec = recipe.train.optimizer.kind, recipe.model
     return kind if kind != "auto" else "muon" if spec.kind in ("gpt", "seq2seq") and not spec.init_from else "adamw"
+
+
+def muon_rate(width: int) -> float:
+    """Muon's steps have a size that suits any width, except that narrow models gain from larger ones."""
+    return 0.02 * math.sqrt(256 / min(256, max(64, width)))
 
 
 def peak_rate(recipe: Recipe) -> float:
@@ -24,13 +28,15 @@ def peak_rate(recipe: Recipe) -> float:
     if recipe.train.schedule.kind == "noam" and not muon:
         warmup = recipe.train.schedule.warmup
         return 1 / math.sqrt(spec.width * (_NOAM_WARMUP if warmup == "auto" else max(1, warmup)))
-    return MUON_RATE if muon else min(3e-3, 0.5 / spec.width)
+    if muon:  # a translation model sees its pairs many times, so it gets smaller steps and more decay
+        return muon_rate(spec.width) / (2 if spec.kind == "seq2seq" else 1)
+    return min(3e-3, 0.5 / spec.width)
 
 
 def beside_muon(role: str, width: int) -> float:
-    """AdamW's rate, as a multiple of Muon's. Muon's steps suit any width as they are; the head's must shrink."""
+    """AdamW's rate, as a multiple of Muon's."""
     head = 0.008 * math.sqrt(128 / width)
-    return {"embedding": 0.2, "head": head, "router": head / 4, "other": 0.008}[role] / MUON_RATE
+    return {"embedding": 0.2, "head": head, "router": head / 4, "other": 0.008}[role] / muon_rate(width)
 
 
 def tuned(recipe: Recipe, steps: int) -> Recipe:
@@ -40,7 +46,11 @@ def tuned(recipe: Recipe, steps: int) -> Recipe:
     choices: dict[str, tuple[Any, Any]] = {
         "train.optimizer.kind": (train.optimizer.kind, optimizer_kind(recipe)),
         "train.optimizer.lr": (train.optimizer.lr, peak_rate(recipe)),
-        "train.optimizer.weight_decay": (train.optimizer.weight_decay, 0.01 if muon else 0.1),
+        "train.optimizer.weight_decay": (
+            train.optimizer.weight_decay,
+            0.01 if muon and recipe.task != "translation" else 0.1,
+        ),
+        "train.optimizer.momentum": (train.optimizer.momentum, 0.9 if steps < 1000 else 0.95),
         "train.schedule.warmup": (warmup, min(2000, steps // 20) // (10 if muon else 1)),
         "train.schedule.decay": (train.schedule.decay, 0.65 if muon else 0.4),
     }

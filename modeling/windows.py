@@ -9,7 +9,7 @@ from ..recipes.schema import Recipe
 from ..recipes.training import LengthWarmup
 from ..storage.dataset import Segment
 from ..storage.shards import Stretch, TokenStream
-from .batches import Batch, Draw, draws, place, share
+from .batches import Batch, Draw, Piece, draws, place, share
 
 
 def row_length(warmup: LengthWarmup | None, step: int, context: int) -> int | None:
@@ -50,6 +50,16 @@ class Windows:
             extras["documents"] = np.array(numbers, np.int64).reshape(-1, context)
         length = row_length(self._recipe.train.length_warmup, step, context)
         return Batch(rows[:, :-1], rows[:, 1:], len(drawn), len(drawn) * context, extras, length)
+
+    def trace(self, step: int) -> list[list[Piece]]:
+        rows = []
+        for draw in draws(self._plan, step):
+            (stream, start), pieces = self.locate(draw), list[Piece]()
+            for batch, row, first, count in stream.stretches(start, self._context + 1):
+                own, learnt = batch.slice(row, 1).to_pylist()[0], [bool(pieces)] + [True] * (count - 1)
+                pieces.append(Piece(draw.source.name, own["file"], own["line"], own["tokens"][first:][:count], learnt))
+            rows.append(pieces)
+        return rows
 
 
 def _numbered(stretches: list[Stretch]) -> list[int]:

@@ -100,7 +100,7 @@ class Source(Section):
     separator: str = "\n"
     """What ends each document when `eos` is false."""
     weight: Positive | None = None
-    """Share of the training tokens; in the other tasks, of the conversations or the batches. Give all sources one, or none."""
+    """Share of the tokens; in the other tasks, of the conversations or batches. Give all sources one, or none."""
     repeat: Positive = 1
     """With no weights, a source's share is its size times this."""
 
@@ -160,7 +160,7 @@ class Data(Section):
     sources: Annotated[list[Source], Field(min_length=1)]
     """In order: of two copies of a document, the one in the earlier source stays."""
     validation: BelowOne | Auto = "auto"
-    """Share of the documents held out, by content hash. `auto` aims at 2 MB or 2,000 pairs."""
+    """Share of the documents held out, by content hash. `auto` aims at 2 MB or 2,000 pairs, and at most at 5%."""
     test: BelowOne | Auto = "auto"
     """For `translation`: the share held out for the final test. `auto` is 0 if a source has that `split`."""
     overlap: Literal["remove", "keep"] = "remove"

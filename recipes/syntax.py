@@ -61,21 +61,24 @@ def override(tree: dict[str, Any], assignment: str) -> None:
         raise InputError(f"--set {assignment}: write it as key=value, such as train.steps=100")
     *parents, last = key.strip().replace("[", ".").replace("]", "").split(".")
     node: Any = tree
+    structured = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
+    value = _parse(text, f"--set {key}") if structured else text
     for part in parents:
-        slot = _slot(node, part, key)
+        slot = _slot(node, part, key, adds=last in ("files", "hub", "source"))
         if isinstance(node, dict) and node.get(slot) is None:
             node[slot] = {}
         node = node[slot]
-    slot = _slot(node, last, key)
-    structured = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
-    value = _parse(text, f"--set {key}") if structured else text
+    slot = _slot(node, last, key, adds=isinstance(value, dict))
+    if isinstance(node, list) and isinstance(value, dict) and not last.isdecimal():
+        value = {"name": last} | value
     if parents == ["train"] and last in _LENGTHS and value is not None:
         for length in _LENGTHS:
             node.pop(length, None)
     node[slot] = value
 
 
-def _slot(node: Any, part: str, key: str) -> Any:
+def _slot(node: Any, part: str, key: str, *, adds: bool) -> Any:
+    """With `adds`, a name or the next index that a list lacks makes a new item."""
     if isinstance(node, dict):
         return part
     if not isinstance(node, list):
@@ -83,6 +86,9 @@ def _slot(node: Any, part: str, key: str) -> Any:
     for index, item in enumerate(node):
         if part == str(index) or (isinstance(item, dict) and item.get("name") == part):
             return index
+    if adds and (part == str(len(node)) or not part.isdecimal()):
+        node.append({"name": part})
+        return len(node) - 1
     raise InputError(f"--set {key}: the list has no item `{part}`; give a name, or an index from 0")
 
 

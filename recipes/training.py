@@ -17,13 +17,13 @@ class Optimizer(Section):
     lr: Positive | Auto = "auto"
     """Peak rate. Under Muon, AdamW's rates scale with it. `auto` [goes by the model](training.md#optimizers)."""
     weight_decay: NonNegative | Auto = "auto"
-    """On matrices; under Muon, on the blocks' only. `auto` is 0.01 for Muon, else 0.1."""
+    """On matrices; under Muon, on the blocks' only. `auto` is 0.1, or 0.01 for Muon outside `translation`."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Adam's two decay rates."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
-    momentum: BelowOne = 0.95
-    """Muon's."""
+    momentum: BelowOne | Auto = "auto"
+    """Muon's. `auto` is 0.95, or 0.9 in a run of under 1,000 steps."""
     paged: bool = False
     """For `adamw8bit`: let CUDA move its state to host memory when the GPU is full. On CPU it is there already."""
 
@@ -58,6 +58,19 @@ class LengthWarmup(Section):
     """Steps with rows shorter than the context. By default those of the schedule's warm-up."""
 
 
+class Guard(Section):
+    """Against loss spikes. It starts to judge after 20 steps."""
+
+    enabled: bool = True
+    """Skip a step whose loss is an outlier."""
+    deviations: Positive = 6.0
+    """An outlier lies so many standard deviations above the recent mean, and at least 0.2."""
+    patience: Count = 20
+    """After so many outliers in a row, roll back; with no rollback left, accept the new level."""
+    rollbacks: CountOrZero = 0
+    """How often in the run the last healthy checkpoint's weights and optimizer may be restored."""
+
+
 class Train(Section):
     """The length of the run and its updates. Give at most one of `steps`, `tokens` and `epochs`."""
 
@@ -79,6 +92,7 @@ class Train(Section):
     """The run has diverged after so many steps in a row with a non-finite loss or gradient."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
+    guard: Guard = Guard()
     length_warmup: LengthWarmup | None = None
 
     @model_validator(mode="after")

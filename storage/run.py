@@ -35,12 +35,14 @@ class Run:
     def exists(self) -> bool:
         return (self.folder / manifest.NAME).exists()
 
-    def create(self, recipe: Recipe, dataset: Dataset, plan: list[Segment], fields: dict[str, Any]) -> None:
+    def create(
+        self, recipe: Recipe, dataset: Dataset, plan: list[Segment], fields: dict[str, Any], vocabulary: Path
+    ) -> None:
         """Pin the experiment. The manifest comes last, and makes the run exist."""
         for folder in (self.tokenizer, self.checkpoints.folder, self.folder / "logs", self.folder / "attempts"):
             folder.mkdir(parents=True, exist_ok=True)
         for name in tokenizer.FILES:
-            shutil.copyfile(self.workspace_root / dataset.tokenizer / name, self.tokenizer / name)
+            shutil.copyfile(vocabulary / name, self.tokenizer / name)
         self.write_recipe(recipe)
         files.write_json(self.folder / "dataset.json", dataset.model_dump())
         files.write_json(self.folder / "plan.json", [segment.model_dump() for segment in plan])

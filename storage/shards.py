@@ -47,6 +47,7 @@ class Stretch(NamedTuple):
 
     batch: pa.RecordBatch
     row: int
+    first: int
     tokens: int
 
 
@@ -79,7 +80,7 @@ class TokenStream:
     def stretches(self, start: int, count: int) -> list[Stretch]:
         """The documents that those tokens come from."""
         return [
-            Stretch(shard.batches[index], row, tokens)
+            Stretch(shard.batches[index], *own)
             for shard, index, first, taken in self._runs(start, count)
-            for row, _, tokens in _overlaps(shard.batches[index]["tokens"].offsets.to_numpy(), first, taken)
+            for own in _overlaps(shard.batches[index]["tokens"].offsets.to_numpy(), first, taken)
         ]

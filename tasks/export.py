@@ -12,6 +12,7 @@ from ..modeling import stock
 from ..modeling.pretrained import PretrainedNetwork
 from ..modeling.trained import TrainedModel, is_export
 from ..storage import files, manifest, tokenizer
+from . import card
 
 _PROBE = "It's a test:  naïve x² = 3.14, مرحبا\n\n    return 你好"
 _TOLERANCE = 1e-4
@@ -38,6 +39,11 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False) -> None:
         stops = {"eos_token_id": model.task.stops} if len(model.task.stops) > 1 else {}
         files.write_json(aside / "generation_config.json", token_ids | stops | search)
         _save_tokenizer(model, aside)
+        if model.run:
+            total, final = network.parameter_counts()["total"], folder == model.run.export
+            files.write_text(aside / card.NAME, card.write(model.run, about, total, final=final))
+        else:
+            shutil.copyfile(model.tokenizer_folder / card.NAME, aside / card.NAME)
         for weights in aside.glob("*.safetensors"):  # safetensors makes them private to their owner
             weights.chmod((aside / "generation_config.json").stat().st_mode)
         manifest.write(aside, about)
@@ -50,7 +56,6 @@ def _save_pretrained(model: TrainedModel, network: PretrainedNetwork, folder: Pa
         settings, base = network.inner.peft_config["default"], model.about["base"]
         settings.base_model_name_or_path, settings.revision = base["name"], base["commit"]
         network.inner.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)
         return {"architecture": _ADAPTERS}
     whole = network.merged(model.base) if merge else network.inner
     whole.save_pretrained(folder)

@@ -47,7 +47,8 @@ class Follower:
         step = entry["step"]
         where = f"step {step:,}/{self._run.total_steps:,}"
         if "train/skipped" in entry:
-            log.warning("%s: skipped, since its loss or gradient is not finite", where)
+            why = "its loss is an outlier" if "guard/spike" in entry else "its loss or gradient is not finite"
+            log.warning("%s: skipped, since %s", where, why)
         elif "train/loss" in entry:
             self._loss = f"loss {entry['train/loss']:.3f}"
             if step in (1, self._run.total_steps) or (

@@ -1,6 +1,7 @@
 """What a run fixes when it is made, and how later commands are held to it."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, KilnError
@@ -10,7 +11,7 @@ from ..recipes.model import Gpt, Model
 from ..recipes.schema import EXPERIMENT, Recipe
 from ..recipes.syntax import flatten
 from ..storage import manifest
-from ..storage.dataset import Dataset
+from ..storage.dataset import Dataset, Segment
 from ..storage.run import Run
 from ..storage.workspace import Workspace
 from . import origins
@@ -19,7 +20,7 @@ from .data.listing import list_source
 log = logging.getLogger(__name__)
 
 
-def _experiment(recipe: Recipe, **options: Any) -> dict[str, Any]:
+def experiment(recipe: Recipe, **options: Any) -> dict[str, Any]:
     return flatten(recipe.model_dump(mode="json", include=set(EXPERIMENT), **options))
 
 
@@ -33,25 +34,37 @@ def sized_model(recipe: Recipe, vocab_size: int) -> Model:
 def create(
     run: Run, recipe: Recipe, dataset: Dataset, workspace: Workspace, fields: dict[str, Any] | None = None
 ) -> None:
-    """Pin the recipe with its defaults and derived values written out, so that a later version cannot move them."""
     budget, spec, base = Budget(recipe, dataset, workspace.root), sized_model(recipe, dataset.vocab_size), {}
     if start := origins.find(recipe, workspace):
         origins.check(start, spec, workspace.root / dataset.tokenizer)
         base = origins.adopt(start, run, spec)
         if isinstance(spec, Gpt):  # Muon's rates go by how the weights began
             spec = spec.model_copy(update={"init": manifest.require(start)["model"]["init"]})
-    resolved = tuning.tuned(recipe.model_copy(update={"model": spec}), budget.steps)
-    about: dict[str, Any] = {
-        **base,
-        "steps": budget.steps,
-        "given": _experiment(recipe),
-        "written": list(_experiment(recipe, exclude_unset=True)),
-    }
-    inside = recipe.folder.is_relative_to(workspace.root)
-    about["folder"] = workspace.relative(recipe.folder) if inside else str(recipe.folder)
-    run.create(resolved, dataset, [budget.segment], about | (fields or {}))
+    sized, tokenizer = recipe.model_copy(update={"model": spec}), workspace.root / dataset.tokenizer
+    pin(run, recipe, sized, dataset, budget.steps, [budget.segment], base | (fields or {}), tokenizer)
     for warning in warnings(recipe, dataset, budget):
         log.warning("%s", warning)
+
+
+def pin(
+    run: Run,
+    given: Recipe,
+    sized: Recipe,
+    dataset: Dataset,
+    steps: int,
+    plan: list[Segment],
+    fields: dict[str, Any],
+    tokenizer: Path,
+) -> None:
+    """Make the run exist, with defaults and derived values written out, so that a later version cannot move them."""
+    inside = given.folder.is_relative_to(run.workspace_root)
+    about = {
+        "steps": steps,
+        "given": experiment(given),
+        "written": list(experiment(given, exclude_unset=True)),
+        "folder": str(given.folder.relative_to(run.workspace_root) if inside else given.folder),
+    }
+    run.create(tuning.tuned(sized, steps), dataset, plan, about | fields, tokenizer)
 
 
 def warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]:
@@ -64,7 +77,7 @@ def warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]:
         and tuning.optimizer_kind(recipe) == "muon"
         and tuning.peak_rate(recipe) < 2e-3
     ):
-        said.append(f"Muon's usual rate is {tuning.MUON_RATE}; for so low a one, set train.optimizer.kind: adamw")
+        said.append("Muon's usual rate is 0.02; for so low a one, set train.optimizer.kind: adamw")
     if recipe.data.validation and all(source.split != "validation" for source in recipe.data.sources):
         unscored = [name for name in passes if not dataset.sources[name].validation.documents]
         said += [f"source {name!r} is too small for any of it to be held out" for name in unscored]
@@ -75,9 +88,9 @@ def resumed(run: Run, recipe: Recipe) -> Recipe:
     """The run's own experiment, with the other sections as the recipe has them now."""
     if damage := manifest.damage(run.folder):
         raise KilnError(f"{run.folder}: {damage}")
-    given, resolved, now = run.pinned["given"], _experiment(run.recipe()), _experiment(recipe)
+    given, resolved, now = run.pinned["given"], experiment(run.recipe()), experiment(recipe)
     # A key that neither recipe writes out has not changed, even if its default has.
-    written = dict.fromkeys([*run.pinned["written"], *_experiment(recipe, exclude_unset=True)])
+    written = dict.fromkeys([*run.pinned["written"], *experiment(recipe, exclude_unset=True)])
     changed = [
         key
         for key in written
@@ -101,8 +114,9 @@ def with_experiment_of(run: Run, recipe: Recipe) -> Recipe:
 
 def changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> list[str]:
     """How the sources differ today from what the run pinned."""
-    changes = []
-    for source, pinned in zip(recipe.data.sources, run.dataset().sources.values(), strict=True):
+    changes, dataset = [], run.dataset()
+    for source in recipe.data.sources:
+        pinned = dataset.sources[source.name]
         try:
             listing = list_source(source, recipe, workspace)
             if source.hub:

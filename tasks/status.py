@@ -83,6 +83,7 @@ def describe(run: Run) -> dict[str, Any]:
         else run.saved_step(),
         "steps": run.total_steps,
         "eta_seconds": _seconds_left(run, attempts[-1]) if running and attempts else None,
+        "parent": run.pinned.get("parent"),
         "attempts": attempts,
         "checkpoints": run.checkpoints.steps(),
         "best_checkpoint": run.checkpoints.best(),

@@ -50,6 +50,11 @@ def catch_up(runs: list[Run], workspace: Workspace) -> None:
             Tracker(run, workspace).try_to_send()
 
 
+def _with_uid(client: "MlflowClient", uid: str) -> list[Any]:
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    return [found.info for found in client.search_runs(experiments, f"tags.`lmkiln.uid` = '{uid}'")]
+
+
 class Tracker:
     def __init__(self, run: Run, workspace: Workspace, tags: dict[str, str] | None = None) -> None:
         self._run, self._workspace, self._tags = run, workspace, tags or {}
@@ -133,13 +138,9 @@ class Tracker:
             record(state=state)
 
     def _find_or_create(self, client: "MlflowClient") -> tuple[str, str]:
-        from mlflow.entities import ViewType
-
         run, name = self._run, self._run.recipe().tracking.experiment
-        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-        found = client.search_runs(experiments, f"tags.`lmkiln.uid` = '{run.pinned['uid']}'", ViewType.ACTIVE_ONLY)
-        if found:
-            return found[0].info.run_id, found[0].info.experiment_id
+        for found in _with_uid(client, run.pinned["uid"]):
+            return found.run_id, found.experiment_id
         experiment = client.get_experiment_by_name(name)
         location = None if mlflow_store.external_uri() else mlflow_store.artifact_root(self._workspace)
         kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens its pages for chat traces
@@ -148,6 +149,15 @@ class Tracker:
             experiment_id, int(run.pinned["created"] * 1000), {"lmkiln.uid": run.pinned["uid"]}, run.name
         )
         return created.info.run_id, experiment_id
+
+    def _lineage(self, client: "MlflowClient") -> dict[str, str]:
+        """MLflow shows a fork under its parent."""
+        if (parent := self._run.pinned.get("parent")) is None:
+            return {}
+        tags = {"lmkiln.forked_from": f"{parent['name']} at step {parent['step']}"}
+        for found in _with_uid(client, parent["uid"]):
+            tags["mlflow.parentRunId"] = found.run_id
+        return tags
 
     def _describe(self, client: "MlflowClient", run_id: str, *, with_artifacts: bool) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag, Param, RunTag
@@ -160,7 +170,7 @@ class Tracker:
         }
         # A param can never change, so what a later attempt changed goes into a tag.
         changed = {key: v for key, v in values.items() if logged.params.get(key, v) != v or f"now.{key}" in logged.tags}
-        tags = self._tags | {f"now.{key}": value for key, value in changed.items()}
+        tags = self._tags | self._lineage(client) | {f"now.{key}": value for key, value in changed.items()}
         client.log_batch(
             run_id,
             params=[Param(key, value) for key, value in values.items() if key not in logged.params],

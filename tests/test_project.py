@@ -1,18 +1,21 @@
 """The package and its manual."""
 
+import os
 import re
 import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 
 import pytest
 
 from lmkiln import Recipe
 from lmkiln.cli.parser import build_parser
-from support import ROOT
+from support import ROOT, command, command_json, dialogues, pairs, prose, write_jsonl, write_recipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -32,19 +35,66 @@ def test_the_manuals_recipes_are_valid(tmp_path, block):
     assert Recipe.load(tmp_path / "r.yaml").name
 
 
-@pytest.mark.parametrize("line", [x for block in blocks("sh") for x in block.splitlines() if x.startswith("lmkiln ")])
+COMMANDS = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("lmkiln ")]
+
+
+@pytest.mark.parametrize("line", COMMANDS)
 def test_the_manuals_commands_parse(line):
     assert build_parser().parse_args(shlex.split(line, comments=True)[1:]).command
 
 
-def test_the_wheel_lacks_no_module(tmp_path):
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "workspace", "*.egg-info")
-    )
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source], check=True, cwd=tmp_path
-    )
-    packed = {name.removeprefix("lmkiln/") for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()}
+@pytest.mark.slow
+def test_the_manuals_commands_run(tmp_path, prefect):
+    """In order, on a few documents. Those that serve until they are interrupted have tests of their own."""
+    write_jsonl(tmp_path / "corpus/a.jsonl", prose(40))
+    write_jsonl(tmp_path / "chats.jsonl", dialogues(40))
+    for side, suffix in (("from", "de"), ("to", "en")):
+        (tmp_path / f"train.{suffix}").write_text("".join(pair[side] + "\n" for pair in pairs(40)))
+    for line in COMMANDS:
+        words = shlex.split(line.replace("2000", "20").replace("2100", "22"), comments=True)[1:]
+        if words[0] not in ("ui", "worker"):
+            command(tmp_path, *words)
+    states = {run["name"]: run["state"] for run in command_json(tmp_path, "status")["runs"]}
+    assert states == dict.fromkeys(("novels", "faster", "gentler", "chat", "de-en"), "finished")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    left_out = shutil.ignore_patterns(".*", "build", "workspace", "*.egg-info", "__pycache__", "tests")
+    return shutil.copytree(ROOT, tmp_path_factory.mktemp("package") / "source", ignore=left_out)
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", source.parent, source]
+    subprocess.run(build, check=True, cwd=source.parent)
+    shutil.rmtree(source / "build")
+    return next(source.parent.glob("*.whl"))
+
+
+def test_the_wheel_lacks_no_module(source, wheel):
+    packed = {name.removeprefix("lmkiln/") for name in zipfile.ZipFile(wheel).namelist()}
     found = {str(path.relative_to(source)) for pattern in ("*.py", "*.yaml") for path in source.rglob(pattern)}
-    expected = {name for name in found if not name.startswith(("tests/", "benchmarks/", "docs/", "build/"))}
+    expected = {name for name in found if not name.startswith(("benchmarks/", "docs/"))}
     assert {name for name in packed if name.endswith((".py", ".yaml"))} == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_it_runs_when_installed_elsewhere_beside_a_users_own_flows_and_tasks(tmp_path, source, wheel, prefect, way):
+    home, project = tmp_path / "environment", tmp_path / "project"
+    venv.create(home)
+    (site,) = home.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # without the editable install's hook
+    for step in (["init"], ["add", "."], ["commit", "-m", "All"]) if way == "git" else ():
+        subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *step], cwd=source, check=True)
+    install = [home / "bin/python", "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed"]
+    alone = {"cwd": project, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}, "text": True}
+    write_recipe(project)
+    subprocess.run([*install, wheel if way == "wheel" else f"git+{source.as_uri()}"], check=True, **alone)
+    (project / "flows").mkdir()
+    for name in ("flows/__init__.py", "tasks.py"):
+        (project / name).write_text("raise SystemExit('shadowed')")
+    where = subprocess.check_output([home / "bin/python", "-c", "import lmkiln; print(lmkiln.__file__)"], **alone)
+    assert where.startswith(str(site))
+    assert "tiny finished at step 20" in subprocess.check_output([home / "bin/lmkiln", "run"], **alone)

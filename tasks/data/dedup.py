@@ -29,6 +29,8 @@ REASONS = {
     BEYOND_LIMIT: "max_documents",
 }
 
+ORDER = "the order of the files"
+
 _FILE = "fates.npy"
 _AUTO_BYTES = 2_000_000
 _AUTO_PAIRS = 2000
@@ -65,7 +67,7 @@ def job(recipe: Recipe, units: list[Cleaned]) -> Job:
     data, pairs = recipe.data, recipe.task == "translation"
     inputs = {unit.output.job.label: unit.output.job.key for unit in units}
     numbers = {source.name: number for number, source in enumerate(data.sources)}
-    inputs["the order of the files"] = files.digest([[numbers[u.output.job.source], *u.places.values()] for u in units])
+    inputs[ORDER] = files.digest([[numbers[u.output.job.source], *u.places.values()] for u in units])
     settings: dict[str, Any] = {
         "dedup": data.dedup,
         "validation": data.validation,

@@ -69,7 +69,7 @@ def literal(text: str) -> str:
     return re.sub(r"[^\w ,.:%/-]|_|(?<=:)/", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
 
 
-def _table(headings: tuple[str, ...], rows: list[list[str]]) -> str:
+def table(headings: tuple[str, ...], rows: list[list[str]]) -> str:
     lines = [headings, ["---"] * len(headings), *([literal(cell) for cell in cells] for cells in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
@@ -84,8 +84,8 @@ def as_markdown(dataset: Dataset) -> str:
     sections = [
         "# Data report",
         f"{dataset.vocab_size:,} tokens in the vocabulary; {dataset.validation_share:.3%} of the documents held out.",
-        _table(HEADINGS, [row(name, source) for name, source in as_json(dataset, Path())["sources"].items()]),
+        table(HEADINGS, [row(name, source) for name, source in as_json(dataset, Path())["sources"].items()]),
         *map(literal, sentences(dataset)),
-        *(["## Dropped", _table(("source", "reason", "in all", "example from", "example"), drops)] if drops else []),
+        *(["## Dropped", table(("source", "reason", "in all", "example from", "example"), drops)] if drops else []),
     ]
     return "\n\n".join(sections) + "\n"

@@ -55,7 +55,9 @@ def test_muon_follows_pytorchs_own(tmp_path):
         {"params": [p for p in model.parameters() if p.dim() == 1], "lr": 0.008},
     ]
     optimizers = [
-        torch.optim.Muon([p for p in model.blocks.parameters() if p.dim() == 2], lr=0.02, weight_decay=0.01),
+        torch.optim.Muon(
+            [p for p in model.blocks.parameters() if p.dim() == 2], lr=0.04, momentum=0.9, weight_decay=0.01
+        ),
         torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0),
     ]
     ours.train()

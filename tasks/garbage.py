@@ -1,0 +1,56 @@
+"""What no run needs."""
+
+from pathlib import Path
+from typing import Any
+
+from ..storage import files, manifest
+from ..storage.use import cache_to_itself
+from ..storage.workspace import Workspace
+from . import status
+from .data.dedup import ORDER
+
+
+def _needed(workspace: Workspace) -> set[Path]:
+    """Each run's shards; and what they were made from, so that forks, refreshes and reruns still find it cached."""
+    needed = set()
+    for run in workspace.runs():
+        dataset = run.dataset()
+        needed |= {dataset.tokenizer, *(unit.folder for source in dataset.sources.values() for unit in source.units)}
+        needed |= {str(Path(shard.path).parent) for shard in dataset.shards()}
+    folders = {workspace.root / name for name in needed}
+    keys = {folder.name.rpartition("-")[2] for folder in folders}
+    for folder in workspace.cache.glob("dedup/[!.]*"):
+        inputs = (manifest.read(folder) or {"inputs": {"": ""}})["inputs"]
+        if all(key in keys for name, key in inputs.items() if name != ORDER):
+            folders.add(folder)
+    return folders
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def collect(workspace: Workspace, *, delete: bool) -> dict[str, Any]:
+    if not workspace.cache.exists():
+        return {"items": [], "bytes": 0, "deleted": delete, "notes": []}
+    with cache_to_itself(workspace) as idle:
+        found: dict[Path, str] = {}
+        if idle:
+            needed = _needed(workspace)
+            for stage in ("clean", "dedup", "tokenizer", "pack"):
+                unused = {
+                    own for own in workspace.cache.glob(f"{stage}/*") if own.is_dir() and own.name != ".locks"
+                } - needed
+                found |= {own: "left unfinished" if own.name[0] == "." else "no run uses it" for own in unused}
+        for run in workspace.runs():
+            if status.state(run) != "running":
+                found |= dict.fromkeys(run.checkpoints.folder.glob("damaged-*"), "a damaged checkpoint")
+                leftovers = (*run.checkpoints.folder.glob(".*"), *run.folder.glob(".*"))
+                found |= {own: "left unfinished" for own in leftovers if own.is_dir()}
+        items: list[dict[str, Any]] = [
+            {"path": workspace.relative(path), "bytes": _size(path), "reason": found[path]} for path in sorted(found)
+        ]
+        for path in found if delete else ():
+            files.remove(path)
+    notes = [] if idle else ["data is being prepared, so the cache is left alone; run this again afterwards"]
+    return {"items": items, "bytes": sum(item["bytes"] for item in items), "deleted": delete, "notes": notes}

@@ -1,0 +1,40 @@
+"""What each format version wrote must open, whole, in every later version. Never write the fixtures again."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import lmkiln
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks import pinning, status
+from lmkiln.tasks.trace import trace
+from support import ROOT, journal
+from support.training import train
+
+
+@pytest.fixture(params=["format-1"])
+def kept(request, tmp_path):
+    """A run of each task, stopped at step 3 of 6 and exported there; and what that version then computed."""
+    folder = shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "kept")
+    return Workspace(folder), json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("task", ["lm", "sft", "translation"])
+def test_a_stopped_run_resumes_with_the_same_batches_and_losses(kept, task):
+    home, expected = kept
+    run = home.existing_run(task)
+    assert (status.describe(run)["state"], status.describe(run)["step"]) == ("stopped", 3)
+    assert pinning.data_is_whole(run.dataset(), home)
+    run.write_recipe(pinning.resumed(run, lmkiln.Recipe.load(home.root / f"{task}.yaml")))
+    assert train(run).pulse.record.resumed_from == 3
+    assert [piece["tokens"] for row in trace(run, 6)["rows"] for piece in row["pieces"]] == expected[task]["batch"]
+    assert [journal(run, "train/loss")[step] for step in (4, 5, 6)] == pytest.approx(expected[task]["losses"], abs=1e-3)
+
+
+@pytest.mark.parametrize("task", ["lm", "sft", "translation"])
+def test_an_export_gives_the_same_logits(kept, task):
+    home, expected = kept
+    logits = lmkiln.load(home.root / "exports" / task).logits([5, 6, 7], [8, 9] if task == "translation" else None)
+    torch.testing.assert_close(logits[-1, :8], torch.tensor(expected[task]["logits"]), atol=1e-4, rtol=0)
