@@ -16,8 +16,11 @@ Show = Callable[[dict[str, Any], str], None]
 
 def _recipe(args: Namespace) -> Recipe:
     """A file; or the name of a run, for its own recipe."""
-    path, named = Path(args.recipe), Workspace(args.workspace).run(str(args.recipe))
-    return Recipe.load(named.folder / "recipe.yaml" if not path.is_file() and named.exists() else path, args.set)
+    path, home = Path(args.recipe), Workspace(args.workspace)
+    own = home.run(path.resolve().parent.name if path.is_file() else str(args.recipe))
+    if own.exists() and (not path.is_file() or path.resolve() == own.folder / "recipe.yaml"):
+        return own.located_recipe().with_overrides(args.set)
+    return Recipe.load(path, args.set)
 
 
 def demo(args: Namespace, show: Show) -> None:
@@ -125,7 +128,7 @@ def status(args: Namespace, show: Show) -> None:
 def _model(args: Namespace, device: str | None = None) -> Any:
     from ..modeling.trained import load
 
-    return load(args.run, args.workspace, checkpoint=args.checkpoint, device=device, base=args.base)
+    return load(args.run, args.workspace, checkpoint=args.checkpoint, device=device or args.device, base=args.base)
 
 
 def generate(args: Namespace, show: Show) -> None:
@@ -161,6 +164,8 @@ def export(args: Namespace, show: Show) -> None:
     from ..tasks.export import export
 
     model, folder = _model(args, "cpu"), Path(args.folder).resolve()
+    if folder.is_relative_to(Workspace(args.workspace).root / "runs"):
+        raise InputError(f"{folder} is among the runs' own folders; give another")
     export(model, folder, merge=args.merge)
     show(
         {"export": str(folder), **model.facts}, f"{model.facts['name']} at step {model.facts['step']:,} is in {folder}"

@@ -32,6 +32,7 @@ def build_parser() -> ArgumentParser:
         if model:
             sub.add_argument("run", metavar="RUN", help=_RUN)
             sub.add_argument("--checkpoint", metavar="WHICH", help="latest (the default), best, or a step")
+            sub.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
             sub.add_argument("--base", metavar="DIR", help="the base of exported adapters, if it has moved")
         sub.add_argument("--workspace", metavar="DIR", help="default: $LMKILN_WORKSPACE, or ./workspace")
         sub.add_argument("--json", action="store_true", help="print one JSON object")

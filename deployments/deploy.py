@@ -53,11 +53,9 @@ def deploy(
                 f"Prefect takes no work pool called {name!r}: it may not hold / % & > < or start with `prefect`"
             )
 
-    name = (
-        recipe.name
-        if not re.search(_NOT_IN_NAMES, recipe.name)
-        else f"{files.slug(recipe.name)}-{files.digest(recipe.name)[:4]}"
-    )
+    name = recipe.name
+    if re.search(_NOT_IN_NAMES, name):
+        name = f"{files.slug(name)}-{files.digest(name)[:4]}"
     parameters = {"recipe": str(path.resolve()), "workspace": str(workspace.root), "overrides": list(overrides)}
     settings = privacy.DEFAULTS | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(automations.HEARTBEAT_SECONDS)}
     deployed = {}
@@ -68,11 +66,7 @@ def deploy(
             flow = getattr(pipeline, kind)
             hands_over = data_pool not in (None, pool) and kind in ("pipeline", "refresh")
             schema = flow.parameters.model_dump_for_openapi() | {"definitions": {}}
-            schema["properties"]["recipe"] = {
-                "title": "recipe",
-                "type": "string",
-                "position": 0,
-            }  # a worker needs a file
+            schema["properties"]["recipe"] = {"title": "recipe", "type": "string", "position": 0}  # only a file will do
             own = pool if kind == "train" else data_pool or pool
             identity = client.create_deployment(
                 client.create_flow(flow),

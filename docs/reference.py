@@ -24,32 +24,34 @@ def members(annotation):
             yield from members(inner)
 
 
-def sections(model, path):
+def shown(default):
+    return "" if default in (None, []) else f"`{json.dumps(default)}`"
+
+
+def sections(model, path, seen, one_of_several=False):
     rows, nested = [], []
     for key, field in model.model_fields.items():
         kinds = list(members(field.annotation))
-        inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
-        if inner:
-            nested += sections(inner, f"{path}.{key}".strip(".") + "[]" * (typing.get_origin(kinds[0]) is list))
+        inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        for own in inner:
+            place = f"{path}.{key}".strip(".") + "[]" * (typing.get_origin(kinds[0]) is list)
+            if own not in seen:
+                seen.add(own)
+                nested += sections(own, place, seen, len(inner) > 1)
         if field.description:
             choices = [
                 f"`{c}`" for kind in kinds if typing.get_origin(kind) is typing.Literal for c in typing.get_args(kind)
             ]
-            default = (
-                "required"
-                if field.is_required()
-                else ""
-                if field.default in (None, [])
-                else f"`{json.dumps(field.default)}`"
-            )
+            default = "required" if field.is_required() else shown(field.default)
             listed = f" One of {', '.join(choices)}." if len(choices) > 1 else ""
             rows.append(f"| `{key}` | {default} | {' '.join(field.description.split())}{listed} |")
-    heading = f"## `{path}`\n\n{model.__doc__}" if path else "## Top level"
+    kind = f" with `kind: {model.model_fields['kind'].default}`" if one_of_several else ""
+    heading = f"## `{path}`{kind}\n\n{model.__doc__}" if path else "## Top level"
     return ["\n".join([heading, "", "| key | default | meaning |", "|---|---|---|", *rows, ""]), *nested]
 
 
 def page():
-    return "\n".join([INTRODUCTION, *sections(Recipe, "")])
+    return "\n".join([INTRODUCTION, *sections(Recipe, "", set())])
 
 
 if __name__ == "__main__":

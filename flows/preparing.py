@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 
 from prefect.artifacts import create_markdown_artifact
 
@@ -45,9 +46,11 @@ def keep(dataset: Dataset, home: Workspace) -> str:
 
 
 def prepared_dataset(recipe: Recipe, home: Workspace, key: str | None) -> Dataset:
-    if key is not None:
-        return Dataset.model_validate_json((home.cache / "datasets" / f"{files.slug(key)}.json").read_bytes())
-    dataset = prepare(recipe, home, None).dataset
+    if key is None:
+        dataset = prepare(recipe, home, None).dataset
+    else:
+        kept = files.read_json(home.cache / "datasets" / f"{files.slug(key)}.json")
+        dataset = kept and Dataset(**kept)
     if dataset is None:
         raise InputError(f"the data of {recipe.name} is not prepared: run the `prepare` or the `pipeline` flow")
     return dataset
@@ -63,6 +66,9 @@ def restore(recipe: Recipe, home: Workspace, pinned: Dataset) -> None:
         harmed = any(manifest.damage(home.root / unit.folder, home.memo.sha256) for unit in source.units)
         chosen[name] = Only(frozenset(file.name for file in source.files), source.commit) if harmed else source
     prepare_data(recipe, home, chosen=chosen)
+    for folder in {(home.root / shard.path).parent for shard in pinned.shards()}:
+        for remade in () if folder.exists() else folder.parent.glob(f"[!.]*-{folder.name.rpartition('-')[2]}"):
+            shutil.copytree(remade, folder)  # it was first made under another source's name
     if not pinning.data_is_whole(pinned, home):
         raise InputError(
             f"the shards of {recipe.name} are gone, and its files have changed. Restore them, or use a new name"

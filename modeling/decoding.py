@@ -45,7 +45,7 @@ def continue_ids(
             fresh, caches, cached = ids[-max(1, context * 3 // 4) :], model.new_caches(), 0
         logits = replica(torch.tensor([fresh], device=replica.world.device), **({"caches": caches} if caches else {}))
         chances = candidates(logits[0, -1, :vocab_size].cpu(), ids, sampling).softmax(-1)
-        token = int(torch.multinomial(chances, 1, generator=generator))
+        token = replica.world.gather(int(torch.multinomial(chances, 1, generator=generator)))[0]  # ranks must agree
         if token in stops:
             break
         ids.append(token)

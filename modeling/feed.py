@@ -16,14 +16,19 @@ Inputs = dict[str, Tensor]
 def micro_batches(batch: Batch, size: int, world: World) -> Iterator[Inputs]:
     """The model's arguments. Ranks must stay in step, so one that runs out of rows feeds filler."""
     whole = {"tokens": batch.tokens, "targets": batch.targets, **batch.extras}
-    count = -(-batch.global_rows // (world.size * size))
+    most_rows = -(-batch.global_rows // world.size)
+    if batch.length:  # a micro-batch still holds no more positions than `size` whole rows
+        whole = {name: cut(array, batch.length, name) for name, array in whole.items()}
+        most_rows, size = (
+            most_rows * -(-batch.tokens.shape[1] // batch.length),
+            size * batch.tokens.shape[1] // batch.length,
+        )
+    count = -(-most_rows // size)
     for index in range(count):
         arrays = {name: array[share(len(array), index, count)] for name, array in whole.items()}
         if not len(arrays["tokens"]):
             arrays = {name: np.ones((1, 1), array.dtype) for name, array in whole.items()}
             arrays["targets"] *= IGNORED
-        elif batch.length:
-            arrays = {name: cut(array, batch.length, name) for name, array in arrays.items()}
         else:  # what follows the last target of all rows is padding
             width = 1 + np.flatnonzero((arrays["targets"] != IGNORED).any(0)).max(initial=0)
             arrays = {name: array if name == "source" else array[:, :width] for name, array in arrays.items()}

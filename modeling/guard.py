@@ -32,7 +32,7 @@ class SpikeGuard:
         count, mean, variance = self._moments
         rise, rate = loss - mean, 1 / (count + 1).clamp(max=_MEMORY)
         limit = (self._settings.deviations * variance.sqrt()).clamp(min=_LEAST_RISE)
-        outlier: Tensor = (rise > limit) & (count >= _MEMORY) & loss.isfinite() & self._settings.enabled
+        outlier: Tensor = (rise > limit) & (count >= _MEMORY) & loss.isfinite() & bool(self._settings.enabled)
         updated = torch.stack((count + 1, mean + rate * rise, (1 - rate) * (variance + rate * rise.square())))
         self._moments.copy_(torch.where(outlier | ~loss.isfinite(), self._moments, updated))
         return outlier

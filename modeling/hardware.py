@@ -107,11 +107,13 @@ def memory_needed(recipe: Recipe, model: Network, layout: Layout) -> int:
     tokens = (
         recipe.train.batch_tokens if recipe.task == "translation" else layout.micro_batch_size * recipe.model.context
     )
-    return _state_bytes(model, shards) + tokens * token
+    accumulates = shards > 1 and layout.micro_batch_size * layout.ranks < recipe.train.batch_size
+    whole_gradient = 4 * model.parameter_counts()["trainable"] * accumulates
+    return _state_bytes(model, shards) + whole_gradient + tokens * token
 
 
 def choose_layout(recipe: Recipe, model: Network, before: Layout | None = None) -> Layout:
-    """Decide each `auto`. On the same devices as `before` its choices stand, since they affect the rounding."""
+    """Decide each `auto`. With the same room as `before` its choices stand, since they affect the rounding."""
     compute, spec = recipe.compute, model.spec
     device, local_ranks = devices(compute)
     ranks = local_ranks * compute.nodes
@@ -132,12 +134,14 @@ def choose_layout(recipe: Recipe, model: Network, before: Layout | None = None) 
     most_rows = recipe.train.batch_size
     if recipe.task == "translation":  # whose budget of tokens already bounds the memory
         most_rows = chosen["micro_batch_size"] = recipe.train.batch_tokens
-    if before and (before.device, before.ranks) == (device, ranks):
+    gpu_bytes = int(memory_per_rank(device, 1) * compute.memory_share) if device == "cuda" else 0
+    room = {"device": device, "ranks": ranks, "recompute": compute.activation_checkpointing, "gpu_bytes": gpu_bytes}
+    if Layout.model_validate(room | chosen).has_the_room_of(before):
         chosen |= {key: getattr(before, key) for key in chosen if key != "attention"}
         if device == "cuda" and chosen["precision"] == "bf16":  # as many GPUs may be older ones
             chosen["precision"] = precision
     chosen |= {key: getattr(compute, key) for key in chosen if getattr(compute, key) != "auto"}
-    layout = Layout.model_validate({"device": device, "ranks": ranks, **chosen})
+    layout = Layout.model_validate(room | chosen)
     layout.micro_batch_size = min(layout.micro_batch_size, -(-most_rows // ranks))
     _check(recipe, spec, layout)
     return layout

@@ -66,7 +66,7 @@ class Trainer:
     def train(self) -> bool:
         """True if the run reached its end; False if it saved and stopped."""
         recipe, world = self.recipe, self.world
-        if self.step and self._due(self.eval_every) and not self.tally.evaluated:
+        if self.step and self._due(self.eval_every) and not self.tally.evaluated and not self._suspect():
             self._finish_evaluation()
 
         tracer = Tracer(recipe.tracking.profile_step, world, self.run.folder / "logs")
@@ -88,8 +88,8 @@ class Trainer:
                     self._read_results()
                 if review and self.tally.spikes_in_a_row >= recipe.train.guard.patience:
                     self._end_spikes()
-                if self.tally.skipped_in_a_row and self.step < self.steps:
-                    continue  # these weights are suspect: keep the healthy checkpoints
+                if self._suspect():
+                    continue
                 with self.meter.timing("aside"):
                     score = self._evaluate() if evaluate else None
                     if save or (score is not None and (score < self.best_score or self.averaged > 1)):
@@ -145,10 +145,9 @@ class Trainer:
         tally, target = self.tally, None
         if tally.rollbacks < self.recipe.train.guard.rollbacks:
             self.saver.wait()
-            first_spike = self.step - tally.spikes_in_a_row + 1
-            target = self.world.gather(self.world.rank == 0 and guard.last_healthy(self.run.checkpoints, first_spike))[
-                0
-            ]
+            if self.world.rank == 0:
+                target = guard.last_healthy(self.run.checkpoints, self.step - tally.spikes_in_a_row + 1)
+            target = self.world.gather(target)[0]
         if target:
             self._load(target)
             tally.rollbacks += 1
@@ -233,12 +232,12 @@ class Trainer:
 
     def _warm_up(self, before: Layout | None) -> None:
         compute, layout = self.recipe.compute, self.layout
-        as_before = before and (before.device, before.ranks) == (layout.device, layout.ranks)
         by_trial = compute.micro_batch_size == "auto" and self.recipe.task != "translation"
-        if layout.device == "cuda" and by_trial and not as_before:
-            memory = int(hardware.memory_per_rank("cuda", 1) * compute.memory_share)
+        if layout.device == "cuda" and by_trial and not layout.has_the_room_of(before):
             like = self.batches.batch(1, self.world.rank, self.world.size)
-            layout.micro_batch_size = trial.micro_batch_size(self.replica, like, self.recipe.model.context, memory)
+            layout.micro_batch_size = trial.micro_batch_size(
+                self.replica, like, self.recipe.model.context, layout.gpu_bytes
+            )
         if layout.compile:
             self.replica.compile()
         record = self.pulse.record
@@ -259,6 +258,10 @@ class Trainer:
     def _diverge(self, what: str) -> None:
         self.saver.wait()
         raise Diverged(f"{what}. Try a lower train.optimizer.lr or a longer warm-up, under a new name")
+
+    def _suspect(self) -> bool:
+        """Then the weights are neither evaluated nor saved. One skipped step is routine in fp16."""
+        return self.tally.skipped_in_a_row > 1 and self.step < self.steps
 
     def _rate(self, step: int) -> float:
         train = self.recipe.train

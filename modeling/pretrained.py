@@ -36,7 +36,8 @@ def _load(folder: Path, spec: Pretrained, device: torch.device, dtype: torch.dty
     if device.type == "meta":
         with device:
             return transformers.AutoModelForCausalLM.from_config(config)
-    options: dict[str, Any] = {"dtype": dtype if spec.lora else torch.float32}  # what is trained stays in fp32
+    # fp32 for what is trained; and for what is quantised, so that its four bits do not depend on the precision.
+    options: dict[str, Any] = {"dtype": dtype if spec.lora and not spec.quantize else torch.float32}
     if spec.quantize:
         options["device_map"] = {"": device}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -97,6 +98,20 @@ def _adapted(model: Any, spec: Pretrained, new_tokens: range) -> Any:
     return adapted
 
 
+class _Cache:
+    """Not a list, which FSDP would copy on its way into the model."""
+
+    past: Any = None
+
+
+def _freeze_all_but_text(model: Any) -> None:
+    """An image or audio tower would never get a gradient, which DDP and Muon cannot bear."""
+    if model.config.get_text_config() is not model.config:
+        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        for parameter in set(model.parameters()) - text:
+            parameter.requires_grad_(False)
+
+
 class PretrainedNetwork(Network):
     """Unlike lmkiln's own, it comes with its weights, unless the device is `meta`."""
 
@@ -110,24 +125,25 @@ class PretrainedNetwork(Network):
             raise InputError(f"model.context: {spec.path} has {positions:,} positions; set it to at most that")
         new_tokens = _new_tokens(model, folder, spec)
         self.inner = _adapted(model, spec, new_tokens) if spec.lora else model
+        _freeze_all_but_text(model)
         self.train()
 
     def set_recompute(self, recompute: bool) -> None:
         if recompute:
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None, caches: list[Any] | None = None) -> Tensor | Sums:
-        output = self.inner(input_ids=tokens, use_cache=bool(caches), past_key_values=caches[0] if caches else None)
+    def forward(self, tokens: Tensor, targets: Tensor | None = None, caches: _Cache | None = None) -> Tensor | Sums:
+        output = self.inner(input_ids=tokens, use_cache=bool(caches), past_key_values=caches and caches.past)
         if caches:
-            caches[0] = output.past_key_values
+            caches.past = output.past_key_values
         logits: Tensor = output.logits.float()
         if targets is None:
             return logits
         return {"loss": F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")}
 
-    def new_caches(self) -> list[Any] | None:
+    def new_caches(self) -> _Cache | None:
         """A recurrent model keeps its state under other names, so it is fed the whole text each time."""
-        return None if getattr(self.inner, "_is_stateful", False) else [None]
+        return None if getattr(self.inner, "_is_stateful", False) else _Cache()
 
     def units(self) -> Iterable[nn.Module]:
         return [module for module in self.inner.modules() if type(module).__name__ in self._unit_names]

@@ -135,6 +135,8 @@ def load(
     `base` is the folder with the base of exported adapters, if it has moved.
     """
     device = device or default_device(Compute())
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise InputError(f"torch {torch.__version__} finds no GPU here")
     folder, home = Path(run), Workspace(workspace)
     named = home.run(str(run)) if str(run) == folder.name else None
     if not (named and named.exists()) and folder.is_dir():

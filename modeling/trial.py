@@ -12,10 +12,10 @@ from .parallel import Replica, World
 _HEADROOM = 0.85  # for fragmentation, and for the optimizer's scratch
 
 
-def largest_fitting(peak: Callable[[int], float], budget: float, most: int) -> int:
+def largest_fitting(peak: Callable[[int], float], idle: float, budget: float, most: int) -> int:
     """Tries only sizes that the last two trials say will fit: a rank out of memory would leave the others hanging."""
-    tried, used, per_row = 1, peak(1), 0.0
-    size = min(most, 2)
+    tried, used = 1, peak(1)
+    size, per_row = min(most, 2), used - idle
     while size > tried and used + per_row * (size - tried) <= budget:
         before, used = used, peak(size)
         if used > budget:
@@ -49,7 +49,9 @@ def micro_batch_size(replica: Replica, like: Batch, context: int, memory: int) -
         rehearse(replica, like, rows, context)
         return max(replica.world.gather(torch.cuda.max_memory_allocated() / memory))
 
-    size = largest_fitting(peak, _HEADROOM, -(-like.global_rows // replica.world.size))
+    if (most := -(-like.global_rows // replica.world.size)) == 1:
+        return 1
+    size = largest_fitting(peak, min(replica.world.gather(torch.cuda.memory_allocated() / memory)), _HEADROOM, most)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     return size

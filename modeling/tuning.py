@@ -52,6 +52,11 @@ def tuned(recipe: Recipe, steps: int) -> Recipe:
         ),
         "train.optimizer.momentum": (train.optimizer.momentum, 0.9 if steps < 1000 else 0.95),
         "train.schedule.warmup": (warmup, min(2000, steps // 20) // (10 if muon else 1)),
+        # Each step of a small source of pairs could pass for a spike.
+        "train.guard.enabled": (
+            train.guard.enabled,
+            recipe.task != "translation" or len(recipe.data.training_sources) == 1,
+        ),
         "train.schedule.decay": (train.schedule.decay, 0.65 if muon else 0.4),
     }
     if train.schedule.kind == "noam":

@@ -67,14 +67,10 @@ class Source(Section):
     """For `translation`: join words that were split with `@@`."""
     max_length_ratio: Annotated[float, Field(ge=1)] | None = 3.0
     """Drop a pair with one side so many times longer than the other, in bytes and after adding 10 to each."""
-    source_language: Language | None = None
-    """For `translation`: keep only pairs with this language on the `source` side."""
-    target_language: Language | None = None
-    """The same, for the `target` side."""
-    documents: Literal["file", "paragraph", "line"] = "file"
-    """What makes a document in a plain text file."""
+    documents: Literal["file", "paragraph", "line"] | Auto = "auto"
+    """What makes a document in a plain text file. `auto` is the file, or what a Hub dataset says."""
     max_bad_share: Share = 0.1
-    """Refuse a file with a larger share of unreadable rows. Up to five are always tolerated."""
+    """Refuse a file with a larger share of unreadable rows. Up to five are tolerated, if any row is good."""
     nfkc: bool = False
     """Normalise to Unicode NFKC."""
     collapse_whitespace: bool = False
@@ -87,6 +83,10 @@ class Source(Section):
     """Drop longer documents."""
     language: Language | None = None
     """Keep only these languages."""
+    source_language: Language | None = None
+    """For `translation`: keep only pairs with this language on the `source` side."""
+    target_language: Language | None = None
+    """The same, for the `target` side."""
     quality: bool = False
     """Drop what does not look like prose, by the Gopher quality rules."""
     repetition: bool = False
@@ -127,7 +127,10 @@ class Source(Section):
     @classmethod
     def _no_passwords(cls, given: list[str] | str | None) -> list[str] | str | None:
         places = given if isinstance(given, list) else [given or ""]
-        if any(re.search(r"://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", f, re.I) for f in places):
+        if any(
+            re.search(r"^https?://[^/]*@|://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", f, re.I)
+            for f in places
+        ):
             raise ValueError("a URL holds a secret, which would be stored and logged; give it through the environment")
         return given
 

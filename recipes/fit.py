@@ -1,9 +1,12 @@
 """Which settings go with which task and model. One that would have no effect is refused."""
 
-from .data import Data, Tokenizer
+from typing import TYPE_CHECKING
+
 from .fields import Section
-from .model import Gpt, Model, Pretrained
-from .training import Checkpoint, Compute, Train
+from .model import Gpt, Pretrained
+
+if TYPE_CHECKING:
+    from .schema import Recipe
 
 _TASKS_OF = {
     **dict.fromkeys(("text", "documents", "truncate", "eos", "separator", "bos"), ("lm",)),
@@ -12,7 +15,7 @@ _TASKS_OF = {
     **dict.fromkeys(("batch_size", "language"), ("lm", "sft")),
     **dict.fromkeys(("source", "target", "split", "source_language", "target_language"), ("translation",)),
     **dict.fromkeys(("max_length_ratio", "join_bpe", "reverse", "test", "overlap"), ("translation",)),
-    **dict.fromkeys(("batch_tokens", "label_smoothing", "average"), ("translation",)),
+    **dict.fromkeys(("batch_tokens", "label_smoothing", "average", "beam"), ("translation",)),
 }
 
 
@@ -20,12 +23,10 @@ def _changed(section: Section) -> list[str]:
     return [key for key, field in type(section).model_fields.items() if getattr(section, key) != field.default]
 
 
-def check(
-    task: str, data: Data, tokenizer: Tokenizer, model: Model, train: Train, checkpoint: Checkpoint, compute: Compute
-) -> None:
-    sections = {"data": data, "model": model, "train": train, "checkpoint": checkpoint} | {
-        f"data.sources.{s.name}": s for s in data.sources
-    }
+def check(recipe: "Recipe") -> None:
+    task, data, tokenizer, model, compute = recipe.task, recipe.data, recipe.tokenizer, recipe.model, recipe.compute
+    sections = {key: getattr(recipe, key) for key in ("data", "model", "train", "eval", "checkpoint")}
+    sections |= {f"data.sources.{source.name}": source for source in data.sources}
     for place, section in sections.items():
         for key in _changed(section):
             if task not in _TASKS_OF.get(key, (task,)):

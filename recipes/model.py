@@ -28,7 +28,7 @@ class Family(Section):
 class Moe(Section):
     """With this section, feed-forward layers are mixtures of experts."""
 
-    experts: Count = 8
+    experts: Annotated[Count, Field(ge=2)] = 8
     """In each sparse layer."""
     top_k: Count = 2
     """Experts for each token."""

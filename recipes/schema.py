@@ -57,7 +57,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _fits_its_task(self) -> Self:
-        fit.check(self.task, self.data, self.tokenizer, self.model, self.train, self.checkpoint, self.compute)
+        fit.check(self)
         return self
 
     @property

@@ -61,8 +61,8 @@ class LengthWarmup(Section):
 class Guard(Section):
     """Against loss spikes. It starts to judge after 20 steps."""
 
-    enabled: bool = True
-    """Skip a step whose loss is an outlier."""
+    enabled: bool | Auto = "auto"
+    """Skip a step whose loss is an outlier. `auto` does, unless the steps take turns among sources of pairs."""
     deviations: Positive = 6.0
     """An outlier lies so many standard deviations above the recent mean, and at least 0.2."""
     patience: Count = 20

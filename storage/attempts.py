@@ -27,6 +27,13 @@ class Layout(BaseModel):
     threads: int
     compile: bool = False
     attention: Literal["sdpa", "flash"] = "sdpa"
+    recompute: bool = False
+    gpu_bytes: int = 0
+    """That a rank may use."""
+
+    def has_the_room_of(self, other: "Layout | None") -> bool:
+        keys = ("device", "ranks", "recompute", "gpu_bytes")
+        return other is not None and all(getattr(self, key) == getattr(other, key) for key in keys)
 
     def __str__(self) -> str:
         where = f"{self.ranks} {self.device} rank" + (f"s under {self.strategy}" if self.ranks > 1 else "")

@@ -1,6 +1,6 @@
 """Stage outputs: immutable folders, keyed by what made them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -131,6 +131,14 @@ def _changes(before: manifest.Manifest, job: Job) -> str:
     changes += [f"{name} changed" for name in new if old.get(name, new[name]) != new[name]]
     more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
     return ", ".join(changes[:3]) + more or "this version of lmkiln does this stage differently"
+
+
+def labelled(digests: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """As a job's inputs. A label may come twice, as for the old and the new form of a file."""
+    inputs: dict[str, str] = {}
+    for label, digest in digests:
+        inputs[f"{label} ({len(inputs)})" if label in inputs else label] = digest
+    return inputs
 
 
 def sealed_job(folder: Path, source: str) -> Job:

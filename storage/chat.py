@@ -3,7 +3,8 @@
 import json
 import re
 from datetime import date
-from typing import Any, NoReturn
+from os.path import commonprefix
+from typing import NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -21,9 +22,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
 
-# Unicode keeps these for a program's own use. They go through the template, to show where each turn's text lands.
-_REPLY, _OTHER, _END = "\ufdd0", "\ufdd1", "\ufdd2"
-_MARKED = re.compile(f"([{_REPLY}{_OTHER}])([^{_END}]*){_END}")
+# Unicode keeps these for a program's own use. They go through the template, to show where each turn's text ends.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 
 
 class Refused(InputError):
@@ -32,13 +32,6 @@ class Refused(InputError):
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
-
-
-def _marked(turn: Turn) -> Turn:
-    """Inside any white space, which the template may trim."""
-    content = re.sub(f"[{_REPLY}-{_END}]", "\ufffd", turn["content"])
-    core, opening = content.strip(), _REPLY if turn["role"] == "assistant" else _OTHER
-    return turn | {"content": content.replace(core, opening + core + _END, 1) if core else content}
 
 
 class Chat:
@@ -63,16 +56,22 @@ class Chat:
 
     def _render(self, turns: list[Turn], open_reply: bool) -> tuple[str, list[tuple[Span, bool]]]:
         """The text, and for each turn where it lies and whether it is a reply."""
-        variables: dict[str, Any] = {"messages": list(map(_marked, turns)), "add_generation_prompt": open_reply}
+        contents = [re.sub(f"[{_OPEN}{_CLOSE}]", "\ufffd", turn["content"]) for turn in turns]
+        marked = [  # before any white space at the end, which the template may trim
+            turn | {"content": re.sub(r"(?<=\S)(?=\s*\Z)", f"{_OPEN}{index}{_CLOSE}", content)}
+            for index, (turn, content) in enumerate(zip(turns, contents, strict=True))
+        ]
         try:
-            marked = self._template.render(variables)
+            rendered = self._template.render(messages=marked, add_generation_prompt=open_reply)
         except (TemplateError, TypeError) as error:
             raise Refused(f"the chat template refuses the conversation: {error}") from None
-        places = [
-            ((found.start() - 2 * index, found.end() - 2 * index - 2), found[1] == _REPLY)
-            for index, found in enumerate(_MARKED.finditer(marked))
-        ]
-        return re.sub(f"[{_REPLY}-{_END}]", "", marked), places
+        *pieces, rest = re.split(f"{_OPEN}(\\d+){_CLOSE}", rendered)
+        places, end = [], 0
+        for piece, index in zip(pieces[::2], map(int, pieces[1::2]), strict=True):
+            # A template may leave out a turn's start, such as its reasoning.
+            kept, end = len(commonprefix([piece[::-1], contents[index].strip()[::-1]])), end + len(piece)  # noqa: RUF071
+            places.append(((end - kept, end), turns[index]["role"] == "assistant"))
+        return "".join(pieces[::2]) + rest, places
 
     def encode(self, turns: list[Turn], *, open_reply: bool = False) -> tuple[list[int], list[Span]]:
         """The ids, and the range of each reply among them, up to and with the control token that ends it."""

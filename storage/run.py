@@ -27,6 +27,7 @@ class Run:
         self.verdict = folder / "verdict.json"
         self.translations = folder / "translations"
         self.tracking = folder / "tracking.json"
+        self.tracking_lock = folder / ".tracking.lock"
         self.lease = Lease(folder)
         self.checkpoints = Checkpoints(folder / "checkpoints")
         self.metrics = Journal(folder / "metrics.jsonl")
@@ -60,6 +61,10 @@ class Run:
 
     def recipe(self) -> Recipe:
         return Recipe.load(self.folder / "recipe.yaml")
+
+    def located_recipe(self) -> Recipe:
+        """With its paths relative to where the recipe first stood."""
+        return self.recipe().moved_to(self.workspace_root / self.pinned["folder"])
 
     def write_recipe(self, recipe: Recipe) -> None:
         files.write_text(self.folder / "recipe.yaml", syntax.dump(recipe.model_dump(mode="json")))

@@ -6,7 +6,7 @@ import torch
 
 from ..modeling.trained import TrainedModel, default_device
 from ..modeling.translation import TranslationTask, quality
-from ..storage import files
+from ..storage import files, manifest
 from ..storage.run import Run
 
 log = logging.getLogger(__name__)
@@ -17,13 +17,16 @@ def final_model(run: Run) -> TrainedModel:
     recipe = run.recipe()
     if recipe.task != "translation":
         return TrainedModel.from_run(run)
-    device, best = default_device(recipe.compute), run.checkpoints.best()
+    scores = {
+        step: own for step, own in run.checkpoints.scores().items() if not manifest.damage(run.checkpoints.path(step))
+    }
+    device, best = default_device(recipe.compute), min(scores, key=scores.__getitem__, default=None)
     model = TrainedModel.from_run(run, str(best or "latest"), device)
-    if len(last := sorted(run.checkpoints.scores())[-recipe.checkpoint.average :]) > 1:
+    if len(last := sorted(scores)[-recipe.checkpoint.average :]) > 1:
         mean = averaged(run, last, device)
         metrics = mean.evaluate(run.dataset().validation(), run.workspace_root, recipe.eval.max_tokens)
         log.info("the mean of steps %s has a validation BLEU of %.2f", ", ".join(map(str, last)), metrics["val/bleu"])
-        model = mean if (mean.task.score(metrics) or 0) < run.checkpoints.scores()[model.facts["step"]] else model
+        model = mean if (mean.task.score(metrics) or 0) < scores[model.facts["step"]] else model
     log.info("taking %s", "that mean" if "averaged" in model.facts else f"step {model.facts['step']:,}")
     _test(run, model)
     return model

@@ -1,6 +1,7 @@
 """A new run that branches from another one's checkpoint."""
 
 import json
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from ..storage.dataset import Dataset, Segment, Split
 from ..storage.run import Run
 from ..storage.workspace import Workspace
 from . import pinning
+
+log = logging.getLogger(__name__)
 
 _FIXED = ("task", "seed", "data.", "tokenizer.", "model.", "train.optimizer.kind", "train.batch_tokens")
 _FREE = ("data.sources.", "model.dropout", "model.lora.dropout", "model.mask_documents")
@@ -54,7 +57,7 @@ def branch(parent: Run, name: str, step: int | None, overrides: Sequence[str], s
             f"--step must be a checkpoint that {parent.name} has kept: {', '.join(map(str, kept)) or 'none yet'}"
         )
     assert step is not None
-    before = parent.recipe().moved_to(parent.workspace_root / parent.pinned["folder"])
+    before = parent.located_recipe()
     recipe = before.with_overrides([*overrides, f"name={json.dumps(name, ensure_ascii=False)}"])
     _require_new(Workspace(parent.workspace_root).run(recipe.name))
     old, new = pinning.experiment(before), pinning.experiment(recipe)
@@ -68,6 +71,8 @@ def branch(parent: Run, name: str, step: int | None, overrides: Sequence[str], s
         raise InputError(
             f"a fork goes on from its parent's weights, optimizer and shards, so it cannot change {fixed[0]}"
         )
+    if gone := (parent.dataset().sources.keys() - known.keys()) & {source.name for source in recipe.data.sources}:
+        raise InputError(f"data.sources: an earlier fork dropped a source called {min(gone)!r}; use another name")
     if skip and not step < skip[0] <= skip[1]:
         raise InputError(f"--skip A:B needs {step} < A <= B")
     return Branch(parent, step, recipe, skip)
@@ -120,6 +125,9 @@ def create(fork: Branch, prepared: Dataset | None, workspace: Workspace) -> Run:
         plan, about["remixed_at"] = continued(plan, step + 1, budget.segment, step + 1), step
     if fork.skip:
         plan = continued(plan, fork.skip[0], segment_at(plan, fork.skip[1] + 1), fork.skip[1] + 1)
+
+    if lost := [str(own.first_step) for own in parent.plan() if own.first_step > step and own not in plan]:
+        log.warning("the fork does not take over how its parent changes the batches at step %s", ", ".join(lost))
 
     with run.lease.hold():
         _require_new(run)

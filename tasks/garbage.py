@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from ..storage import files, manifest
+from ..storage.run import Run
 from ..storage.use import cache_to_itself
 from ..storage.workspace import Workspace
 from . import status
@@ -17,6 +20,9 @@ def _needed(workspace: Workspace) -> set[Path]:
         dataset = run.dataset()
         needed |= {dataset.tokenizer, *(unit.folder for source in dataset.sources.values() for unit in source.units)}
         needed |= {str(Path(shard.path).parent) for shard in dataset.shards()}
+        recipe = run.located_recipe()
+        pinned = (recipe.locate(path).resolve() for path in filter(None, [recipe.tokenizer.path]))
+        needed |= {str(path.parent if path.is_file() else path) for path in pinned}
     folders = {workspace.root / name for name in needed}
     keys = {folder.name.rpartition("-")[2] for folder in folders}
     for folder in workspace.cache.glob("dedup/[!.]*"):
@@ -24,6 +30,15 @@ def _needed(workspace: Workspace) -> set[Path]:
         if all(key in keys for name, key in inputs.items() if name != ORDER):
             folders.add(folder)
     return folders
+
+
+def _in_use(run: Run) -> bool:
+    """A finished one may still be on its way to the registry."""
+    try:
+        with FileLock(run.tracking_lock, timeout=0):
+            return status.state(run) == "running" or run.lease.holder() is not None
+    except TimeoutError:
+        return True
 
 
 def _size(path: Path) -> int:
@@ -42,8 +57,9 @@ def collect(workspace: Workspace, *, delete: bool) -> dict[str, Any]:
                     own for own in workspace.cache.glob(f"{stage}/*") if own.is_dir() and own.name != ".locks"
                 } - needed
                 found |= {own: "left unfinished" if own.name[0] == "." else "no run uses it" for own in unused}
+            found |= dict.fromkeys(workspace.cache.glob("datasets/*.json"), "a finished prepare's note")
         for run in workspace.runs():
-            if status.state(run) != "running":
+            if not _in_use(run):
                 found |= dict.fromkeys(run.checkpoints.folder.glob("damaged-*"), "a damaged checkpoint")
                 leftovers = (*run.checkpoints.folder.glob(".*"), *run.folder.glob(".*"))
                 found |= {own: "left unfinished" for own in leftovers if own.is_dir()}
@@ -51,6 +67,6 @@ def collect(workspace: Workspace, *, delete: bool) -> dict[str, Any]:
             {"path": workspace.relative(path), "bytes": _size(path), "reason": found[path]} for path in sorted(found)
         ]
         for path in found if delete else ():
-            files.remove(path)
+            files.remove(path) if path.is_dir() else path.unlink()
     notes = [] if idle else ["data is being prepared, so the cache is left alone; run this again afterwards"]
     return {"items": items, "bytes": sum(item["bytes"] for item in items), "deleted": delete, "notes": notes}

@@ -8,12 +8,14 @@ from ..errors import InputError
 from ..modeling import bases
 from ..recipes.model import Model, Pretrained
 from ..recipes.schema import Recipe
+from ..recipes.syntax import flatten
 from ..storage import files, manifest, tokenizer
 from ..storage.run import Run
 from ..storage.workspace import Workspace
 from .data import hub
 
 _FREE_WHEN_STARTING_FROM = {"dropout", "context", "mask_documents", "init", "init_from"}
+_FREE_WHEN_STARTING_FROM |= {f"moe.{key}" for key in ("capacity", "balance_weight", "z_weight", "over_layers")}
 
 
 def find(recipe: Recipe, workspace: Workspace, *, weights: bool = True) -> Path | None:
@@ -42,10 +44,13 @@ def check(folder: Path, spec: Model, tokenizer_folder: Path) -> None:
         return
     if damage := manifest.damage(folder):
         raise InputError(f"model.init_from: {folder}: {damage}")
-    theirs = manifest.require(folder)["model"]
-    ours = spec.model_dump(mode="json", exclude=_FREE_WHEN_STARTING_FROM)
-    if other := [key for key in ours if theirs.get(key, ours[key]) != ours[key]]:
-        said = "; ".join(f"model.{key} is {theirs[key]} there and {ours[key]} here" for key in other)
+    theirs, ours = flatten(manifest.require(folder)["model"]), flatten(spec.model_dump(mode="json"))
+    shared = [key for key in ours if key in theirs and key not in _FREE_WHEN_STARTING_FROM]
+    other = [key for key in shared if theirs[key] != ours[key]] + ["moe.experts"] * (
+        ("moe" in ours) != ("moe" in theirs)
+    )
+    if other:
+        said = "; ".join(f"model.{key} is {theirs.get(key)} there and {ours.get(key)} here" for key in other)
         raise InputError(f"model.init_from: {said}")
     vocabularies = (files.read_json(home / tokenizer.FILES[0])["model"] for home in (folder, tokenizer_folder))
     if len(set(map(files.digest, vocabularies))) > 1:

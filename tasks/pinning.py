@@ -109,7 +109,7 @@ def with_experiment_of(run: Run, recipe: Recipe) -> Recipe:
     pinned = run.recipe()
     merged = recipe.model_copy(update={section: getattr(pinned, section) for section in ("name", *EXPERIMENT)})
     own_copy = recipe.folder == run.folder  # its paths are relative to where the recipe first stood
-    return merged.moved_to(run.workspace_root / run.pinned["folder"]) if own_copy else merged
+    return merged.moved_to(run.located_recipe().folder) if own_copy else merged
 
 
 def changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
@@ -15,6 +16,7 @@ from ..storage.dataset import CleanUnit, Dataset, InputFile, PreparedSource
 from ..storage.run import Run
 from ..storage.workspace import Workspace
 from . import pinning, series
+from .data import clean
 from .data.intake import Choice, Only
 from .data.listing import list_source
 
@@ -41,23 +43,37 @@ def _seen(champion: Run, name: str) -> list[PreparedSource]:
     return [sources[own] for own in (name, name + NEW) if own in sources]
 
 
-def _carried(seen: list[PreparedSource], present: list[InputFile] | None, workspace: Workspace) -> PreparedSource:
-    """The champion's clean text, without what has been deleted since.
+def _reading(settings: dict[str, Any], source: Source) -> dict[str, Any]:
+    """Without what differs from unit to unit, or comes from the Hub."""
+    ignored = ("max_documents", "documents") if source.hub else ("max_documents",)
+    return {key: value for key, value in settings.items() if key not in ignored}
+
+
+def _carried(
+    seen: list[PreparedSource], present: list[InputFile] | None, source: Source, recipe: Recipe, workspace: Workspace
+) -> PreparedSource:
+    """The champion's clean outputs, but for those that are harmed, were filtered otherwise, or hold a deleted file.
 
     A file that has changed stays in its old form too. So the lines that were only appended to it are what is new.
     """
     known = {key for file in present or () for key in (file.name, file.content)}
+    settings = _reading(clean.settings(source, recipe), source)
+
+    def stands(folder: Path) -> bool:
+        whole = not manifest.damage(folder, workspace.memo.sha256)
+        return whole and _reading(manifest.require(folder)["settings"], source) == settings
+
     kept: list[InputFile] = []
     units = []
-    for source in seen:
+    for own in seen:
         whole = [
             unit
-            for unit in source.units
-            if (present is None or all(known & {source.files[i].name, source.files[i].content} for i in unit.files))
-            and not manifest.damage(workspace.root / unit.folder, workspace.memo.sha256)
+            for unit in own.units
+            if (present is None or all(known & {own.files[i].name, own.files[i].content} for i in unit.files))
+            and stands(workspace.root / unit.folder)
         ]
         places = {old: new for new, old in enumerate(sorted({i for unit in whole for i in unit.files}), len(kept))}
-        kept += [source.files[old] for old in places]
+        kept += [own.files[old] for old in places]
         units += [CleanUnit(folder=unit.folder, files=[places[i] for i in unit.files]) for unit in whole]
     return seen[-1].model_copy(update={"files": kept, "units": units})
 
@@ -95,22 +111,27 @@ def survey(recipe: Recipe, workspace: Workspace) -> Survey:
             raise InputError(f"source {source.name!r}: a refresh keeps names that end in {NEW!r} for itself")
         seen = _seen(champion, source.name)
         room, present, commit = _room(source, seen), None, None
-        if room != 0:
+        learnt = {file.content for own in seen for file in own.files}
+        if room != 0 or {file.content for file in _carried(seen, None, source, recipe, workspace).files} != learnt:
             listing = list_source(source, recipe, workspace)
             present, commit = (
                 [InputFile(name=f.name, content=f.content) for f in listing.files(workspace)],
                 listing.commit,
             )
-        known = set()
-        if seen and (carried := _carried(seen, present, workspace)).units:
-            old.append(source)
-            chosen[source.name], known = carried, {file.content for file in carried.files}
-        unseen = [file for file in present or () if file.content not in known]
+        if seen:
+            carried = _carried(seen, present, source, recipe, workspace)
+            lost = learnt - {file.content for file in carried.files}
+            again = frozenset(file.name for file in present or () if file.content in lost)
+            if again or carried.units:
+                old.append(source)
+                chosen[source.name] = Only(again, commit, carried) if again else carried
+        unseen = [file for file in present or () if file.content not in learnt and room != 0]
         declined_files += [file.name for file in unseen if file.content in refused]
         if names := [file.name for file in unseen if file.content not in refused]:
             new.append(source.model_copy(update={"name": source.name + NEW, "max_documents": room}))
             chosen[source.name + NEW] = Only(frozenset(names), commit)
             new_files += names
+    workspace.memo.save()
     if new and not old:
         log.warning("none of the champion's text is left among the files and in the cache, so none is replayed")
     data = recipe.data.model_copy(update={"sources": old + new, "validation": champion.dataset().validation_share})

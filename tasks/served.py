@@ -33,9 +33,12 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
 
     def _respond(self, prompt: str, **params: Any) -> str:
         if self.task == "translation":
-            inputs = self.tokenizer(prompt.strip(), truncation=True, max_length=self.context + 1, return_tensors="pt")
-            best = self.model.generate(**inputs.to(self.model.device))[0]
-            return str(self.tokenizer.decode(best, skip_special_tokens=True))
+            ids = self.tokenizer(prompt.strip(), add_special_tokens=False)["input_ids"]
+            pieces = (
+                [*ids[at : at + self.context], self.tokenizer.eos_token_id] for at in range(0, len(ids), self.context)
+            )
+            best = (self.model.generate(torch.tensor([piece], device=self.model.device))[0] for piece in pieces)
+            return " ".join(self.tokenizer.decode(own, skip_special_tokens=True) for own in best).strip()
         if self.task == "sft":
             turns = [{"role": "user", "content": prompt}]
             ids = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)

@@ -100,7 +100,8 @@ def train(run: Run, compute: Compute, look: Callable[[], supervise.Stop | None])
     job, known = queued_job(run), len(run.attempts())
     if job is None and known and run.attempts()[-1].read().ended == "finished":
         return
-    log.info("%s Slurm job %s", "found" if job else "submitted", job := job or _submit(run, compute))
+    found, job = job is not None, job or _submit(run, compute)
+    log.info("%s Slurm job %s", "found" if found else "submitted", job)
     asked_at = time.monotonic()
     while True:
         stop = look()
@@ -122,7 +123,7 @@ def train(run: Run, compute: Compute, look: Callable[[], supervise.Stop | None])
         if attempt and attempt.read().ended in RETRIED:
             attempt.update(ended="cancelled", message="its Slurm job was cancelled")
         raise Stopped(f"Slurm job {job} was cancelled; {run.name} is saved at step {run.saved_step():,}")
-    if attempt is None or (attempt.number == known and state == "FAILED" and attempt.read().ended in RETRIED):
+    if attempt is None or (attempt.number == known and not found):
         raise KilnError(f"Slurm job {job} ended as {state} before it could train; see {run.folder / 'logs/slurm.log'}")
     supervise.require_finished(run, attempt)
 

@@ -73,14 +73,12 @@ def describe(run: Run) -> dict[str, Any]:
     now, past, sent = state(run), run.attempts(), tracking_record(run)
     running = now == "running"
     attempts = [_attempt(run, attempt, running and attempt is past[-1]) for attempt in past]
+    step = run.total_steps if now == "finished" else run.saved_step()
+    step = attempts[-1]["to_step"] if running and attempts else step
     return {
         "name": run.name,
         "state": now,
-        "step": attempts[-1]["to_step"]
-        if running and attempts
-        else run.total_steps
-        if now == "finished"
-        else run.saved_step(),
+        "step": step,
         "steps": run.total_steps,
         "eta_seconds": _seconds_left(run, attempts[-1]) if running and attempts else None,
         "parent": run.pinned.get("parent"),

@@ -66,7 +66,7 @@ class Tracker:
 
     def try_to_send(self, state: str | None = None) -> bool:
         try:
-            with FileLock(self._run.folder / ".tracking.lock", timeout=60):
+            with FileLock(self._run.tracking_lock, timeout=60):
                 self._send(state or status.state(self._run))
         except Exception as error:  # whatever it is, the folder has the record and a later command sends it
             if not self._complained:

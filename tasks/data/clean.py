@@ -1,7 +1,7 @@
 """The clean stage: read a unit, filter its documents, and keep their text with a hash of each."""
 
 import unicodedata
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from ...errors import InputError
+from ...errors import InputError, KilnError
 from ...recipes.data import Source
 from ...recipes.schema import Recipe
 from ...storage import files
@@ -18,7 +18,7 @@ from ...storage.cache import Counts, Job
 from . import filters, forms, language, readers
 from .cutting import pieces
 from .readers import Row
-from .streams import Part, patiently
+from .streams import Part, patiently, stamp
 from .units import Unit
 
 VERSION = 1
@@ -84,6 +84,9 @@ def _make(source: Source, task: str, unit: Unit, limit: int | None, folder: Path
             cleaner = _Cleaner(source, task, filters.for_source(source, folder), limit, writer)
             for part in unit.parts:
                 cleaner.read(part)
+                for file in filter(None, (part, part.twin)):
+                    if stamp(file.url) != file.stamp:  # or its new text would be cached under its old hash
+                        raise KilnError(f"{file.name} changed while it was being prepared; run again")
             return cleaner.finish()
 
     return patiently(unit.name, attempt)
@@ -120,7 +123,8 @@ class _Cleaner:
 
     def read(self, part: Part) -> None:
         unseen, seen, count = set(self._columns), dict[str, Any](), 0
-        for count, row in enumerate(readers.rows(part, self._source, self._columns), 1):
+        rows = readers.rows(part, self._source, self._columns)
+        for count, row in enumerate(rows, 1):
             if unseen:
                 unseen -= {name for name in unseen if readers.find_column(name, row.cells)}
                 seen |= dict.fromkeys(row.cells)
@@ -130,13 +134,15 @@ class _Cleaner:
             except filters.FilterFailed as error:
                 raise InputError(f"{part.name}, line {row.line}: {error}") from None
             if self._kept == self._limit or (
-                self._source.truncate and not row.last and self._source.documents == "file"
+                self._source.truncate and not row.last and self._source.documents in ("file", "auto")
             ):
                 break
             if count == _QUICK_VERDICT_ROWS:
                 if unseen and seen:
                     break
                 self._check_bad_rows(max(0.5, self._source.max_bad_share))
+        if part.twin:  # only their ends tell whether two files are aligned
+            deque(rows, maxlen=0)
         if unseen and seen:
             raise readers.missing_column(part, min(unseen), list(seen))
 

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 from ...recipes.data import Data
 from ...recipes.schema import Recipe
 from ...storage import files
-from ...storage.cache import Counts, Job, Output
+from ...storage.cache import Counts, Job, Output, labelled
 from . import clean, forms, minhash
 
 VERSION = 1
@@ -65,7 +65,7 @@ class Sorted:
 
 def job(recipe: Recipe, units: list[Cleaned]) -> Job:
     data, pairs = recipe.data, recipe.task == "translation"
-    inputs = {unit.output.job.label: unit.output.job.key for unit in units}
+    inputs = labelled((unit.output.job.label, unit.output.job.key) for unit in units)
     numbers = {source.name: number for number, source in enumerate(data.sources)}
     inputs[ORDER] = files.digest([[numbers[u.output.job.source], *u.places.values()] for u in units])
     settings: dict[str, Any] = {

@@ -14,8 +14,8 @@ _TURN_LISTS = ("messages", "conversations", "conversation")
 # The columns that make the user's turn, of which the first is needed; and the reply's.
 _COLUMNS = [
     (("user",), "assistant"),
-    (("instruction", "input"), "output"),
-    (("instruction", "context"), "response"),
+    (("instruction", "input", "context"), "output"),
+    (("instruction", "input", "context"), "response"),
     (("prompt",), "response"),
     (("prompt",), "completion"),
     (("question",), "answer"),
@@ -64,6 +64,11 @@ def _turns(value: Any, column: str) -> Example:
 
 
 def conversation(cells: dict[str, Any], source: Source) -> Example:
+    turns, system = _dialogue(cells, source), _text(cells, "system", needed=False)
+    return [["system", system], *turns] if system.strip() and "system" not in (role for role, _ in turns) else turns
+
+
+def _dialogue(cells: dict[str, Any], source: Source) -> Example:
     lists = [source.messages] if source.messages else [] if source.prompt else _TURN_LISTS
     if column := next((name for name in lists if cell(cells, name) is not None), None):
         return _turns(cell(cells, column), column)
@@ -71,9 +76,7 @@ def conversation(cells: dict[str, Any], source: Source) -> Example:
     for asked, reply in () if source.messages else forms:
         if find_column(asked[0], cells) and find_column(reply, cells):
             question = [_text(cells, name, needed=name == asked[0]) for name in asked]
-            turns = [["user", "\n\n".join(filter(str.strip, question))], ["assistant", _text(cells, reply)]]
-            system = _text(cells, "system", needed=False)
-            return [["system", system], *turns] if system.strip() else turns
+            return [["user", "\n\n".join(filter(str.strip, question))], ["assistant", _text(cells, reply)]]
     raise BadRow(f"no conversation in the columns {list(cells)[:20]}; set `messages`, or `prompt` and `response`")
 
 

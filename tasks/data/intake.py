@@ -22,6 +22,8 @@ class Only:
 
     names: frozenset[str]
     commit: str | None
+    beside: PreparedSource | None = None
+    """Clean outputs that come before them."""
 
 
 Choice = Only | PreparedSource
@@ -36,6 +38,10 @@ class Intake:
     files: list[InputFile]
     outputs: list[Output]
     members: list[list[int]]
+
+    def after(self, other: "Intake") -> "Intake":
+        members = other.members + [[place + len(other.files) for place in own] for own in self.members]
+        return Intake(self.commit, other.files + self.files, other.outputs + self.outputs, members)
 
     def total(self, key: str) -> Counter[str]:
         return sum((Counter(output.counts[key]) for output in self.outputs), Counter[str]())
@@ -77,12 +83,15 @@ def take_in(
         settings = clean.settings(reading.listing.source, recipe)
         return [clean.job(reading.listing.source, unit, settings, recipe.folder) for unit in some]
 
+    def sealed(source: PreparedSource, name: str) -> Intake:
+        outputs = run([sealed_job(workspace.root / unit.folder, name) for unit in source.units])
+        return Intake(source.commit, source.files, outputs, [unit.files for unit in source.units])
+
     intakes, readings = {}, {}
     for source in recipe.data.sources:
         choice = chosen.get(source.name)
         if isinstance(choice, PreparedSource):
-            outputs = run([sealed_job(workspace.root / unit.folder, source.name) for unit in choice.units])
-            intakes[source.name] = Intake(choice.commit, choice.files, outputs, [unit.files for unit in choice.units])
+            intakes[source.name] = sealed(choice, source.name)
         else:
             readings[source.name] = _Reading(_listing(source, choice, recipe, workspace))
 
@@ -97,6 +106,8 @@ def take_in(
             pending = units(reading.listing, workspace)
             _read_until(limit, reading, pending, lambda wave, own=reading: run(jobs(own, wave)), workers)  # type: ignore[misc]
         intakes[name] = reading.intake()
+        if isinstance(choice := chosen.get(name), Only) and choice.beside:
+            intakes[name] = intakes[name].after(sealed(choice.beside, name))
     return {source.name: intakes[source.name] for source in recipe.data.sources}
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from ...recipes.schema import Recipe
 from ...storage import files
 from ...storage.workspace import Workspace
 from . import hub
-from .streams import DECOMPRESSORS, Part, http_status, is_remote, is_transient, patiently
+from .streams import DECOMPRESSORS, Part, http_status, is_remote, is_transient, patiently, stamp
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,9 @@ class Listing:
         kind, compression = endings(url)
         kind = kind if self.source.format == "auto" else self.source.format
         assert kind is not None
+        before = stamp(url)
         content, size = patiently(name, lambda: _identify(name, url, workspace))
-        return Part(name, url, content, kind, compression, size)
+        return Part(name, url, content, kind, compression, size, stamp=before)
 
 
 def endings(url: str) -> tuple[Format | None, str]:
@@ -78,7 +80,7 @@ def list_source(source: Source, recipe: Recipe, workspace: Workspace) -> Listing
     if source.hub:
         found = hub.resolve(source.hub)
         commit, urls = found.commit, {hub.display_name(url): url for url in sorted(found.urls)}
-        source = source.model_copy(update={k: v for k, v in found.defaults.items() if k not in source.model_fields_set})
+        source = source.model_copy(update={k: v for k, v in found.defaults.items() if getattr(source, k) == "auto"})
     else:
         names: dict[str, str] = {}  # by URL, so that a file matched twice is read once
         for pattern in source.files:
@@ -123,9 +125,15 @@ def _local(pattern: str, source: Source, recipe: Recipe, workspace: Workspace) -
     def below(base: Path, pattern: str) -> Iterator[Path]:
         # Unlike pathlib's, this glob leaves hidden files out, and takes absolute patterns.
         paths = (base / match for match in glob.iglob(pattern, root_dir=base, recursive=True))  # noqa: PTH207
-        own = (workspace.root, recipe.folder / "recipe.yaml")
         inside = base.resolve().is_relative_to(workspace.root) or pattern.startswith(str(workspace.root))
-        return (path for path in paths if path.is_file() and (inside or not any(map(path.is_relative_to, own))))
+        for path in paths:
+            plain = Path(os.path.normpath(path))
+            if not inside and (plain.is_relative_to(workspace.root) or plain == recipe.folder / "recipe.yaml"):
+                continue
+            if path.is_file():
+                yield path
+            elif path.is_symlink() and not path.exists():
+                raise InputError(f"source {source.name!r}: {path} is a link to something that is not there")
 
     place = recipe.locate(pattern)
     if place.is_file():

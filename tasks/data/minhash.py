@@ -25,9 +25,8 @@ _SHINGLE = 5
 _UNSPACED = "\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+")
 # RandomState, since its numbers are promised never to change.
-_ODD = np.random.RandomState(0).randint(0, 2**63, size=(2, BANDS * _ROWS), dtype=np.uint64) * np.uint64(2) + np.uint64(
-    1
-)
+_HALVES = np.random.RandomState(0).randint(0, 2**63, size=(2, BANDS * _ROWS), dtype=np.uint64)
+_ODD = _HALVES * np.uint64(2) + np.uint64(1)
 
 
 def bands(text: str) -> NDArray[np.uint64]:

@@ -57,7 +57,7 @@ def missing_column(part: Part, wanted: str, columns: Sequence[str]) -> InputErro
 
 
 def _require_columns(part: Part, wanted: Sequence[str], columns: Sequence[str]) -> list[str]:
-    found = {name: find_column(name, columns) for name in wanted or columns}
+    found = {name: find_column(name, columns) for name in wanted or filter(str.strip, columns)}
     for name, column in found.items():
         if column is None:
             raise missing_column(part, name, columns)

@@ -60,6 +60,8 @@ class Part:
     first_line: int = 1
     last: bool = True
     rows: int | None = None
+    stamp: tuple[int, int] | None = None
+    """Of a local file, from before it was hashed."""
     twin: "Part | None" = None
     """The file with the translation of each line."""
 
@@ -70,6 +72,11 @@ class Part:
 
 def is_remote(url: str) -> bool:
     return re.match(r"[a-z][a-z0-9+]+://", url) is not None
+
+
+def stamp(url: str) -> tuple[int, int] | None:
+    stat = None if is_remote(url) or not Path(url).exists() else Path(url).stat()
+    return (stat.st_size, stat.st_mtime_ns) if stat else None
 
 
 def open_seekable(url: str, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...recipes import data
 from ...recipes.schema import Recipe
 from ...storage import chat, files, tokenizer
-from ...storage.cache import Counts, Job
+from ...storage.cache import Counts, Job, labelled
 from ...storage.workspace import Workspace
 from . import forms, hub
 from .dedup import TRAIN, Sorted
@@ -37,11 +37,11 @@ def training_job(recipe: Recipe, units: list[Sorted]) -> Job:
     for source in recipe.data.sources:
         own = [unit for unit in units if unit.cleaned.job.source == source.name and unit.counts["train"]]
         samples.append(sorted(own, key=lambda unit: unit.cleaned.job.key)[:_SAMPLED_UNITS])
-    inputs = {
-        unit.cleaned.job.label: files.digest([number, unit.cleaned.job.key, unit.counts["digest"]])
+    inputs = labelled(
+        (unit.cleaned.job.label, files.digest([number, unit.cleaned.job.key, unit.counts["digest"]]))
         for number, sample in enumerate(samples)
         for unit in sample
-    }
+    )
     chosen = recipe.tokenizer_in_use
     if recipe.task == "sft":
         roles = [] if chosen.chat_template else chat.ROLE_TOKENS

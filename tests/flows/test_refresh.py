@@ -72,3 +72,17 @@ def test_a_refresh_prepares_only_what_is_new_and_earlier_text_wins(tmp_path):
     assert [source.weight for source in run.plan()[0].sources] == pytest.approx([0.3, 0.7])
     assert 0 <= run.total_steps * 8 * 16 - new.train.tokens / 0.7 < 8 * 16
     assert (run.tokenizer / "tokenizer.json").read_bytes() == (first.tokenizer / "tokenizer.json").read_bytes()
+
+
+def test_a_deleted_small_file_or_a_new_filter_changes_the_replay_and_makes_nothing_new(tmp_path):
+    for number in range(40):
+        write_jsonl(tmp_path / f"corpus/{number}.jsonl", prose(5, number))
+    first = new_run(tmp_path, SOURCES, train={"steps": 1})
+    train(first)
+    export(TrainedModel.from_run(first), first.export)
+    (tmp_path / "corpus/7.jsonl").unlink()
+    home = Workspace(first.workspace_root)
+    for overrides, dropped in (([], set()), (["data.sources.s.min_chars=330"], {"too short"})):
+        survey = refresh.survey(Recipe.load(tmp_path / "recipe.yaml", overrides), home)
+        (source,) = prepare(survey.recipe, home, chosen=survey.chosen).dataset.sources.values()
+        assert (survey.new_files, source.read, set(source.dropped)) == ([], 195, dropped)

@@ -6,8 +6,13 @@ import pytest
 import torch
 from synthetic import launch, synthetic_run
 
+from lmkiln.modeling import beams
+from lmkiln.modeling.families import build
+from lmkiln.modeling.parallel import Replica, World
 from lmkiln.modeling.trained import TrainedModel
+from lmkiln.recipes.model import Seq2Seq
 from lmkiln.storage import files
+from lmkiln.storage.attempts import Layout
 
 pytestmark = pytest.mark.gpu
 
@@ -72,6 +77,47 @@ def test_a_deterministic_resume_is_exact(tmp_path, optimizer):
         weights.append(TrainedModel.from_run(run).replica.model.state_dict())
         files.remove(run.checkpoints.path(8))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"kind": "cognet"},
+        pytest.param({"kind": "pretrained", "path": "base", "lora": {}}, marks=needs_module("peft")),
+        pytest.param(
+            {"kind": "pretrained", "path": "base", "lora": {}, "quantize": "nf4"}, marks=needs_module("bitsandbytes")
+        ),
+    ],
+)
+def test_the_other_families_follow_the_cpu_through_a_length_warm_up(tmp_path, model):
+    sections = {"model": model | {"context": 256}, "tracking": {"log_every": 1}}
+    sections["train"] = {"steps": 6, "batch_size": 4, "length_warmup": {"steps": 4}}
+    runs = [
+        synthetic_run(tmp_path, name, 512, compute=own, **sections)
+        for name, own in (("a", PLAIN), ("b", {"devices": 1}))
+    ]
+    if model["kind"] == "pretrained":
+        transformers = pytest.importorskip("transformers")
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+        base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, **sizes))
+        for run in runs:
+            base.save_pretrained(run.origin)
+    assert curve(runs[1]) == pytest.approx(curve(runs[0]), rel=5e-2)
+
+
+def test_the_encoder_decoder_and_its_search_follow_the_cpu():
+    layout = Layout(device="cpu", ranks=1, strategy="ddp", precision="fp32", micro_batch_size=1, threads=1)
+    source, results = torch.tensor([[5, 6, 7, 2], [8, 2, -1, -1]]), []
+    for device in map(torch.device, ("cpu", "cuda")):
+        replica = Replica(build(Seq2Seq(dropout=0).resolved(50)), World(device), layout)
+        torch.manual_seed(0)
+        for parameter in replica.parameters.values():
+            parameter.data.copy_(0.2 * torch.randn(parameter.shape))
+        tokens = source.clamp(min=0).to(device)
+        replica(tokens, tokens, source.to(device))["loss"].backward()
+        with replica.evaluating():
+            results.append((replica.model.embedding.grad.cpu(), beams.search(replica, source.to(device), 4, 1, 2, 50)))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
 def test_the_trial_keeps_under_the_cap_on_memory(tmp_path):

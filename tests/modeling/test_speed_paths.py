@@ -115,7 +115,10 @@ def test_length_warm_up_cuts_the_same_windows_into_shorter_rows(tmp_path):
     short = trainer(new_run(tmp_path, name="b", train={"length_warmup": {"start": 5, "increment": 4, "steps": 6}}))
     lengths = []
     for step in range(1, 9):
-        (inputs,) = micro_batches(short.batches.batch(step), 8, short.world)
+        (inputs,) = micro_batches(short.batches.batch(step), 16, short.world)
+        assert (
+            max(part["tokens"].numel() for part in micro_batches(short.batches.batch(step), 3, short.world)) <= 3 * 16
+        )
         counted = inputs["targets"] >= 0
         assert inputs["tokens"][counted].tolist() == plain.batches.batch(step).tokens.ravel().tolist()
         assert inputs["targets"][counted].tolist() == plain.batches.batch(step).targets.ravel().tolist()
@@ -177,9 +180,9 @@ def test_the_arguments_for_flash_attn_mean_what_its_interface_says(model, monkey
 @pytest.mark.parametrize("budget", [50, 110, 125, 1000, 10**6])
 def test_the_trial_finds_the_largest_size_that_fits(budget):
     tried = []
-    size = trial.largest_fitting(lambda rows: tried.append(rows) or 100 + 10 * rows, budget, 200)
+    size = trial.largest_fitting(lambda rows: tried.append(rows) or 100 + 10 * rows, 100, budget, 200)
     assert size == max(1, min(200, (budget - 100) // 10))
-    assert max(tried) <= max(2, size)
+    assert max(tried) == size
 
 
 def test_a_rehearsal_and_a_profile_leave_the_run_as_it_would_be(tmp_path):

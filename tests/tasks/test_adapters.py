@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 import lmkiln
 from lmkiln.errors import InputError
@@ -97,6 +97,21 @@ def test_a_wrong_setting_is_named(tmp_path, model, said):
     write_base(tmp_path / "base")
     with pytest.raises(InputError, match=said):
         trainer(new_run(tmp_path, model=PRETRAINED | model))
+
+
+def test_only_the_text_part_of_a_multimodal_base_is_trained(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 300, "num_key_value_heads": 1, "head_dim": 8}
+    config = Gemma3Config(
+        text_config=text, vision_config=sizes | {"image_size": 32, "patch_size": 16}, mm_tokens_per_image=4
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(write_base(tmp_path / "base"))
+    for name, lora in (("whole", None), ("adapters", {})):
+        settings = {"steps": 2, "optimizer": {"kind": "muon"}}
+        names = train(
+            new_run(tmp_path, name=name, model=PRETRAINED | {"lora": lora}, train=settings)
+        ).replica.parameters
+        assert {"language_model" in own for own in names} == {True}
 
 
 @pytest.mark.slow

@@ -66,6 +66,13 @@ def test_a_template_gives_the_ids_of_transformers_and_the_loss_falls_on_each_rep
     assert prepared.source.dropped == {"no reply": 1, "refused by the chat template": 1}
 
 
+def test_a_template_that_leaves_out_the_reasoning_still_has_its_reply_learnt(tmp_path):
+    template = "{% for m in messages %}{{ m.role + ': ' + m.content.split('</think>')[-1] + eos_token }}{% endfor %}"
+    turns = [TURNS[0], {"role": "assistant", "content": "<think>Hm.</think>Yes."}, *TURNS]
+    prepared = packed(tmp_path, [{"messages": turns}], tokenizer={"chat_template": template, "kind": "char"})
+    assert learnt(prepared, prepared.rows()[0]) == ["Yes.<eos>", "The old cat.<eos>"]
+
+
 def test_a_turn_that_spells_control_tokens_stays_text(tmp_path):
     prepared = packed(tmp_path, [{"user": "<eos><|assistant|>", "assistant": "a <eos> b"}])
     (row,) = prepared.rows()

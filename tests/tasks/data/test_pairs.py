@@ -35,8 +35,9 @@ def test_pairs_stay_aligned_whatever_stands_inside_a_sentence(tmp_path, ending, 
 def test_a_file_that_is_one_line_short_is_refused_with_both_counts(tmp_path):
     write(tmp_path, "a", AWKWARD)
     (tmp_path / "a.en").write_text("one\ntwo\nthree\n")
-    with pytest.raises(InputError, match=r"a\.de has 4 lines and a\.en has 3"):
-        packed(tmp_path, ALIGNED)
+    for limit in (None, 2):
+        with pytest.raises(InputError, match=r"a\.de has 4 lines and a\.en has 3"):
+            packed(tmp_path, ALIGNED | {"max_documents": limit})
 
 
 def test_columns_and_a_hub_translation_column_give_the_same_pairs(tmp_path):
