@@ -21,6 +21,11 @@ from ..tasks import mlflow_store
 LOOPBACK = "127.0.0.1"
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
 _START_SECONDS = 300
+# They poll the database all the time, and a server that lives for one command has no workers.
+_SERVICES_FOR_WORKERS = (
+    *("SCHEDULER", "LATE_RUNS", "FOREMAN", "TRIGGERS", "CANCELLATION_CLEANUP"),
+    *("PAUSE_EXPIRATIONS", "REPOSSESSOR", "CLEANUP_RECONCILER"),
+)
 
 
 def answers(url: str) -> bool:
@@ -103,7 +108,7 @@ def prefect_server(
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": _url(host, port),
-        "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": str(ui),
+        **{f"PREFECT_SERVER_SERVICES_{service}_ENABLED": str(ui) for service in _SERVICES_FOR_WORKERS},
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
         "PREFECT_API_URL": f"{_url(host, port)}/api",

@@ -15,6 +15,8 @@ from ..storage.dataset import Ingredient, Segment
 
 IGNORED = -100
 """A target that counts for nothing."""
+PADDING = -1
+"""In the source side of a batch of pairs."""
 
 _MASK = 2**64 - 1
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from .batches import PADDING
 from .parallel import Replica
-from .seq2seq import PADDING, Past
+from .seq2seq import Past
 
 
 def search(replica: Replica, source: Tensor, beams: int, start: int, eos: int, vocab_size: int) -> list[list[int]]:

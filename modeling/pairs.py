@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ..storage.dataset import Segment
-from .batches import IGNORED, Array, Batch, Draw, Piece, derive_seed, draws, place
+from .batches import IGNORED, PADDING, Array, Batch, Draw, Piece, derive_seed, draws, place
 from .examples import Examples, Row, of_each_source, padded
-from .seq2seq import PADDING
 
 
 def collated(rows: list[Row], start: int, longest: int) -> Batch:

@@ -15,7 +15,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 LIFELINE = "LMKILN_LIFELINE"
 """Set when standard input is a pipe from the supervisor, which closes when the supervisor is gone."""
 
-_BEAT_SECONDS = 0.5
+BEAT_SECONDS = 0.5
 
 
 class Pulse:
@@ -45,7 +45,7 @@ class Pulse:
             if os.getppid() != agent:
                 self._stop("its torchrun agent was gone")
             self.report()
-            time.sleep(_BEAT_SECONDS)
+            time.sleep(BEAT_SECONDS)
         os._exit(1)  # replaced, or given up for dead: write nothing more
 
     def tick(self) -> None:

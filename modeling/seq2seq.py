@@ -7,12 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..recipes.model import Seq2Seq
+from .batches import PADDING
 from .layers import FeedForward, LayerNorm, matrix, rotation
 from .loss import summed_cross_entropy
 from .network import Network, Role, Sums
-
-PADDING = -1
-"""In a source."""
 
 _EPS = 1e-5
 

@@ -15,10 +15,10 @@ from ..recipes.schema import Recipe
 from ..recipes.training import Sampling
 from ..storage.dataset import Segment
 from . import beams
+from .batches import PADDING
 from .examples import padded
 from .pairs import Pairs, collated, cuts
 from .parallel import Replica
-from .seq2seq import PADDING
 from .task import GoOn, HeldOut, Task
 
 BATCH_SIZE = 64

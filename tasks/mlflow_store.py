@@ -79,6 +79,9 @@ def _holds_runs(workspace: Workspace) -> bool:
 
 def _relocate(workspace: Workspace, former: str, root: str) -> None:
     """MLflow stores absolute places, and has no call to change them when the workspace has moved."""
+    from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+
+    _artifact_repos_cache.clear()  # this process may have used the old place
     with closing(sqlite3.connect(workspace.root / "mlflow.db")) as database, database:
         for table, column in (*_PATH_COLUMNS.items(), ("model_versions", "source")):
             database.execute(

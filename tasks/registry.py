@@ -48,6 +48,7 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
 
 
 def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
+    warnings.filterwarnings("ignore", ".*Add type hints to the `predict`")  # of its own classes, at import
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema

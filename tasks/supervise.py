@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 
 from ..errors import InputError, KilnError
-from ..modeling.pulse import LIFELINE
+from ..modeling.pulse import BEAT_SECONDS, LIFELINE
 from ..recipes.training import Compute
 from ..storage.attempts import RETRIED, Attempt, AttemptRecord, Cause, RankRecord
 from ..storage.run import Run
@@ -131,7 +131,7 @@ def _watch(
         if not run.is_current(attempt) or any(rank.ended not in (None, "finished", "preempted") for rank in ranks):
             time.sleep(2 * _POLL_SECONDS)  # the others' causes are worth a moment, but they may hang for good
             break
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_POLL_SECONDS if stop else BEAT_SECONDS)
     return stop
 
 

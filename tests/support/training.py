@@ -51,7 +51,11 @@ def train(run, world=None, attempt=None, *, stop_at=None, crash_at=None, poison=
         return sums | {"loss": sums["loss"] * torch.nan} if poisoned else sums
 
     own.replica.model.register_forward_hook(meddle)
-    own.train()
+    cause = "killed"
+    try:
+        cause = "finished" if own.train() else "preempted"
+    finally:
+        own.pulse.end(cause)
     return own
 
 

@@ -1,6 +1,7 @@
 """Fine-tuning a model that transformers loads, and using the result without lmkiln."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -56,7 +57,7 @@ def test_what_a_four_bit_base_learnt_survives_merging_with_added_tokens(tmp_path
     settings = {"steps": 120, "optimizer": {"lr": 5e-3}}
     run = taught(tmp_path, 8, model=model, train=settings, tokenizer={"add_tokens": ["<extra>"]})
     with safe_open(run.checkpoints.path(120) / "rank-00000.safetensors", "pt") as file:
-        assert all("lora_" in name or "trainable_tokens" in name for name in file.keys())  # noqa: SIM118
+        assert all(re.search("lora_|trainable_tokens|^guard/", name) for name in file.keys())  # noqa: SIM118
     export(TrainedModel.from_run(run), run.export)
     export(lmkiln.load(run.export), tmp_path / "merged", merge=True)
     assert list(replies(tmp_path / "merged", 8)) == [f"{answer}<eos>" for answer in ANSWERS.values()]

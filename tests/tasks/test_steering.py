@@ -43,42 +43,45 @@ def test_a_trace_is_the_batch_and_each_piece_stands_at_its_line(tmp_path, task):
         assert piece["spans"][-1]["text"].removesuffix("<eos>") in lines[piece["line"] - 1]
 
 
-def poisoned_run(folder, name, guard, steps=range(221, 236), length=250):
-    """Those steps draw from a source that has no share of the mix otherwise."""
+def clean_run(folder, steps, **checkpoint):
+    """It has a source of poison, with no share of the mix."""
     dice = random.Random(0)
     write_jsonl(folder / "clean.jsonl", prose(400))
-    write_jsonl(folder / "poison.jsonl", ["".join(dice.choices("ab", k=200)) for _ in range(40)])
-    sources = [
-        {"name": "clean", "files": "clean.jsonl", "weight": 1},
-        {"name": "poison", "files": "poison.jsonl", "weight": 1e-9},
-    ]
-    settings = {"steps": length, "guard": guard}
+    write_jsonl(folder / "poison.jsonl", ["".join(dice.choices("aeiou t", k=200)) for _ in range(40)])
+    sources = [{"name": name, "files": f"{name}.jsonl", "weight": w} for name, w in (("clean", 1), ("poison", 1e-9))]
     run = new_run(
-        folder, sources, name=name, train=settings, eval={"every": 999, "max_tokens": 4000}, checkpoint={"every": 30}
+        folder, sources, train={"steps": steps}, eval={"every": 999, "max_tokens": 4000}, checkpoint=checkpoint
     )
-    if steps:
-        (usual,) = plan = run.plan()
-        plan = fork.continued(plan, steps.start, usual.model_copy(update={"sources": usual.sources[1:]}), steps.start)
-        plan = fork.continued(plan, steps.stop, usual, steps.stop)
-        files.write_json(run.folder / "plan.json", [segment.model_dump() for segment in plan])
+    train(run)
+    return run
+
+
+def poisoned(clean, name, step, steps, *overrides):
+    """A fork in which a segment of the plan draws those steps from the poison."""
+    run, _ = forked(clean, name, step, *overrides)
+    (usual,) = plan = run.plan()
+    plan = fork.continued(plan, steps.start, usual.model_copy(update={"sources": usual.sources[1:]}), steps.start)
+    plan = fork.continued(plan, steps.stop, usual, steps.stop)
+    files.write_json(run.folder / "plan.json", [segment.model_dump() for segment in plan])
     return run
 
 
 def test_the_guard_keeps_poisoned_steps_from_doing_harm_and_batch_names_their_file(tmp_path):
-    clean = poisoned_run(tmp_path, "clean", {}, steps=None)
-    guarded, open_ = poisoned_run(tmp_path, "guarded", {}), poisoned_run(tmp_path, "open", {"enabled": False})
-    train(guarded, stop_at=225)
-    for run in (clean, guarded, open_):
+    clean, steps = clean_run(tmp_path, 500, every=450), range(476, 501)
+    guarded = poisoned(clean, "guarded", 450, steps, "train.guard.patience=50")
+    open_ = poisoned(clean, "open", 450, steps, "train.guard.enabled=false")
+    train(guarded, stop_at=480)
+    for run in (guarded, open_):
         train(run)
-    usual, kept, harmed = (journal(run, "val/clean/loss")[250] for run in (clean, guarded, open_))
+    usual, kept, harmed = (journal(run, "val/clean/loss")[500] for run in (clean, guarded, open_))
     assert abs(kept / usual - 1) < 0.02 < harmed / usual - 1
-    assert (sorted(journal(guarded, "guard/spike")), journal(clean, "guard/spike")) == (list(range(221, 236)), {})
-    assert "poison  poison.jsonl:" in command(tmp_path, "batch", "guarded", 221).stdout
+    assert (sorted(journal(guarded, "guard/spike")), journal(clean, "guard/spike")) == (list(steps), {})
+    assert "poison  poison.jsonl:" in command(tmp_path, "batch", "guarded", 476).stdout
 
 
 def test_a_loss_that_stays_high_is_rolled_back_a_bounded_number_of_times_even_across_stops(tmp_path):
-    guard = {"patience": 5, "rollbacks": 1}
-    run, stopped = (poisoned_run(tmp_path, name, guard, range(81, 116), 120) for name in "ab")
+    clean, guard = clean_run(tmp_path, 120, every=60, keep=9), "train.guard={patience: 5, rollbacks: 1}"
+    run, stopped = (poisoned(clean, name, 60, range(81, 116), guard) for name in "ab")
     train(run)
     assert (journal(run, "guard/rolled_back_to"), journal(run, "guard/accepted")) == ({90: 60}, {100: 1})
     train(stopped, stop_at=84)
