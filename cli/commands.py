@@ -95,7 +95,11 @@ def refresh(args: Namespace, show: Show) -> None:
     from ..tasks.refresh import in_words
 
     result = api.refresh(recipe, args.workspace)
-    show(result, f"{result['name']} {in_words(result['refresh'])}")
+    promoted = result["refresh"]["outcome"] in ("first", "promoted")
+    show(
+        result,
+        render.finished(result, args.workspace) if promoted else f"{result['name']} {in_words(result['refresh'])}",
+    )
 
 
 def deploy(args: Namespace, show: Show) -> None:
@@ -146,7 +150,8 @@ def translate(args: Namespace, show: Show) -> None:
     try:
         text = (sys.stdin.buffer.read() if args.file == "-" else Path(args.file).read_bytes()).decode("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise InputError(f"{args.file}: {getattr(error, 'strerror', 'not UTF-8 text; save it as UTF-8')}") from None
+        name = "standard input" if args.file == "-" else args.file
+        raise InputError(f"{name}: {getattr(error, 'strerror', 'not UTF-8 text; save it as UTF-8')}") from None
     lines = text.removesuffix("\n").split("\n") if text else []
     translations = _model(args).translate(lines, beam=args.beam, batch_size=args.batch_size)
     if lines or args.json:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from ..storage.attempts import Layout
 from ..storage.journal import joined
 from ..tasks.progress import console, duration
@@ -114,7 +116,8 @@ def prepared(result: Result) -> str:
 
 def _metrics(metrics: dict[str, float]) -> str:
     names = {"train/loss": "training loss", "val/loss": "validation loss", "val/bits_per_byte": "bits per byte"}
-    names |= {"val/bleu": "validation BLEU", "test/bleu": "test BLEU", "test/chrf": "test chrF"}
+    names |= {"final/val/bleu": "the export's validation BLEU"} if "final/val/bleu" in metrics else {"val/bleu": "BLEU"}
+    names |= {"test/bleu": "test BLEU", "test/chrf": "test chrF"}
     return ", ".join(f"{label} {metrics[name]:.3f}" for name, label in names.items() if name in metrics)
 
 
@@ -126,11 +129,12 @@ def finished(result: Result, workspace: str | None) -> str:
     flag = _flag(workspace)
     lines = [f"{result['name']} finished at step {result['step']:,}: {_metrics(result['metrics'])}"]
     lines += [f"\n{joined(sample)}" for sample in result["samples"]]
+    use = "lmkiln translate {} FILE" if result["task"] == "translation" else 'lmkiln generate {} "Some text"'
     registered = f"version {result['model_version']} in MLflow" if result["model_version"] else "not yet"
     rows = [
         ["export", result["export"]],
         ["registered", registered],
-        ["try it", f'lmkiln generate {shlex.quote(result["name"])} "Some text"{flag}'],
+        ["try it", use.format(shlex.quote(result["name"])) + flag],
         ["open the UIs", f"lmkiln ui{flag}"],
     ]
     return "\n".join([*lines, "", table(rows)])
@@ -182,7 +186,8 @@ def scores(result: Result) -> str:
         for prefix in prefixes
     ]
     lines = [
-        f"{result['name']} at step {result['step']:,}",
+        f"{result['name']}, "
+        + (f"the mean of steps {result['averaged']}" if result["averaged"] else f"step {result['step']:,}"),
         table([["source", "loss", "perplexity", "bits/byte"], *rows], (1, 2, 3)),
     ]
     if "val/bleu" in metrics:
@@ -220,7 +225,7 @@ def forked(result: Result, workspace: str | None) -> str:
 
 
 def collected(result: Result) -> str:
-    rows = [[f"{item['bytes'] / 1e6:,.1f} MB", item["path"], item["reason"]] for item in result["items"]]
+    rows = [[decimal(item["bytes"]), item["path"], item["reason"]] for item in result["items"]]
     outcome = "deleted" if result["deleted"] else "can go; --yes deletes it"
-    total = f"{result['bytes'] / 1e6:,.1f} MB {outcome}" if rows else "There is nothing to delete"
+    total = f"{decimal(result['bytes'])} {outcome}" if rows else "There is nothing to delete"
     return "\n".join(filter(None, [table(rows, right=[0]), total, *result["notes"]]))

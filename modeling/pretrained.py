@@ -133,9 +133,9 @@ class PretrainedNetwork(Network):
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None, caches: _Cache | None = None) -> Tensor | Sums:
-        output = self.inner(input_ids=tokens, use_cache=bool(caches), past_key_values=caches and caches.past)
+        output = self.inner(input_ids=tokens, use_cache=bool(caches), cache=caches and caches.past)
         if caches:
-            caches.past = output.past_key_values
+            caches.past = output.cache
         logits: Tensor = output.logits.float()
         if targets is None:
             return logits

@@ -218,7 +218,10 @@ class Compute(Section):
     strategy: Literal["ddp", "fsdp"] | Auto = "auto"
     """`auto` shards when weights, gradients and optimizer would take over 40% of a device's memory."""
     micro_batch_size: Count | Auto = "auto"
-    """Most sequences that a rank takes at once. `auto` is found by trial on a GPU, and holds 2,048 tokens on CPU."""
+    """Most sequences that a rank takes at once. `auto` is found by trial on a GPU, and on CPU holds 2,048 tokens.
+
+    For `translation` it is the whole batch.
+    """
     precision: Precision | Auto = "auto"
     """`auto` is bf16 on CUDA, fp16 on a GPU without it, and fp32 on CPU."""
     tf32: bool = True

@@ -1,5 +1,6 @@
 """Stage outputs: immutable folders, keyed by what made them."""
 
+import reprlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -111,13 +112,14 @@ class Cache:
         if folder.exists():
             damage = self.damage(folder)
             return Output(job, folder, damage is None, damage or "unchanged")
-        earlier = self.earlier(job.stage, job.label)
-        return Output(job, folder, False, _changes(earlier[0][1], job) if earlier else "new")
+        prefix = fresh.name.rpartition("-")[0]  # another recipe's dedup, or another kind of tokenizer, explains nothing
+        earlier = [about for own, about in self.earlier(job.stage, job.label) if own.name.rpartition("-")[0] == prefix]
+        return Output(job, folder, False, _changes(earlier[0], job) if earlier else "new")
 
 
 def _changes(before: manifest.Manifest, job: Job) -> str:
     def shown(settings: dict[str, Any], key: str) -> str:
-        return repr(settings[key]) if key in settings else "its default"
+        return reprlib.repr(settings[key]) if key in settings else "its default"
 
     old, new = flatten(before["settings"]), flatten(job.settings)
     changes = [

@@ -55,6 +55,7 @@ class Follower:
                 not console.is_terminal and time.monotonic() - self._last_line > _LINE_SECONDS
             ):
                 self._last_line = time.monotonic()
+                self._eta.note(max(step, self.step))
                 log.info(
                     "%s  %s  %s tokens/s  %s", where, self._loss, f"{entry['speed/tokens_per_second']:,.0f}", self._eta
                 )

@@ -57,7 +57,9 @@ def collect(workspace: Workspace, *, delete: bool) -> dict[str, Any]:
                     own for own in workspace.cache.glob(f"{stage}/*") if own.is_dir() and own.name != ".locks"
                 } - needed
                 found |= {own: "left unfinished" if own.name[0] == "." else "no run uses it" for own in unused}
-            found |= dict.fromkeys(workspace.cache.glob("datasets/*.json"), "a finished prepare's note")
+            found |= dict.fromkeys(
+                workspace.cache.glob("datasets/*.json"), "a file list that `prepare` can write again"
+            )
         for run in workspace.runs():
             if not _in_use(run):
                 found |= dict.fromkeys(run.checkpoints.folder.glob("damaged-*"), "a damaged checkpoint")

@@ -13,7 +13,7 @@ from ..recipes.model import Pretrained
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
 from . import origins, pinning, status
-from .data.intake import check_sources
+from .data.intake import check_columns, check_sources
 from .data.prepare import Prepared, prepare
 from .packages import check_packages
 
@@ -36,6 +36,8 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
         check_sources(recipe, workspace)
         prepared = prepare(recipe, workspace, None)
         found["stages"] = prepared.stages
+        if prepared.dataset is None:
+            check_columns(recipe, workspace)
     dataset = prepared.dataset
     if run.exists():
         found["state"] = status.state(run)

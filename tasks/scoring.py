@@ -1,5 +1,6 @@
 """Scoring a trained model, on its run's validation text or on files."""
 
+import logging
 import tempfile
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +13,12 @@ from ..storage.workspace import Workspace
 from . import pinning, starter
 from .data.prepare import prepare
 
+log = logging.getLogger(__name__)
+
 
 def score(model: TrainedModel, workspace: Workspace, paths: Sequence[str], max_tokens: int | None) -> dict[str, Any]:
     metrics = _on_files(model, paths, max_tokens) if paths else _on_validation(model, workspace, max_tokens)
-    return {"name": model.facts["name"], "step": model.facts["step"], "metrics": metrics}
+    return {key: model.facts.get(key) for key in ("name", "step", "averaged")} | {"metrics": metrics}
 
 
 def _on_validation(model: TrainedModel, workspace: Workspace, max_tokens: int | None) -> dict[str, float]:
@@ -38,6 +41,11 @@ def _on_files(model: TrainedModel, paths: Sequence[str], max_tokens: int | None)
         workspace = Workspace(scratch)
         task = model.about["task"]
         sources = starter.sources(paths, workspace, task)
+        for source in sources:
+            if "text" in source:
+                log.warning(
+                    "%s has no column `text`; scoring `%s`, which holds the most", source["files"], source["text"]
+                )
         if task == "translation":
             sources[0]["split"] = "validation"
         tree = {

@@ -77,6 +77,7 @@ def describe(run: Run) -> dict[str, Any]:
     step = attempts[-1]["to_step"] if running and attempts else step
     return {
         "name": run.name,
+        "task": run.pinned["given"]["task"],
         "state": now,
         "step": step,
         "steps": run.total_steps,

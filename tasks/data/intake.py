@@ -11,9 +11,11 @@ from ...recipes.schema import Recipe
 from ...storage.cache import Job, Output, sealed_job
 from ...storage.dataset import InputFile, PreparedSource
 from ...storage.workspace import Workspace
-from . import clean, filters, language
+from . import clean, filters, forms, language, readers
 from .listing import Listing, list_source
 from .units import Unit, units
+
+_FIRST_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,30 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
     for source in recipe.data.sources:
         for name in source.filters:
             filters.users_filter(name, recipe.folder)
-        if not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source)):
+        if _is_local(source):
             list_source(source, recipe, workspace)
+
+
+def check_columns(recipe: Recipe, workspace: Workspace) -> None:
+    """By the first rows of each local source."""
+    for source in filter(_is_local, recipe.data.sources):
+        part = next(list_source(source, recipe, workspace).files(workspace))
+        wanted = [source.text] if recipe.task == "lm" else []
+        rows = [row.cells for row in islice(readers.rows(part, source, wanted), _FIRST_ROWS) if not row.problem]
+        if wanted and rows and not any(readers.find_column(source.text, cells) for cells in rows):
+            raise readers.missing_column(part, source.text, list(rows[0]))
+        faults = []
+        for cells in () if wanted else rows:
+            try:
+                forms.FORMS[recipe.task][0](cells, source)
+            except forms.BadRow as error:
+                faults.append(str(error))
+        if faults and len(faults) == len(rows):
+            raise InputError(f"{part.name}: {faults[0]}")
+
+
+def _is_local(source: Source) -> bool:
+    return not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source))
 
 
 def take_in(

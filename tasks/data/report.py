@@ -50,7 +50,7 @@ def _sentence(name: str, source: PreparedSource) -> str:
         f"{source.train.documents:,} train ({source.train.tokens:,} tokens)",
     ]
     unknown = f"; {source.unknown_share:.2%} of the tokens are unknown" if source.unknown_tokens else ""
-    truncated = f"; {source.truncated:,} were cut at model.context" if source.truncated else ""
+    truncated = f"; {source.truncated:,} cut at model.context" if source.truncated else ""
     return f"{name}: {source.read:,} read = {' + '.join(parts)}{unknown}{truncated}"
 
 

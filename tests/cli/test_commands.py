@@ -82,6 +82,9 @@ def test_init_fits_a_recipe_that_plan_accepts_without_changing_anything(tmp_path
     plan = command_json(tmp_path, "plan", "sub/r.yaml")
     assert (plan["problems"], {stage["cached"] for stage in plan["stages"]}) == ([], {False})
     assert not (tmp_path / "workspace").exists()
+    assert (
+        "no column 'x'" in command(tmp_path, "plan", "sub/r.yaml", "--set", "data.sources.no.text=x", status=2).stderr
+    )
     assert "exists" in command(tmp_path, "init", "livre.txt", "--output", "sub/r.yaml", status=2).stderr
 
 
