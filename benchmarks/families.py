@@ -84,6 +84,7 @@ def qlora(folder):
         "model": {"kind": "pretrained", "path": BASE, "quantize": "nf4", "lora": {}},
         "train": {"steps": 12, "batch_size": 4, "optimizer": {"lr": 5e-4}},
         "eval": {"max_tokens": 2000},
+        "compute": {"threads": 1},
     }
     run, metrics = trained(folder, json.dumps(tree))
     model = lmkiln.load(run.export)

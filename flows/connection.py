@@ -42,6 +42,7 @@ def connected(workspace: Workspace) -> Iterator[None]:
         yield
         return
 
+    from prefect.context import refresh_global_settings_context
     from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
 
     with ExitStack() as stack:
@@ -53,6 +54,11 @@ def connected(workspace: Workspace) -> Iterator[None]:
             url = stack.enter_context(
                 servers.prefect_server(workspace, servers.LOOPBACK, port, ui=False, meanwhile=f"{__package__}.pipeline")
             ).url
+        # Temporary settings do not reach Prefect's own threads, which would start a second server and leave it running.
+        stack.callback(refresh_global_settings_context)
+        stack.callback(os.environ.pop, "PREFECT_API_URL")
+        os.environ["PREFECT_API_URL"] = f"{url}/api"
+        refresh_global_settings_context()
         stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_UI_URL: shown_at}))
         if embedded:
             from .history import wait_until_recorded

@@ -62,7 +62,7 @@ def _admitted(assigned: Tensor, real: Tensor, moe: Moe) -> Tensor:
     room = (real.sum(1).double() * moe.top_k * moe.capacity / moe.experts).floor()
     queue = assigned.transpose(1, 2).flatten(1, 2)
     fits = queue & (queue.cumsum(1) <= (room + room % 2)[:, None, None])
-    return torch.any(fits, -1).unflatten(1, (moe.top_k, -1)).transpose(1, 2)
+    return torch.unflatten(fits.any(-1), 1, (moe.top_k, -1)).transpose(1, 2)
 
 
 def _figures(scores: Tensor, assigned: Tensor, admitted: Tensor, real: Tensor) -> Tensor:
