@@ -67,16 +67,17 @@ def poisoned(clean, name, step, steps, *overrides):
 
 
 def test_the_guard_keeps_poisoned_steps_from_doing_harm_and_batch_names_their_file(tmp_path):
-    clean, steps = clean_run(tmp_path, 500, every=450), range(476, 501)
-    guarded = poisoned(clean, "guarded", 450, steps, "train.guard.patience=50")
-    open_ = poisoned(clean, "open", 450, steps, "train.guard.enabled=false")
-    train(guarded, stop_at=480)
-    for run in (guarded, open_):
+    start, steps = clean_run(tmp_path, 500, every=500), range(561, 601)
+    steady = ["train.steps=600", "train.optimizer.lr=0.004", "train.schedule.floor=1", "train.guard.patience=50"]
+    clean, guarded = forked(start, "clean", 500, *steady)[0], poisoned(start, "guarded", 500, steps, *steady)
+    open_ = poisoned(start, "open", 500, steps, *steady, "train.guard.enabled=false")
+    train(guarded, stop_at=585)
+    for run in (clean, guarded, open_):
         train(run)
-    usual, kept, harmed = (journal(run, "val/clean/loss")[500] for run in (clean, guarded, open_))
+    usual, kept, harmed = (journal(run, "val/clean/loss")[600] for run in (clean, guarded, open_))
     assert abs(kept / usual - 1) < 0.02 < harmed / usual - 1
     assert (sorted(journal(guarded, "guard/spike")), journal(clean, "guard/spike")) == (list(steps), {})
-    assert "poison  poison.jsonl:" in command(tmp_path, "batch", "guarded", 476).stdout
+    assert "poison  poison.jsonl:" in command(tmp_path, "batch", "guarded", 561).stdout
 
 
 def test_a_loss_that_stays_high_is_rolled_back_a_bounded_number_of_times_even_across_stops(tmp_path):
