@@ -9,10 +9,11 @@ from ..errors import InputError
 from ..storage.run import Run
 from .pulse import STOP_SIGNALS
 
+# glibc would hand each large tensor back to the kernel, and fault its pages in again at every step.
+_KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+# FSDP's gathered weights come and go, and would fragment a heap that is never handed back.
+_RETURN_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
 _SETTINGS = {
-    # glibc would hand each large tensor back to the kernel, and fault its pages in again at every step.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**36),
     "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     "PYTHONSAFEPATH": "1",
     "OMP_NUM_THREADS": "1",  # each rank sets its own number; this only quiets torchrun
@@ -39,7 +40,7 @@ def main() -> None:
         attempt.update(ended="error", message=str(error), bad_input=True)
         sys.exit(error.exit_status)
 
-    settings = dict(_SETTINGS)
+    settings = _SETTINGS | (_RETURN_PAGES if compute.strategy == "fsdp" else _KEEP_PAGES)
     if compute.nodes > 1:
         address = attempt.read().rendezvous
         meeting = [f"--node-rank={node}", f"--rdzv-endpoint={address}", "--rdzv-conf=timeout=86400"]
