@@ -48,7 +48,6 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
 
 
 def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
-    warnings.filterwarnings("ignore", ".*Add type hints to the `predict`")  # of its own classes, at import
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
@@ -56,8 +55,8 @@ def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
     defaults = Sampling().model_dump(exclude={"seed"})
     params = [ParamSpec(key, "long" if isinstance(value, int) else "double", value) for key, value in defaults.items()]
     text = Schema([ColSpec("string")])
-    with tempfile.TemporaryDirectory(dir=run.folder, prefix=".model-") as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # advice on other ways to give the signature
+    # MLflow advises on other ways to give the signature, and overrides any filter to do so.
+    with tempfile.TemporaryDirectory(dir=run.folder, prefix=".model-") as scratch, warnings.catch_warnings(record=True):
         export, packages, code = run.export, ["mlflow", "torch", "transformers"], None
         if (export / bases.ADAPTER).exists():
             export = _merged(run, Path(scratch, "export"))

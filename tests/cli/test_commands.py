@@ -46,7 +46,8 @@ def test_a_new_rate_is_refused_under_the_old_name_and_finds_all_data_cached_unde
         in command(folder, "run", "--set", "train.optimizer.lr=2e-2", status=2).stderr
     )
     shutil.copytree(folder / "workspace/cache", folder / "other/cache")
-    command(folder, "run", "--set", "train.optimizer.lr=2e-2", "--set", "name=faster", "--workspace", "other")
+    again = command(folder, "run", "--set", "train.optimizer.lr=2e-2", "--set", "name=faster", "--workspace", "other")
+    assert "Warning" not in again.stderr
 
     def recorded():
         query = {"flows": {"name": {"any_": ["prepare"]}}, "sort": "START_TIME_DESC", "limit": 1}
