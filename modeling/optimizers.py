@@ -35,10 +35,11 @@ def _rules(replica: Replica, train: Train) -> list[Rule]:
     for name, parameter in replica.parameters.items():
         groups[replica.model.role(name, parameter) if muon else "matrix" if parameter.dim() > 1 else "other"] += [name]
     if muon:
+        width, decays = replica.model.sizes()[0], dict.fromkeys(("embedding", "head"), float(settings.embedding_decay))
         return [
             Muon(replica, names, settings)
             if role == "matrix"
-            else AdamW(replica, names, settings, tuning.beside_muon(role, replica.model.sizes()[0]), 0)
+            else AdamW(replica, names, settings, tuning.beside_muon(role, width), decays.get(role, 0))
             for role, names in groups.items()
         ]
     rule = AdamW8bit if settings.kind == "adamw8bit" else AdamW

@@ -41,22 +41,17 @@ def beside_muon(role: str, width: int) -> float:
 
 def tuned(recipe: Recipe, steps: int) -> Recipe:
     """The recipe with each choice written out, so that a later version's defaults cannot move a run."""
-    muon, train = optimizer_kind(recipe) == "muon", recipe.train
+    muon, train, translates = optimizer_kind(recipe) == "muon", recipe.train, recipe.task == "translation"
     warmup = train.schedule.warmup
     choices: dict[str, tuple[Any, Any]] = {
         "train.optimizer.kind": (train.optimizer.kind, optimizer_kind(recipe)),
         "train.optimizer.lr": (train.optimizer.lr, peak_rate(recipe)),
-        "train.optimizer.weight_decay": (
-            train.optimizer.weight_decay,
-            0.01 if muon and recipe.task != "translation" else 0.1,
-        ),
+        "train.optimizer.weight_decay": (train.optimizer.weight_decay, 0.01 if muon and not translates else 0.1),
+        "train.optimizer.embedding_decay": (train.optimizer.embedding_decay, 0.5 if muon and translates else 0),
         "train.optimizer.momentum": (train.optimizer.momentum, 0.9 if steps < 1000 else 0.95),
         "train.schedule.warmup": (warmup, min(2000, steps // 20) // (10 if muon else 1)),
         # Each step of a small source of pairs could pass for a spike.
-        "train.guard.enabled": (
-            train.guard.enabled,
-            recipe.task != "translation" or len(recipe.data.training_sources) == 1,
-        ),
+        "train.guard.enabled": (train.guard.enabled, not translates or len(recipe.data.training_sources) == 1),
         "train.schedule.decay": (train.schedule.decay, 0.65 if muon else 0.4),
     }
     if train.schedule.kind == "noam":

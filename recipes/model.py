@@ -164,6 +164,8 @@ class Seq2Seq(Family):
     """Most tokens on either side of a training pair, without the end token."""
     dropout: BelowOne = 0.15
     """On the embedding and on each block's outputs."""
+    embedding_dropout: BelowOne | None = None
+    """Takes the place of `dropout` on the embedding."""
 
     def _derived(self) -> dict[str, Any]:
         return {"decoder_layers": self.decoder_layers or self.layers}

@@ -18,6 +18,8 @@ class Optimizer(Section):
     """Peak rate. Under Muon, AdamW's rates scale with it. `auto` [goes by the model](training.md#optimizers)."""
     weight_decay: NonNegative | Auto = "auto"
     """On matrices; under Muon, on the blocks' only. `auto` is 0.1, or 0.01 for Muon outside `translation`."""
+    embedding_decay: NonNegative | Auto = "auto"
+    """Under Muon: AdamW's weight decay on the embedding and the head. `auto` is 0, or 0.5 for `translation`."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Adam's two decay rates."""
     eps: Positive = 1e-8
@@ -31,6 +33,8 @@ class Optimizer(Section):
     def _consistent(self) -> Self:
         if self.paged and self.kind != "adamw8bit":
             raise ValueError("`paged` is for `kind: adamw8bit`")
+        if self.embedding_decay not in ("auto", 0) and self.kind not in ("auto", "muon"):
+            raise ValueError("`embedding_decay` is for `kind: muon`; under AdamW, `weight_decay` covers all matrices")
         return self
 
 

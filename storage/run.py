@@ -15,6 +15,9 @@ from .dataset import Dataset, Segment
 from .journal import STAMP, Journal
 from .lease import Lease
 
+# A run that is older than one of these keys goes on as it began, whatever the key's default is.
+_ABSENT_MEANS = {"train.optimizer.embedding_decay": 0}
+
 
 class Run:
     def __init__(self, folder: Path) -> None:
@@ -60,7 +63,10 @@ class Run:
         return int(self.pinned["steps"])
 
     def recipe(self) -> Recipe:
-        return Recipe.load(self.folder / "recipe.yaml")
+        path = self.folder / "recipe.yaml"
+        tree = syntax.read(path)
+        newer = [f"{key}={value}" for key, value in _ABSENT_MEANS.items() if key not in syntax.flatten(tree)]
+        return Recipe.checked(tree, newer, path.resolve().parent, origin=str(path))
 
     def located_recipe(self) -> Recipe:
         """With its paths relative to where the recipe first stood."""

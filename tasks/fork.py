@@ -21,7 +21,7 @@ from . import pinning
 log = logging.getLogger(__name__)
 
 _FIXED = ("task", "seed", "data.", "tokenizer.", "model.", "train.optimizer.kind", "train.batch_tokens")
-_FREE = ("data.sources.", "model.dropout", "model.lora.dropout", "model.mask_documents")
+_FREE = ("data.sources.", "model.dropout", "model.embedding_dropout", "model.lora.dropout", "model.mask_documents")
 _FREE_OF_EXPERTS = ("model.moe.capacity", "model.moe.balance_weight", "model.moe.z_weight")
 _MIX = {"weight", "repeat"}
 

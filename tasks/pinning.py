@@ -88,7 +88,8 @@ def resumed(run: Run, recipe: Recipe) -> Recipe:
     """The run's own experiment, with the other sections as the recipe has them now."""
     if damage := manifest.damage(run.folder):
         raise KilnError(f"{run.folder}: {damage}")
-    given, resolved, now = run.pinned["given"], experiment(run.recipe()), experiment(recipe)
+    resolved, now = experiment(run.recipe()), experiment(recipe)
+    given = resolved | run.pinned["given"]  # which lacks any key that is newer than the run
     # A key that neither recipe writes out has not changed, even if its default has.
     written = dict.fromkeys([*run.pinned["written"], *experiment(recipe, exclude_unset=True)])
     changed = [

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import lmkiln
+from lmkiln.errors import InputError
 from lmkiln.modeling import loss
 from lmkiln.modeling.pairs import cuts
 from lmkiln.modeling.trained import TrainedModel
@@ -124,6 +125,22 @@ def test_transformers_alone_translates_alike(run):
     assert [text.strip() for text in tokenizer.batch_decode(output, skip_special_tokens=True)] == lmkiln.load(
         run.export
     ).translate(LINES)
+
+
+@pytest.mark.parametrize(("given", "repeats"), [(None, False), (0, True)])
+def test_the_embedding_has_the_blocks_dropout_unless_it_has_its_own(tmp_path, given, repeats):
+    """New blocks add nothing to their input, so only the embedding's dropout shows."""
+    own = trainer(new_run(tmp_path, task="translation", model={"dropout": 0.5, "embedding_dropout": given}))
+    tokens = torch.arange(5, 25)[None]
+    assert torch.equal(*(own.replica(tokens, source=tokens) for _ in range(2))) == repeats
+
+
+def test_the_embedding_decays_by_default_under_muon_only(tmp_path):
+    for kind, decay in (("auto", 0.5), ("adamw", 0)):
+        run = new_run(tmp_path, name=kind, task="translation", train={"optimizer": {"kind": kind}})
+        assert run.recipe().train.optimizer.embedding_decay == decay
+    with pytest.raises(InputError, match="is for `kind: muon`"):
+        run.recipe().with_overrides(["train.optimizer.embedding_decay=0.5"])
 
 
 def test_the_sacrebleu_command_on_the_output_of_translate_gives_the_test_score(run, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lmkiln
+from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks import pinning, status
 from lmkiln.tasks.trace import trace
@@ -31,6 +32,17 @@ def test_a_stopped_run_resumes_with_the_same_batches_and_losses(kept, task):
     assert train(run).pulse.record.resumed_from == 3
     assert [piece["tokens"] for row in trace(run, 6)["rows"] for piece in row["pieces"]] == expected[task]["batch"]
     assert [journal(run, "train/loss")[step] for step in (4, 5, 6)] == pytest.approx(expected[task]["losses"], abs=1e-3)
+
+
+@pytest.mark.parametrize("task", ["lm", "sft", "translation"])
+def test_a_key_that_is_newer_than_a_run_neither_moves_nor_blocks_it(kept, task):
+    home, _ = kept
+    run = home.existing_run(task)
+    for path in (run.folder / "recipe.yaml", run.folder / "recipe.yaml", home.root / f"{task}.yaml"):
+        run.write_recipe(pinning.resumed(run, lmkiln.Recipe.load(path)))
+        assert run.recipe().train.optimizer.embedding_decay == 0
+    with pytest.raises(InputError, match=r"embedding_decay: 0\.0 -> 0\.3"):
+        pinning.resumed(run, lmkiln.Recipe.load(path, ["train.optimizer.embedding_decay=0.3"]))
 
 
 @pytest.mark.parametrize("task", ["lm", "sft", "translation"])
