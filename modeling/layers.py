@@ -35,18 +35,6 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.gain.to(x.dtype), self.eps)
 
 
-class Dropout(nn.Dropout):
-    """On CPU, PyTorch's spends a 64-bit random number on each element. This one spends 16 bits."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p and x.is_cpu) or torch.compiler.is_compiling():
-            return super().forward(x)
-        numbers = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        dropped = int(self.p * 2**16)
-        kept = numbers.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
-        return x * kept.to(x.dtype).mul_(2**16 / (2**16 - dropped))
-
-
 def rotation(start: int, length: int, width: int, base: float, device: torch.device) -> Rotation:
     """Cosines and sines of these positions, shaped (position, 1, width / 2)."""
     frequencies = 1.0 / base ** (torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..recipes.model import Seq2Seq
 from .batches import PADDING
-from .layers import Dropout, FeedForward, LayerNorm, matrix, rotation
+from .layers import FeedForward, LayerNorm, matrix, rotation
 from .loss import summed_cross_entropy
 from .network import Network, Role, Sums
 
@@ -78,7 +78,7 @@ class Block(nn.Module):
         self.cross_norm = LayerNorm(spec.width, _EPS) if decodes else None
         self.cross = CrossAttention(spec) if decodes else None
         self.ffn_norm, self.ffn = LayerNorm(spec.width, _EPS), FeedForward(spec.width, spec.ffn_width, "relu")
-        self.dropout = Dropout(spec.dropout)
+        self.dropout = nn.Dropout(spec.dropout)
 
     def forward(self, x: Tensor, mask: Tensor, encoded: Tensor | None = None, past: Past | None = None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), None if self.cross else mask, past))
@@ -95,7 +95,7 @@ class Translator(Network):
         super().__init__()
         assert spec.vocab_size is not None and spec.decoder_layers is not None, "the sizes must be resolved"
         self.spec, self.embedding = spec, matrix(spec.vocab_size, spec.width)
-        self.dropout = Dropout(spec.dropout if spec.embedding_dropout is None else spec.embedding_dropout)
+        self.dropout = nn.Dropout(spec.dropout if spec.embedding_dropout is None else spec.embedding_dropout)
         self.encoder_blocks = nn.ModuleList(Block(spec, decodes=False) for _ in range(spec.layers))
         self.decoder_blocks = nn.ModuleList(Block(spec, decodes=True) for _ in range(spec.decoder_layers))
         self.encoder_norm, self.decoder_norm = LayerNorm(spec.width, _EPS), LayerNorm(spec.width, _EPS)
@@ -134,7 +134,7 @@ class Translator(Network):
     def first_weights(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1 or name.endswith(".out"):
             return torch.full(shape, float(name.endswith(".gain")))
-        scale = 0.5 if name == "embedding" else 1  # a rare token keeps much of the noise that it starts with
+        scale = self.spec.embedding_init if name == "embedding" else 1
         return torch.empty(shape).normal_(0, scale * shape[-1] ** -0.5, generator=generator)
 
     def role(self, name: str, parameter: Tensor) -> Role:

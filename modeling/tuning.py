@@ -3,15 +3,11 @@
 import math
 from typing import Any
 
+from ..recipes.fit import optimizer_kind
 from ..recipes.model import Gpt, Pretrained
 from ..recipes.schema import Recipe
 
 _NOAM_WARMUP = 400
-
-
-def optimizer_kind(recipe: Recipe) -> str:
-    kind, spec = recipe.train.optimizer.kind, recipe.model
-    return kind if kind != "auto" else "muon" if spec.kind in ("gpt", "seq2seq") and not spec.init_from else "adamw"
 
 
 def muon_rate(width: int) -> float:

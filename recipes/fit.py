@@ -23,6 +23,11 @@ def _changed(section: Section) -> list[str]:
     return [key for key, field in type(section).model_fields.items() if getattr(section, key) != field.default]
 
 
+def optimizer_kind(recipe: "Recipe") -> str:
+    kind, spec = recipe.train.optimizer.kind, recipe.model
+    return kind if kind != "auto" else "muon" if spec.kind in ("gpt", "seq2seq") and not spec.init_from else "adamw"
+
+
 def check(recipe: "Recipe") -> None:
     task, data, tokenizer, model, compute = recipe.task, recipe.data, recipe.tokenizer, recipe.model, recipe.compute
     sections = {key: getattr(recipe, key) for key in ("data", "model", "train", "eval", "checkpoint")}
@@ -40,3 +45,5 @@ def check(recipe: "Recipe") -> None:
         raise ValueError("tokenizer.kind: a pretrained model needs its own tokenizer; leave this key out")
     if compute.attention == "flash" and not isinstance(model, Gpt):
         raise ValueError("compute.attention: `flash` is for `model.kind: gpt`")
+    if recipe.train.optimizer.embedding_decay not in ("auto", 0) and optimizer_kind(recipe) != "muon":
+        raise ValueError("train.optimizer.embedding_decay is for Muon; under AdamW, `weight_decay` covers all matrices")

@@ -166,6 +166,8 @@ class Seq2Seq(Family):
     """On the embedding and on each block's outputs."""
     embedding_dropout: BelowOne | None = None
     """Takes the place of `dropout` on the embedding."""
+    embedding_init: Positive = 0.5
+    """The first embedding's standard deviation, as a multiple of the inverse root of `width`."""
 
     def _derived(self) -> dict[str, Any]:
         return {"decoder_layers": self.decoder_layers or self.layers}

@@ -33,8 +33,6 @@ class Optimizer(Section):
     def _consistent(self) -> Self:
         if self.paged and self.kind != "adamw8bit":
             raise ValueError("`paged` is for `kind: adamw8bit`")
-        if self.embedding_decay not in ("auto", 0) and self.kind not in ("auto", "muon"):
-            raise ValueError("`embedding_decay` is for `kind: muon`; under AdamW, `weight_decay` covers all matrices")
         return self
 
 

@@ -17,6 +17,7 @@ from .lease import Lease
 
 # A run that is older than one of these keys goes on as it began, whatever the key's default is.
 _ABSENT_MEANS = {"train.optimizer.embedding_decay": 0}
+_ABSENT_MEANS_BY_KIND = {"seq2seq": {"model.embedding_init": 1}}
 
 
 class Run:
@@ -65,7 +66,9 @@ class Run:
     def recipe(self) -> Recipe:
         path = self.folder / "recipe.yaml"
         tree = syntax.read(path)
-        newer = [f"{key}={value}" for key, value in _ABSENT_MEANS.items() if key not in syntax.flatten(tree)]
+        stored = syntax.flatten(tree)
+        former = _ABSENT_MEANS | _ABSENT_MEANS_BY_KIND.get(stored.get("model.kind", ""), {})
+        newer = [f"{key}={value}" for key, value in former.items() if key not in stored]
         return Recipe.checked(tree, newer, path.resolve().parent, origin=str(path))
 
     def located_recipe(self) -> Recipe:

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import InputError, KilnError
 from ..modeling import tuning
 from ..modeling.budget import Budget
+from ..recipes.fit import optimizer_kind
 from ..recipes.model import Gpt, Model
 from ..recipes.schema import EXPERIMENT, Recipe
 from ..recipes.syntax import flatten
@@ -72,11 +73,7 @@ def warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]:
     passes, asked = budget.passes, budget.epochs
     said = [f"source {name!r} will be read {n:.1f} times" for name, n in passes.items() if n >= 1.05 * asked]
     said += [f"source {name!r} will never be drawn: its weight is too small" for name, n in passes.items() if not n]
-    if (
-        recipe.train.optimizer.kind == "auto"
-        and tuning.optimizer_kind(recipe) == "muon"
-        and tuning.peak_rate(recipe) < 2e-3
-    ):
+    if recipe.train.optimizer.kind == "auto" and optimizer_kind(recipe) == "muon" and tuning.peak_rate(recipe) < 2e-3:
         said.append("Muon's usual rate is 0.02; for so low a one, set train.optimizer.kind: adamw")
     if recipe.data.validation and all(source.split != "validation" for source in recipe.data.sources):
         unscored = [name for name in passes if not dataset.sources[name].validation.documents]

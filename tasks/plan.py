@@ -9,6 +9,7 @@ from ..errors import InputError, KilnError
 from ..modeling import families, hardware, stock, tuning
 from ..modeling.budget import Budget
 from ..modeling.network import Network
+from ..recipes.fit import optimizer_kind
 from ..recipes.model import Pretrained
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
@@ -53,7 +54,7 @@ def plan(recipe: Recipe, workspace: Workspace) -> dict[str, Any]:
     else:
         found |= {"steps": recipe.train.steps, "passes": None}
 
-    found |= {"parameters": None, "optimizer": {"kind": tuning.optimizer_kind(recipe), "lr": tuning.peak_rate(recipe)}}
+    found |= {"parameters": None, "optimizer": {"kind": optimizer_kind(recipe), "lr": tuning.peak_rate(recipe)}}
     vocab_size, spec, base = dataset.vocab_size if dataset else prepared.vocab_size, recipe.model, None
     pretrained = isinstance(spec, Pretrained)
     if vocab_size is None and spec.vocab_size is None and not pretrained:

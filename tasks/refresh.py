@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import InputError
 from ..modeling import tuning
 from ..recipes.data import Source
+from ..recipes.fit import optimizer_kind
 from ..recipes.schema import Recipe
 from ..storage import files, manifest
 from ..storage.dataset import CleanUnit, Dataset, InputFile, PreparedSource
@@ -163,7 +164,7 @@ def create(found: Survey, dataset: Dataset, workspace: Workspace) -> Run | None:
             f"seed={recipe.seed + generation}",  # or each refresh would replay the same windows
             f"model.init_from={champion.name}",
             f"train.tokens={math.ceil(sum(new.values()) / (1 - replay))}",
-            f"train.optimizer.kind={tuning.optimizer_kind(recipe)}",
+            f"train.optimizer.kind={optimizer_kind(recipe)}",
             f"train.optimizer.lr={tuning.peak_rate(recipe) * recipe.refresh.lr_share}",
             "train.schedule.warmup=auto",
             "train.length_warmup=null",

@@ -13,7 +13,6 @@ from lmkiln.errors import InputError
 from lmkiln.modeling import kernels, trial
 from lmkiln.modeling.decoder import Decoder
 from lmkiln.modeling.feed import micro_batches
-from lmkiln.modeling.layers import Dropout
 from lmkiln.modeling.rules import orthogonalised
 from lmkiln.recipes.model import Gpt
 from support import journal, new_run
@@ -46,18 +45,7 @@ def test_the_written_out_gradients_equal_autograds():
         torch.testing.assert_close(*((own, torch.autograd.grad(own, inputs, weights)) for own in (ours, plain)))
 
 
-@pytest.mark.parametrize("dropped", [0.1, 0.3, 0.9])
-def test_dropout_drops_its_share_evenly_and_keeps_the_mean(dropped):
-    torch.manual_seed(0)
-    layer, x = Dropout(dropped), torch.ones(20_001, 7, requires_grad=True)
-    output = layer(x)
-    assert (output == 0).float().mean(0).tolist() == pytest.approx([dropped] * 7, abs=0.015)
-    assert output[output != 0].tolist() == pytest.approx([1 / (1 - dropped)] * int(output.count_nonzero()), rel=1e-4)
-    assert torch.equal(torch.autograd.grad(output.sum(), x)[0], output)
-    assert torch.equal(layer.eval()(x), x)
-
-
-@pytest.mark.parametrize(("given", "decay"), [("auto", 0), (9, 9)])
+@pytest.mark.parametrize(("given", "decay"), [("auto", 0), (2, 2)])
 def test_muon_follows_pytorchs_own(tmp_path, given, decay):
     settings = {"steps": 4, "clip": None, "schedule": {"decay": 0}, "optimizer": {"embedding_decay": given}}
     run = new_run(tmp_path, model={"init": "normal"}, train=settings)

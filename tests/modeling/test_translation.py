@@ -139,8 +139,16 @@ def test_the_embedding_decays_by_default_under_muon_only(tmp_path):
     for kind, decay in (("auto", 0.5), ("adamw", 0)):
         run = new_run(tmp_path, name=kind, task="translation", train={"optimizer": {"kind": kind}})
         assert run.recipe().train.optimizer.embedding_decay == decay
-    with pytest.raises(InputError, match="is for `kind: muon`"):
-        run.recipe().with_overrides(["train.optimizer.embedding_decay=0.5"])
+    for adamw in (["train.optimizer.kind=adamw"], ["train.optimizer.kind=auto", "model.init_from=auto"]):
+        with pytest.raises(InputError, match="is for Muon"):
+            run.recipe().with_overrides([*adamw, "train.optimizer.embedding_decay=0.5"])
+
+
+def test_a_model_may_start_from_one_whose_embedding_began_and_dropped_otherwise(run, tmp_path):
+    sections = {"tokenizer": {"kind": "pretrained", "path": str(run.export)}}
+    sections["model"] = {"init_from": str(run.export), "embedding_dropout": 0.1, "embedding_init": 2}
+    own = trainer(new_run(tmp_path, task="translation", **sections))
+    assert torch.equal(own.replica.model.embedding, lmkiln.load(run.export).replica.model.embedding)
 
 
 def test_the_sacrebleu_command_on_the_output_of_translate_gives_the_test_score(run, tmp_path):

@@ -41,8 +41,8 @@ def test_a_key_that_is_newer_than_a_run_neither_moves_nor_blocks_it(kept, task):
     for path in (run.folder / "recipe.yaml", run.folder / "recipe.yaml", home.root / f"{task}.yaml"):
         run.write_recipe(pinning.resumed(run, lmkiln.Recipe.load(path)))
         assert run.recipe().train.optimizer.embedding_decay == 0
-    with pytest.raises(InputError, match=r"embedding_decay: 0\.0 -> 0\.3"):
-        pinning.resumed(run, lmkiln.Recipe.load(path, ["train.optimizer.embedding_decay=0.3"]))
+    with pytest.raises(InputError, match=r"embedding_decay: 0\.0 -> 'auto'"):
+        pinning.resumed(run, lmkiln.Recipe.load(path, ["train.optimizer.embedding_decay=auto"]))
 
 
 @pytest.mark.parametrize("task", ["lm", "sft", "translation"])
@@ -50,3 +50,13 @@ def test_an_export_gives_the_same_logits(kept, task):
     home, expected = kept
     logits = lmkiln.load(home.root / "exports" / task).logits([5, 6, 7], [8, 9] if task == "translation" else None)
     torch.testing.assert_close(logits[-1, :8], torch.tensor(expected[task]["logits"]), atol=1e-4, rtol=0)
+
+
+def test_a_run_with_no_checkpoint_yet_starts_as_its_own_version_did(kept):
+    run = kept[0].existing_run("translation")
+    first = journal(run, "train/loss")
+    for folder in (*run.checkpoints.folder.iterdir(), *(attempt.folder for attempt in run.attempts())):
+        shutil.rmtree(folder)
+    (run.folder / "metrics.jsonl").unlink()
+    train(run, stop_at=3)
+    assert journal(run, "train/loss") == pytest.approx(first, abs=1e-3)
