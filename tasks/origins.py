@@ -14,15 +14,8 @@ from ..storage.run import Run
 from ..storage.workspace import Workspace
 from .data import hub
 
-_FREE_WHEN_STARTING_FROM = {
-    "dropout",
-    "context",
-    "mask_documents",
-    "init",
-    "init_from",
-    "embedding_dropout",
-    "embedding_init",
-}
+_FREE_WHEN_STARTING_FROM = {"dropout", "context", "mask_documents", "init", "init_from"}
+_FREE_WHEN_STARTING_FROM |= {"embedding_dropout", "embedding_init"}
 _FREE_WHEN_STARTING_FROM |= {f"moe.{key}" for key in ("capacity", "balance_weight", "z_weight", "over_layers")}
 
 

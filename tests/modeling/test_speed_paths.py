@@ -45,15 +45,13 @@ def test_the_written_out_gradients_equal_autograds():
         torch.testing.assert_close(*((own, torch.autograd.grad(own, inputs, weights)) for own in (ours, plain)))
 
 
-@pytest.mark.parametrize(("given", "decay"), [("auto", 0), (2, 2)])
-def test_muon_follows_pytorchs_own(tmp_path, given, decay):
-    settings = {"steps": 4, "clip": None, "schedule": {"decay": 0}, "optimizer": {"embedding_decay": given}}
-    run = new_run(tmp_path, model={"init": "normal"}, train=settings)
+def test_muon_follows_pytorchs_own(tmp_path):
+    run = new_run(tmp_path, model={"init": "normal"}, train={"steps": 4, "clip": None, "schedule": {"decay": 0}})
     ours, model = trainer(run), Decoder(run.recipe().model)
     model.load_state_dict(ours.replica.model.state_dict())
     first = {name: p.detach().clone() for name, p in model.named_parameters()}
     groups = [
-        {"params": [model.embedding, model.head], "lr": 0.016, "weight_decay": decay},
+        {"params": [model.embedding, model.head], "lr": 0.016},
         {"params": [p for p in model.parameters() if p.dim() == 1], "lr": 0.008},
     ]
     optimizers = [
@@ -72,6 +70,19 @@ def test_muon_follows_pytorchs_own(tmp_path, given, decay):
         model.zero_grad()
     for name, own in weights(run).items():  # PyTorch's works in bf16
         assert (own - model.state_dict()[name]).norm() < 0.06 * (own - first[name]).norm(), name
+
+
+def test_embedding_decay_shrinks_the_embedding_and_the_head_by_their_rate_and_nothing_else(tmp_path):
+    plain, decayed = (
+        trainer(new_run(tmp_path, name=name, train={"steps": 1, "schedule": {"decay": 0}, "optimizer": optimizer}))
+        for name, optimizer in (("a", {}), ("b", {"embedding_decay": 2}))
+    )
+    first = {name: p.detach().clone() for name, p in plain.replica.parameters.items()}
+    plain.train()
+    decayed.train()
+    for name, own in weights(plain.run).items():
+        shrunk = own - 0.016 * 2 * first[name] * (name in ("embedding", "head"))
+        torch.testing.assert_close(weights(decayed.run)[name], shrunk, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(
