@@ -81,7 +81,7 @@ def test_embedding_decay_shrinks_the_embedding_and_the_head_by_their_rate_and_no
     plain.train()
     decayed.train()
     for name, own in weights(plain.run).items():
-        shrunk = own - 0.016 * 2 * first[name] * (name in ("embedding", "head"))
+        shrunk = own - 2 * {"embedding": 0.2, "head": 0.016}.get(name, 0) * first[name]
         torch.testing.assert_close(weights(decayed.run)[name], shrunk, atol=1e-6, rtol=0)
 
 
