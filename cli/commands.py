@@ -7,6 +7,7 @@ in `args.context` is printed beside the error, if it fails under `--json`.
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -145,17 +146,16 @@ def refresh(args: Namespace, show: Show) -> None:
 
 def deploy(args: Namespace, show: Show) -> None:
     """Register the recipe's flows as Prefect deployments."""
-    from ..deployments.deploy import deploy
+    from ..deployments.deploy import DeployOptions, deploy
 
-    result = deploy(
-        Path(args.recipe), Workspace(args.workspace), args.set, args.pool, args.data_pool, args.cron, args.timezone
-    )
+    options = DeployOptions(**{field.name: getattr(args, field.name) for field in fields(DeployOptions)})
+    result = deploy(Path(args.recipe), Workspace(args.workspace), args.set, options)
     show(result, render.deployments(result))
 
 
 def worker(args: Namespace, show: Show) -> None:
     """Replace this process with a Prefect worker."""
-    from ..deployments.deploy import become_worker
+    from ..deployments.worker import become_worker
 
     become_worker(Workspace(args.workspace), args.pool, args.limit)
 
@@ -173,7 +173,7 @@ def status(args: Namespace, show: Show) -> None:
         refreshes = {
             name: last for name in workspace.refreshed_names() if (last := workspace.last_refresh(name).read())
         }
-        show({"runs": statuses, "refreshes": refreshes}, render.run_table(statuses, refreshes, workspace.root))
+        show({"runs": statuses, "refreshes": refreshes}, render.run_table(statuses, refreshes, workspace.location))
 
 
 def logs(args: Namespace, show: Show) -> None:
@@ -339,7 +339,7 @@ def join(args: Namespace, show: Show) -> None:
 
     workspace = Workspace(args.workspace)
     run = workspace.run(args.run)
-    render.log.info("waiting for %s in %s", args.run, workspace.root)
+    render.log.info("waiting for %s in %s", args.run, workspace.location)
     with signals.deferred() as request:
         supervisor.join(run, args.node, lambda: request.received is not None)
     result = describe(run)

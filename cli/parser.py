@@ -5,6 +5,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from ..recipes.tasks import TASKS
 from ..version import __version__
 
+_WORKSPACE_HELP = "a folder, or a bucket's s3://, gs:// or az:// URL; default: $LMKILN_WORKSPACE, or ./workspace"
+
 
 def _positive_int(text: str) -> int:
     if not text.isdecimal() or not int(text):
@@ -47,7 +49,7 @@ def build_parser() -> ArgumentParser:
             sub.add_argument("--base", metavar="DIR", help="the base of exported adapters, if it has moved")
         if model and name != "export":
             sub.add_argument("--precision", choices=("fp32", "bf16", "fp16"), help="default: bf16 on a GPU, else fp32")
-        sub.add_argument("--workspace", metavar="DIR", help="default: $LMKILN_WORKSPACE, or ./workspace")
+        sub.add_argument("--workspace", metavar="DIR", help=_WORKSPACE_HELP)
         sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
@@ -144,6 +146,15 @@ def build_parser() -> ArgumentParser:
     deploy.add_argument("--data-pool", metavar="POOL", help="prepare data on this one, so that no GPU waits for it")
     deploy.add_argument("--cron", metavar="SCHEDULE", help="when to refresh, such as '0 2 * * *'")
     deploy.add_argument("--timezone", metavar="ZONE", help="of the schedule, such as Europe/Paris; default: UTC")
+    deploy.add_argument("--image", help="an image with lmkiln, for a Docker or a Kubernetes pool")
+    deploy.add_argument(
+        "--pool-type", choices=("kubernetes", "docker"), help="of a new pool for --image; default: kubernetes"
+    )
+    deploy.add_argument(
+        "--job-variable", action="append", default=[], metavar="NAME=VALUE", help="such as namespace=ml or gpus=8"
+    )
+    deploy.add_argument("--notify", metavar="BLOCK", help="tell this Prefect block of failures and refreshes")
+    deploy.add_argument("--now", action="store_true", help="also start a run at once")
 
     worker = command("worker", "run a work pool's flows on this machine until interrupted")
     worker.add_argument("--pool", required=True)

@@ -256,12 +256,12 @@ def run_status(status: RunStatus) -> str:
     return "\n".join(lines)
 
 
-def run_table(statuses: list[RunStatus], refreshes: dict[str, LastRefresh], workspace_root: Path) -> str:
+def run_table(statuses: list[RunStatus], refreshes: dict[str, LastRefresh], workspace: str) -> str:
     """Return a table with a line for each run; then why any has failed, and how each model's last refresh ended."""
     rows = [
         [status["name"], _state(status), _step_and_eta(status), _main_metrics(status["metrics"])] for status in statuses
     ]
-    runs = table([["run", "state", "step", "latest"], *rows]) if rows else f"There are no runs in {workspace_root}"
+    runs = table([["run", "state", "step", "latest"], *rows]) if rows else f"There are no runs in {workspace}"
     notes = [f"{status['name']} failed: {status['message']}" for status in statuses if status["state"] == "failed"]
     notes += [f"last refresh of {name}: {_last_refresh(last)}" for name, last in refreshes.items()]
     return "\n\n".join(filter(None, [runs, "\n".join(notes)]))
@@ -286,12 +286,13 @@ def deployments(result: DeployResult) -> str:
     """Return a table of the deployments, and the command that starts a worker for each work pool."""
     schedule = f"at {result['cron']} ({result['timezone'] or 'UTC'})" if result["cron"] else ""
     rows = [
-        [deployment["name"], f"on pool {deployment['pool']}", schedule if flow_name == "refresh" else ""]
-        for flow_name, deployment in result["deployments"].items()
+        [own["name"], f"on {own['pool_type']} pool {own['pool']}", schedule if flow_name == "refresh" else ""]
+        for flow_name, own in result["deployments"].items()
     ]
     pools = sorted({deployment["pool"] for deployment in result["deployments"].values()})
     hints = [f"Start a worker: lmkiln worker --pool {shlex.quote(pool)}" for pool in pools]
-    return "\n".join([table(rows), "", *hints])
+    started = [f"The flow run {result['flow_run']} is waiting for a worker."] if result["flow_run"] else []
+    return "\n".join([table(rows), "", *started, *hints])
 
 
 def batch(report: BatchReport) -> str:

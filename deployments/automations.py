@@ -9,6 +9,8 @@ from typing import Any
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.schemas.automations import AutomationCore
 
+from ..flows import events
+
 TAG = "lmkiln"
 """The tag of lmkiln's deployments. The automations act only on flow runs that have it."""
 HEARTBEAT_SECONDS = 30
@@ -33,7 +35,7 @@ def _automation(name: str, description: str, state: str, **trigger: Any) -> Auto
 
 
 def automations() -> list[AutomationCore]:
-    """Return the three automations: mark a silent flow run as crashed, reschedule it, and fail one that loops."""
+    """Return the automations: mark a silent flow run as crashed, reschedule it, and fail one that loops."""
     later_states = [
         f"{_EVENT}.{state}"
         for state in ("Scheduled", "Pending", "Running", "Cancelling", "Cancelled", "Failed", "Completed")
@@ -67,12 +69,22 @@ def automations() -> list[AutomationCore]:
             threshold=30,
             within=timedelta(hours=1),
         ),
+        # It need not wait as Crashed, since no worker is left to report that.
+        _automation(
+            "bring back a silent run on a bucket",
+            "It showed no life for 30 seconds.",
+            "SCHEDULED",
+            posture="Proactive",
+            after=[events.ALIVE],
+            expect=[events.ALIVE, events.LEAVING, f"{_EVENT}.Crashed", f"{_EVENT}.Cancelled"],
+            within=timedelta(seconds=30),
+        ),
     ]
 
 
-def install(client: SyncPrefectClient) -> list[str]:
+def install(client: SyncPrefectClient, wanted: list[AutomationCore]) -> list[str]:
     """Create the automations on the server, or update them. Return their names."""
-    for automation in (wanted := automations()):
+    for automation in wanted:
         if existing := client.read_automations_by_name(automation.name):
             client.update_automation(existing[0].id, automation)
         else:

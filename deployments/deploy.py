@@ -1,25 +1,49 @@
-"""Registering a recipe's flows on work pools, and starting a worker for one."""
+"""Registering a recipe's flows on work pools."""
 
-import os
+import logging
 import re
-import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypedDict
+from typing import TYPE_CHECKING, TypedDict
+from uuid import UUID
+
+import yaml
 
 from ..errors import InputError
-from ..flows.server import connection, processes
+from ..flows.server import connection
+from ..flows.stored_recipe import store_recipe
 from ..recipes.schema import Recipe
 from ..storage import files
 from ..storage.workspace import Workspace
-from ..tasks.environment import NO_TELEMETRY
+from ..tasks.data.read.streams import is_remote
 from ..tasks.runs.refresh import check_refreshable
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
+    from prefect.client.schemas.actions import DeploymentScheduleCreate
+
+    from .pools import Pool
+
+log = logging.getLogger(__name__)
 
 _FLOWS_MODULE = "lmkiln.flows.pipeline"
-_BANNED_IN_NAMES = r"[/%&><]"  # by Prefect, for work pools and deployments
+
+
+@dataclass(frozen=True)
+class DeployOptions:
+    """The options of `lmkiln deploy`, by their names there."""
+
+    pool: str
+    data_pool: str | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    image: str | None = None
+    pool_type: str | None = None
+    job_variable: Sequence[str] = ()
+    notify: str | None = None
+    now: bool = False
 
 
 class Deployment(TypedDict):
@@ -28,6 +52,7 @@ class Deployment(TypedDict):
     name: str
     id: str
     pool: str
+    pool_type: str
 
 
 class DeployResult(TypedDict):
@@ -38,119 +63,169 @@ class DeployResult(TypedDict):
     cron: str | None
     timezone: str | None
     automations: list[str]
+    flow_run: str | None
+    """The id of the one that `--now` started."""
+    warnings: list[str]
 
 
-def deploy(
-    path: Path,
-    workspace: Workspace,
-    overrides: Sequence[str],
-    pool: str,
-    data_pool: str | None,
-    cron: str | None,
-    timezone: str | None,
-) -> DeployResult:
-    """Create or replace the recipe's four deployments, and install the crash automations.
+def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: DeployOptions) -> DeployResult:
+    """Create or replace the recipe's four deployments, and install the automations. A refusal changes nothing.
 
-    `train` runs on `pool`; the others on `data_pool`, if there is one. `cron` schedules `refresh`, and without it an
-    earlier schedule is removed.
+    `train` runs on the pool; the others on the data pool, if there is one. The schedule is that of `refresh`. An
+    earlier schedule or notice that is not given again is removed.
     """
     recipe = Recipe.load(path, overrides)
+    _check_image(options, workspace)
+    given_variables = dict(map(_parse_job_variable, options.job_variable))
+    workspace.store.check_writable()
     connection.configured_api(workspace)  # sets the variables that Prefect reads at import
     from prefect import get_client
-    from prefect.client.schemas.actions import DeploymentScheduleCreate
-    from prefect.client.schemas.schedules import CronSchedule
 
     from ..flows import pipeline
-    from . import automations
+    from . import automations, notices
+    from .pools import BANNED_IN_NAMES
 
-    if cron:
-        check_refreshable(recipe)
-    if timezone and not cron:
-        raise InputError("--timezone goes with --cron")
-    try:
-        schedule = CronSchedule(cron=cron, timezone=timezone) if cron else None
-    except ValueError:
-        raise InputError(
-            f"--cron {cron!r} in {timezone or 'UTC'} is not a schedule; try '0 2 * * *' in Europe/Paris"
-        ) from None
-    for name in filter(None, (pool, data_pool)):
-        if re.search(_BANNED_IN_NAMES, name) or name.lower().startswith("prefect") or not name.strip():
-            raise InputError(
-                f"Prefect takes no work pool called {name!r}: it may not hold / % & > < or start with `prefect`"
-            )
-
+    schedules = _schedules(recipe, options)
     name = recipe.name
-    if re.search(_BANNED_IN_NAMES, name):
+    if re.search(BANNED_IN_NAMES, name):
         name = f"{files.slug(name)}-{files.digest(name)[:4]}"
-    parameters = {"recipe": str(path.resolve()), "workspace": str(workspace.root), "overrides": list(overrides)}
-    env = NO_TELEMETRY | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(automations.HEARTBEAT_SECONDS)}
     deployments: dict[str, Deployment] = {}
     with connection.connected(workspace), get_client(sync_client=True) as client:
-        for pool_name in {pool, data_pool or pool}:
-            _ensure_pool(client, pool_name)
+        local_paths = _local_paths(recipe) if workspace.store.is_remote else []
+        train_pool, data_pool = _find_pools(client, options, needs_local_files=bool(local_paths))
+        warnings = _check_local_paths(local_paths, data_pool)
+        known_variables = train_pool.variable_names() | data_pool.variable_names()
+        if unknown := given_variables.keys() - known_variables:
+            raise InputError(f"--job-variable: {min(unknown)} is not one of {', '.join(sorted(known_variables))}")
+        block_id = notices.find_block(client, options.notify) if options.notify else None
+
+        stored = store_recipe(path, recipe, workspace)
+        parameters = {"recipe": stored, "workspace": workspace.location, "overrides": list(overrides)}
+        for pool in {pool.name: pool for pool in (train_pool, data_pool)}.values():
+            pool.save(client)
         for flow_name in ("prepare", "train", "pipeline", "refresh"):
             flow = getattr(pipeline, flow_name)
-            trains_elsewhere = data_pool not in (None, pool) and flow_name in ("pipeline", "refresh")
+            pool = train_pool if flow_name == "train" else data_pool
+            trains = pool is train_pool and flow_name != "prepare"
+            trains_elsewhere = pool is not train_pool and flow_name != "prepare"
             schema = flow.parameters.model_dump_for_openapi() | {"definitions": {}}
             # A deployment takes its recipe as a path, never as a Recipe.
             schema["properties"]["recipe"] = {"title": "recipe", "type": "string", "position": 0}
-            pool_name = pool if flow_name == "train" else data_pool or pool
             deployment_id = client.create_deployment(
                 client.create_flow(flow),
                 name,
                 entrypoint=f"{_FLOWS_MODULE}.{flow_name}",
                 description=flow.description,
-                work_pool_name=pool_name,
+                work_pool_name=pool.name,
                 parameters=parameters | ({"train_deployment": f"train/{name}"} if trains_elsewhere else {}),
                 parameter_openapi_schema=schema,
-                schedules=[DeploymentScheduleCreate(schedule=schedule)] if schedule and flow_name == "refresh" else [],
+                schedules=schedules if flow_name == "refresh" else [],
                 tags=[automations.TAG],
-                job_variables={"env": env},
+                job_variables=pool.job_variables(options.image, recipe.compute if trains else None, given_variables),
             )
-            deployments[flow_name] = {"name": f"{flow_name}/{name}", "id": str(deployment_id), "pool": pool_name}
-        automation_names = automations.install(client)
-    return {"deployments": deployments, "cron": cron, "timezone": timezone, "automations": automation_names}
-
-
-def _ensure_pool(client: "SyncPrefectClient", name: str) -> None:
-    """Create a process work pool, unless it exists. One of another type is refused before anything changes.
-
-    The template is given here, since `prefect work-pool create` would make the server fetch one from GitHub.
-    """
-    from prefect.client.schemas.actions import WorkPoolCreate
-    from prefect.exceptions import ObjectNotFound
-    from prefect.workers.process import ProcessWorker
-
-    try:
-        if (kind := client.read_work_pool(name).type) != "process":
-            raise InputError(
-                f"the work pool {name!r} is of type {kind}, and lmkiln's deployments run on process pools. "
-                "Name another pool, and run `lmkiln worker` inside the container or pod"
+            deployments[flow_name] = Deployment(
+                name=f"{flow_name}/{name}", id=str(deployment_id), pool=pool.name, pool_type=pool.kind
             )
-    except ObjectNotFound:
-        template = ProcessWorker.get_default_base_job_template()
-        client.create_work_pool(WorkPoolCreate(name=name, type="process", base_job_template=template))
-
-
-def become_worker(workspace: Workspace, pool: str, limit: int) -> NoReturn:
-    """Replace this process with a Prefect worker that runs up to `limit` of the pool's flow runs at once."""
-    api_url = connection.configured_api(workspace)
-    if api_url is None and (ui_url := processes.running_uis(workspace).get("prefect")):
-        api_url = f"{ui_url}/api"
-    if api_url is None:
-        raise InputError(
-            "a worker needs a Prefect server that stays up: set PREFECT_API_URL, or start `lmkiln ui` first"
-        )
-    options = [
-        f"--pool={pool}",
-        f"--limit={limit}",
-        "--type=process",
-        "--install-policy=never",
-        "--no-create-pool-if-not-found",
-    ]
-    environment = os.environ | {
-        "PREFECT_API_URL": api_url,
-        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO",
-        "PYTHONSAFEPATH": "1",
+        # Where `train` has a pool of its own, the flow run that waits for it fails too, with the same cause.
+        watched = [own["id"] for own in deployments.values() if own["pool"] == data_pool.name]
+        names = automations.install(client, automations.automations())
+        names += notices.install(client, name, block_id, watched)
+        first_flow = deployments["refresh" if options.cron else "pipeline"]
+        flow_run = client.create_flow_run_from_deployment(UUID(first_flow["id"])) if options.now else None
+    for warning in warnings:
+        log.warning("%s", warning)
+    return {
+        "deployments": deployments,
+        "cron": options.cron,
+        "timezone": options.timezone,
+        "automations": names,
+        "flow_run": str(flow_run.id) if flow_run else None,
+        "warnings": warnings,
     }
-    os.execve(sys.executable, [sys.executable, "-m", "prefect", "worker", "start", *options], environment)
+
+
+def _check_image(options: DeployOptions, workspace: Workspace) -> None:
+    if options.image is None:
+        if options.pool_type:
+            raise InputError("--pool-type goes with --image")
+    elif not re.fullmatch(r"\w[\w./:@-]*", options.image, re.A):
+        raise InputError(f"--image: {options.image!r} is not an image's name, such as registry.example/lmkiln:1")
+    elif not workspace.store.is_remote:
+        raise InputError(
+            "--image needs a workspace in a bucket, since a container's disk is lost: give --workspace URL"
+        )
+
+
+def _parse_job_variable(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    with suppress(yaml.YAMLError):
+        parsed = yaml.safe_load(value)
+        if equals and (isinstance(parsed, dict) or name not in ("env", "container_create_kwargs")):
+            return name, parsed
+    raise InputError(f"--job-variable: write {name} as NAME=VALUE with a YAML value, such as 'env={{A: b}}'")
+
+
+def _schedules(recipe: Recipe, options: DeployOptions) -> list["DeploymentScheduleCreate"]:
+    from prefect.client.schemas.actions import DeploymentScheduleCreate
+    from prefect.client.schemas.schedules import CronSchedule
+
+    if not options.cron:
+        if options.timezone:
+            raise InputError("--timezone goes with --cron")
+        return []
+    check_refreshable(recipe)
+    try:
+        return [DeploymentScheduleCreate(schedule=CronSchedule(cron=options.cron, timezone=options.timezone))]
+    except ValueError:
+        zone = options.timezone or "UTC"
+        raise InputError(
+            f"--cron {options.cron!r} in {zone} is not a schedule; try '0 2 * * *' in Europe/Paris"
+        ) from None
+
+
+def _find_pools(client: "SyncPrefectClient", options: DeployOptions, needs_local_files: bool) -> tuple["Pool", "Pool"]:
+    """Return the pool that trains and the one that prepares data, which may be one object."""
+    from .pools import Pool
+
+    train_pool = Pool.find(client, options.pool, (options.pool_type or "kubernetes") if options.image else "process")
+    data_pool = train_pool
+    if options.data_pool not in (None, options.pool):
+        data_pool = Pool.find(client, str(options.data_pool), "process" if needs_local_files else train_pool.kind)
+    for pool in (train_pool, data_pool):
+        if pool.runs_containers and not options.image:
+            raise InputError(
+                f"the work pool {pool.name!r} is of type {pool.kind}, so it needs an --image that has lmkiln. "
+                "Without one, lmkiln's deployments run on process pools"
+            )
+    if options.image and not (train_pool.runs_containers or data_pool.runs_containers):
+        raise InputError(f"the work pool {train_pool.name!r} is a process pool, which runs no --image; name a new one")
+    if options.pool_type not in (None, train_pool.kind):
+        raise InputError(f"the work pool {train_pool.name!r} exists, and is of type {train_pool.kind}; name a new one")
+    return train_pool, data_pool
+
+
+def _local_paths(recipe: Recipe) -> list[Path]:
+    """Return the files and folders of this machine that preparing the recipe's data and creating its run read."""
+    patterns = [pattern for source in recipe.data.sources for pattern in source.files]
+    patterns += [
+        str(side)
+        for source in recipe.data.sources
+        if source.is_aligned_files
+        for side in (source.source, source.target)
+    ]
+    model_paths = (recipe.tokenizer.path, recipe.model.init_from, getattr(recipe.model, "path", None))
+    patterns += [path for path in model_paths if path and recipe.locate(path).exists()]  # or a run's or a Hub name
+    return [recipe.locate(pattern) for pattern in patterns if not is_remote(pattern)]
+
+
+def _check_local_paths(paths: list[Path], data_pool: "Pool") -> list[str]:
+    """Refuse a pool that surely cannot see the paths, and warn of one that may not."""
+    if not paths:
+        return []
+    what = f"{paths[0]}{f' and {len(paths) - 1} more' if len(paths) > 1 else ''}"
+    if data_pool.runs_containers and not data_pool.mounts_folders():
+        raise InputError(
+            f"the containers of {data_pool.name!r} cannot see {what}. Put the files in a bucket and name them by URL, "
+            "or give a --data-pool of type process, with a worker where they are"
+        )
+    return [f"the recipe reads local files: each worker of the pool {data_pool.name!r} must see {what}"]

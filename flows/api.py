@@ -55,7 +55,7 @@ def prepare(
     """Run the data stage alone. Return what `lmkiln prepare --json` prints."""
     recipe = Recipe.given(recipe, overrides)
     ws = Workspace(workspace)
-    check_requirements(recipe)
+    check_requirements(recipe, ws)
     dry_run = _dry_run(with_inherited(recipe, ws), ws)
     if dry_run.dataset and not rebuild and not connection.server_is_up(ws):
         log.info("all of it is cached")
@@ -75,7 +75,7 @@ def run(
 def _run_pipeline(recipe: Recipe, workspace: Workspace) -> RunStatus:
     """Check the recipe, then call the `pipeline` flow, unless the run has finished already."""
     run = workspace.run(recipe.name)
-    check_requirements(recipe)
+    check_requirements(recipe, workspace)
     if run.exists():
         resumed = resumed_recipe(run, recipe)
         if run.is_finished():
@@ -111,7 +111,7 @@ def refresh(
     """Continue training the champion (the best model so far) on new files. With none, no server is started."""
     recipe = Recipe.given(recipe, overrides)
     ws = Workspace(workspace)
-    check_requirements(recipe)
+    check_requirements(recipe, ws)
     check_refreshable(recipe)
     with recording_failure(recipe.name, ws):
         plan = None
@@ -150,9 +150,10 @@ def fork(
 
 def _call_flow(name: str, recipe: Recipe, workspace: Workspace, **parameters: object) -> Any:
     """Connect to Prefect, and return the result of the flow of that name in `pipeline`."""
+    workspace.store.check_writable()
     with connection.connected(workspace):
         from . import pipeline  # only now: Prefect reads its settings when it is imported
         from .deployed import cancelled_as_stopped
 
         with cancelled_as_stopped():
-            return getattr(pipeline, name)(recipe, str(workspace.root), **parameters)
+            return getattr(pipeline, name)(recipe, workspace.location, **parameters)

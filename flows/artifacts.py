@@ -60,7 +60,7 @@ def flow_run_link() -> tuple[str, str]:
 
 
 @contextmanager
-def _repeating(update: Callable[[], None]) -> Iterator[None]:
+def repeating(update: Callable[[], None]) -> Iterator[None]:
     """Call `update` now and then during the block, and once at its end.
 
     A thread does it, so that a Prefect server that does not answer cannot hold up the supervisor.
@@ -108,7 +108,7 @@ def linking_to_mlflow(run: Run, workspace: Workspace, say: Callable[[str], None]
         linked = True
         say(f"MLflow{note}: {link}")
 
-    with _repeating(link_once):
+    with repeating(link_once):
         yield
     if version := tracking_record(run).get("version"):
         say(f"{run.name} is registered as version {version} of {run.model_name}")
@@ -126,5 +126,5 @@ def showing_progress(run: Run, get_progress: Callable[[], tuple[int, str]]) -> I
         with get_client(sync_client=True) as client:
             client.update_artifact(artifact_id, ArtifactUpdate(data=100 * step / run.total_steps, description=text))
 
-    with _repeating(update):
+    with repeating(update):
         yield

@@ -29,7 +29,7 @@ def prepare_data(
     """
     if selections is None:
         recipe = with_inherited(recipe, workspace)
-    with using_cache(workspace), DataWorkers(recipe.compute) as workers:
+    with using_cache(workspace), DataWorkers(recipe.compute, workspace) as workers:
         prepared = prepare(recipe, workspace, workers, rebuild=rebuild, selections=selections)
         dataset = prepared.dataset
         assert dataset is not None
@@ -57,5 +57,6 @@ def prepared_dataset(recipe: Recipe, workspace: Workspace, digest: str | None) -
 
 def restore_shards(run: Run, recipe: Recipe, workspace: Workspace) -> None:
     """Rebuild any of a run's shards that are missing or damaged, as Prefect tasks on the recipe's workers."""
-    with DataWorkers(recipe.compute) as workers:
-        restore.restore_shards(run, workspace, workers)
+    if restore.may_lack_shards(run):
+        with DataWorkers(recipe.compute, workspace) as workers:
+            restore.restore_shards(run, workspace, workers)

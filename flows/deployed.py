@@ -19,6 +19,7 @@ from ..errors import KilnError, Stopped
 from ..recipes.schema import Recipe
 from ..storage.cache import STAGES, Cache
 from ..storage.workspace import Workspace
+from ..tasks.runs import lineage
 from .artifacts import name_flow_run
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,8 @@ def _check_restart(flow_run: FlowRun, recipe: Recipe, workspace: Workspace) -> N
     runs = workspace.runs_of(recipe.name)
     if not runs and workspace.run(recipe.name).exists():  # the recipe is a refresh's own, as `train` may be given
         runs = [workspace.run(recipe.name)]
-    progress = [sum(run.saved_step() for run in runs), _count_cache_entries(workspace)]
+    is_training = bool(runs and lineage.unfinished(runs[-1].model_name, workspace))
+    progress = [sum(run.saved_step() for run in runs), 0 if is_training else _count_cache_entries(workspace)]
 
     restarts = workspace.flow_restarts(str(flow_run.id))
     previous = restarts.read({})

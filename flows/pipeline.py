@@ -5,11 +5,12 @@ Deployments store this module's path, the flows' names and their parameters' nam
 """
 
 import functools
+import inspect
 import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Annotated, Any, ParamSpec
 
 import httpx
@@ -47,11 +48,13 @@ from ..tasks.runs.refresh import (
 from ..tasks.runs.resume import resumed_recipe, warn_of_changed_inputs, with_experiment_of
 from ..tasks.runs.status import RunStatus, describe
 from ..tasks.tracking.tracker import catch_up
+from . import events
 from .artifacts import linking_to_mlflow, name_flow_run, publish
 from .data_tasks import prepare_data, prepared_dataset, restore_shards
 from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard
 from .prefect_log import logging_to_prefect
 from .results import PrepareResult, RefreshResult, prepare_result
+from .stored_recipe import given_recipe
 from .train_tasks import train_and_register
 
 log = logging.getLogger(__name__)
@@ -83,8 +86,10 @@ def _flow(body: Callable[P, object]) -> Any:
 
     @functools.wraps(body)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> object:
+        # Only a bucket's leases pass to another machine as soon as a silent flow run is then restarted.
+        in_a_bucket = "://" in str(inspect.signature(body).bind(*args, **kwargs).arguments.get("workspace"))
         try:
-            with logging_to_prefect():
+            with logging_to_prefect(), events.showing_life() if in_a_bucket else nullcontext():
                 return body(*args, **kwargs)
         except LeaseHeld as error:
             if deployed_flow_run() is None:
@@ -101,8 +106,8 @@ def prepare(
     recipe: str | LoadedRecipe, workspace: str | None = None, overrides: list[str] | None = None, rebuild: bool = False
 ) -> PrepareResult:
     """Turn the sources into shards, redoing only what has changed."""
-    recipe = Recipe.given(recipe, overrides)
     ws = Workspace(workspace)
+    recipe = given_recipe(recipe, overrides, ws)
     with flow_guard(recipe, ws, exclusive=False):
         jobs, dataset = prepare_data(recipe, ws, rebuild=rebuild)
     return prepare_result(jobs, dataset, ws)
@@ -116,8 +121,8 @@ def train(
     dataset: str | None = None,
 ) -> RunStatus:
     """Train on prepared data, or resume; then export and register."""
-    recipe = Recipe.given(recipe, overrides)
     ws = Workspace(workspace)
+    recipe = given_recipe(recipe, overrides, ws)
     run = ws.run(recipe.name)
     with run.lease.hold(), flow_guard(recipe, ws, exclusive=False):
         if not run.exists():
@@ -138,8 +143,8 @@ def pipeline(
     train_deployment: str | None = None,
 ) -> RunStatus:
     """Prepare, train, export and register. A run that exists keeps to the data that it started with."""
-    recipe = Recipe.given(recipe, overrides)
     ws = Workspace(workspace)
+    recipe = given_recipe(recipe, overrides, ws)
     with flow_guard(recipe, ws, exclusive=True):
         return describe(_train_first_run(recipe, ws, train_deployment))
 
@@ -155,8 +160,8 @@ def refresh(
 
     While there is no champion, this does what `pipeline` does.
     """
-    recipe = Recipe.given(recipe, overrides)
     ws = Workspace(workspace)
+    recipe = given_recipe(recipe, overrides, ws)
     with flow_guard(recipe, ws, exclusive=True), recording_failure(recipe.name, ws):
         catch_up(ws.runs_of(recipe.name), ws)
         if ws.champion(recipe.name) is None:
@@ -168,6 +173,7 @@ def refresh(
         log.info("%s", summary)
         record_outcome(recipe.name, ws, outcome["outcome"], summary)
         publish("refresh", recipe.name, "Refresh", report.escape_markdown(summary))
+        events.announce_refresh(run.name, outcome)
     return {**describe(run), "refresh": outcome}
 
 
@@ -189,7 +195,7 @@ def _train_first_run(recipe: Recipe, workspace: Workspace, train_deployment: str
         threading.Thread(target=warn_of_changed_inputs, args=arguments, daemon=True).start()
     else:
         with using_cache(workspace):
-            digest = prepare(recipe, str(workspace.root))["dataset"]
+            digest = prepare(recipe, workspace.location)["dataset"]
             dataset = prepared_dataset(recipe, workspace, digest)
             with run.lease.hold():
                 if not run.exists():
@@ -237,7 +243,7 @@ def _call_train(run: Run, recipe: Recipe, workspace: Workspace, deployment: str 
     # The terminal gets these messages from `train`.
     with linking_to_mlflow(run, workspace, get_run_logger().info), cancelled_as_stopped():
         if deployment is None or run.is_finished():
-            train(recipe, str(workspace.root))
+            train(recipe, workspace.location)
         else:
             _train_on_pool(run, resumed_recipe(run, recipe), workspace, deployment)
 
@@ -245,15 +251,17 @@ def _call_train(run: Run, recipe: Recipe, workspace: Workspace, deployment: str 
 def _train_on_pool(run: Run, recipe: Recipe, workspace: Workspace, deployment: str) -> None:
     restore_shards(run, recipe, workspace)  # here, so that no GPU waits for it
     run.write_recipe(recipe)
-    parameters = {"recipe": str(run.recipe_file), "workspace": str(workspace.root), "overrides": []}
+    parameters = {"recipe": f"{run.location}/{run.recipe_file.name}", "workspace": workspace.location, "overrides": []}
     # With this key, a flow run that is restarted after a crash finds its child again.
     idempotency_key = f"{flow_run.id} {run.manifest.uid}"
     child: Any = run_deployment(deployment, parameters=parameters, timeout=0, idempotency_key=idempotency_key)
     log.info("training as a flow run of %s", deployment)
     state = child.state
-    while not state.is_final() or state.is_crashed():  # an automation restarts a crashed one, or fails it
+    # An automation restarts a crashed one, or fails it. One that was restarted by mistake is skipped, and trains on.
+    while not state.is_final() or state.is_crashed() or (state.name == "Skipped" and run.lease.holder()):
         time.sleep(3)
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             state = client.read_flow_run(child.id).state
+    run.mirror.settle()
     if not run.is_finished() or state.is_failed():
         raise (CancelledRun if state.is_cancelled() else KilnError)(f"training ended as {state.name}: {state.message}")

@@ -17,6 +17,7 @@ from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from ..recipes.training import ComputeConfig
 from ..storage.cache import Output
+from ..storage.workspace import Workspace
 from ..tasks import progress
 from ..tasks.data.workers import MIN_POOL_BYTES, WorkerPool, Workers, died_too_often, new_pool, worker_count
 from .server.flush_events import remembered
@@ -136,12 +137,16 @@ def _naming_dead_workers(name: str) -> Iterator[None]:
 class DataWorkers(Workers, ExitStack):
     """Runs the data stage's jobs. It starts a pool once a stage has enough to do, and keeps it until the block ends."""
 
-    def __init__(self, compute: ComputeConfig) -> None:
+    def __init__(self, compute: ComputeConfig, workspace: Workspace) -> None:
         super().__init__()
         self._compute = compute
         self.count = worker_count(compute)
         self._runner: TaskRunner[Any] | None = None
         self._processes: WorkerPool | None = None  # None under Dask
+        self._here: DataWorkers | None = None
+        """For the work that needs this machine's files, where Dask's workers share only a bucket with it."""
+        if compute.dask and workspace.store.is_remote:
+            self._here = self.enter_context(DataWorkers(compute.model_copy(update={"dask": None}), workspace))
 
     def build(self, outputs: list[Output[Any]]) -> None:
         """Build one stage's outputs in batches. All that a source has cached shows in Prefect as one task run."""
@@ -154,14 +159,23 @@ class DataWorkers(Workers, ExitStack):
         if not pending:
             return
         with _progress(pending) as on_built:
-            if self._needs_pool(pending):
-                self._build_on_pool(pending, on_built)
-            else:
-                for batch in cut_into_batches(pending, 1):
-                    _task_for(batch)(partial(_build_all, batch, None, on_built), batch[0].reason)
+            if self._here:
+                self._here._build_pending([output for output in pending if output.job.reads_local_files], on_built)
+                pending = [output for output in pending if not output.job.reads_local_files]
+            self._build_pending(pending, on_built)
+
+    def _build_pending(self, pending: list[Output[Any]], on_built: Callable[[Output[Any]], None]) -> None:
+        if self._needs_pool(pending):
+            self._build_on_pool(pending, on_built)
+        else:
+            for batch in cut_into_batches(pending, 1):
+                _task_for(batch)(partial(_build_all, batch, None, on_built), batch[0].reason)
 
     def run_parts(self, parts: Sequence[Callable[[], None]]) -> None:
         """Run them on the pool, inside their job's task: they are too many and too short to be tasks themselves."""
+        if self._here:
+            self._here.run_parts(parts)
+            return
         if self.count == 1 and not self._compute.dask:
             super().run_parts(parts)
             return

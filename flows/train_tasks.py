@@ -89,6 +89,7 @@ def run_final_job(job: str, run: Run, recipe: Recipe, workspace: Workspace, poll
 @remembered
 def register_model(run: Run, tracker: Tracker) -> None:
     """Send MLflow what it lacks of the run, which now includes the model. Only an outage may keep that out."""
+    run.mirror.flush()
     tracker.try_to_send()
     if failure := status.tracking_record(run).get("failure"):
         raise KilnError(failure)
@@ -131,6 +132,7 @@ def _train_and_export(run: Run, recipe: Recipe, workspace: Workspace, tracker: T
                     named(job, run, recipe, workspace, poll_stop)
         except Exception:
             if not run.lease.lost():
+                run.mirror.sync()
                 tracker.try_to_send(status.outcome(run))
             raise
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 from ..errors import InputError
 from ..storage.run.folder import FOLDER_VARIABLE, Run
@@ -18,7 +17,7 @@ _RANK_ENVIRONMENT = {
 
 
 def main() -> None:
-    run = Run.at(Path(sys.argv[1]))
+    run = Run.of_this_process(sys.argv[1])
     attempt = run.attempt(int(sys.argv[2]))
     node = sys.argv[3] if len(sys.argv) > 3 else "0"
     # torchrun forwards a signal and kills the ranks 30 s later, even in a save. So the stop signals are handled here,

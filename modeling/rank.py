@@ -14,6 +14,8 @@ from pkgutil import resolve_name
 
 from ..errors import InputError, KilnError
 from ..storage import files
+from ..storage.bucket.client import Unreachable
+from ..storage.bucket.lease import LeaseLost
 from ..storage.formats.shards import DamagedShard
 from ..storage.run.attempts import Attempt, Ending, Fault, RankRecord
 from ..storage.run.folder import Run
@@ -83,8 +85,10 @@ def diagnose(error: Exception, run: Run) -> Ending:
     """Classify an exception from training or from a job. The cause decides whether the supervisor tries again."""
     text = str(error).strip()
     first_line = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
-    if isinstance(error, DamagedShard):
+    if isinstance(error, DamagedShard | Unreachable):
         return Ending("storage fault", text)
+    if isinstance(error, LeaseLost):
+        return Ending("cancelled", text)
     if isinstance(error, KilnError):
         return Ending("error", text, bad_input=isinstance(error, InputError))
     if files.is_disk_full(error):
@@ -120,6 +124,8 @@ def main() -> None:
             traceback.print_exc()
         heartbeat.end(diagnose(error, run))
         exit_status = 1
+    if os.environ.get("LOCAL_RANK", "0") == "0" or exit_status:
+        run.mirror.sync()  # the supervisor may be on another node, or gone
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

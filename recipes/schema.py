@@ -41,6 +41,7 @@ class Recipe(Section):
     refresh: RefreshConfig = RefreshConfig()
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _code_folder: Path | None = PrivateAttr(default=None)
 
     @field_validator("name")
     @classmethod
@@ -115,7 +116,11 @@ class Recipe(Section):
 
     def with_overrides(self, overrides: Sequence[str]) -> Self:
         """Return a copy with each `key=value` applied."""
-        return self.checked(self.model_dump(mode="json", exclude_unset=True), overrides, self._folder, origin=self.name)
+        return self.rewritten(self.model_dump(mode="json", exclude_unset=True), overrides)
+
+    def rewritten(self, tree: JsonDict, overrides: Sequence[str] = ()) -> Self:
+        """Return a recipe with other content, and this one's folders."""
+        return self.checked(tree, overrides, origin=self.name).moved_to(self._folder, self._code_folder)
 
     @classmethod
     def checked(cls, tree: JsonDict, overrides: Sequence[str] = (), folder: Path | None = None, *, origin: str) -> Self:
@@ -134,10 +139,16 @@ class Recipe(Section):
         """What the recipe's paths are relative to: its file's folder, or else the working directory."""
         return self._folder
 
-    def moved_to(self, folder: Path) -> Self:
+    @property
+    def code_folder(self) -> Path:
+        """Where the modules of the user's filters are: in `folder`, unless `deploy` has copied them."""
+        return self._code_folder or self._folder
+
+    def moved_to(self, folder: Path, code_folder: Path | None = None) -> Self:
         """Return a copy whose paths are relative to another folder."""
         moved = self.model_copy()
         moved._folder = folder
+        moved._code_folder = code_folder
         return moved
 
     def locate(self, path: str) -> Path:

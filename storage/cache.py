@@ -52,6 +52,8 @@ class Job(Generic[Counts]):
     """Does the work: fills an empty folder, and returns the counts."""
     size: int = 0
     """The bytes of input, for scheduling and the progress bar."""
+    reads_local_files: bool = False
+    """Whether it needs files of this machine that lie outside the workspace."""
 
     @cached_property
     def key(self) -> str:
@@ -77,6 +79,10 @@ class Output(Generic[Counts]):
     def folder(self) -> Path:
         return self.store.fetch(self.location)
 
+    def file(self, name: str) -> Path:
+        """Return one of the folder's files. Open it at once: a working copy may evict it later."""
+        return self.store.fetch(f"{self.location}/{name}")
+
     @property
     def cached(self) -> bool:
         return self.made is not None
@@ -96,10 +102,8 @@ class Output(Generic[Counts]):
         if self.cached:
             return False
         job = self.job
-        locks = self.store.path(f"cache/{job.stage}/.locks")
-        locks.mkdir(parents=True, exist_ok=True)
-        with FileLock(locks / job.key):
-            if not self.rebuild and manifest.find_corruption(self.folder) is None:
+        with FileLock(self.store.path(f"cache/{job.stage}/.locks/{job.key}")):
+            if not self.rebuild and manifest.check(self.store, self.location) is None:
                 return False
             with self.store.publish(self.location) as staging_dir:
                 made = StageManifest(
@@ -127,6 +131,7 @@ class Cache:
         self._store = workspace.store
         self._rebuild = rebuild
         self._locations: dict[str, dict[str, str]] = {}
+        self._present: set[str] = set()  # so that a bucket is not asked for each output that is still to be made
         self._by_label: dict[str, dict[str, list[tuple[str, StageManifest]]]] = {}
 
     def locations(self, stage: str) -> list[str]:
@@ -135,21 +140,22 @@ class Cache:
 
     def leftovers(self, stage: str) -> list[str]:
         """Return the locations of the folders that a stage's interrupted jobs left behind."""
-        hidden = self._store.list(f"cache/{stage}", ".*")
-        return [key for key in hidden if not key.endswith("/.locks") and self._store.path(key).is_dir()]
+        return [key for key in self._store.leftovers(f"cache/{stage}") if not key.endswith("/.locks")]
 
     def manifest(self, location: str) -> StageManifest | None:
-        return manifest.read(self._store.fetch(location), StageManifest, self._workspace.stat_cache)
+        return manifest.read(manifest.fetch(self._store, location), StageManifest, self._workspace.stat_cache)
 
     def _by_key(self, stage: str) -> dict[str, str]:
         if stage not in self._locations:
             self._locations[stage] = {cache_key_of(location): location for location in self.locations(stage)}
+            self._present.update(self._locations[stage].values())
         return self._locations[stage]
 
     def with_label(self, stage: str, label: str) -> list[tuple[str, StageManifest]]:
         """Return the location and manifest of each output with this label, newest first."""
         if stage not in self._by_label:
-            outputs = [(place, made) for place in self._by_key(stage).values() if (made := self.manifest(place))]
+            present = (location for location in self._by_key(stage).values() if location in self._present)
+            outputs = [(location, made) for location in present if (made := self.manifest(location))]
             self._by_label[stage] = {}
             for location, made in sorted(outputs, key=lambda output: -output[1].created):
                 self._by_label[stage].setdefault(made.label, []).append((location, made))
@@ -161,7 +167,7 @@ class Cache:
         location = self._by_key(job.stage).setdefault(job.key, f"{prefix}-{job.key}")
         if self._rebuild:
             return Output(job, self._store, location, None, "--rebuild was given", rebuild=True)
-        if self._store.exists(location):
+        if location in self._present and self._store.exists(location):
             corruption = self._workspace.find_corruption(location)
             made = None if corruption else self.manifest(location)
             return Output(job, self._store, location, made, corruption or "unchanged")
@@ -169,10 +175,18 @@ class Cache:
         earlier = [made for place, made in self.with_label(job.stage, job.label) if place.rpartition("-")[0] == prefix]
         return Output(job, self._store, location, None, _describe_changes(earlier[0], job) if earlier else "new")
 
-    def built(self, output: Output[Counts]) -> Output[Counts]:
-        """Return an output that has just been built, with its manifest."""
-        made = manifest.require(output.folder, StageManifest, self._workspace.stat_cache)
-        return replace(output, made=made)
+    def built(self, outputs: list[Output[Counts]]) -> list[Output[Counts]]:
+        """Return one stage's outputs, which have just been built, with their manifests."""
+        new = [output for output in outputs if not output.cached]
+        if new:
+            self._workspace.survey(new[0].job.stage)
+        self._present.update(output.location for output in new)
+
+        def with_manifest(output: Output[Counts]) -> Output[Counts]:
+            folder = manifest.fetch(self._store, output.location)
+            return replace(output, made=manifest.require(folder, StageManifest, self._workspace.stat_cache))
+
+        return [output if output.cached else with_manifest(output) for output in outputs]
 
 
 def _listed(items: list[str]) -> str:

@@ -4,19 +4,12 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from filelock import FileLock
-
 from .workspace import Workspace
 
 _USERS = "flows/.preparing"
 """Holds a lease for each process that is using the cache."""
-
-
-def _gate(workspace: Workspace) -> FileLock:
-    """Return the lock that is held to become a user, and for all of a `gc`."""
-    folder = workspace.store.path(_USERS)
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / ".lock")
+_GATE = f"{_USERS}/.lock"
+"""Is held to become a user, and for all of a `gc`."""
 
 
 @contextmanager
@@ -25,7 +18,7 @@ def using_cache(workspace: Workspace) -> Iterator[None]:
     key = f"{_USERS}/{secrets.token_hex(8)}"
     with ExitStack() as stack:
         stack.callback(workspace.store.delete, key)
-        with _gate(workspace):
+        with workspace.store.lock(_GATE):
             stack.enter_context(workspace.store.lease(key).hold())
         yield
 
@@ -34,5 +27,10 @@ def using_cache(workspace: Workspace) -> Iterator[None]:
 def excluding_cache_users(workspace: Workspace) -> Iterator[bool]:
     """Keep new users off the cache for the block. Yields whether it has no users now."""
     store = workspace.store
-    with _gate(workspace):
-        yield not any(store.lease(key).holder() for key in store.list(_USERS, "[!.]*"))
+    with store.lock(_GATE):
+        yield not any(store.lease(key).holder() for key in cache_users(workspace))
+
+
+def cache_users(workspace: Workspace) -> list[str]:
+    """Return the keys of the users' leases. A process that was killed leaves its own behind."""
+    return workspace.store.list(_USERS, "[!.]*")

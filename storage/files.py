@@ -136,6 +136,11 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".removed-{secrets.token_hex(4)}")), ignore_errors=True)
 
 
+def copy_contents(source: Path, folder: Path) -> None:
+    """Copy a folder's files into another, but for the hidden ones, which are its store's own."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+
+
 def replace_dir(staging_dir: Path, folder: Path) -> None:
     """Rename a finished folder into place, over whatever stood there."""
     fsync(staging_dir)

@@ -1,16 +1,71 @@
 """The store: where a workspace's files are kept. A key is a path inside the workspace, such as `runs/a/plan.json`."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
+
+from filelock import FileLock
 
 from . import files
 from .lease import Lease
 
 
+class Mirror(Protocol):
+    """The way of a run's local folder to the store's record of it. A process that holds the run's lease is attached."""
+
+    def attach(self) -> None:
+        """Use the local folder alone from now on, as a process that the lease's holder or a further node started."""
+
+    def joined(self) -> AbstractContextManager[None]:
+        """Be attached for the block, as a further node of the attempt that is running."""
+
+    def sync(self) -> None:
+        """Try once to exchange the small files now, and not within a few seconds."""
+
+    def flush(self, *, in_haste: bool = False) -> None:
+        """Return once the record has all that this machine can give it, or raise. `in_haste` gives up sooner."""
+
+    def settle(self) -> None:
+        """Make the local folder and the record alike, before an attempt."""
+
+    def stored_bytes(self, name: str) -> int | None:
+        """Return how much of a journal the record has, or None if it always has all."""
+
+
+class NoMirror:
+    """The Mirror of a folder that is the record itself."""
+
+    def attach(self) -> None:
+        pass
+
+    def joined(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def sync(self) -> None:
+        pass
+
+    def flush(self, *, in_haste: bool = False) -> None:
+        pass
+
+    def settle(self) -> None:
+        pass
+
+    def stored_bytes(self, name: str) -> None:
+        return None
+
+
 class Store(Protocol):
     """What runs and the cache need of storage. A key names a file or a folder."""
+
+    @property
+    def location(self) -> str:
+        """The folder or the URL by which another process opens it."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether `root` is only a working copy, which other machines do not see."""
 
     @property
     def root(self) -> Path:
@@ -22,7 +77,19 @@ class Store(Protocol):
     def fetch(self, key: str) -> Path:
         """Return a local file or folder with the key's content, so that shards can be memory-mapped."""
 
+    def prefetch(self, keys: Iterable[str]) -> None:
+        """Make `fetch` quick for these files of cached outputs."""
+
+    def evict(self, key: str) -> bool:
+        """Drop the local copy of a folder that has a manifest, and return True, if `fetch` can bring it again."""
+
     def exists(self, key: str) -> bool: ...
+
+    def sizes(self, key: str) -> dict[str, int]:
+        """Return the size of each file under a folder, by its name there. A file's own has the empty name."""
+
+    def leftovers(self, key: str) -> Sequence[str]:
+        """Return the keys of the folders inside one that interrupted writes and deletions left behind."""
 
     def list(self, key: str, pattern: str = "*") -> list[str]:
         """Return the sorted keys inside a folder that match a glob pattern. Hidden names match too."""
@@ -34,13 +101,16 @@ class Store(Protocol):
         """Replace a small file in an existing folder, atomically. Without `durable`, a power cut may lose it."""
 
     def append(self, key: str, data: bytes) -> None:
-        """Add to the end of a file that has one writer."""
+        """Add to the end of a run's file that has one writer."""
+
+    def claim(self, key: str) -> None:
+        """Create a folder in a run. Of several processes that try, only one succeeds."""
 
     def publish(self, key: str) -> AbstractContextManager[Path]:
         """Yield an empty local folder to fill. It appears at the key whole, or not at all."""
 
     def commit(self, staging_dir: Path, key: str) -> None:
-        """Like `publish`, for a local folder that is already filled, as one that several ranks wrote."""
+        """Like `publish`, for a checkpoint's folder that the ranks have filled. It does not wait for an upload."""
 
     def delete(self, key: str) -> None:
         """Delete a file or a folder, if it exists."""
@@ -48,12 +118,26 @@ class Store(Protocol):
     def lease(self, key: str) -> Lease:
         """Return the lease that gives a folder one writer."""
 
+    def lock(self, key: str) -> AbstractContextManager[object]:
+        """Wait until no other process is in a block with this key."""
+
+    def mirror(self, key: str) -> Mirror:
+        """Return a run's."""
+
+    def check_writable(self) -> None:
+        """Raise an InputError if the store cannot keep two writers apart."""
+
 
 @dataclass(frozen=True)
 class LocalStore:
     """A Store in a folder on a local or shared file system."""
 
     root: Path
+    is_remote = False
+
+    @property
+    def location(self) -> str:
+        return str(self.root)
 
     def path(self, key: str) -> Path:
         return self.root / key
@@ -61,8 +145,22 @@ class LocalStore:
     def fetch(self, key: str) -> Path:
         return self.path(key)
 
+    def prefetch(self, keys: Iterable[str]) -> None:
+        pass
+
+    def evict(self, key: str) -> bool:
+        return False
+
     def exists(self, key: str) -> bool:
         return self.path(key).exists()
+
+    def sizes(self, key: str) -> dict[str, int]:
+        top = self.path(key)
+        paths = (path for path in (top, *top.rglob("*")) if path.is_file())
+        return {str(path).removeprefix(str(top)).lstrip("/"): path.stat().st_size for path in paths}
+
+    def leftovers(self, key: str) -> Sequence[str]:
+        return [hidden for hidden in self.list(key, ".*") if self.path(hidden).is_dir()]
 
     def list(self, key: str, pattern: str = "*") -> list[str]:
         folder = self.path(key)
@@ -77,6 +175,9 @@ class LocalStore:
     def append(self, key: str, data: bytes) -> None:
         with self.path(key).open("ab") as file:
             file.write(data)
+
+    def claim(self, key: str) -> None:
+        self.path(key).mkdir(parents=True)
 
     def publish(self, key: str) -> AbstractContextManager[Path]:
         return files.atomic_dir(self.path(key))
@@ -93,6 +194,15 @@ class LocalStore:
 
     def lease(self, key: str) -> Lease:
         return Lease(self.path(key))
+
+    def lock(self, key: str) -> FileLock:
+        return FileLock(self.path(key))
+
+    def mirror(self, key: str) -> Mirror:
+        return NoMirror()
+
+    def check_writable(self) -> None:
+        pass
 
 
 @dataclass(frozen=True)

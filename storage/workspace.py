@@ -1,18 +1,20 @@
-"""The workspace: the folder that holds the cache, the runs and the dashboards' databases."""
+"""The workspace: the folder or bucket that holds the cache, the runs and the dashboards' databases."""
 
 import os
 import posixpath
+import re
 from functools import cached_property
 from pathlib import Path
 
 from ..errors import InputError
 from . import files
+from .bucket.store import open_store
 from .formats import manifest
 from .formats.dataset import Dataset
 from .lease import Lease
 from .run.folder import Run
 from .stat_cache import StatCache
-from .store import JsonRecord, LocalStore, Store
+from .store import JsonRecord, Store
 
 _CHAMPION_SUFFIX = "@champion"
 
@@ -31,17 +33,24 @@ class DashboardFiles:
         self.ui_lock = root / ".ui.lock"
 
 
+def _open(location: str) -> Store:
+    if url := re.fullmatch(r"(\w[\w+.-]*)://(.*)|(s3|gs|az):/(.*)", location, re.S):  # a Path drops one slash
+        return open_store(f"{url[1] or url[3]}://{url[2] or url[4] or ''}")
+    root = Path(location).expanduser().resolve()
+    if root.is_file():
+        raise InputError(f"the workspace {root} is a file; give a folder")
+    return open_store(root)
+
+
 class Workspace:
-    """Knows where things are in a store. Creating the object creates no file."""
+    """Knows where things are in a store. Creating the object writes nothing to it."""
 
     def __init__(self, location: str | os.PathLike[str] | Store | None = None) -> None:
-        """`location` is a folder or a store. By default it is `$LMKILN_WORKSPACE`, or else `./workspace`."""
+        """`location` is a folder, a URL or a store. By default it is `$LMKILN_WORKSPACE`, or else `./workspace`."""
         if location is None or isinstance(location, str | os.PathLike):
-            root = Path(location or os.environ.get("LMKILN_WORKSPACE") or "workspace").expanduser().resolve()
-            if root.is_file():
-                raise InputError(f"the workspace {root} is a file; give a folder")
-            location = LocalStore(root)
+            location = _open(os.fspath(location or os.environ.get("LMKILN_WORKSPACE") or "workspace"))
         self.store: Store = location
+        self.location = location.location
         self.root = location.root
         self.runs_dir = self.root / "runs"
         self.demo_dir = self.root / "demo"
@@ -53,7 +62,12 @@ class Workspace:
 
     def find_corruption(self, key: str) -> str | None:
         """Check a folder against its manifest, hashing only the files whose `stat` has changed."""
-        return manifest.find_corruption(self.store.fetch(key), self.stat_cache)
+        return manifest.check(self.store, key, self.stat_cache)
+
+    def survey(self, stage: str) -> None:
+        """Make questions about many of a stage's outputs quick: a bucket then answers them all in one listing."""
+        if self.store.is_remote:
+            self.store.list(f"cache/{stage}")
 
     def run(self, name: str) -> Run:
         """Return the run of that name, whether or not it exists. `NAME@champion` is that model's champion."""
@@ -79,20 +93,19 @@ class Workspace:
 
     def existing_run(self, name: str) -> Run:
         """Return the run of that name, or raise an InputError that lists the runs."""
-        runs = self.runs()
-        for run in runs:
-            if run.folder == self.run(name).folder:
-                return run
+        named = self.run(name)
+        if named.folder.parent == self.runs_dir and not named.name.startswith(".") and named.exists():
+            return named
         if name.endswith(_CHAMPION_SUFFIX) and self.runs_of(name.removesuffix(_CHAMPION_SUFFIX)):
             raise InputError(f"there is no {name} yet, since none of that model's runs has finished")
-        known = ", ".join(run.name for run in runs) or "none"
-        raise InputError(f"there is no run called {name!r} in {self.root} (runs there: {known})")
+        known = ", ".join(run.name for run in self.runs()) or "none"
+        raise InputError(f"there is no run called {name!r} in {self.location} (runs there: {known})")
 
     def save_dataset(self, dataset: Dataset) -> str:
         """Store a dataset's record under its hash, and return that hash for `load_dataset`."""
         record = dataset.model_dump()
         digest = files.digest(record)[:12]
-        self.store.path("cache/datasets").mkdir(exist_ok=True)
+        self.store.path("cache/datasets").mkdir(parents=True, exist_ok=True)
         JsonRecord(self.store, f"cache/datasets/{digest}.json").write(record)
         return digest
 

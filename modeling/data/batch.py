@@ -1,6 +1,6 @@
 """A batch on the host, and the interface of the datasets that make batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common import IGNORE_INDEX, even_slice
+from .pools import Pool, PoolOrder
 
 Array = NDArray[Any]
 
@@ -50,8 +51,19 @@ class TracedPiece(NamedTuple):
     """For each token, whether it is a target."""
 
 
+class PooledSource(Protocol):
+    """A source's pools, and the order in which they are read."""
+
+    pools: list[Pool]
+    order: PoolOrder
+
+
 class BatchDataset(Protocol):
     """A run's batches, as a pure function of the step. Steps count from 1."""
+
+    @property
+    def sources(self) -> Mapping[int, PooledSource]:
+        """By the `id` of the MixtureSource."""
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """Return one rank's rows of the step's global batch."""

@@ -38,13 +38,13 @@ class _Conversations:
         sets = row_pools(source.shards, source.pool_limits)
         self._store = store
         self._batch_size = batch_size
-        self._pools = [pool for pools in sets for pool in pools]
-        self._order = PoolOrder(source, [[sum(part.size for part in pool) for pool in pools] for pools in sets], seed)
+        self.pools = [pool for pools in sets for pool in pools]
+        self.order = PoolOrder(source, [[sum(part.size for part in pool) for pool in pools] for pools in sets], seed)
         self._open = lru_cache(maxsize=2)(self._open_pool)
 
     def _open_pool(self, pool: int, seed: int, first_sample: int) -> tuple[RowTable, Array]:
         """Return the rows, and their order: shuffled, sorted by length in stretches, and shuffled again by batch."""
-        table = RowTable(self._pools[pool], self._store)
+        table = RowTable(self.pools[pool], self._store)
         lengths = table.lengths()
         batch_size = self._batch_size
         rng = np.random.RandomState(seed % 2**32)  # its stream never changes
@@ -58,7 +58,7 @@ class _Conversations:
         return table, order
 
     def row(self, sample_number: int) -> Row:
-        found = self._order.find(sample_number)
+        found = self.order.find(sample_number)
         table, order = self._open(found.pool, found.seed, sample_number - found.index_in_pool)
         return table.take([order[found.index_in_pool]])[0]
 
@@ -69,10 +69,10 @@ class ChatDataset:
     def __init__(self, mixture: list[MixturePhase], store: Store, seed: int) -> None:
         self._mixture = mixture
         sources = (source for phase in mixture for source in phase.sources)
-        self._sources = {id(source): _Conversations(source, store, seed, mixture[0].batch_size) for source in sources}
+        self.sources = {id(source): _Conversations(source, store, seed, mixture[0].batch_size) for source in sources}
 
     def _row(self, sample: SampleIndex) -> Row:
-        return self._sources[id(sample.source)].row(sample.number)
+        return self.sources[id(sample.source)].row(sample.number)
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         return collate([self._row(sample) for sample in samples_at(self._mixture, step)]).for_rank(rank, world_size)

@@ -1,19 +1,24 @@
 """Batches for language modelling: windows over each source's packed tokens. Memory does not grow with the corpus."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from ...recipes.model import masks_documents
 from ...recipes.schema import Recipe
 from ...recipes.training import LengthWarmupConfig
+from ...storage.bucket.shards import RemoteTokenStream
+from ...storage.bucket.store import BucketStore
 from ...storage.formats.dataset import MixturePhase, MixtureSource
-from ...storage.formats.shards import DocumentSpan, TokenStream
+from ...storage.formats.shards import IntArray, TokenStream
 from ...storage.store import Store
 from ..common import ceil_div, even_slice
 from .batch import Batch, TracedPiece
 from .pools import PoolOrder, token_pools
-from .sampler import SampleIndex, samples_at
+from .sampler import SampleIndex, phase_at, samples_at
 
 _MAX_OPEN_SHARDS = 4096  # the kernel allows a process about 65,000 mappings
 
@@ -26,21 +31,33 @@ def warmup_row_length(warmup: LengthWarmupConfig | None, step: int, context: int
     return warmup.start + warmup.increment * ((step - 1) * stages // (warmup.steps or 1))
 
 
+class Window(NamedTuple):
+    """A row's tokens, (context + 1,); and the number of each input's document, (context,), if they are masked apart."""
+
+    tokens: IntArray
+    documents: IntArray | None
+
+
 class _Windows:
     """A source's pools, end to end. A window belongs to the pool in which it starts."""
 
     def __init__(self, source: MixtureSource, store: Store, context: int, seed: int) -> None:
         limits = source.pool_limits
-        pools = token_pools(source.shards, limits)
+        self.pools = token_pools(source.shards, limits)
         max_open = 2 * limits.shards if limits else _MAX_OPEN_SHARDS
-        self.stream = TokenStream([part for pool in pools for part in pool], store, max_open)
-        ends = accumulate(sum(part.size for part in pool) for pool in pools)
+        slices = [part for pool in self.pools for part in pool]
+        self.stream = (
+            RemoteTokenStream(slices, store, max_open)
+            if isinstance(store, BucketStore)
+            else TokenStream(slices, store, max_open)
+        )
+        ends = accumulate(sum(part.size for part in pool) for pool in self.pools)
         self._firsts = [0, *(ceil_div(end, context) for end in ends)]
-        self._order = PoolOrder(source, [[stop - start] for start, stop in pairwise(self._firsts)], seed)
+        self.order = PoolOrder(source, [[stop - start] for start, stop in pairwise(self._firsts)], seed)
 
     def window_of(self, sample_number: int) -> int:
-        found = self._order.find(sample_number)
-        return self._firsts[found.pool] + self._order.shuffled_index(found)
+        found = self.order.find(sample_number)
+        return self._firsts[found.pool] + self.order.shuffled_index(found)
 
 
 class PackedDataset:
@@ -55,26 +72,40 @@ class PackedDataset:
         self._recipe = recipe
         self._context = recipe.model.context
         sources = (source for phase in mixture for source in phase.sources)
-        self._windows = {id(source): _Windows(source, store, self._context, recipe.seed) for source in sources}
+        self._masks_documents = masks_documents(recipe.model)
+        self.sources = {id(source): _Windows(source, store, self._context, recipe.seed) for source in sources}
 
     def locate(self, sample: SampleIndex) -> tuple[TokenStream, int]:
         """Return the sample's token stream, and the position at which its window starts."""
-        windows = self._windows[id(sample.source)]
+        windows = self.sources[id(sample.source)]
         return windows.stream, self._context * windows.window_of(sample.number)
 
-    def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        context = self._context
+    def _read(self, stream: TokenStream, start: int) -> Window:
+        documents = None
+        if self._masks_documents:
+            lengths = stream.document_lengths(start, self._context)
+            documents = np.arange(len(lengths)).repeat(lengths)
+        return Window(stream.read(start, self._context + 1), documents)
+
+    def readers(self, step: int, rank: int, world_size: int) -> list[Callable[[], Window]]:
+        """Return a function for each of a rank's rows, which any thread may call."""
         samples = samples_at(self._mixture, step)
-        windows = [self.locate(sample) for sample in samples[even_slice(len(samples), rank, world_size)]]
-        rows = np.array([stream.read(start, context + 1) for stream, start in windows], np.int64)
-        rows = rows.reshape(-1, context + 1)  # a rank may have no rows
+        own = samples[even_slice(len(samples), rank, world_size)]
+        return [partial(self._read, *self.locate(sample)) for sample in own]
+
+    def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
+        return self.collate(step, [read() for read in self.readers(step, rank, world_size)])
+
+    def collate(self, step: int, windows: list[Window]) -> Batch:
+        context = self._context
+        global_rows = phase_at(self._mixture, step).batch_size
+        rows = np.array([window.tokens for window in windows], np.int64).reshape(-1, context + 1)  # there may be none
         extras = {}
-        if masks_documents(self._recipe.model):
-            numbers = [_document_numbers(stream.document_spans(start, context)) for stream, start in windows]
-            extras["documents"] = np.array(numbers, np.int64).reshape(-1, context)
+        if self._masks_documents:
+            extras["documents"] = np.array([window.documents for window in windows], np.int64).reshape(-1, context)
         row_length = warmup_row_length(self._recipe.train.length_warmup, step, context)
-        lengths = np.tile(np.diff([*range(0, context, row_length or context), context]), len(samples))
-        return Batch(rows[:, :-1], rows[:, 1:], len(samples), len(samples) * context, extras, row_length, lengths)
+        lengths = np.tile(np.diff([*range(0, context, row_length or context), context]), global_rows)
+        return Batch(rows[:, :-1], rows[:, 1:], global_rows, global_rows * context, extras, row_length, lengths)
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
         rows = []
@@ -88,8 +119,3 @@ class PackedDataset:
                 pieces.append(TracedPiece(sample.source.name, document["file"], document["line"], tokens, loss_mask))
             rows.append(pieces)
         return rows
-
-
-def _document_numbers(spans: list[DocumentSpan]) -> list[int]:
-    """Return, for each token of a window, the number of its document within the window."""
-    return [number for number, span in enumerate(spans) for _ in range(span.length)]

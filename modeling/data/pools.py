@@ -113,6 +113,12 @@ class PoolOrder:
         turn = bisect_right(starts, index) - 1
         return PoolIndex(pools[turn], index - starts[turn], derive_seed(self._seed, self._name, epoch, pools[turn]))
 
+    def pools_ahead(self, sample_number: int, stop: int) -> list[int]:
+        """Return a sample's pool, and the next one too if it begins before sample `stop`."""
+        found = self.find(sample_number)
+        next_start = sample_number - found.index_in_pool + self.sizes[found.pool]
+        return [found.pool, self.find(next_start).pool] if next_start < stop else [found.pool]
+
     def shuffled_index(self, found: PoolIndex) -> int:
         """Return which of its pool's items a sample is."""
         return permute_index(found.index_in_pool, self.sizes[found.pool], found.seed)

@@ -20,7 +20,8 @@ class RowTable:
     """The rows of a pool, memory-mapped, and numbered from 0 across its shards."""
 
     def __init__(self, pool: Pool, store: Store) -> None:
-        wholes = {path: shards.read(store.fetch(path)) for path in {part.path for part in pool}}
+        keys = list({part.path for part in pool})
+        wholes = dict(zip(keys, shards.read_each(keys, store), strict=True))
         self._tables = [wholes[part.path].slice(part.start, part.size) for part in pool]
         self._batches = [batch for table in self._tables for batch in table.to_batches()]
         self._offsets = [0, *accumulate(map(len, self._batches))]

@@ -82,16 +82,16 @@ class _Pairs:
 
     def __init__(self, source: MixtureSource, store: Store, seed: int, max_tokens: int) -> None:
         sets = row_pools(source.shards, source.pool_limits)
-        pools = [pool for own in sets for pool in own]
+        self.pools = [pool for own in sets for pool in own]
         counts = iter(source.pool_batches or count_batches(source.shards, source.pool_limits, store, max_tokens))
-        self._order = PoolOrder(source, [list(islice(counts, len(own))) for own in sets], seed)
+        self.order = PoolOrder(source, [list(islice(counts, len(own))) for own in sets], seed)
         self._open = lru_cache(maxsize=1)(
-            lambda pool, pool_seed: LengthBuckets(RowTable(pools[pool], store), max_tokens, pool_seed)
+            lambda pool, pool_seed: LengthBuckets(RowTable(self.pools[pool], store), max_tokens, pool_seed)
         )
 
     def batch(self, sample_number: int) -> list[Row]:
-        found = self._order.find(sample_number)
-        return self._open(found.pool, found.seed).batch(self._order.shuffled_index(found))
+        found = self.order.find(sample_number)
+        return self._open(found.pool, found.seed).batch(self.order.shuffled_index(found))
 
 
 class TranslationDataset:
@@ -101,10 +101,10 @@ class TranslationDataset:
         self._mixture = mixture
         self._start_token = start_token
         sources = (source for phase in mixture for source in phase.sources)
-        self._sources = {id(source): _Pairs(source, store, seed, max_tokens) for source in sources}
+        self.sources = {id(source): _Pairs(source, store, seed, max_tokens) for source in sources}
 
     def _rows(self, sample: SampleIndex) -> list[Row]:
-        return self._sources[id(sample.source)].batch(sample.number)
+        return self.sources[id(sample.source)].batch(sample.number)
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         (sample,) = samples_at(self._mixture, step)

@@ -58,6 +58,8 @@ class CheckpointWriter:
         self._run = run
         self._attempt = attempt
         self._dist = dist
+        self.commits = dist.rank % (dist.local_world_size if run.store.is_remote else dist.world_size) == 0
+        """Whether this rank is the first of those that write to one disk."""
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._host_buffers: dict[str, Tensor] = {}
@@ -99,7 +101,7 @@ class CheckpointWriter:
         return self._host_buffers[name].copy_(tensor)
 
     def _write(self, metadata: CheckpointManifest, tensors: dict[str, Tensor], rows: dict[str, list[int]]) -> None:
-        """Write this rank's file. Rank 0 commits the checkpoint once all ranks' files are on the disk."""
+        """Write this rank's file. The checkpoint is committed once all ranks' files are on their disks."""
         dist = self._dist
         checkpoints = self._run.checkpoints
         staging_dir = checkpoints.staging_dir(metadata.step, metadata.attempt)
@@ -108,7 +110,7 @@ class CheckpointWriter:
             staging_dir.mkdir(exist_ok=True)
             save_file(tensors, path, metadata={"rows": json.dumps(rows)})
             entries = dict(dist.all_gather_object((path.name, manifest.file_entry(path)), dist.checkpoint_group))
-            if dist.rank == 0:
+            if self.commits:
                 if not self._attempt.is_current():
                     raise Superseded
                 checkpoints.commit(metadata.model_copy(update={"files": entries}))
@@ -137,3 +139,20 @@ class CheckpointWriter:
         self._pending = None
         if pending:
             pending.result()
+
+    def wait_for_upload(self, *, in_haste: bool = False) -> None:
+        """Like `wait`, and also until a bucket has the checkpoints: each node's files, and then the manifests."""
+        self.wait()
+        if self._run.store.is_remote:
+            for is_its_turn in (self.commits, self._dist.rank == 0 and self._has_other_nodes):
+                if is_its_turn:
+                    self._run.mirror.flush(in_haste=in_haste)
+                self._dist.all_gather_object(None)
+
+    def wait_for_all_nodes(self) -> None:
+        """Wait until every node can read the checkpoints."""
+        self.wait_for_upload() if self._has_other_nodes else self.wait()
+
+    @property
+    def _has_other_nodes(self) -> bool:
+        return self._dist.local_world_size < self._dist.world_size

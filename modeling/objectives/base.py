@@ -60,17 +60,19 @@ class ExportSettings:
 
 def _select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
     """Return as many whole documents as fit, and at least one. Those with the lowest hashes make a fair sample."""
-    paths = [store.fetch(shard.path) for shard in split.shards]
+    keys = [shard.path for shard in split.shards]
     lengths = []
     hashes = []
-    for table in map(shards.read, paths):  # one at a time, since there may be more than a process can map
+    for table in shards.read_each(keys, store):
         lengths.append(shards.lengths(table))
         hashes.append(np.array(table["hash"].to_numpy()))
     order = np.concatenate(hashes).argsort(kind="stable")
     selected = np.zeros(len(order), bool)
     selected[order[: max(1, int((np.concatenate(lengths)[order].cumsum() <= max_tokens).sum()))]] = True
-    masks = zip(paths, np.split(selected, np.cumsum([len(own) for own in hashes])[:-1]), strict=True)
-    return pa.concat_tables(shards.read(path).filter(mask) for path, mask in masks if mask.any()).combine_chunks()
+    all_masks = zip(keys, np.split(selected, np.cumsum([len(own) for own in hashes])[:-1]), strict=True)
+    masks = [(key, mask) for key, mask in all_masks if mask.any()]
+    tables = zip(shards.read_each([key for key, _ in masks], store), masks, strict=True)
+    return pa.concat_tables(table.filter(mask) for table, (_, mask) in tables).combine_chunks()
 
 
 class Objective:

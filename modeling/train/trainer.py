@@ -33,6 +33,7 @@ from ..objectives.registry import build_objective
 from ..optim import spike_guard
 from ..optim.lr_schedule import lr_factor
 from ..optim.optimizer import Optimizer
+from .data import RunData
 from .heartbeat import Heartbeat
 from .metrics import Profiler, ThroughputMeter
 from .micro_batch_search import find_micro_batch_size
@@ -73,11 +74,10 @@ class Trainer:
 
         self.step = dist.from_rank_0(self._find_resume_step() if dist.rank == 0 else 0)
         saved = manifest.require(run.checkpoints.path(self.step), CheckpointManifest) if self.step else None
+        self.objective = build_objective(recipe, TextTokenizer(run.tokenizer_dir))
+        self.data = RunData(run, recipe, self.objective, self.step + 1)
         self.execution, self.model = self._build_model()
         self.optimizer = Optimizer(self.model, recipe.train, scale_loss=self.execution.precision == "fp16")
-        self.objective = build_objective(recipe, TextTokenizer(run.tokenizer_dir))
-        self.dataset = self.objective.dataset(run.mixture(), run.store, recipe)
-        self.eval_sets = self.objective.eval_sets(run.dataset().validation(), run.store, recipe.eval.max_tokens)
         self.checkpoint_writer = checkpoint.CheckpointWriter(run, attempt, dist)
 
         self.state = saved.trainer_state() if saved else TrainerState()
@@ -96,12 +96,13 @@ class Trainer:
         recipe = self.recipe
         if self.step and self._is_due(self.eval_every) and not self.state.evaluated and not self._may_be_diverging():
             self._redo_evaluation()
-        if not self.step and self.run.init_model_dir.exists():
+        if not self.step and self.run.has_init_model():
             with self.meter.timing("excluded"):
                 self._evaluate()  # the baseline of a run that starts from trained weights
 
         profiler = Profiler(recipe.tracking.profile_step, self.run, self.dist.rank)
-        with Prefetcher(self.dataset, self.execution.micro_batch_size, self.dist) as loader, closing(profiler):
+        loader = Prefetcher(self.data.batches, self.execution.micro_batch_size, self.dist)
+        with closing(self.data), loader, closing(profiler):
             while self.step < self.total_steps and self.should_continue():
                 self.step += 1
                 with self.meter.timing("excluded"):
@@ -130,7 +131,7 @@ class Trainer:
         self.flush_metrics()
         if self.step > self.saved_step:
             self._save(None)
-        self.checkpoint_writer.wait()
+        self.checkpoint_writer.wait_for_upload(in_haste=self.stopping)
         return not self.stopping
 
     def train_step(self, batch: Batch, micro_batches: list[Inputs]) -> None:
@@ -196,7 +197,7 @@ class Trainer:
         state = self.state
         target = None
         if state.rollbacks < self.recipe.train.guard.rollbacks:
-            self.checkpoint_writer.wait()
+            self.checkpoint_writer.wait_for_all_nodes()
             if self.dist.rank == 0:
                 target = spike_guard.rollback_step(self.run.checkpoints, self.step - state.spikes_in_a_row + 1)
             target = self.dist.from_rank_0(target)
@@ -215,7 +216,7 @@ class Trainer:
         objective = self.objective
         with self.model.evaluating():
             metrics = objective.evaluate(
-                self.model, self.eval_sets, self.execution.micro_batch_size, self.should_continue
+                self.model, self.data.eval_sets, self.execution.micro_batch_size, self.should_continue
             )
             if not math.isfinite(metrics.get("val/loss", 0)):
                 self._raise_diverged(f"the validation loss at step {self.step} is not finite")
@@ -253,7 +254,7 @@ class Trainer:
         def on_commit(seconds: float) -> None:
             record.saved_step = metadata.step
             record.save_seconds = seconds
-            if self.dist.rank == 0 and metadata.healthy:
+            if self.checkpoint_writer.commits and metadata.healthy:
                 self.run.checkpoints.prune(config.keep, config.keep_every, self.checkpoints_to_average)
 
         began = time.monotonic()
@@ -281,14 +282,14 @@ class Trainer:
     def _find_resume_step(self) -> int:
         """Clean up after a crash, and return the newest intact checkpoint's step; 0 for a run that never saved."""
         run = self.run
-        run.checkpoints.remove_leftovers()
+        run.checkpoints.remove_staging_dirs()
         run.metrics.repair()
         run.samples.repair()
         step = run.checkpoints.recover_latest(self.heartbeat.add_note)
         if step is None and (run.checkpoints.steps() or any(past.read().to_step for past in run.attempts())):
             raise KilnError(
-                f"none of the checkpoints in {run.checkpoints.folder} is usable. Restore one from a backup, or, "
-                f"to start again from step 0, delete {run.folder} or give the recipe a new name"
+                f"none of the checkpoints in {run.location}/checkpoints is usable. Restore one from a backup, or, "
+                f"to start again from step 0, delete {run.location} or give the recipe a new name"
             )
         return step or 0
 
@@ -327,7 +328,7 @@ class Trainer:
         if execution.device == "cuda" and searchable and previous and execution.uses_memory_like(previous):
             execution.micro_batch_size = previous.micro_batch_size  # a search may vary, and the size affects rounding
         elif execution.device == "cuda" and searchable:
-            template = self.dataset.batch(1, self.dist.rank, self.dist.world_size)
+            template = self.data.batches.batch(1, self.dist.rank, self.dist.world_size)
             size = find_micro_batch_size(self.model, template, recipe.model.context, execution.gpu_bytes)
             execution.micro_batch_size = size
         if execution.compile:

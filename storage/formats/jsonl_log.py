@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import TypedDict
 
@@ -63,6 +64,12 @@ class JsonlLog:
                 offset += len(line)
                 if entry := _parse(line):
                     yield entry, offset
+
+    def read_stored(self, offset: int = 0) -> Iterator[tuple[JsonDict, int]]:
+        """Like `read`, but without the last entries while they would still be lost with this machine."""
+        run_key, _, name = self._key.rpartition("/")
+        stored_bytes = self._store.mirror(run_key).stored_bytes(name)
+        return takewhile(lambda entry: stored_bytes is None or entry[1] <= stored_bytes, self.read(offset))
 
     def backwards(self) -> Iterator[JsonDict]:
         """Yield the entries from the newest to the oldest, reading no more of the file than is asked for."""

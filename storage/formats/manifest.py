@@ -10,6 +10,7 @@ from ...errors import InputError
 from ...recipes.fields import JsonDict
 from .. import files
 from ..stat_cache import StatCache
+from ..store import Store
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
@@ -50,22 +51,32 @@ def file_entry(path: Path) -> FileEntry:
 def write(folder: Path, manifest: Manifest) -> None:
     """Write a folder's manifest. Unless `manifest.files` is given, it lists and hashes all files in the folder."""
     entries = manifest.files or {path.name: file_entry(path) for path in sorted(folder.iterdir())}
-    fields = manifest.model_copy(update={"files": entries}).model_dump(exclude_unset=True)
-    _write_raw(folder, {"format_version": FORMAT_VERSION, "created": time.time(), "kind": manifest.kind, **fields})
+    files.write_bytes(folder / NAME, encode(manifest.model_copy(update={"files": entries})))
+
+
+def encode(manifest: Manifest) -> bytes:
+    """Return the content of a new manifest's file."""
+    fields = manifest.model_dump(exclude_unset=True)
+    return _with_checksum({"format_version": FORMAT_VERSION, "created": time.time(), "kind": manifest.kind, **fields})
 
 
 def amend(folder: Path, **fields: Any) -> None:
     """Change some fields of an existing manifest."""
-    _write_raw(folder, require(folder, Manifest).model_dump(exclude_unset=True) | fields)
+    files.write_bytes(folder / NAME, _with_checksum(require(folder, Manifest).model_dump(exclude_unset=True) | fields))
 
 
-def _write_raw(folder: Path, fields: JsonDict) -> None:
-    files.write_json(folder / NAME, {**fields, "checksum": files.digest(fields)})
+def _with_checksum(fields: JsonDict) -> bytes:
+    return files.encode_json({**fields, "checksum": files.digest(fields)})
 
 
 def _read_raw(path: Path) -> JsonDict | None:
     fields = files.read_json(path)
     return fields if isinstance(fields, dict) and fields.pop("checksum", None) == files.digest(fields) else None
+
+
+def fetch(store: Store, key: str) -> Path:
+    """Return a folder's local path, to read its manifest. Its other files need not be there."""
+    return store.fetch(f"{key}/{NAME}").parent
 
 
 def read(folder: Path, manifest_type: type[M], stat_cache: StatCache | None = None) -> M | None:
@@ -111,3 +122,21 @@ def find_corruption(folder: Path, stat_cache: StatCache | None = None) -> str | 
         if stat.st_size != entry.size or not (untouched or sha256(path) == entry.sha256):
             return f"{name} is damaged"
     return None
+
+
+def check(store: Store, key: str, stat_cache: StatCache | None = None) -> str | None:
+    """Like `find_corruption`, but nothing is downloaded: in a bucket, sizes are trusted until a file is fetched."""
+    if not store.is_remote:
+        return find_corruption(store.path(key), stat_cache)
+    manifest = read(fetch(store, key), Manifest, stat_cache)
+    if manifest is None:
+        return f"{NAME} is missing or damaged"
+    sizes = store.sizes(key)
+    wrong = (name for name, entry in manifest.files.items() if sizes.get(name) != entry.size)
+    return next((f"{name} is {'damaged' if name in sizes else 'missing'}" for name in wrong), None)
+
+
+def verify(store: Store, key: str) -> str | None:
+    """Fetch a folder, and hash every file as `find_corruption` does. A damaged working copy is fetched again."""
+    problem = find_corruption(store.fetch(key))
+    return find_corruption(store.fetch(key)) if problem and store.evict(key) else problem

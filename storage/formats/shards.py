@@ -1,11 +1,11 @@
 """Token shards: uncompressed Arrow IPC files with a document in each row, memory-mapped when read."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,8 @@ from ..store import Store
 from .dataset import Shard
 
 IntArray = NDArray[np.integer[Any]]
+
+_FETCHED_TOGETHER = 32
 
 
 class DamagedShard(KilnError):
@@ -55,12 +57,26 @@ def read(path: Path) -> pa.Table:
         raise DamagedShard(f"the shard {path} cannot be read: {error}") from None
 
 
+def read_each(keys: Sequence[str], store: Store) -> Iterator[pa.Table]:
+    """Yield the shards one at a time, since there may be more than a process can map or a working copy hold."""
+    for start in range(0, len(keys), _FETCHED_TOGETHER):
+        together = keys[start : start + _FETCHED_TOGETHER]
+        store.prefetch(together)
+        yield from (read(store.fetch(key)) for key in together)
+
+
 def hashes(shards: Sequence[Shard], store: Store) -> Iterator[IntArray]:
     """Yield the text hashes of each shard's rows."""
-    return (read(store.fetch(shard.path))["hash"].to_numpy() for shard in shards)
+    return (table["hash"].to_numpy() for table in read_each([shard.path for shard in shards], store))
 
 
-def _overlaps(offsets: Sequence[int], start: int, count: int) -> Iterator[tuple[int, int, int]]:
+def existing(shards: Sequence[Shard], store: Store) -> list[Shard]:
+    """Return those that the store has."""
+    folders = set(store.list("cache/pack"))
+    return [shard for shard in shards if shard.path.rpartition("/")[0] in folders and store.exists(shard.path)]
+
+
+def _overlaps(offsets: Sequence[int] | IntArray, start: int, count: int) -> Iterator[tuple[int, int, int]]:
     """Split `count` items from `start` among consecutive chunks, wrapping round at the end.
 
     `offsets` holds where each chunk starts, and then the total. Yields (chunk index, offset in it, count).
@@ -83,6 +99,22 @@ class DocumentSpan(NamedTuple):
     length: int
 
 
+class TokenShard(Protocol):
+    """A shard's tokens, by the `index` of the record batch."""
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where each record batch starts among the shard's tokens, and then their total."""
+
+    def read(self, index: int, first: int, count: int) -> IntArray: ...
+
+    def document_offsets(self, index: int) -> IntArray:
+        """Return where each document starts among the record batch's tokens, and then their total."""
+
+
+S = TypeVar("S", bound=TokenShard)
+
+
 class _MappedShard:
     """A shard's record batches, each with its tokens as one flat array."""
 
@@ -90,6 +122,13 @@ class _MappedShard:
         self.batches: list[pa.RecordBatch] = read(path).to_batches()
         self.tokens: list[IntArray] = [batch["tokens"].flatten().to_numpy() for batch in self.batches]
         self.offsets = [0, *accumulate(map(len, self.tokens))]
+
+    def read(self, index: int, first: int, count: int) -> IntArray:
+        return self.tokens[index][first : first + count]
+
+    def document_offsets(self, index: int) -> IntArray:
+        offsets: IntArray = self.batches[index]["tokens"].offsets.to_numpy()
+        return offsets
 
 
 class TokenStream:
@@ -103,23 +142,33 @@ class TokenStream:
     def __len__(self) -> int:
         return self._offsets[-1]
 
-    def _chunks(self, start: int, count: int) -> Iterator[tuple[_MappedShard, int, int, int]]:
+    def _shard(self, key: str) -> TokenShard:
+        return self._open(key)
+
+    def _chunks(self, start: int, count: int, open_shard: Callable[[str], S]) -> Iterator[tuple[S, int, int, int]]:
         """Yield (shard, record batch index, offset, count) for each record batch that the range touches."""
         for index, offset, taken in _overlaps(self._offsets, start, count):
             part = self._slices[index]
-            shard = self._open(part.path)
+            shard = open_shard(part.path)
             for chunk in _overlaps(shard.offsets, part.start + offset, taken):
                 yield shard, *chunk
 
     def read(self, start: int, count: int) -> IntArray:
         """Return `count` tokens from position `start`."""
-        chunks = self._chunks(start, count)
-        return np.concatenate([shard.tokens[index][first : first + taken] for shard, index, first, taken in chunks])
+        return np.concatenate([shard.read(*chunk) for shard, *chunk in self._chunks(start, count, self._shard)])
+
+    def document_lengths(self, start: int, count: int) -> list[int]:
+        """Return the lengths of the `document_spans`."""
+        return [
+            length
+            for shard, index, first, taken in self._chunks(start, count, self._shard)
+            for _, _, length in _overlaps(shard.document_offsets(index), first, taken)
+        ]
 
     def document_spans(self, start: int, count: int) -> list[DocumentSpan]:
         """Return the parts of documents that make up `read(start, count)`."""
         return [
             DocumentSpan(shard.batches[index], *span)
-            for shard, index, first, taken in self._chunks(start, count)
-            for span in _overlaps(shard.batches[index]["tokens"].offsets.to_numpy(), first, taken)
+            for shard, index, first, taken in self._chunks(start, count, self._open)
+            for span in _overlaps(shard.document_offsets(index), first, taken)
         ]

@@ -146,7 +146,7 @@ class Attempt:
 
     def create(self) -> None:
         """Create the folder, which fences off all earlier attempts. It sets some disk aside for the last records."""
-        self.folder.mkdir(parents=True)
+        self._store.claim(self._key)
         self._store.write(f"{self._key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
 
     def release_reserve(self) -> None:

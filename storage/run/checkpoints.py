@@ -1,10 +1,11 @@
 """A run's checkpoint folders: finding, committing and pruning them. The trainer reads and writes the tensors."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...errors import InputError
+from .. import files
 from ..formats import manifest
 from ..formats.manifest import Manifest
 from ..store import Store
@@ -50,11 +51,11 @@ class Checkpoints:
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def manifest(self, step: int) -> CheckpointManifest | None:
-        return manifest.read(self.path(step), CheckpointManifest)
+        return manifest.read(manifest.fetch(self._store, self._step_key(step)), CheckpointManifest)
 
     def find_corruption(self, step: int) -> str | None:
         """Hash the step's files. Describe the first problem, or return None if it is intact."""
-        return manifest.find_corruption(self.path(step))
+        return manifest.verify(self._store, self._step_key(step))
 
     def scores(self) -> dict[int, float]:
         """Return the score of each checkpoint that was evaluated, by step. Lower is better."""
@@ -83,7 +84,8 @@ class Checkpoints:
             corruption = self.find_corruption(step)
             if corruption is None:
                 for later in damaged:
-                    self._store.commit(self.path(later), self._step_key(later, "damaged-"))
+                    self._store.commit(self._store.path(self._step_key(later)), self._step_key(later, "damaged-"))
+                    self._store.delete(self._step_key(later))
                 return step
             warn(f"the checkpoint of step {step} is not usable: {corruption}")
             damaged.append(step)
@@ -103,7 +105,7 @@ class Checkpoints:
         """Replace all checkpoints with a copy of another run's, for a fork. `keep_score` lets it count as the best."""
         self._store.delete(self._key)
         with self._store.publish(self._step_key(step)) as staging_dir:
-            shutil.copytree(folder, staging_dir, dirs_exist_ok=True)
+            files.copy_contents(folder, staging_dir)
             if not keep_score:
                 manifest.amend(staging_dir, score=None)
 
@@ -123,10 +125,10 @@ class Checkpoints:
         """Return the keys of the checkpoints that were set aside as damaged."""
         return self._store.list(self._key, "damaged-*")
 
-    def leftovers(self) -> list[str]:
+    def leftovers(self) -> Sequence[str]:
         """Return the keys of what interrupted saves and deletions left behind."""
-        return [key for key in self._store.list(self._key, ".*") if self._store.path(key).is_dir()]
+        return self._store.leftovers(self._key)
 
-    def remove_leftovers(self) -> None:
-        for key in self.leftovers():
-            shutil.rmtree(self._store.path(key), ignore_errors=True)
+    def remove_staging_dirs(self) -> None:
+        for folder in self.folder.glob(".*"):
+            shutil.rmtree(folder, ignore_errors=True)

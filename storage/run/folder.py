@@ -1,6 +1,7 @@
 """A run's folder: the only thing that the trainer and the rest of lmkiln share."""
 
 import os
+import posixpath
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -12,12 +13,13 @@ from pydantic import Field
 from ...recipes import syntax
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ..bucket.store import open_store
 from ..formats import manifest, tokenizer
 from ..formats.dataset import Dataset, MixturePhase
 from ..formats.export import BaseModelRef, is_export
 from ..formats.jsonl_log import STAMP_KEYS, JsonlLog
 from ..formats.manifest import Manifest, Record
-from ..store import JsonRecord, LocalStore, Store
+from ..store import JsonRecord, Store
 from .attempts import Attempt
 from .checkpoints import Checkpoints
 
@@ -72,15 +74,19 @@ class Run:
 
     def __init__(self, store: Store, key: str) -> None:
         self.store = store
-        self._key = key
+        self.key = key
         self.folder = store.path(key)
+        self.location = posixpath.join(store.location, key)  # its folder, or its URL
         self.name = self.folder.name
         self.lease = store.lease(key)
+        self.mirror = store.mirror(key)
         self.checkpoints = Checkpoints(store, f"{key}/checkpoints")
         self.metrics = JsonlLog(store, f"{key}/metrics.jsonl")
         self.samples = JsonlLog(store, f"{key}/samples.jsonl")
         self.verdict = JsonRecord(store, f"{key}/verdict.json")  # whether a refresh was promoted
         self.tracking = JsonRecord(store, f"{key}/tracking.json")  # what has been sent to MLflow
+        # Each working copy of a bucket has an MLflow database of its own.
+        self.own_tracking = JsonRecord(store, f"{key}/.tracking.json") if store.is_remote else self.tracking
         self.stop_request = JsonRecord(store, f"{key}/stop.json")  # the `reason` and time `at` of a `lmkiln stop`
         self.tracking_lock = store.path(f"{key}/.tracking.lock")
         self.slurm_script = store.path(f"{key}/job.sh")
@@ -89,18 +95,20 @@ class Run:
     @classmethod
     def at(cls, folder: Path) -> "Run":
         """Open a run by its local folder, as the processes that train it do."""
-        return cls(LocalStore(folder.parent.parent), f"{folder.parent.name}/{folder.name}")
+        return cls(open_store(folder.parent.parent), f"{folder.parent.name}/{folder.name}")
 
     @classmethod
-    def of_this_process(cls) -> "Run":
+    def of_this_process(cls, folder: str | None = None) -> "Run":
         """Open the run of a rank or a Slurm job. The working directory has its links resolved, so it comes second."""
-        return cls.at(Path(os.environ.get(FOLDER_VARIABLE) or Path.cwd()))
+        run = cls.at(Path(folder or os.environ.get(FOLDER_VARIABLE) or Path.cwd()))
+        run.mirror.attach()
+        return run
 
     def _fetch(self, name: str) -> Path:
-        return self.store.fetch(f"{self._key}/{name}")
+        return self.store.fetch(f"{self.key}/{name}")
 
     def _record(self, name: str) -> JsonRecord:
-        return JsonRecord(self.store, f"{self._key}/{name}")
+        return JsonRecord(self.store, f"{self.key}/{name}")
 
     @property
     def recipe_file(self) -> Path:
@@ -119,9 +127,17 @@ class Run:
         """The run's copy of the model that `model.init_from` or `model.path` named."""
         return self._fetch("origin")
 
+    def has_init_model(self) -> bool:
+        return self.store.exists(f"{self.key}/origin")
+
     @property
     def export_dir(self) -> Path:
         return self._fetch("export")
+
+    @property
+    def export_path(self) -> Path:
+        """Where `export_dir` is, or would be. Only its manifest is fetched."""
+        return manifest.fetch(self.store, f"{self.key}/export")
 
     @property
     def merged_dir(self) -> Path:
@@ -133,7 +149,7 @@ class Run:
         return self._fetch("translations")
 
     def exists(self) -> bool:
-        return self.store.exists(f"{self._key}/{manifest.NAME}")
+        return self.store.exists(f"{self.key}/{manifest.NAME}")
 
     def create(
         self, recipe: Recipe, dataset: Dataset, mixture: list[MixturePhase], pinned: RunManifest, tokenizer_dir: Path
@@ -142,23 +158,24 @@ class Run:
         for name in ("tokenizer", "checkpoints", "logs", "attempts"):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         for name in tokenizer.FILES:
-            self.store.write(f"{self._key}/tokenizer/{name}", (tokenizer_dir / name).read_bytes())
+            self.store.write(f"{self.key}/tokenizer/{name}", (tokenizer_dir / name).read_bytes())
         self.write_recipe(recipe)
         self._record("dataset.json").write(dataset.model_dump())
         self._record("plan.json").write([phase.model_dump() for phase in mixture])
         immutable = ("dataset.json", "plan.json", *(f"tokenizer/{name}" for name in tokenizer.FILES))
         entries = {name: manifest.file_entry(self.folder / name) for name in immutable}
-        manifest.write(self.folder, pinned.model_copy(update={"uid": pinned.uid, "files": entries}))
+        content = manifest.encode(pinned.model_copy(update={"uid": pinned.uid, "files": entries}))
+        self.store.write(f"{self.key}/{manifest.NAME}", content)
 
     def copy_init_model(self, paths: list[Path]) -> None:
         """Make copies of these files the content of `init_model_dir`."""
-        with self.store.publish(f"{self._key}/origin") as staging_dir:
+        with self.store.publish(f"{self.key}/origin") as staging_dir:
             for path in paths:
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staging_dir / path.name)
 
     @cached_property
     def manifest(self) -> RunManifest:
-        return manifest.require(self.folder, RunManifest)
+        return manifest.require(manifest.fetch(self.store, self.key), RunManifest)
 
     @property
     def total_steps(self) -> int:
@@ -178,7 +195,7 @@ class Run:
         return self.recipe().moved_to(self.store.root / self.manifest.folder)
 
     def write_recipe(self, recipe: Recipe) -> None:
-        self.store.write(f"{self._key}/recipe.yaml", syntax.dump(recipe.model_dump(mode="json")).encode())
+        self.store.write(f"{self.key}/recipe.yaml", syntax.dump(recipe.model_dump(mode="json")).encode())
 
     def dataset(self) -> Dataset:
         return Dataset.model_validate_json(self.dataset_file.read_bytes())
@@ -188,7 +205,7 @@ class Run:
         return [MixturePhase(**phase) for phase in self._record("plan.json").read()]
 
     def _attempts_in(self, folder: str) -> list[Attempt]:
-        keys = self.store.list(f"{self._key}/{folder}", "[0-9]*")
+        keys = self.store.list(f"{self.key}/{folder}", "[0-9]*")
         return sorted((Attempt(self.store, key) for key in keys), key=lambda attempt: attempt.number)
 
     def attempts(self) -> list[Attempt]:
@@ -208,17 +225,19 @@ class Run:
         return max(latest, key=lambda attempt: attempt.read().started, default=None)
 
     def attempt(self, number: int) -> Attempt:
-        return Attempt(self.store, f"{self._key}/attempts/{number:04d}")
+        return Attempt(self.store, f"{self.key}/attempts/{number:04d}")
 
     def job(self, number: int) -> Attempt:
-        return Attempt(self.store, f"{self._key}/jobs/{number:04d}")
+        return Attempt(self.store, f"{self.key}/jobs/{number:04d}")
 
     def new_attempt(self) -> Attempt:
+        self.mirror.settle()
         attempt = self.attempt(1 + max((earlier.number for earlier in self.attempts()), default=0))
         attempt.create()
         return attempt
 
     def new_job(self) -> Attempt:
+        self.mirror.settle()
         job = self.job(1 + max((earlier.number for earlier in self.jobs()), default=0))
         job.create()
         return job
@@ -240,7 +259,7 @@ class Run:
         """Add files to `translations_dir`."""
         (self.folder / "translations").mkdir(exist_ok=True)
         for name, data in files.items():
-            self.store.write(f"{self._key}/translations/{name}", data)
+            self.store.write(f"{self.key}/translations/{name}", data)
 
     def test_signatures(self) -> dict[str, str]:
         """Return sacrebleu's signature of each test score, for a finished translation run."""
@@ -268,15 +287,14 @@ class Run:
 
     def is_finished(self) -> bool:
         """Whether the run has its export, which is written last."""
-        return is_export(self.export_dir)
+        return is_export(self.export_path)
 
     def delete(self) -> None:
-        self.store.delete(self._key)
+        self.store.delete(self.key)
 
     def leftovers(self) -> list[str]:
         """Return the keys of the folders that interrupted writes left behind."""
-        hidden = [key for key in self.store.list(self._key, ".*") if self.store.path(key).is_dir()]
-        return self.checkpoints.leftovers() + hidden
+        return [*self.checkpoints.leftovers(), *self.store.leftovers(self.key)]
 
     def latest_metrics(self) -> dict[str, float]:
         """Return the latest value of each metric. It reads back only as far as the last evaluation."""

@@ -23,7 +23,7 @@ from .filters import language
 from .filters.registry import Filter, FilterFailed, build_filters, user_filter_file
 from .read import archives, readers
 from .read.rows import Row, missing_column_error
-from .read.streams import FileSlice, file_stamp, with_retries
+from .read.streams import FileSlice, file_stamp, is_remote, with_retries
 from .read.work_units import WorkUnit
 from .task_formats.base import BAD_ROW, EXAMPLE_CHARS, BadRow, DropCounts, DropLog, Dropped, Example, TaskFormat
 from .task_formats.registry import TASK_FORMATS
@@ -42,7 +42,7 @@ SCHEMA = pa.schema(
 )
 
 _REJECTIONS_FILE = "rejected.npy"
-_MEMBERS_FILE = "members.json"
+MEMBERS_FILE = "members.json"
 _LINES_PER_MEMBER = 2**32
 _MAX_UNUSED_COLUMNS = 50
 _BATCH_BYTES = 2**22
@@ -84,7 +84,7 @@ def cache_settings(source: SourceConfig, recipe: Recipe) -> JsonDict:
     if source.language:
         settings["language"]["keep"] = language.kept_labels(source.language)
     if source.filters:
-        paths = {name: user_filter_file(name, recipe.folder) for name in source.filters}
+        paths = {name: user_filter_file(name, recipe.code_folder) for name in source.filters}
         settings["filter source"] = {name: files.sha256(path)[:12] for name, path in paths.items()}
     return settings | TASK_FORMATS[recipe.task].cache_settings("clean", source, recipe)
 
@@ -100,14 +100,16 @@ def job(source: SourceConfig, unit: WorkUnit, settings: JsonDict, recipe: Recipe
     if source.format != "auto" and any(file.is_archive for file in unit.slices):
         settings = settings | {"format": source.format}  # of the members
     inputs = {file.name: files.digest([file.content, file.format, file.compression, file.span]) for file in unit.slices}
-    make = partial(_make, source, TASK_FORMATS[recipe.task], unit, limit, recipe.folder)
-    return Job("clean", VERSION, source.name, f"{source.name}: {unit.name}", inputs, settings, make, unit.text_size)
+    make = partial(_make, source, TASK_FORMATS[recipe.task], unit, limit, recipe.code_folder)
+    label = f"{source.name}: {unit.name}"
+    reads_local_files = bool(source.filters) or not all(is_remote(file.url) for file in unit.slices)
+    return Job("clean", VERSION, source.name, label, inputs, settings, make, unit.text_size, reads_local_files)
 
 
 def read_batches(output: CleanOutput, *columns: str) -> Iterator[pa.RecordBatch]:
     """Yield a clean output's documents, a few megabytes at a time. Only the named columns are decompressed."""
     options = pa.ipc.IpcReadOptions(included_fields=[SCHEMA.names.index(name) for name in columns], use_threads=False)
-    with pa.OSFile(str(output.folder / FILE)) as file:
+    with pa.OSFile(str(output.file(FILE))) as file:
         reader = pa.ipc.open_file(file, options=options)
         for index in range(reader.num_record_batches):
             yield reader.get_batch(index)
@@ -120,25 +122,25 @@ def read_rejections(output: CleanOutput) -> NDArray[np.int32]:
     """
     if not output.counts.get("rejections"):
         return np.zeros(output.counts["kept"], np.int32)
-    rejections: NDArray[np.int32] = np.load(output.folder / _REJECTIONS_FILE, mmap_mode="r")
+    rejections: NDArray[np.int32] = np.load(output.file(_REJECTIONS_FILE), mmap_mode="r")
     return rejections
 
 
 @lru_cache(maxsize=4)
-def _member_names(folder: Path) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = files.read_json(folder / _MEMBERS_FILE, {})
+def _member_names(path: Path) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = files.read_json(path, {})
     return names
 
 
-def locate(file: InputFile, line: int, folders: Iterable[Path]) -> tuple[str, int]:
+def locate(file: InputFile, line: int, member_lists: Iterable[Path]) -> tuple[str, int]:
     """Return the name and the line that a stored `line` of a file stands for: in an archive, those of its member.
 
-    `folders` are clean outputs. If none of them has the archive's names any more, a member goes by its number.
+    `member_lists` are clean outputs' MEMBERS_FILEs. If none has the archive's names, a member goes by its number.
     """
     member, line = divmod(line, _LINES_PER_MEMBER)
     if not member:
         return file.name, line
-    names = next(filter(None, (_member_names(folder).get(str(file.id)) for folder in folders)), None)
+    names = next(filter(None, (_member_names(path).get(str(file.id)) for path in member_lists)), None)
     return file.name + (names[member - 1] if names else f", member {member}"), line
 
 
@@ -371,7 +373,7 @@ class _Cleaner:
                 rejections[rows] = number
             files.write_array(out / _REJECTIONS_FILE, rejections)
         if self._member_names:
-            files.write_json(out / _MEMBERS_FILE, self._member_names)
+            files.write_json(out / MEMBERS_FILE, self._member_names)
         return {
             "kept": self._kept,
             "documents": self._documents,

@@ -1,6 +1,6 @@
 """The pack stage: tokenize the documents that a unit keeps, into one shard for each split."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from pathlib import Path
@@ -59,7 +59,9 @@ def job_inputs(cleaned: CleanOutput, assignments_digest: str, tokenizer: Tokeniz
 def job(unit: DedupedUnit, tokenizer: TokenizerOutput, task_format: TaskFormat, settings: JsonDict) -> Job[PackCounts]:
     """Return the job that packs one unit. `settings` is the format's `cache_settings` for this stage."""
     inputs = job_inputs(unit.cleaned, unit.counts["digest"], tokenizer)
-    make = partial(_make, unit, tokenizer.folder, inputs["the tokenizer"], task_format, settings)
+    make = partial(
+        _make, unit, partial(tokenizer.store.fetch, tokenizer.location), inputs["the tokenizer"], task_format, settings
+    )
     size = unit.cleaned.counts["bytes"]
     return Job("pack", VERSION, unit.source, unit.cleaned.job.label, inputs, settings, make, size)
 
@@ -77,7 +79,12 @@ def _load_encoder(folder: Path, digest: str) -> BatchEncoder:
 
 
 def _make(
-    unit: DedupedUnit, tokenizer_dir: Path, digest: str, task_format: TaskFormat, settings: JsonDict, out: Path
+    unit: DedupedUnit,
+    fetch_tokenizer: Callable[[], Path],
+    digest: str,
+    task_format: TaskFormat,
+    settings: JsonDict,
+    out: Path,
 ) -> PackCounts:
     """Pack the unit into `out`. If the fast tokenizer fails a spot check, start again with the reference."""
 
@@ -92,7 +99,7 @@ def _make(
         totals = {"unknown_tokens": unknown_tokens, "engine": stats.engine, "truncated": stats.truncated}
         return cast(PackCounts, {**sizes, **totals, **stats.drops.summary(), "warnings": dict(stats.warnings)})
 
-    encoder = _load_encoder(tokenizer_dir, digest)
+    encoder = _load_encoder(fetch_tokenizer(), digest)
     try:
         return pack_with(encoder)
     except EngineMismatch:

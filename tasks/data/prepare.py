@@ -141,7 +141,7 @@ class _Stages:
             self._record(output.job.stage, output.job.label, output.cached, output.reason)
         if self._workers and outputs:
             self._workers.build(outputs)
-            return [output if output.cached else self._cache.built(output) for output in outputs]
+            return self._cache.built(outputs)
         return outputs
 
     def after_clean(self, sources: dict[str, CleanedSource], required: list[str]) -> Dataset | None:
@@ -266,7 +266,8 @@ def _summarise(
     files = {file.id: file for file in reversed(source.files)}
 
     def located(example: DropExample) -> DroppedExample:
-        name, line = clean.locate(files[example["file"]], example["line"], (unit.folder for unit in source.outputs))
+        member_lists = (output.file(clean.MEMBERS_FILE) for output in source.outputs)
+        name, line = clean.locate(files[example["file"]], example["line"], member_lists)
         return DroppedExample(file=name, line=line, text=example["text"])
 
     all_counts: list[Any] = [*cleaned, *deduped, *(output.counts for output in packs)]

@@ -9,6 +9,7 @@ from ...errors import InputError
 from ...recipes.data import SourceConfig
 from ...recipes.schema import Recipe
 from ...storage.cache import Job, job_of_existing_output
+from ...storage.formats import manifest
 from ...storage.formats.dataset import InputFile, PreparedSource
 from ...storage.workspace import Workspace
 from . import clean
@@ -89,7 +90,7 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
         raise InputError("data.sources: every source has a `split` of validation or test, so none is left to train on")
     for source in recipe.data.sources:
         for name in source.filters:
-            load_user_filter(name, recipe.folder)
+            load_user_filter(name, recipe.code_folder)
         if source.source and source.source.lower() == str(source.target).lower() and not source.is_aligned_files:
             raise InputError(f"source {source.name!r}: `source` and `target` are the same column")
         if _is_local(source):
@@ -134,7 +135,8 @@ def clean_sources(
     """Run the clean stage over every source, or over its selection, and return the results in the recipe's order."""
 
     def existing(prepared: PreparedSource, name: str) -> CleanedSource:
-        jobs = [job_of_existing_output(workspace.store.fetch(unit.folder), name) for unit in prepared.units]
+        workspace.survey("clean")
+        jobs = [job_of_existing_output(manifest.fetch(workspace.store, unit.folder), name) for unit in prepared.units]
         file_indexes = [unit.files for unit in prepared.units]
         return CleanedSource(prepared.commit, prepared.files, run_jobs(jobs), file_indexes, prepared)
 

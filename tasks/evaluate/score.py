@@ -12,6 +12,8 @@ from ...modeling.inference import TrainedModel
 from ...recipes.schema import Recipe
 from ...recipes.tasks import TASKS
 from ...recipes.training import EvalConfig
+from ...storage.bucket.shards import remote_hashes
+from ...storage.bucket.store import BucketStore
 from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset
 from ...storage.run.folder import Run
@@ -66,8 +68,10 @@ def _find_overlap(run: Run, scored: Dataset, workspace: Workspace) -> Overlap:
     sources = run.dataset().sources.values()
     hashes = np.concatenate(list(shards.hashes(scored.shards(), workspace.store)))
     trained_on = np.zeros(len(hashes), bool)
-    present = [shard for source in sources for shard in source.train.shards if run.store.exists(shard.path)]
-    for training_hashes in shards.hashes(present, run.store):
+    store = run.store
+    present = shards.existing([shard for source in sources for shard in source.train.shards], store)
+    by_shard = remote_hashes(present, store) if isinstance(store, BucketStore) else shards.hashes(present, store)
+    for training_hashes in by_shard:
         trained_on |= np.isin(hashes, training_hashes)
     inputs = {file.content for source in sources if source.train.shards for file in source.files}
     files = [file.name for source in scored.sources.values() for file in source.files if file.content in inputs]
@@ -84,7 +88,7 @@ def _score_validation(
 ) -> dict[str, float]:
     """Return the metrics on the validation split of the run that made the model."""
     if run is None:
-        raise InputError(f"the run that made this model is not in {workspace.root}; give text to score with --data")
+        raise InputError(f"the run that made this model is not in {workspace.location}; give text to score with --data")
     dataset = run.dataset()
     restore_shards(run, workspace)
     metrics = model.evaluate(dataset.validation(), workspace.store, max_tokens or run.recipe().eval.max_tokens)

@@ -24,6 +24,7 @@ PollStop = Callable[[], Ending | None]
 """Called a few times a second while a job runs. To stop the job, it returns the Ending to record."""
 
 _POLL_SECONDS = 0.2
+_REMOTE_POLL_SECONDS = 1
 _SILENT_SECONDS = 10  # without a heartbeat, before a rank counts as gone
 _START_UP_SECONDS = 120  # whatever the stall limit: importing torch from a cold disk takes long
 
@@ -168,6 +169,7 @@ def _record_ending(
 ) -> None:
     """Write why the attempt ended. `observed` is the result of `_watch`; a rank's finish or failure outranks it."""
     attempt.release_reserve()
+    run.mirror.sync()
     record = attempt.read()
     ending = attempt.ending_from_ranks()
     if record.ended:
@@ -283,12 +285,17 @@ def join(run: Run, node: int, should_stop: Callable[[], bool]) -> None:
         if attempt and attempt.number > last_joined and attempt.read().rendezvous and attempt.is_current():
             log.info("joining attempt %d of %s as node %d", attempt.number, run.name, node)
             last_joined = attempt.number
-            agent = _start_agent(run, attempt, node)
-            while agent.poll() is None and attempt.is_current():
-                if should_stop():
-                    attempt.request_stop(f"node {node} was told to stop")
-                    if not any(rank.layout for rank in attempt.ranks()):  # still starting, with nothing to save
-                        break
-                time.sleep(_POLL_SECONDS)
-            _kill_processes(run, attempt, agent)
+            with run.mirror.joined():
+                _take_part(run, attempt, node, should_stop)
+        time.sleep(_REMOTE_POLL_SECONDS if run.store.is_remote else _POLL_SECONDS)
+
+
+def _take_part(run: Run, attempt: Attempt, node: int, should_stop: Callable[[], bool]) -> None:
+    agent = _start_agent(run, attempt, node)
+    while agent.poll() is None and attempt.is_current():
+        if should_stop():
+            attempt.request_stop(f"node {node} was told to stop")
+            if not any(rank.layout for rank in attempt.ranks()):  # still starting, with nothing to save
+                break
         time.sleep(_POLL_SECONDS)
+    _kill_processes(run, attempt, agent)

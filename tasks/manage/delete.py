@@ -1,12 +1,13 @@
 """`lmkiln delete`: removing a run's folder, unless something still needs it."""
 
+from collections import Counter
 from pathlib import Path
 
 from ...errors import InputError
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..launch import slurm
-from .gc import GcItem, GcReport, is_in_use, total_bytes
+from .gc import GcItem, GcReport, is_in_use
 
 
 def _need_of(run: Run, other: Run, workspace: Workspace) -> str | None:
@@ -14,7 +15,7 @@ def _need_of(run: Run, other: Run, workspace: Workspace) -> str | None:
     pinned = other.manifest
     if (
         pinned.base
-        and Path(pinned.base.name) == run.export_dir.resolve()
+        and Path(pinned.base.name).parts[-4:] == run.export_path.resolve().parts[-4:]  # working copies lie anywhere
         and getattr(other.recipe().model, "lora", None)
     ):
         return f"the adapters of {other.name} name its export as their base"
@@ -34,8 +35,11 @@ def delete_run(run: Run, workspace: Workspace, *, delete: bool) -> GcReport:
     for other in workspace.runs():
         if other.name != run.name and (need := _need_of(run, other, workspace)):
             raise InputError(f"{run.name} is still needed: {need}")
-    keys = workspace.store.list(f"runs/{run.name}", "[!.]*")
-    items = [GcItem(path=key, bytes=total_bytes(workspace.store.path(key)), reason="") for key in keys]
+    sizes = Counter(dict.fromkeys(workspace.store.list(run.key, "[!.]*"), 0))
+    for name, size in workspace.store.sizes(run.key).items():
+        if not name.startswith("."):
+            sizes[f"{run.key}/{name.partition('/')[0]}"] += size
+    items = [GcItem(path=key, bytes=sizes[key], reason="") for key in sorted(sizes)]
     if delete:
         with run.lease.hold():
             run.delete()

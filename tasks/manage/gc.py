@@ -1,14 +1,16 @@
 """`lmkiln gc`: finding and deleting the cached outputs and the leftovers that no run needs."""
 
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import NotRequired, TypedDict
 
 from filelock import FileLock
 
 from ...errors import KilnError
+from ...storage.bucket.multipart import MultipartUploads
+from ...storage.bucket.store import BucketStore
 from ...storage.cache import STAGES, Cache, cache_key_of
-from ...storage.cache_lock import excluding_cache_users
+from ...storage.cache_lock import cache_users, excluding_cache_users
 from ...storage.formats import manifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
@@ -86,9 +88,20 @@ def is_in_use(run: Run) -> bool:
         return True
 
 
-def total_bytes(path: Path) -> int:
-    """Return the size of a file, or of all files under a folder."""
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+def _bucket_garbage(workspace: Workspace, cache_is_idle: bool) -> dict[str, str]:
+    """Return what only a bucket gathers, by key: runs whose creation was cut short, and dead processes' leases."""
+    runs = (Run(workspace.store, key) for key in workspace.store.list("runs", "[!.]*"))
+    reasons = {run.key: "left unfinished" for run in runs if not run.exists() and not run.lease.holder()}
+    return reasons | dict.fromkeys(cache_users(workspace) if cache_is_idle else (), "left unfinished")
+
+
+def _end_abandoned_uploads(store: BucketStore, busy: tuple[str, ...], *, delete: bool) -> list[GcItem]:
+    """List the uploads that were begun and never finished, but under `busy` keys. With `delete`, abort them."""
+    uploads = MultipartUploads(store.bucket)
+    abandoned = [upload for upload in uploads.list() if not upload.key.startswith(busy)]
+    for upload in abandoned if delete else ():
+        uploads.abort(upload)
+    return [GcItem(path=upload.key, bytes=upload.size, reason="an abandoned upload") for upload in abandoned]
 
 
 def find_damage(workspace: Workspace) -> dict[str, str]:
@@ -102,6 +115,7 @@ def find_damage(workspace: Workspace) -> dict[str, str]:
     with progress.bar("verifying", len(keys), log_every_seconds=10) as update_bar:
         for count, key in enumerate(keys, 1):
             with suppress(FileNotFoundError):  # a live run prunes its checkpoints
+                store.evict(key)  # it is the bucket's files that count
                 if (problem := manifest.find_corruption(store.fetch(key))) and store.exists(key):
                     problems[key] = problem
             update_bar(count, f"{count}/{len(keys)}")
@@ -128,23 +142,35 @@ def _collect_files(workspace: Workspace, *, delete: bool, verify: bool) -> GcRep
     damaged = find_damage(workspace) if verify else {}
     if not store.exists("cache"):
         return {"items": [], "bytes": 0, "deleted": delete, "damaged": damaged, "notes": []}
+    notes = []
     with excluding_cache_users(workspace) as cache_is_idle:
         reasons = _cache_garbage(workspace) if cache_is_idle else {}
         reasons |= {key: problem for key, problem in damaged.items() if key.startswith("cache/") and cache_is_idle}
-        for run in workspace.runs():
-            if not is_in_use(run):
-                reasons |= dict.fromkeys(run.checkpoints.damaged(), "a damaged checkpoint")
+        busy = [] if cache_is_idle else ["cache/"]
+        for run in (Run(store, key) for key in store.list("runs", "[!.]*")):
+            if run.exists() and not is_in_use(run):
                 reasons |= dict.fromkeys(run.leftovers(), "left unfinished")
+                reasons |= dict.fromkeys(run.checkpoints.damaged(), "a damaged checkpoint")
+            elif run.exists() or run.lease.holder():
+                busy.append(f"{run.key}/")
+        if store.is_remote:
+            reasons |= _bucket_garbage(workspace, cache_is_idle)
         items = [
-            GcItem(path=key, bytes=total_bytes(store.path(key)), reason=reasons[key])
+            GcItem(path=key, bytes=sum(store.sizes(key).values()), reason=reasons[key])
             for key in sorted(reasons, key=PurePosixPath)
         ]
+        if isinstance(store, BucketStore) and store.bucket.scheme == "s3":
+            try:
+                items += _end_abandoned_uploads(store, tuple(busy), delete=delete)
+            except KilnError as error:  # it takes permissions of its own
+                notes.append(str(error))
         if delete:
             for key in reasons:
                 store.delete(key)
             workspace.stat_cache.forget_deleted_files()
             workspace.stat_cache.save()
-    notes = [] if cache_is_idle else ["data is being prepared, so the cache is left alone; run this again afterwards"]
+    if not cache_is_idle:
+        notes.append("data is being prepared, so the cache is left alone; run this again afterwards")
     if verify and not damaged:
         notes.append("every stored file has been hashed again, and none is damaged")
     if any(key.endswith("/export") for key in damaged):

@@ -77,7 +77,7 @@ def with_inherited(recipe: Recipe, workspace: Workspace) -> Recipe:
         if recipe.tokenizer.path is None:
             kept = recipe.tokenizer.model_dump(include={"add_tokens", "chat_template"}, exclude_unset=True)
             tree["tokenizer"] = kept | {"kind": "pretrained", "path": recipe.model.init_from}
-    return Recipe.checked(tree, (), recipe.folder, origin=recipe.name)
+    return recipe.rewritten(tree)
 
 
 def _was_trained_with_bos(folder: Path) -> bool:

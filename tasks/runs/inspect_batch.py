@@ -8,6 +8,7 @@ from typing import TypedDict
 from ...errors import InputError
 from ...modeling.data.batch import TracedPiece
 from ...modeling.objectives.registry import build_objective
+from ...storage.formats import shards
 from ...storage.formats.dataset import PreparedSource
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
@@ -57,7 +58,9 @@ def locate(source: PreparedSource, file_id: int, line: int, store: Store) -> tup
     """Return the file and the line that a shard's row came from. Of files with the same content, it is the first."""
     index = next(index for index, file in enumerate(source.files) if file.id == file_id)
     folders = (unit.folder for unit in source.units if index in unit.files)
-    return clean.locate(source.files[index], line, map(store.fetch, filter(store.exists, folders)))
+    return clean.locate(
+        source.files[index], line, (store.fetch(f"{folder}/{clean.MEMBERS_FILE}") for folder in folders)
+    )
 
 
 def inspect_batch(run: Run, step: int) -> BatchReport:
@@ -67,7 +70,8 @@ def inspect_batch(run: Run, step: int) -> BatchReport:
     recipe = run.recipe()
     tokenizer = TextTokenizer(run.tokenizer_dir)
     dataset = run.dataset()
-    if missing := [shard.path for shard in dataset.shards() if not run.store.exists(shard.path)]:
+    present = {shard.path for shard in shards.existing(dataset.shards(), run.store)}
+    if missing := [shard.path for shard in dataset.shards() if shard.path not in present]:
         raise InputError(f"{missing[0]} is missing: `lmkiln prepare` the run's recipe again")
 
     def describe(piece: TracedPiece) -> PieceReport:

@@ -110,7 +110,7 @@ def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanRep
     prepared = Prepared([], None, None, {})
     to_clean: dict[str, TextSize] = {}
     with _collecting(warnings if machines else problems):  # those machines have packages of their own
-        check_requirements(recipe)
+        check_requirements(recipe, workspace)
     with _collecting(problems):
         recipe = with_inherited(given, workspace)
         prepared = check_data(recipe, workspace)

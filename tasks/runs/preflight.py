@@ -67,7 +67,7 @@ def assumed_vocab_size(recipe: Recipe) -> int:
     return 1 if isinstance(recipe.model, PretrainedConfig) else recipe.tokenizer_in_use.vocab_size
 
 
-def check_requirements(recipe: Recipe) -> None:
+def check_requirements(recipe: Recipe, workspace: Workspace) -> None:
     """Raise an InputError that says how to install the first thing that the recipe needs and this machine lacks."""
     compute = recipe.compute
     if compute.dask:
@@ -81,6 +81,8 @@ def check_requirements(recipe: Recipe) -> None:
         _require_extra("`adamw8bit`", module="bitsandbytes", extra="quantize")
     if compute.attention == "flash" and not compute.slurm:  # under Slurm, only the compute nodes need it
         _require_extra("compute.attention: flash", module="flash_attn", extra="flash", options="--no-build-isolation ")
+    if compute.slurm and workspace.store.is_remote:
+        raise InputError("compute.slurm needs a workspace in a folder that the cluster's nodes share, and not a bucket")
     if compute.slurm and not shutil.which("sbatch"):
         raise InputError("compute.slurm needs sbatch on the PATH; run this where Slurm's commands work")
 

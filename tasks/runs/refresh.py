@@ -109,7 +109,7 @@ def _reusable_outputs(
     def is_valid(location: str) -> bool:
         if workspace.find_corruption(location):
             return False
-        stored_settings = manifest.require(workspace.store.fetch(location), StageManifest).settings
+        stored_settings = manifest.require(manifest.fetch(workspace.store, location), StageManifest).settings
         return _comparable_settings(stored_settings, source) == settings
 
     files: list[InputFile] = []
@@ -187,6 +187,7 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
     assert champion is not None
     if not champion.dataset().validation_share:
         raise InputError(f"{champion.name} held out no text, so a refresh could not be judged; set data.validation")
+    workspace.survey("clean")
     declined_runs = filter(Run.is_declined, workspace.runs_of(recipe.name))
     declined_hashes = {content for run in declined_runs for content in run.manifest.new.values()}
 

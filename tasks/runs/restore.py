@@ -1,9 +1,9 @@
 """Making a run's shards again when some are missing or damaged."""
 
 import logging
-import shutil
 
 from ...errors import InputError
+from ...storage import files
 from ...storage.cache_lock import using_cache
 from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, PreparedSource
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 def data_is_intact(dataset: Dataset, workspace: Workspace) -> bool:
     """Whether all of the dataset's shards are in the cache, and match their hashes."""
+    workspace.survey("pack")
     intact = not any(map(workspace.find_corruption, dataset.shard_folders()))
     workspace.stat_cache.save()
     return intact
@@ -29,12 +30,13 @@ def _delete_rotten(run: Run, dataset: Dataset, workspace: Workspace) -> None:
     last = run.last_launch()
     message = last.read().message if last else ""
     for location in dataset.shard_folders():
-        if f"/{location}/" in message and manifest.find_corruption(workspace.store.fetch(location)):
+        if f"/{location}/" in message and manifest.verify(workspace.store, location):
             workspace.store.delete(location)
 
 
 def _selection(source: PreparedSource, workspace: Workspace) -> SourceSelection:
     """Return a source's cleaned text or, if that is damaged too, its files."""
+    workspace.survey("clean")
     if not any(workspace.find_corruption(unit.folder) for unit in source.units):
         return source
     nothing_cleaned = source.model_copy(update={"files": [], "units": []})
@@ -51,6 +53,12 @@ def _twins(pinned: PreparedSource, remade: PreparedSource) -> dict[str, str]:
     if old_counts != new_counts or {file.content for file in pinned.files} != {file.content for file in remade.files}:
         return {}
     return {a.path.rpartition("/")[0]: b.path.rpartition("/")[0] for a, b in zip(old, new, strict=True)}
+
+
+def may_lack_shards(run: Run) -> bool:
+    """Whether to look before an attempt. In a bucket that takes longer as the corpus grows, so it takes a sign."""
+    last = run.last_launch()
+    return not run.store.is_remote or (last is not None and "/cache/pack/" in last.read().message)
 
 
 def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = None) -> None:
@@ -70,7 +78,7 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
             for location, twin in _twins(dataset.sources[name], source).items():
                 if workspace.find_corruption(location):
                     with workspace.store.publish(location) as staging_dir:
-                        shutil.copytree(workspace.store.fetch(twin), staging_dir, dirs_exist_ok=True)
+                        files.copy_contents(workspace.store.fetch(twin), staging_dir)
     if not data_is_intact(dataset, workspace):
         raise InputError(
             f"the shards of {run.name} are gone, and its files have changed. Restore them, or use a new name"

@@ -8,8 +8,9 @@ from ...recipes.fields import JsonDict
 from ...storage.formats.jsonl_log import Sample
 from ...storage.run.attempts import FAILURES, Attempt, Cause
 from ...storage.run.folder import Run
+from ...storage.store import JsonRecord
 from ...storage.workspace import Workspace
-from ..environment import mlflow_store_name
+from ..environment import external_mlflow_uri, mlflow_store_name
 from ..launch.supervisor import title
 from ..progress import ETA_SECONDS
 
@@ -99,9 +100,14 @@ class RunStatus(TypedDict):
     export: str | None
 
 
+def tracking_file(run: Run) -> JsonRecord:
+    """Return the file that has a TrackingRecord, under its name, for the MLflow store that is in use."""
+    return run.tracking if external_mlflow_uri() else run.own_tracking
+
+
 def tracking_record(run: Run) -> TrackingRecord:
     """Return what has been sent to the MLflow store that is in use."""
-    record: TrackingRecord = run.tracking.read({}).get(mlflow_store_name(), {})
+    record: TrackingRecord = tracking_file(run).read({}).get(mlflow_store_name(), {})
     return record
 
 
@@ -210,5 +216,5 @@ def describe(run: Run) -> RunStatus:
         "samples": next(run.samples.backwards(), {}).get("samples", []),
         "mlflow_run_id": tracked.get("run_id"),
         "model_version": tracked.get("version"),
-        "export": str(run.export_dir) if run.is_finished() else None,
+        "export": str(run.export_path) if run.is_finished() else None,
     }

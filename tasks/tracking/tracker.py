@@ -136,7 +136,7 @@ class Tracker:
     def _mark_sent(self, **fields: Unpack[TrackingRecord]) -> None:
         if any(self._sent.get(key) != value for key, value in fields.items()):
             self._sent.update(fields)
-            tracking = self._run.tracking
+            tracking = status.tracking_file(self._run)
             tracking.write(tracking.read({}) | {environment.mlflow_store_name(): self._sent})
 
     @contextmanager
@@ -213,7 +213,7 @@ class Tracker:
         if not self._sent.get("described"):
             mlflow_run.send_inputs(client, run, run_id)
             self._mark_sent(described=True)
-        for entry, offset in run.samples.read(self._sent.get("samples", 0)):
+        for entry, offset in run.samples.read_stored(self._sent.get("samples", 0)):
             client.log_text(run_id, mlflow_run.samples_page(entry["samples"]), f"samples/step-{entry['step']:08d}.txt")
             self._mark_sent(samples=offset)
             yield
@@ -237,7 +237,7 @@ class Tracker:
 
         sent_offset = self._sent.get("metrics", 0)
         batch = [] if "metrics" in self._sent else self._branching_point()
-        for entry, offset in run.metrics.read(self._metrics_offset):
+        for entry, offset in run.metrics.read_stored(self._metrics_offset):
             self._metrics_offset = offset
             new_metrics = self._first_values(entry)
             batch += new_metrics if offset > sent_offset else []

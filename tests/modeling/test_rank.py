@@ -75,7 +75,7 @@ def test_the_flops_of_a_row_are_those_that_torch_counts(tmp_path, family):
     write_base(tmp_path / "base", num_hidden_layers=6)
     sections = {"dense": {}, "sft": {"task": "sft"}}.get(family) if family in ("dense", "sft") else FAMILIES[family]
     own = trainer(new_run(tmp_path, **sections))
-    batch = own.dataset.batch(1)
+    batch = own.data.batches.batch(1)
     row = int(batch.lengths.argmax())
     lengths, source_lengths = batch.lengths[row : row + 1], batch.source_lengths[row : row + 1]
     inputs = {"tokens": torch.tensor(batch.tokens[row : row + 1, : lengths[0]])}
@@ -91,7 +91,7 @@ def test_the_flops_of_a_row_are_those_that_torch_counts(tmp_path, family):
 def test_speed_counts_the_prompts_too_and_train_tokens_only_the_targets(tmp_path):
     run = new_run(tmp_path, task="sft", train={"steps": 3})
     own = train(run)
-    rows = [piece for step in (1, 2, 3) for (piece,) in own.dataset.trace(step)]
+    rows = [piece for step in (1, 2, 3) for (piece,) in own.data.batches.trace(step)]
     assert journal(run, "train/tokens")[3] == sum(sum(piece.loss_mask) for piece in rows)
     computed = journal(run, "speed/mean_tokens_per_second")[3] * own.meter._total_seconds
     assert computed == pytest.approx(sum(len(piece.tokens) - 1 for piece in rows))

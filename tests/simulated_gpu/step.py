@@ -74,7 +74,7 @@ def simulate(folder, ranks, vocab_size, base=None, **sections):
 
         trainer.optimizer.step = counted_step
         trainer.step = 1
-        batch = trainer.dataset.batch(1, 0, ranks)
+        batch = trainer.data.batches.batch(1, 0, ranks)
         meter.counts.clear()
         meter.attention_calls.clear()
         meter.reset_peak()

@@ -114,11 +114,11 @@ class Assigner:
             for block in own:
                 self._priorities.write(np.where(self._within_limit.read(block), _GIVEN, NO_CANDIDATE), block)
                 blocks.append(block)
-        folders = [unit.signatures.folder for unit in self._units if unit.signatures]
+        fetchers = [minhash.fetcher(unit.signatures) for unit in self._units if unit.signatures]
         readers = {}
         for block in sorted(blocks, key=lambda block: block.start):
-            own_folders = {unit: folders[unit] for unit in np.unique(table.units.read(block)).tolist()}
-            readers[block] = partial(minhash.read_band, own_folders, table.units, table.rows_in_unit, block)
+            own_fetchers = {unit: fetchers[unit] for unit in np.unique(table.units.read(block)).tolist()}
+            readers[block] = partial(minhash.read_band, own_fetchers, table.units, table.rows_in_unit, block)
         for band in range(minhash.BANDS):
             self._drop_repeats({block: partial(read, band) for block, read in readers.items()}, NEAR_DUPLICATE)
 

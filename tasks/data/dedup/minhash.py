@@ -6,10 +6,11 @@ and over 99.9% at 0.9.
 
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import regex
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from ....modeling.common import UNSPACED_SCRIPTS
 from ....storage import files
-from ....storage.cache import Job
+from ....storage.cache import Job, Output
 from .. import clean
 from ..clean import CleanOutput
 from .table import Column
@@ -96,15 +97,20 @@ def _in_groups(texts: list[str]) -> Iterator[list[str]]:
         yield texts[start:stop]
 
 
+def fetcher(output: Output[Any]) -> Callable[[], Path]:
+    """Return a function that gives the file of an output's signatures. It is light enough to send to a worker."""
+    return partial(output.store.fetch, f"{output.location}/{_FILE}")
+
+
 def read_band(
-    folders: dict[int, Path], units: Column, rows_in_unit: Column, block: range, band: int
+    fetchers: dict[int, Callable[[], Path]], units: Column, rows_in_unit: Column, block: range, band: int
 ) -> NDArray[np.uint64]:
-    """Return one band of the signature of each row in a block of the table. `folders` has the outputs, by unit."""
+    """Return one band of the signature of each row in a block of the table. `fetchers` is by unit."""
     unit_numbers = units.read(block)
     rows = rows_in_unit.read(block)
     order = unit_numbers.argsort(kind="stable")
     keys = np.empty(len(block), np.uint64)
     unit_starts = np.flatnonzero(np.diff(unit_numbers[order])) + 1
     for own in np.split(order, unit_starts):  # one unit at a time, since a map holds its file open
-        keys[own] = np.load(folders[unit_numbers[own[0]]] / _FILE, mmap_mode="r")[band, rows[own]]
+        keys[own] = np.load(fetchers[unit_numbers[own[0]]](), mmap_mode="r")[band, rows[own]]
     return keys

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -42,7 +43,8 @@ def write(units: list[DedupInput], table: Table, task_format: TaskFormat, out: P
 
     # Examples of dropped documents: for each source and reason, from the first unit with any.
     done = {(unit.cleaned.job.source, DROP_REASONS[BEYOND_LIMIT]) for unit in units}
-    for unit in (DedupedUnit(unit.cleaned, out, own) for unit, own in zip(units, counts, strict=True)):
+    fetch_assignments = partial(out.joinpath, ASSIGNMENTS_FILE)
+    for unit in (DedupedUnit(unit.cleaned, fetch_assignments, own) for unit, own in zip(units, counts, strict=True)):
         for reason in unit.counts["dropped"]:
             if (unit.source, reason) not in done:
                 done.add((unit.source, reason))

@@ -19,7 +19,7 @@ from ..workers import Workers
 from . import results
 from .assigner import Assigner
 from .table import Table
-from .units import DedupedUnit, DedupInput, UnitCounts
+from .units import ASSIGNMENTS_FILE, DedupedUnit, DedupInput, UnitCounts
 
 VERSION = 2
 
@@ -66,7 +66,8 @@ def job(
 def deduped_units(output: Output[DedupCounts], units: list[DedupInput]) -> list[DedupedUnit]:
     """Pair each input of a finished job with its part of the result."""
     per_unit = zip(units, output.counts["units"], strict=True)
-    return [DedupedUnit(unit.cleaned, output.folder, counts) for unit, counts in per_unit]
+    fetch_assignments = partial(output.store.fetch, f"{output.location}/{ASSIGNMENTS_FILE}")
+    return [DedupedUnit(unit.cleaned, fetch_assignments, counts) for unit, counts in per_unit]
 
 
 def _make(

@@ -1,6 +1,6 @@
 """What goes into the dedup stage, and what comes out: for each clean output, an assignment of each of its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,8 @@ class DedupedUnit:
     """A clean output, with the assignment of each of its documents."""
 
     cleaned: CleanOutput
-    assignments_dir: Path
+    fetch_assignments: Callable[[], Path]
+    """Returns the ASSIGNMENTS_FILE, on whichever machine calls it."""
     counts: UnitCounts
 
     @property
@@ -73,6 +74,6 @@ class DedupedUnit:
         """Yield the rows in batches of these columns, each with its assignments."""
         start = self.counts["start"]
         for batch in clean.read_batches(self.cleaned, *columns):
-            of_all_units = np.load(self.assignments_dir / ASSIGNMENTS_FILE, mmap_mode="r")
+            of_all_units = np.load(self.fetch_assignments(), mmap_mode="r")
             yield batch, np.array(of_all_units[start : start + len(batch)])
             start += len(batch)

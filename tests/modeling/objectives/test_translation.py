@@ -183,7 +183,7 @@ def test_references_stay_raw_and_a_chinese_one_is_scored_by_its_characters(tmp_p
         {"name": n, "files": f"{n[0]}.jsonl", "split": n} | COLUMNS["translation"] for n in ("train", "validation")
     ]
     run = new_run(tmp_path, sources, task="translation", tokenizer={"kind": "char"}, data={"validation": 0})
-    assert trainer(run).eval_sets["validation"].references == references
+    assert trainer(run).data.eval_sets["validation"].references == references
     guesses = ["陶工把罐子搬到河边。", "老猫忘记了一个苹果。"]
     scored = bleu_chrf(guesses, references)
     assert scored.scores["bleu"] == sacrebleu.corpus_bleu(guesses, [references], tokenize="zh").score > 20

@@ -40,7 +40,7 @@ def test_muon_follows_pytorchs_own(tmp_path):
         torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0),
     ]
     ours.train()
-    for batch in map(ours.dataset.batch, range(1, 5)):
+    for batch in map(ours.data.batches.batch, range(1, 5)):
         F.cross_entropy(
             model(torch.tensor(batch.tokens)).flatten(0, 1), torch.tensor(batch.targets).flatten()
         ).backward()

@@ -34,7 +34,7 @@ def test_the_loop_equals_a_plain_pytorch_one(tmp_path):
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), foreach=False)
     ours.train()
     for step in range(1, 21):
-        batch = ours.dataset.batch(step)
+        batch = ours.data.batches.batch(step)
         loss = F.cross_entropy(model(torch.tensor(batch.tokens)).flatten(0, 1), torch.tensor(batch.targets).flatten())
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -98,7 +98,7 @@ def test_validation_equals_a_plain_sum_whatever_the_micro_batch(tmp_path):
     size = sum(len(text.encode()) for text in prepared.texts("validation"))
     for micro_batch in (1, 3):
         with own.model.evaluating():
-            metrics = own.objective.evaluate(own.model, own.eval_sets, micro_batch, lambda: True)
+            metrics = own.objective.evaluate(own.model, own.data.eval_sets, micro_batch, lambda: True)
         assert metrics["val/loss"] == metrics["val/prose/loss"] == pytest.approx(nats / (len(ids) - 1), abs=1e-6)
         assert metrics["val/bits_per_byte"] == pytest.approx(nats / math.log(2) / size)
         assert metrics["val/perplexity"] == pytest.approx(math.exp(metrics["val/loss"]))

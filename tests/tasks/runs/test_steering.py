@@ -36,7 +36,7 @@ def pieces(run, step):
 @pytest.mark.parametrize("task", ["lm", "sft", "translation"])
 def test_a_trace_is_the_batch_and_each_piece_stands_at_its_line(tmp_path, task):
     run = new_run(tmp_path, task=task)
-    batch, lines = trainer(run).dataset.batch(3), (tmp_path / "prose.jsonl").read_text().splitlines()
+    batch, lines = trainer(run).data.batches.batch(3), (tmp_path / "prose.jsonl").read_text().splitlines()
     learnt = [
         token for piece in pieces(run, 3) for token, on in zip(piece["tokens"], piece["loss_mask"], strict=True) if on
     ]

@@ -11,6 +11,7 @@ from werkzeug.serving import make_server
 
 from lmkiln import Recipe
 from lmkiln.errors import InputError
+from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import preflight
 from support import Prepared, prose, write_recipe
 
@@ -82,4 +83,5 @@ def test_aligned_files_need_the_extra_too(tmp_path, monkeypatch):
     monkeypatch.setattr(preflight, "find_spec", lambda _: None)
     source = {"name": "s", "source": "s3://texts/a.de", "target": "s3://texts/a.en"}
     with pytest.raises(InputError, match="needs the extra `s3`"):
-        preflight.check_requirements(Recipe.load(write_recipe(tmp_path, [source], task="translation")))
+        recipe = Recipe.load(write_recipe(tmp_path, [source], task="translation"))
+        preflight.check_requirements(recipe, Workspace(tmp_path))

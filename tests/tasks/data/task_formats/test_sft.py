@@ -100,7 +100,7 @@ def test_each_pass_takes_each_conversation_once_with_little_padding(tmp_path):
     rows = [row | {"output": row["output"] * dice.randint(1, 3)} for row in dialogues(603)]
     source = [{"name": "s", "files": str(write_jsonl(tmp_path / "many.jsonl", rows))}]
     run = new_run(tmp_path, source, task="sft", data={"validation": 0}, model={"context": 999})
-    batches = list(map(trainer(run).dataset.batch, range(1, 152)))
+    batches = list(map(trainer(run).data.batches.batch, range(1, 152)))
     seen = [
         tuple(row[row >= 0]) + tuple(tokens[:40])
         for b in batches

@@ -1,0 +1,49 @@
+"""The command of a flow run's container: `python -m lmkiln.deployments.container`. Deployments store this name.
+
+A container ends with its first process. Prefect's own command would end on SIGTERM, or 30 seconds after it, while a
+checkpoint is still being saved and uploaded. This one passes the signal on to the flow, and waits.
+"""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+_POLL_SECONDS = 0.2
+
+
+def main() -> None:
+    runner = subprocess.Popen([sys.executable, "-P", "-m", "prefect", "flow-run", "execute"])
+    ranks: set[psutil.Process] = set()
+
+    def descendants() -> dict[psutil.Process, list[str]]:
+        commands = {}
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                commands[process] = process.cmdline()
+        return commands
+
+    def stop_flow(number: int, _: object) -> None:
+        flows = [process for process, command in descendants().items() if "prefect.flow_engine" in command]
+        for process in flows or [psutil.Process(runner.pid)]:  # the runner stays, to report how the flow ended
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+    def is_alive(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    signal.signal(signal.SIGTERM, stop_flow)
+    while runner.poll() is None or ranks:  # after a cancel, the ranks finish their save without the flow
+        ranks |= {process for process, command in descendants().items() if "lmkiln.modeling.rank" in command}
+        ranks = set(filter(is_alive, ranks))
+        time.sleep(2 if runner.returncode is None else _POLL_SECONDS)
+    sys.exit(runner.returncode if runner.returncode >= 0 else 128 - runner.returncode)
+
+
+if __name__ == "__main__":
+    main()

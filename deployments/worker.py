@@ -1,0 +1,48 @@
+"""`lmkiln worker`: starting Prefect's worker for a pool."""
+
+import os
+import sys
+from typing import NoReturn
+
+from ..errors import InputError
+from ..flows.server import connection, processes
+from ..storage.workspace import Workspace
+
+
+def become_worker(workspace: Workspace, pool: str, limit: int) -> NoReturn:
+    """Replace this process with a Prefect worker that runs up to `limit` of the pool's flow runs at once."""
+    api_url = connection.configured_api(workspace)
+    if api_url is None and (ui_url := processes.running_uis(workspace).get("prefect")):
+        api_url = f"{ui_url}/api"
+    if api_url is None:
+        raise InputError(
+            "a worker needs a Prefect server that stays up: set PREFECT_API_URL, or start `lmkiln ui` first"
+        )
+    options = [
+        f"--pool={pool}",
+        f"--limit={limit}",
+        f"--type={_type_of(pool, workspace)}",
+        "--install-policy=never",
+        "--no-create-pool-if-not-found",
+    ]
+    defaults = {"PREFECT_WORKER_QUERY_SECONDS": "5"}
+    if os.environ.keys() & {"PREFECT_API_KEY", "PREFECT_API_AUTH_STRING"}:  # or they would stand in each Job
+        defaults["PREFECT_INTEGRATIONS_KUBERNETES_WORKER_STORE_ENV_AS_SECRET"] = "true"
+    settings = {"PREFECT_API_URL": api_url, "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO", "PYTHONSAFEPATH": "1"}
+    command = [sys.executable, "-m", "prefect", "worker", "start", *options]
+    os.execve(sys.executable, command, defaults | dict(os.environ) | settings)
+
+
+def _type_of(pool: str, workspace: Workspace) -> str:
+    """Return the pool's type. A worker may start before its pool or its server does, and then runs processes."""
+    from prefect import get_client
+
+    from .pools import Pool, require_worker
+
+    try:
+        with connection.connected(workspace), get_client(sync_client=True) as client:
+            kind = Pool.find(client, pool, "process").kind
+    except connection.ServerError:
+        return "process"
+    require_worker(kind)
+    return kind

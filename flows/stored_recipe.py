@@ -1,0 +1,66 @@
+"""A deployed recipe in a bucket, with the code of its filters, so that a worker needs no files of its own."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from modulefinder import ModuleFinder
+from pathlib import Path
+
+from ..errors import InputError
+from ..recipes.schema import Recipe
+from ..storage.formats import manifest
+from ..storage.formats.manifest import Manifest
+from ..storage.workspace import Workspace
+from ..tasks.data.filters.registry import user_filter_file
+
+_FILE = "recipe.yaml"
+
+
+class RecipeManifest(Manifest):
+    """The manifest of `recipes/NAME`."""
+
+    kind: str = "recipe"
+    folder: str
+    """Where the recipe's file was. Its paths are still relative to that."""
+
+
+def _filter_code(recipe: Recipe) -> Iterator[Path]:
+    """Yield the filters' files that lie beside the recipe, and those there that they import."""
+    finder = ModuleFinder([str(recipe.folder)])
+    for name in (name for source in recipe.data.sources for name in source.filters):
+        path = user_filter_file(name, recipe.folder)
+        if path == recipe.folder.joinpath(*name.partition(":")[0].split(".")).with_suffix(".py"):  # or it is installed
+            finder.run_script(str(path))
+            yield path
+    for module in finder.modules.values():
+        if file := getattr(module, "__file__", None):
+            yield Path(file)
+
+
+def store_recipe(path: Path, recipe: Recipe, workspace: Workspace) -> str:
+    """Return what a deployment is to have as its `recipe`: the file's path, or the URL of its copy in the bucket."""
+    if not workspace.store.is_remote:
+        return str(path.resolve())
+    key = f"recipes/{recipe.name}"
+    copies = {file.relative_to(recipe.folder).as_posix(): file for file in _filter_code(recipe)} | {_FILE: path}
+    with workspace.store.publish(key) as staging_dir:
+        for name, original in copies.items():
+            (staging_dir / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, staging_dir / name)
+        entries = {name: manifest.file_entry(staging_dir / name) for name in copies}
+        manifest.write(staging_dir, RecipeManifest(folder=str(recipe.folder), files=entries))
+    return f"{workspace.location}/{key}/{_FILE}"
+
+
+def given_recipe(recipe: str | Recipe, overrides: Sequence[str] | None, workspace: Workspace) -> Recipe:
+    """Return a flow's recipe. It may be the URL of a deployed one, or of a run's, in the workspace's bucket."""
+    store = workspace.store
+    if not (store.is_remote and isinstance(recipe, str) and recipe.startswith(f"{workspace.location}/")):
+        return Recipe.given(recipe, overrides)
+    key = recipe.removeprefix(f"{workspace.location}/").removesuffix(f"/{_FILE}")
+    folder = store.fetch(key)
+    if not (folder / _FILE).exists():
+        raise InputError(f"there is no {recipe}; run `lmkiln deploy` again")
+    loaded = Recipe.load(folder / _FILE, overrides or ())
+    if key.startswith("runs/"):
+        return loaded
+    return loaded.moved_to(Path(manifest.require(folder, RecipeManifest).folder), code_folder=folder)

@@ -1,0 +1,97 @@
+"""Fetching a run's data from a bucket before the steps need it.
+
+The shards of each source's present pool and its next are downloaded, if the working copy has room for them. A window
+whose shard is not there, yet or at all, is read as a range of bytes, some steps ahead. So the first step waits for no
+shard, and any corpus trains in any working copy. Conversations and pairs need their pool's shards whole.
+"""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+
+from ...errors import KilnError
+from ...storage.bucket.store import BucketStore
+from ...storage.formats.dataset import MixturePhase
+from .batch import Batch, BatchDataset, TracedPiece
+from .packed import PackedDataset, Window
+from .sampler import phase_at, source_positions
+
+_THREADS = 64
+_MAX_WINDOWS_AHEAD = 4096
+_FIRST_STEPS_AHEAD = 8
+_POLL_SECONDS = 0.25
+_SHARE_OF_LIMIT = 2 / 3  # the pool before the two may still be mapped, and so take up the disk
+
+
+class ReadAhead:
+    """A BatchDataset around another, for a rank that asks for the steps in order, up to `last_step`."""
+
+    def __init__(self, dataset: BatchDataset, mixture: list[MixturePhase], store: BucketStore, last_step: int) -> None:
+        self.sources = dataset.sources
+        self._dataset = dataset
+        self._mixture = mixture
+        self._store = store
+        self._last_step = last_step
+        self._step = 0
+        self._steps_served = 0
+        self._has_all_shards = False
+        self._windows: dict[int, list[Future[Window]]] = {}  # by step
+        self._readers = ThreadPoolExecutor(_THREADS)
+        self._closed = threading.Event()
+
+    def start(self, step: int) -> None:
+        """Begin to download the shards for the steps from this one on."""
+        self._step = step
+        threading.Thread(target=self._keep_downloading, daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._readers.shutdown(wait=False, cancel_futures=True)
+
+    def _shards_ahead(self) -> list[str]:
+        """Return the keys of the shards of the present pools, and then those of the next ones."""
+        step = min(self._step, self._last_step)
+        phase = phase_at(self._mixture, step)
+        starts = source_positions(phase, step)
+        stops = source_positions(phase, self._last_step + 1)
+        turns = []
+        for source, start, stop in zip(phase.sources, starts, stops, strict=True):
+            pooled = self.sources[id(source)]
+            pools = pooled.order.pools_ahead(start, stop) if start < stop else []
+            turns += [(turn, part.path) for turn, pool in enumerate(pools) for part in pooled.pools[pool]]
+        return list(dict.fromkeys(key for _, key in sorted(turns)))
+
+    def _keep_downloading(self) -> None:
+        store = self._store
+        measured: list[str] = []
+        have_room = False
+        while not self._closed.is_set():
+            with suppress(KilnError, OSError):  # a step that needs the shard meets the same, and reports it
+                keys = self._shards_ahead()
+                if keys != measured:
+                    have_room = store.total_bytes(keys) <= _SHARE_OF_LIMIT * store.copy.limit
+                    measured = keys
+                self._has_all_shards = all(map(store.has_copy, keys))
+                if have_room and not self._has_all_shards:
+                    store.prefetch(keys)
+            self._closed.wait(_POLL_SECONDS)
+
+    def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
+        dataset = self._dataset
+        self._step = step
+        if not isinstance(dataset, PackedDataset):
+            return dataset.batch(step, rank, world_size)
+        if not self._has_all_shards:
+            rows = max(1, phase_at(self._mixture, step).batch_size // world_size)
+            depth = min(max(2, _MAX_WINDOWS_AHEAD // rows), _FIRST_STEPS_AHEAD + self._steps_served)
+            for ahead in range(step, min(step + depth, self._last_step) + 1):
+                if ahead not in self._windows:
+                    readers = dataset.readers(ahead, rank, world_size)
+                    self._windows[ahead] = [self._readers.submit(read) for read in readers]
+        self._steps_served += 1
+        if step not in self._windows:
+            return dataset.batch(step, rank, world_size)
+        return dataset.collate(step, [window.result() for window in self._windows.pop(step)])
+
+    def trace(self, step: int) -> list[list[TracedPiece]]:
+        return self._dataset.trace(step)

@@ -1,0 +1,164 @@
+"""Folders that never change: their files go up before their manifest, and come down one by one as they are needed."""
+
+import logging
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from .. import files
+from ..formats import manifest
+from ..formats.manifest import FileEntry, Manifest
+from .client import Bucket, Entry, in_parallel
+from .working_copy import WorkingCopy
+
+log = logging.getLogger(__name__)
+
+UPLOAD_THREADS = 8
+_VERSION_FILE = ".version"
+
+
+def listed_files(folder: Path) -> dict[str, FileEntry]:
+    """Return the files in a local folder's manifest; none if that is missing or damaged."""
+    found = manifest.read(folder, Manifest)
+    return found.files if found else {}
+
+
+def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
+    """Replace a folder of the bucket with a local one. Return the sizes of its files but the manifest, by key."""
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    earlier = bucket.list(key)
+    bucket.delete([f"{key}/{name}" for name in earlier if name == manifest.NAME or name not in names])
+
+    def send(name: str) -> None:
+        with (folder / name).open("rb") as file:
+            bucket.upload(f"{key}/{name}", file)
+
+    contents = [name for name in names if name != manifest.NAME]
+    in_parallel(send, contents, UPLOAD_THREADS)
+    if manifest.NAME in names:
+        send(manifest.NAME)
+    return {f"{key}/{name}": (folder / name).stat().st_size for name in contents}
+
+
+def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]) -> None:
+    """Put files, by key, into the working copy. One that the bucket lacks, or has in another form, is left out."""
+    copy.use({key: entry.size for key, entry in entries.items()}, pin=True)
+
+    def download_one(key: str) -> None:
+        path = copy.root / key
+        temporary = path.with_name(f".{path.name}.partial")
+        with copy.lock(key), files.naming_full_disk(path):  # the ranks of a node ask for the same files
+            if path.exists():
+                return
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                sha256 = bucket.download(key, temporary)
+                if sha256 and entries[key].sha256 in (sha256, ""):
+                    temporary.replace(path)
+                elif sha256:
+                    log.warning("%s/%s is damaged; `lmkiln gc --verify` says what to do", bucket.url, key)
+            finally:
+                temporary.unlink(missing_ok=True)
+
+    in_parallel(download_one, [key for key in entries if not (copy.root / key).exists()])
+
+
+class SealedFolders:
+    """Those outside the runs: the cache's outputs, and deployed recipes.
+
+    Another machine may replace one, as with `--rebuild`, so each process looks at a manifest once before it trusts
+    the local copy.
+    """
+
+    def __init__(self, bucket: Bucket, copy: WorkingCopy) -> None:
+        self._bucket = bucket
+        self._copy = copy
+        self._trusted: set[str] = set()
+        self._entries: dict[str, dict[str, FileEntry]] = {}
+        self._listed: dict[str, dict[str, Entry]] = {}  # by folder, from the last `survey`
+        self.surveyed_at = 0.0
+
+    def survey(self, parent: str) -> list[str]:
+        """Return the keys of the folders inside another that have a manifest, and bring those into the copy."""
+        began = self.surveyed_at = time.time()
+        listed: dict[str, dict[str, Entry]] = {}
+        for path, entry in self._bucket.list(parent).items():
+            name, _, file_name = path.partition("/")
+            listed.setdefault(f"{parent}/{name}", {})[file_name] = entry
+        listed = {key: own for key, own in listed.items() if manifest.NAME in own and "/." not in key}
+
+        def is_current(key: str) -> bool:
+            version = files.read_bytes(self._copy.root / key / _VERSION_FILE)
+            return version == listed[key][manifest.NAME].version.encode()
+
+        in_parallel(self._get_manifest, [key for key in listed if not is_current(key)])
+        for folder in (self._copy.root / parent).glob("[!.]*"):
+            with suppress(FileNotFoundError):
+                if f"{parent}/{folder.name}" not in listed and folder.stat().st_mtime < began:
+                    self.forget(f"{parent}/{folder.name}")
+        self._listed = {key: own for key, own in self._listed.items() if not key.startswith(f"{parent}/")} | listed
+        self._trusted |= listed.keys()
+        self._entries = {}
+        return sorted(listed)
+
+    def _get_manifest(self, key: str) -> None:
+        stored = self._bucket.get(f"{key}/{manifest.NAME}")
+        folder = self._copy.root / key
+        with self._copy.lock(key):
+            if stored is None or stored.data != files.read_bytes(folder / manifest.NAME):
+                self.forget(key)
+            if stored:
+                folder.mkdir(parents=True, exist_ok=True)
+                files.write_bytes(folder / manifest.NAME, stored.data, durable=False)
+                files.write_bytes(folder / _VERSION_FILE, stored.version.encode(), durable=False)
+                self._trusted.add(key)
+
+    def is_trusted(self, key: str) -> bool:
+        return key in self._trusted
+
+    def open(self, key: str) -> bool:
+        """Bring a folder's manifest into the copy, and return whether it has one."""
+        if key not in self._trusted or not (self._copy.root / key / manifest.NAME).exists():
+            self._get_manifest(key)
+        return key in self._trusted
+
+    def entries(self, key: str) -> dict[str, FileEntry]:
+        """Return the files that a folder's manifest lists."""
+        if not self.open(key):
+            return {}
+        entries = self._entries[key] = self._entries.get(key) or listed_files(self._copy.root / key)
+        return entries
+
+    def sizes(self, key: str) -> dict[str, int]:
+        """Return the sizes of the files that the bucket has of a folder, by name."""
+        return {name: entry.size for name, entry in (self._listed.get(key) or self._bucket.list(key)).items()}
+
+    def fetch(self, key: str, names: list[str] | None) -> None:
+        """Bring the named files of a folder into the copy, or all."""
+        if names == [manifest.NAME]:
+            self.open(key)
+            return
+        entries = self.entries(key)
+        if wanted := {f"{key}/{name}": entries[name] for name in entries.keys() & (names or entries)}:
+            download(self._bucket, self._copy, wanted)
+
+    def staging_dir(self, key: str) -> Path:
+        return (self._copy.root / key).with_name(f".{key.rpartition('/')[2]}.{secrets.token_hex(4)}")
+
+    def commit(self, staging_dir: Path, key: str) -> None:
+        """Upload a filled folder, and keep it as the local copy."""
+        sizes = upload(self._bucket, staging_dir, key)
+        with self._copy.lock(key):
+            self.forget(key)
+            files.replace_dir(staging_dir, self._copy.root / key)
+        self._trusted.add(key)
+        self._copy.use(sizes)
+
+    def forget(self, key: str) -> None:
+        """Delete a folder's local copy."""
+        self._trusted.discard(key)
+        self._entries.pop(key, None)
+        self._listed.pop(key, None)
+        self._copy.remove(key)

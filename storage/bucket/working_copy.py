@@ -1,0 +1,140 @@
+"""A machine's working copy of a workspace: where it is, and which of its files go when it reaches its size limit."""
+
+import os
+import secrets
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+
+from ...errors import InputError
+from .. import files
+
+_MARKER = ".bucket.json"
+_PIN_SECONDS = 60
+_RUN_FILE_SECONDS = 600
+_SCHEMA = """
+    PRAGMA synchronous = OFF;
+    PRAGMA journal_mode = TRUNCATE;
+    CREATE TABLE IF NOT EXISTS copies (path TEXT PRIMARY KEY, size, used, counts_from, pinned_by);
+    CREATE INDEX IF NOT EXISTS by_use ON copies (used);
+    CREATE INDEX IF NOT EXISTS by_pin ON copies (pinned_by);
+"""
+
+
+def _scratch_dir() -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("LMKILN_SCRATCH") or user_cache / "lmkiln").expanduser().resolve()
+
+
+def root_for(url: str) -> Path:
+    """Return the folder of this machine's working copy. One URL means other buckets on other servers."""
+    server = [os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AZURE_STORAGE_ACCOUNT_NAME")]
+    return _scratch_dir() / f"{files.slug(url)}-{files.digest([url, server])[:8]}"
+
+
+def url_of(root: Path) -> str | None:
+    """Return the workspace that a folder is a working copy of, if it is one."""
+    url: str | None = files.read_json(root / _MARKER, {}).get("url")
+    return url
+
+
+class WorkingCopy:
+    """The folder `root`. A ledger lists its large files that the bucket has too, and so may be evicted.
+
+    The ledger and the limit are one for all working copies in a scratch folder. Losing either costs only time.
+    """
+
+    def __init__(self, url: str, root: Path) -> None:
+        self.root = root
+        self._url = url
+        self.id = secrets.token_hex(8)
+        """Tells this copy from those of other machines, and from an earlier one that was wiped."""
+        self.id = self.mark()
+
+    def mark(self) -> str:
+        """Create the folder and its marker, unless they are there. Return the id in the marker."""
+        if not (self.root / _MARKER).exists():
+            with self.lock("marker"):
+                if not (self.root / _MARKER).exists():
+                    files.write_json(self.root / _MARKER, {"url": self._url, "id": self.id})
+        return str(files.read_json(self.root / _MARKER)["id"])
+
+    def lock(self, name: str) -> FileLock:
+        """Return a lock among the processes and threads that use this copy."""
+        return FileLock(self.root / ".locks" / files.digest(name)[:16])
+
+    @cached_property
+    def limit(self) -> int:
+        """The bytes that evictable files may take: `LMKILN_SCRATCH_GB`, or else half of the disk."""
+        text = os.environ.get("LMKILN_SCRATCH_GB")
+        if not text:
+            return shutil.disk_usage(self.root).total // 2
+        try:
+            if (limit := int(float(text) * 1e9)) > 0:
+                return limit
+        except (ValueError, OverflowError):
+            pass
+        raise InputError(f"LMKILN_SCRATCH_GB: {text!r} is not a number of gigabytes above 0, such as 50 or 0.5")
+
+    @contextmanager
+    def _ledger(self) -> Iterator[sqlite3.Connection]:
+        with (
+            files.naming_full_disk(self.root),
+            FileLock(self.root.parent / ".ledger.lock").acquire(poll_interval=0.005),
+            closing(sqlite3.connect(self.root.parent / ".ledger.db")) as ledger,
+            ledger,
+        ):
+            ledger.executescript(_SCHEMA)
+            yield ledger
+
+    def use(self, sizes: Mapping[str, int], *, pin: bool = False) -> None:
+        """Enter files, by key, as just used, and evict the least recently used others to stay within the limit.
+
+        With `pin`, they stay until this thread pins others, so that it can open them. A run's own files, such as
+        a checkpoint, are opened by several processes in turn: for some minutes they neither go nor count.
+        """
+        now = time.time()
+        thread = f"{os.getpid()} {threading.get_ident()}"
+        with self._ledger() as ledger:
+            if pin:
+                ledger.execute("UPDATE copies SET pinned_by = NULL WHERE pinned_by = ?", [thread])
+            for key, size in sizes.items():
+                counts_from = now + _RUN_FILE_SECONDS * key.startswith("runs/")
+                ledger.execute(
+                    "INSERT INTO copies VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (path) DO UPDATE "
+                    "SET size = ?2, used = ?3, counts_from = ?4, pinned_by = coalesce(?5, pinned_by)",
+                    [f"{self.root.name}/{key}", size, now, counts_from, thread if pin else None],
+                )
+            (total,) = ledger.execute("SELECT total(size) FROM copies WHERE counts_from <= ?", [now]).fetchone()
+            if total <= self.limit:
+                return
+            oldest_first = ledger.execute(
+                "SELECT path, size FROM copies WHERE counts_from <= ?1 AND used < ?1 "
+                "AND (pinned_by IS NULL OR used < ?2) ORDER BY used",
+                [now, now - _PIN_SECONDS],
+            )
+            evicted = []
+            while total > self.limit and (row := oldest_first.fetchone()):
+                (self.root.parent / row[0]).unlink(missing_ok=True)
+                evicted.append(row[:1])
+                total -= row[1]
+            ledger.executemany("DELETE FROM copies WHERE path = ?", evicted)
+
+    def forget(self, key: str) -> None:
+        """Take a folder's files out of the ledger: they are gone, or the bucket does not have them yet."""
+        folder = f"{self.root.name}/{key}"
+        with self._ledger() as ledger:
+            ledger.execute("DELETE FROM copies WHERE path > ? AND path < ?", [f"{folder}/", f"{folder}0"])  # after `/`
+
+    def remove(self, key: str) -> None:
+        """Delete a folder of the copy."""
+        if (self.root / key).exists():
+            self.forget(key)
+            files.remove(self.root / key)
