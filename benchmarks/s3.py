@@ -107,7 +107,7 @@ class Proxy:
         self.fault = lambda line: None
         self.stall_seconds = 12
         self.ignores_conditions = False
-        self.log = []  # (time, first line) of each request that reached the server
+        self.log = []  # (time, first line, status) of each request that reached the server
         self.faults = Counter()
         self.bytes_down = 0
         self._upstream_port = int(upstream.rpartition(":")[2])
@@ -140,7 +140,7 @@ class Proxy:
 
     def requests(self, since=0.0, until=float("inf")):
         """Count them by method. A listing is priced as a write."""
-        lines = (line for at, line in self.log if since <= at < until)
+        lines = (line for at, line, _ in self.log if since <= at < until)
         return Counter("LIST" if "list-type=" in line else line.split()[0] for line in lines)
 
     async def _serve(self, reader, writer):
@@ -171,8 +171,8 @@ class Proxy:
             upstream.write(request[: -1 - len(body) // 2] if fault == "cut request" else request)
             if fault == "cut request":
                 return False
-            self.log.append((time.time(), line))
             answer = await answers.read()
+            self.log.append((time.time(), line, int(answer[9:12] or 0)))
         finally:
             upstream.close()
         answer_head, gap, answer_body = answer.partition(b"\r\n\r\n")

@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -6,11 +7,13 @@ import pytest
 from lmkiln.flows.server import processes
 from lmkiln.storage.workspace import Workspace
 
-for name in [name for name in os.environ if name.startswith(("PREFECT_API", "MLFLOW_TRACKING", "LMKILN_WORKSPACE"))]:
+_OF_THE_USER = ("PREFECT_API", "MLFLOW_TRACKING", "LMKILN_WORKSPACE", "LMKILN_SCRATCH", "AWS_")
+for name in [name for name in os.environ if name.startswith(_OF_THE_USER)]:
     del os.environ[name]
 _prefect_home = tempfile.TemporaryDirectory()
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    LMKILN_SCRATCH=f"{_prefect_home.name}/scratch",
     PREFECT_HOME=_prefect_home.name,
     PREFECT_PROFILES_PATH=f"{_prefect_home.name}/profiles.toml",
     OMP_NUM_THREADS="1",  # two test processes share the machine
@@ -39,6 +42,47 @@ def site():
 
     with serving(Site()) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def moto_url(tmp_path_factory):
+    import s3
+
+    with s3.moto(tmp_path_factory.mktemp("moto")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def seaweedfs_url(tmp_path_factory):
+    import s3
+
+    from support import needs
+
+    needs(shutil.which("weed"), "SeaweedFS is not installed")
+    with s3.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as url:
+        yield url
+
+
+@pytest.fixture
+def cloud(request, tmp_path, monkeypatch):
+    """An empty workspace in a bucket: on SeaweedFS for a slow test, and else on moto."""
+    import s3
+
+    from support.buckets import InBucket
+
+    server = request.getfixturevalue("seaweedfs_url" if request.node.get_closest_marker("slow") else "moto_url")
+    with s3.Proxy(server) as proxy:
+        for name, value in s3.environment(proxy.url).items():
+            monkeypatch.setenv(name, value)
+        yield InBucket(tmp_path, server, proxy)
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def shared(request, tmp_path):
+    """An empty workspace in each kind of store."""
+    from support.buckets import Shared
+
+    return request.getfixturevalue("cloud") if request.param == "bucket" else Shared(tmp_path)
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from ...errors import InputError, KilnError
 
@@ -143,6 +143,20 @@ def _connection(address: str, settings: tuple[tuple[str, str], ...]) -> _Connect
     return _Connection(address)
 
 
+class _Guarded:
+    """A file that can be read only as long as a condition holds."""
+
+    def __init__(self, file: IO[bytes], condition: Callable[[], bool]) -> None:
+        self.seek = file.seek
+        self._file = file
+        self._condition = condition
+
+    def read(self, size: int = -1) -> bytes:
+        if not self._condition():
+            raise TimeoutError("the upload was given up, since its lease could not be renewed")
+        return self._file.read(size)
+
+
 def _version(e_tag: str | None) -> str:
     return (e_tag or "").strip('"')  # Azure quotes it in a header, and not in a listing
 
@@ -229,9 +243,13 @@ class Bucket:
         folder = self.path(key)
         objects = self._request(lambda client: client.list(folder or None, chunk_size=1000).collect())
         entries = {item["path"]: Entry(item["size"], _version(item["e_tag"])) for item in objects}
-        # Some tools store an empty object for each folder.
-        folders = {path[: slash.start()] for path in entries for slash in re.finditer("/", path)} | {folder}
-        return {path[len(folder) :].lstrip("/"): entry for path, entry in entries.items() if path not in folders}
+        # Some tools store an empty object for each folder, and obstore drops the slash at the end of its name.
+        parents = {path[: slash.start()] for path in entries for slash in re.finditer("/", path)} | {folder}
+        return {
+            path[len(folder) :].lstrip("/"): entry
+            for path, entry in entries.items()
+            if path not in parents and (entry.size or "." in path.rpartition("/")[2])
+        }
 
     def folders(self, key: str) -> Sequence[str]:
         """Return the names of the folders directly inside one."""
@@ -286,27 +304,32 @@ class Bucket:
                 raise Conflict from None
             return current.version
 
-    def upload(self, key: str, file: IO[bytes], sha256: str = "") -> None:
-        """Write an object of any size. It appears whole, and `uploaded_hash` then returns `sha256`."""
-        size = os.fstat(file.fileno()).st_size
-        options = {
-            "attributes": {"sha256": sha256} if sha256 else {},
-            "chunk_size": max(_PART_BYTES, size // _MAX_PARTS),
-            "max_concurrency": 4,
-        }
+    def upload(self, key: str, file: IO[bytes], **options: Any) -> None:
+        """Write an object of any size. It appears whole. `options` are obstore's."""
+        size = file.seek(0, os.SEEK_END)
+        parts = {"chunk_size": max(_PART_BYTES, size // _MAX_PARTS), "max_concurrency": 4}
 
         def request(client: Any) -> None:
             file.seek(0)
-            client.put(self.path(key), file, **options)
+            client.put(self.path(key), file, **parts, **options)
 
         self._request(request, size)
 
+    def upload_new(self, key: str, file: IO[bytes], sha256: str, may_go_on: Callable[[], bool]) -> None:
+        """Upload an object that does not exist, so that `uploaded_hash` gives `sha256`.
+
+        Only a small one can be written on that condition, and raise Conflict. So `may_go_on` is asked for each part.
+        """
+        condition = {"mode": "create"} if file.seek(0, os.SEEK_END) <= _PART_BYTES else {}
+        self.upload(key, cast(IO[bytes], _Guarded(file, may_go_on)), attributes={"sha256": sha256}, **condition)
+
     def uploaded_hash(self, key: str) -> str | None:
+        """Return None if there is no such object, and the empty text if `upload_new` did not write it."""
         try:
             answer = self._request(lambda client: client.get(self.path(key), options={"head": True}))
         except FileNotFoundError:
             return None
-        return {name.lower(): str(value) for name, value in answer.attributes.items()}.get("sha256")
+        return {name.lower(): str(value) for name, value in answer.attributes.items()}.get("sha256", "")
 
     def download(self, key: str, path: Path) -> str | None:
         """Copy an object to a file, and return its SHA-256; or None if there is no such object."""

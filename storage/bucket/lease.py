@@ -28,6 +28,7 @@ RECORD = "holder.json"
 STALE_SECONDS = 20
 _PROBE = ".conditional-writes"
 _POLL_SECONDS = 1
+_RELEASE_TRIES = 2
 
 
 class LeaseLost(Stopped):
@@ -73,6 +74,8 @@ class Tenure:
         self.is_lost = False
         self.is_owner = False
         """Whether this working copy is the holder's, and not a further node's."""
+        self.took_over = False
+        """Whether it follows another machine's, which had fallen silent."""
         self.has_unsent = False
         """While this is set the lease is not released, but left to go stale: the same copy may then go on."""
         self._bucket = Bucket(bucket.url, patience=0)  # a write that waited long would no longer be covered
@@ -87,13 +90,42 @@ class Tenure:
         """Make sure that nobody can take the lease for the next few seconds, renewing it if need be; or raise."""
         with self._lock:
             if self.is_lost or time.time() - self._confirmed_at > BEAT_SECONDS:
-                self._renew(released=False)
-            if time.time() - self._confirmed_at > STALE_SECONDS - BEAT_SECONDS:
+                try:
+                    self._renew(released=False)
+                except Unreachable:
+                    if not self.is_valid():
+                        raise
+            if not self.is_valid():
                 raise Unreachable(f"the bucket at {self._bucket.url} answers too slowly")
 
+    def is_valid(self) -> bool:
+        """Whether the last `confirm` still holds. It makes no request."""
+        return not self.is_lost and time.time() - self._confirmed_at < STALE_SECONDS - BEAT_SECONDS
+
+    @contextmanager
+    def renewing(self) -> Iterator[None]:
+        """Keep confirming from a thread during the block."""
+        block_ended = threading.Event()
+
+        def renew() -> None:
+            while not block_ended.wait(_POLL_SECONDS) and not self.is_lost:
+                with suppress(KilnError):  # the next beat tries again
+                    self.confirm()
+
+        threading.Thread(target=renew, daemon=True).start()
+        try:
+            yield
+        finally:
+            block_ended.set()
+
     def release(self) -> None:
+        """Try a few times. Failing that, the lease goes stale by itself."""
         with self._lock:
-            self._renew(released=True)
+            for _ in range(_RELEASE_TRIES):
+                with suppress(KilnError):
+                    self._renew(released=True)
+                    break
+            self.is_lost = True
 
     def _renew(self, *, released: bool) -> None:
         while not self.is_lost:
@@ -183,28 +215,19 @@ class BucketLease(Lease):
                     raise LeaseHeld(f"{self._folder.name} is already running on this machine") from None
                 self._bucket.put_if(f"{self._key}/{RECORD}", files.encode_json(record), version)
                 stack.push(locked.pop_all())
-                return Tenure(self._bucket, self._key, self._copy.id, token)
+                tenure = Tenure(self._bucket, self._key, self._copy.id, token)
+                tenure.took_over = earlier is not None and earlier["token"] != token
+                return tenure
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        released = threading.Event()
-
-        def renew(tenure: Tenure) -> None:
-            while not released.wait(_POLL_SECONDS) and not tenure.is_lost:
-                with suppress(KilnError):  # the next beat tries again
-                    tenure.confirm()
-
-        def release(tenure: Tenure) -> None:
-            released.set()
-            self._tenure = None
-            with suppress(KilnError):  # it goes stale by itself
-                if not tenure.has_unsent:
-                    tenure.release()
-
         self._check_store()
         with ExitStack() as stack:
-            self._tenure = self._take(stack)
-            threading.Thread(target=renew, args=(self._tenure,), daemon=True).start()
-            stack.callback(release, self._tenure)
-            with self._while_held(self._tenure) if self._while_held else nullcontext():
-                yield
+            tenure = self._tenure = self._take(stack)
+            try:
+                with tenure.renewing(), self._while_held(tenure) if self._while_held else nullcontext():
+                    yield
+            finally:
+                self._tenure = None
+                if not tenure.has_unsent:
+                    tenure.release()

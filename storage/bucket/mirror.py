@@ -21,6 +21,7 @@ from ..lease import LeaseHeld
 from . import sealed
 from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable, in_parallel
 from .lease import LeaseLost, Tenure
+from .multipart import MultipartUploads
 from .records import INIT_MODEL, SEALED, Records, stamp_of
 from .working_copy import WorkingCopy
 
@@ -86,17 +87,24 @@ class BucketMirror:
         self._bucket.expect_answers()
         self._tenure = Tenure(self._bucket, self.key, self._copy.id, self.records.state().token, leaving=True)
 
+    def detach(self) -> None:
+        """Upload nothing more, as the run is about to be deleted."""
+        self._tenure = None
+
     @contextmanager
     def joined(self) -> Iterator[None]:
         self.records.pull(self._bucket, discard=True)
         for staging_dir in self._folder.glob("checkpoints/.*"):
             files.remove(staging_dir)
-        with suppress(LeaseLost), self.held(Tenure(self._bucket, self.key, self._copy.id, self.records.state().token)):
+        tenure = Tenure(self._bucket, self.key, self._copy.id, self.records.state().token)
+        with suppress(LeaseLost), tenure.renewing(), self.held(tenure):
             yield
 
     @contextmanager
     def held(self, tenure: Tenure) -> Iterator[None]:
         """Be attached for the block, with both threads running. At its end, upload what is left."""
+        if tenure.took_over and self._bucket.scheme == "s3":
+            self._abort_uploads()
         self.records.pull(self._bucket, tenure.token)
         for name in ("checkpoints", "logs"):
             (self._folder / name).mkdir(parents=True, exist_ok=True)
@@ -122,6 +130,13 @@ class BucketMirror:
         finally:
             self._tenure = None
             self._pulled_at = 0
+
+    def _abort_uploads(self) -> None:
+        """End the uploads of the holder before. If that was only frozen, it could still complete them."""
+        with suppress(KilnError):  # it takes permissions of its own, and a checkpoint's hashes are the last guard
+            uploads = MultipartUploads(self._bucket)
+            for upload in list(uploads.list(self.key)):
+                uploads.abort(upload)
 
     @contextmanager
     def _in_background(self, work: Callable[[], bool], pause: float, reports: bool = False) -> Iterator[None]:
@@ -170,9 +185,11 @@ class BucketMirror:
         return f"the bucket has {f'the checkpoint of step {step:,}' if step else 'no checkpoint yet'}"
 
     def _confirmed(self) -> Tenure:
-        assert self._tenure is not None
-        self._tenure.confirm()
-        return self._tenure
+        tenure = self._tenure
+        if tenure is None:
+            raise LeaseLost(f"{self._folder.name} is not held by this process")
+        tenure.confirm()
+        return tenure
 
     def _sync(self) -> bool:
         tenure = self._confirmed()
@@ -193,7 +210,10 @@ class BucketMirror:
             is_stored = self.records.sealed_folders()
             newest = max((name for name in is_stored if name != "export"), default=None)
             for name in sorted(is_stored, reverse=True):
-                is_stored[name] = is_stored[name] or self._upload_folder(name)
+                try:
+                    is_stored[name] = is_stored[name] or self._upload_folder(name)
+                except Conflict:  # with a request of this machine's own, whose answer was lost
+                    return False
             if newest and is_stored[newest]:
                 for name in set(deletions) & set(self.records.deletions()):
                     if self._confirmed().is_owner:
@@ -222,12 +242,14 @@ class BucketMirror:
                 return False
 
             def send(file: str) -> bool:
-                if bucket.uploaded_hash(f"{key}/{file}") == entries[file].sha256:
-                    return True
-                if file in opened:
-                    self._confirmed()
-                    bucket.upload(f"{key}/{file}", opened[file], entries[file].sha256)
-                return file in opened
+                stored_hash = bucket.uploaded_hash(f"{key}/{file}")
+                if stored_hash == entries[file].sha256 or file not in opened:
+                    return stored_hash == entries[file].sha256
+                tenure = self._confirmed()
+                if stored_hash is not None:
+                    bucket.delete([f"{key}/{file}"])
+                bucket.upload_new(f"{key}/{file}", opened[file], entries[file].sha256, tenure.is_valid)
+                return True
 
             is_owner = self._confirmed().is_owner
             stored = bucket.get(manifest_key)
@@ -240,12 +262,9 @@ class BucketMirror:
         version = stored.version if stored else None
         if is_owner:
             if not self._sync():  # the metrics up to this step, and what was recorded before an export
-                raise Unreachable(f"the bucket at {bucket.url} has changed meanwhile")
+                raise Conflict
             self._confirmed()
-            try:
-                version = bucket.put_if(manifest_key, data, version)
-            except Conflict:
-                raise Unreachable(f"the bucket at {bucket.url} has changed meanwhile") from None
+            version = bucket.put_if(manifest_key, data, version)
         assert version is not None
         self.records.mark_stored(f"{name}/{manifest.NAME}", stamp, version)
         self._copy.use({f"{key}/{file}": entries[file].size for file in opened if (folder / file).exists()})
@@ -278,10 +297,10 @@ class BucketMirror:
             time.sleep(min(3, 0.1 + failing_for / 4))
 
     def flush(self, *, in_haste: bool = False) -> None:
-        if self.is_attached:
-            self._persist(
-                lambda: self._upload() and self._sync(), _LAST_WORDS_SECONDS if in_haste else PATIENCE_SECONDS
-            )
+        if self._tenure:
+            with self._tenure.renewing():  # a rank has no other thread for that
+                seconds = _LAST_WORDS_SECONDS if in_haste else PATIENCE_SECONDS
+                self._persist(lambda: self._upload() and self._sync(), seconds)
 
     def settle(self) -> None:
         if not self.is_attached:

@@ -37,11 +37,13 @@ class MultipartUploads:
             if cause != "NoSuchUpload":  # it has ended meanwhile
                 raise KilnError(f"the unfinished uploads at {self._bucket.url} are left alone: {cause}") from None
 
-    def list(self) -> Iterator[Upload]:
+    def list(self, key: str = "") -> Iterator[Upload]:
+        """Yield those under a folder."""
         name = self._bucket.name
         prefix = f"{self._bucket.path('')}/".lstrip("/")
+        folder = f"{self._bucket.path(key)}/".lstrip("/")
         with self._explaining():
-            for page in self._client.get_paginator("list_multipart_uploads").paginate(Bucket=name, Prefix=prefix):
+            for page in self._client.get_paginator("list_multipart_uploads").paginate(Bucket=name, Prefix=folder):
                 for found in page.get("Uploads", []):
                     pages = self._client.get_paginator("list_parts").paginate(
                         Bucket=name, Key=found["Key"], UploadId=found["UploadId"]

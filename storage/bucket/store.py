@@ -230,6 +230,8 @@ class BucketStore:
 
     def delete(self, key: str) -> None:
         mirror, name = self._in_run(key) or (None, "")
+        if mirror and not name:
+            mirror.detach()
         if mirror and mirror.is_attached and name.startswith("checkpoints/step-"):
             mirror.records.note_deletion(name)
         elif not (mirror and mirror.is_attached and LOCAL_ONLY.fullmatch(name)):

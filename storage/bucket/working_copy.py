@@ -41,8 +41,7 @@ def root_for(url: str) -> Path:
 
 def url_of(root: Path) -> str | None:
     """Return the workspace that a folder is a working copy of, if it is one."""
-    url: str | None = files.read_json(root / _MARKER, {}).get("url")
-    return url
+    return str(files.read_json(root / _MARKER)["url"]) if os.access(root / _MARKER, os.R_OK) else None
 
 
 class WorkingCopy:

@@ -91,7 +91,8 @@ def is_in_use(run: Run) -> bool:
 def _bucket_garbage(workspace: Workspace, cache_is_idle: bool) -> dict[str, str]:
     """Return what only a bucket gathers, by key: runs whose creation was cut short, and dead processes' leases."""
     runs = (Run(workspace.store, key) for key in workspace.store.list("runs", "[!.]*"))
-    reasons = {run.key: "left unfinished" for run in runs if not run.exists() and not run.lease.holder()}
+    unfinished = (run.key for run in runs if not run.exists() and not run.lease.holder())
+    reasons = {key: "left unfinished" for key in unfinished if workspace.store.sizes(key)}  # some list empty folders
     return reasons | dict.fromkeys(cache_users(workspace) if cache_is_idle else (), "left unfinished")
 
 

@@ -25,10 +25,11 @@ def worker(stack, tmp_path):
     """Starts a worker for a pool. Whatever is left of it ends with the test."""
     started = []
 
-    def start(pool, *options):
+    def start(pool, *options, env=None):
         with (tmp_path / f"worker-{len(started)}.log").open("wb") as log:
             command = [LMKILN, "worker", "--pool", pool, *options]
-            started.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ, stdout=log, stderr=log))
+            variables = os.environ | (env or {})
+            started.append(subprocess.Popen(command, cwd=tmp_path, env=variables, stdout=log, stderr=log))
         return started[-1]
 
     yield start

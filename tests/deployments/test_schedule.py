@@ -29,7 +29,7 @@ def test_a_schedule_trains_and_registers_and_both_uis_show_it(tmp_path, stack, w
     ]
     refresh = stack.api(f"deployments/{deployed['refresh']['id']}", method="GET")
     assert (len(refresh["schedules"]), refresh["parameters"]["recipe"]) == (1, str(tmp_path / "recipe.yaml"))
-    assert len(stack.api("automations/filter", {})) == 3
+    assert len([own for own in stack.api("automations/filter", {}) if "tell when" not in own["name"]]) == 4
 
     worker("cpu", "--limit", "2")
     stack.wait_for_state(stack.trigger(deployed["prepare"]), "Completed")

@@ -100,7 +100,7 @@ def test_each_epoch_reads_each_window_once_in_an_order_of_its_own(tmp_path):
 @pytest.mark.parametrize("task", ["sft", "translation"])
 def test_each_epoch_reads_each_example_once_in_an_order_of_its_own(tmp_path, task):
     run = run_of_24_shards(tmp_path, task)
-    dataset = trainer(run).dataset
+    dataset = trainer(run).data.batches
     count = run.dataset().sources["s"].train.documents
     steps = [dataset.trace(step) for step in range(1, 2 * count)]
     places = [(row[0].file, row[0].line) for rows in steps for row in rows][: 3 * count]
@@ -114,13 +114,13 @@ def test_each_epoch_reads_each_example_once_in_an_order_of_its_own(tmp_path, tas
 @pytest.mark.parametrize("task", TASKS)
 def test_a_batch_opens_few_shards_and_depends_on_its_step_alone(tmp_path, monkeypatch, task):
     run = run_of_24_shards(tmp_path, task)
-    in_turn = trainer(run).dataset
+    in_turn = trainer(run).data.batches
     batches = {step: in_turn.batch(step) for step in range(1, 200)}
     opened = []
     read = shards.read
     monkeypatch.setattr(shards, "read", lambda path: opened.append(path) or read(path))
     for step in (199, 1, 77, 130):
-        fresh = trainer(run).dataset
+        fresh = trainer(run).data.batches
         opened.clear()
         parts = [fresh.batch(step, rank, 3) for rank in range(3)]
         assert 0 < len(set(opened)) <= 2 * SMALL.shards
@@ -131,7 +131,7 @@ def test_a_batch_opens_few_shards_and_depends_on_its_step_alone(tmp_path, monkey
 @pytest.mark.parametrize("task", TASKS)
 def test_a_run_that_was_stored_without_limits_keeps_its_order(tmp_path, monkeypatch, task):
     def first_tokens(run):
-        dataset = trainer(run).dataset
+        dataset = trainer(run).data.batches
         return np.concatenate([dataset.batch(step).tokens.ravel() for step in range(1, 20)]).tolist()
 
     stored = run_of_24_shards(tmp_path, task)  # so small that it is one pool

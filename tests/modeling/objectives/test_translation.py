@@ -75,7 +75,7 @@ def test_each_pass_over_real_text_takes_every_pair_anew_with_little_padding(tmp_
     source = {"name": "s", "source": str(corpus("multi30k/train.de")), "target": str(corpus("multi30k/train.en"))}
     sections = {"tokenizer": {"vocab_size": 2000}, "train": {"steps": None, "epochs": 1, "batch_tokens": 2048}}
     run = new_run(tmp_path, [source], task="translation", **sections)
-    own, steps = trainer(run).dataset, run.total_steps
+    own, steps = trainer(run).data.batches, run.total_steps
     passes = [[own.batch(first + step) for step in range(steps)] for first in (1, 1 + steps)]
     members = [[frozenset(map(bytes, batch.targets)) for batch in batches] for batches in passes]
     assert len(set(members[0]) & set(members[1])) < 0.2 * steps

@@ -1,0 +1,226 @@
+"""A run between its working copy and its bucket, while either fails."""
+
+import json
+import shutil
+import threading
+import time
+
+import pytest
+import s3
+
+from lmkiln.errors import KilnError
+from lmkiln.storage.bucket import lease, mirror
+from lmkiln.storage.bucket.client import Unreachable
+from lmkiln.storage.bucket.lease import LeaseLost
+from lmkiln.storage.lease import LeaseHeld
+from lmkiln.tasks.manage import gc
+from support import journal, new_run, wait_for
+from support.training import Crash, same_weights, train, trainer, weights
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    for name in ("PATIENCE_SECONDS", "_LAST_WORDS_SECONDS", "_FRESH_SECONDS"):
+        monkeypatch.setattr(mirror, name, 0)
+    monkeypatch.setattr(mirror, "SYNC_SECONDS", 0.2)
+    monkeypatch.setattr(mirror, "_UPLOAD_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "_POLL_SECONDS", 0.1)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run = new_run(tmp_path_factory.mktemp("unbroken"))
+    train(run)
+    return run
+
+
+def steps_in(cloud):
+    return cloud.machine().run("tiny").checkpoints.steps()
+
+
+def finish_on(run):
+    with run.lease.hold():
+        return train(run).heartbeat.record.resumed_from
+
+
+def cut_off_at_step_12(cloud):
+    """Return the run on a machine that saved step 7 in the bucket, and step 12 only in its own copy."""
+    run = cloud.new_run(machine="a", checkpoint={"every": 1, "keep": 1}, eval={"every": 999})
+    with (
+        pytest.raises(Unreachable, match=r"bucket has the checkpoint of step 7\. The same command here"),
+        run.lease.hold(),
+    ):
+        train(run, stop_at=7)
+        attempt = run.new_attempt()
+        wait_for(lambda: all(map(run.store.has_copy, [shard.path for shard in run.dataset().shards()])))
+        cloud.go_down()
+        with pytest.raises(Unreachable):
+            train(run, attempt=attempt, stop_at=12)
+        assert run.checkpoints.steps() == [12]
+        assert [entry["step"] for entry, _ in run.metrics.read_stored()][-1] == 7  # which is all that MLflow gets
+    cloud.come_back()
+    return run
+
+
+def test_steps_go_on_without_the_bucket_and_the_same_machine_uploads_them_later(cloud, unbroken):
+    run = cut_off_at_step_12(cloud)
+    assert (steps_in(cloud), run.checkpoints.steps()) == ([7], [12])
+    assert finish_on(run) == 12
+    other = cloud.machine().run("tiny")
+    assert (other.checkpoints.steps(), journal(other, "train/loss")) == ([20], journal(unbroken, "train/loss"))
+
+
+def test_what_a_machine_has_not_uploaded_is_void_once_another_has_taken_over(cloud, unbroken, monkeypatch):
+    first = cut_off_at_step_12(cloud)
+    monkeypatch.setattr(lease, "STALE_SECONDS", 2)
+    second = cloud.machine().run("tiny")
+    with second.lease.hold():
+        assert train(second, stop_at=9).heartbeat.record.resumed_from == 7
+    assert finish_on(first) == 9
+    steps = [entry["step"] for entry, _ in cloud.machine().run("tiny").metrics.read() if "train/loss" in entry]
+    assert (steps, same_weights(weights(first), weights(unbroken))) == (list(range(1, 21)), True)
+
+
+def test_an_outage_is_reported_and_so_is_its_end(cloud, caplog):
+    caplog.set_level("INFO", "lmkiln")
+    with cloud.new_run().lease.hold():
+        cloud.go_down()
+        wait_for(lambda: "does not answer (HTTP 503). Work goes on in the working copy" in caplog.text, 20)
+        cloud.come_back()
+        wait_for(lambda: "the bucket answers again" in caplog.text, 20)
+
+
+def test_a_checkpoint_counts_only_with_its_manifest_and_the_one_before_stands_until_then(cloud):
+    run = cloud.new_run(checkpoint={"keep": 1}, eval={"every": 999})
+    with run.lease.hold():
+        train(run, stop_at=5)
+        cloud.proxy.fault = lambda line: "500" if "step-00000010/manifest" in line and "PUT" in line else None
+        with pytest.raises(Crash):
+            train(run, crash_at=12)
+        wait_for(lambda: cloud.proxy.faults)
+        assert "runs/tiny/checkpoints/step-00000010/rank-00000.safetensors" in cloud.objects()
+        assert (steps_in(cloud), run.checkpoints.steps()) == ([5], [10])
+        cloud.come_back()
+    assert steps_in(cloud) == [10]
+    assert {name.split("/")[3] for name in cloud.objects("runs/tiny/checkpoints")} == {"step-00000010"}
+
+
+@pytest.mark.parametrize("wiped", ["runs/tiny/checkpoints", "runs/tiny/metrics.jsonl", "runs", ".mirrors", "."])
+def test_a_working_copy_that_is_wiped_under_a_live_holder_costs_the_bucket_nothing(cloud, unbroken, wiped):
+    run = cloud.new_run()
+    with run.lease.hold():
+        train(run, stop_at=12)
+        before = cloud.objects("runs/tiny/checkpoints")
+        path = run.store.root / wiped
+        path.unlink() if path.is_file() else shutil.rmtree(path, ignore_errors=True)
+        time.sleep(0.5)
+        assert cloud.objects("runs/tiny/checkpoints") == before
+        train(run)
+    assert journal(cloud.machine().run("tiny"), "train/loss") == journal(unbroken, "train/loss")
+
+
+def test_of_machines_that_race_for_a_run_one_gets_it(cloud):
+    runs = [cloud.machine().run("tiny") for _ in range(6)]
+    together = threading.Barrier(len(runs))
+    losers = []
+
+    def race(run):
+        run.store.check_writable()
+        together.wait()
+        try:
+            with run.lease.hold():
+                run.metrics.append(1, run.new_attempt().number, {})
+                wait_for(lambda: len(losers) == len(runs) - 1, 20)
+        except LeaseHeld:
+            losers.append(run)
+
+    threads = [threading.Thread(target=race, args=(run,)) for run in runs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    seen = cloud.machine().run("tiny")
+    assert (len(losers), len(seen.attempts()), len(list(seen.metrics.read()))) == (5, 1, 1)
+
+
+def test_an_attempts_number_is_given_once(cloud):
+    one, other = cloud.new_run(), cloud.machine().run("tiny")
+    late = other.attempt(1)
+    assert one.new_attempt().number == 1
+    with pytest.raises(LeaseHeld, match="another machine has begun attempts/0001"):
+        late.create()
+
+
+def test_a_holder_that_was_replaced_writes_nothing_more(cloud):
+    run = cloud.new_run()
+    with pytest.raises(LeaseLost), run.lease.hold():
+        own = trainer(run)
+        run.mirror.flush()
+        rival = {"host": "elsewhere", "pid": 7, "token": "x", "beat": time.time()}
+        wait_for(lambda: cloud.put("runs/tiny/holder.json", json.dumps(rival)) or time.sleep(0.5) or run.lease.lost())
+        since = time.time()
+        with pytest.raises(LeaseLost):
+            own.train()
+    assert not cloud.proxy.requests(since).keys() & {"PUT", "POST", "DELETE"}
+    assert json.loads(cloud.get("runs/tiny/holder.json")) == rival
+
+
+def test_a_damaged_working_copy_is_fetched_again_and_a_damaged_bucket_gives_the_checkpoint_before(cloud, unbroken):
+    run = cloud.new_run()
+    with run.lease.hold():
+        train(run, stop_at=12)
+    (run.checkpoints.path(12) / "rank-00000.safetensors").write_bytes(b"rot")
+    assert run.checkpoints.find_corruption(12) is None
+    key = "runs/tiny/checkpoints/step-00000012/rank-00000.safetensors"
+    cloud.put(key, cloud.get(key)[:-1] + b"?")
+    assert list(gc.find_damage(cloud.machine())) == [key.rpartition("/")[0]]
+    assert finish_on(cloud.machine().run("tiny")) == 10
+    assert same_weights(weights(cloud.machine().run("tiny")), weights(unbroken))
+
+
+def test_a_local_workspace_that_is_copied_to_a_bucket_resumes_there(cloud, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmkiln.storage.bucket.records.SEGMENT_BYTES", 100)
+    local = new_run(tmp_path / "local")
+    with local.lease.hold(), pytest.raises(Crash):
+        train(local, crash_at=13)
+    local.store.append("runs/tiny/metrics.jsonl", b'{"step": 13, "att')
+    (local.checkpoints.staging_dir(15, 1) / "a").mkdir(parents=True)
+    (local.checkpoints.staging_dir(15, 1) / "rank-00000.safetensors").write_text("half")
+    s3.copy_folder(local.store.root, cloud.server, cloud.prefix)
+    for folder in ("runs/", "runs/tiny/", "runs/tiny/logs/", "cache/pack/"):  # as consoles mark them
+        cloud.put(folder, b"")
+    assert finish_on(cloud.machine().run("tiny")) == 10
+    run = cloud.machine().run("tiny")
+    assert same_weights(weights(run), weights(unbroken))
+    assert [json.loads(line)["step"] for line in run.metrics.path.read_text().splitlines()][-1] == 20
+    assert journal(run, "train/loss") == journal(unbroken, "train/loss")
+    assert "runs/tiny/checkpoints/.partial-15-1" in [
+        item["path"] for item in gc.collect(cloud.machine(), delete=True)["items"]
+    ]
+
+
+def test_gc_ends_abandoned_uploads_but_not_a_live_runs(cloud):
+    run = cloud.new_run()
+    needed = cloud.objects()
+    cut_short = ["cache/pack/x-1/train.arrow", "runs/tiny/export/config.json", "runs/never/origin/config.json"]
+    for key in cut_short:
+        cloud.put(key, b"half")
+    large = {"Bucket": s3.BUCKET, "Key": f"{cloud.prefix}/runs/tiny/checkpoints/step-00000005/rank-00000.safetensors"}
+    upload = cloud.client.create_multipart_upload(**large)["UploadId"]
+    cloud.client.upload_part(**large, UploadId=upload, PartNumber=1, Body=b"12345")
+    with run.lease.hold():
+        assert {item["path"] for item in gc.collect(cloud.machine(), delete=False)["items"]} == {
+            "cache/pack/x-1",
+            "runs/never",
+        }
+    items = gc.collect(cloud.machine(), delete=True)["items"]
+    assert [item["bytes"] for item in items if item["reason"] == "an abandoned upload"] == [5]
+    assert not cloud.client.list_multipart_uploads(Bucket=s3.BUCKET, Prefix=cloud.prefix).get("Uploads")
+    assert cloud.objects().keys() - needed.keys() == {"flows/.preparing/.lock/holder.json"}
+
+
+def test_a_limit_that_is_no_number_is_refused(cloud, monkeypatch):
+    monkeypatch.setenv("LMKILN_SCRATCH_GB", "50GB")
+    with pytest.raises(KilnError, match="LMKILN_SCRATCH_GB: '50GB' is not a number"):
+        cloud.machine().store.check_writable()

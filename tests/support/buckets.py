@@ -1,0 +1,69 @@
+"""Workspaces that several machines share: in a bucket, or for comparison in a folder."""
+
+import itertools
+import os
+import secrets
+from unittest import mock
+
+import s3
+
+from lmkiln import Recipe
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.prepare import prepare
+from lmkiln.tasks.runs.create import create_run
+from lmkiln.tasks.runs.init_model import with_inherited
+from support import write_recipe
+
+
+class Shared:
+    """A workspace in `folder`, which has the recipe too. Each call of `machine` gives another machine's view of it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.url = str(folder / "workspace")
+        self._numbers = itertools.count()
+
+    def env(self, name=None):
+        """The variables of a machine: a new one, unless its name has been used."""
+        scratch = self.folder / "machines" / str(name or next(self._numbers))
+        return {"LMKILN_WORKSPACE": self.url, "LMKILN_SCRATCH": str(scratch)}
+
+    def machine(self, name=None):
+        with mock.patch.dict(os.environ, self.env(name)):
+            return Workspace()
+
+    def new_run(self, sources=None, machine=None, **sections):
+        recipe = Recipe.load(write_recipe(self.folder, sources, **sections))
+        workspace = self.machine(machine)
+        dataset = prepare(with_inherited(recipe, workspace), workspace).dataset
+        run = workspace.run(recipe.name)
+        with run.lease.hold():
+            create_run(run, recipe, dataset, workspace)
+        return run
+
+
+class InBucket(Shared):
+    """The machines reach the server through `proxy`; `objects` and `client` go round it."""
+
+    def __init__(self, folder, server, proxy):
+        super().__init__(folder)
+        self.prefix = f"{secrets.token_hex(4)}/ws"
+        self.url = f"s3://{s3.BUCKET}/{self.prefix}"
+        self.server = server
+        self.proxy = proxy
+        self.client = s3.client(server)
+
+    def objects(self, under=""):
+        return {name: size for name, size in s3.objects(self.server, self.prefix).items() if name.startswith(under)}
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=s3.BUCKET, Key=f"{self.prefix}/{key}", Body=data)
+
+    def get(self, key):
+        return self.client.get_object(Bucket=s3.BUCKET, Key=f"{self.prefix}/{key}")["Body"].read()
+
+    def go_down(self):
+        self.proxy.fault = lambda line: "503"
+
+    def come_back(self):
+        self.proxy.fault = lambda line: None
