@@ -95,6 +95,19 @@ def seaweedfs(folder):
     return _serving(command, ports["s3.port"], folder)
 
 
+async def _read_body(reader, head):
+    """Return a message's body as it was sent."""
+    if length := re.search(rb"(?im)^content-length: *(\d+)", head):
+        return await reader.readexactly(int(length[1]))
+    chunks = []
+    has_more = re.search(rb"(?im)^transfer-encoding: *chunked", head)
+    while has_more:
+        size_line = await reader.readline()
+        has_more = int(size_line, 16)
+        chunks += [size_line, await reader.readexactly(has_more + 2)]
+    return b"".join(chunks)
+
+
 class Proxy:
     """An HTTP proxy in front of a server. Change its attributes at any time.
 
@@ -154,8 +167,7 @@ class Proxy:
     async def _relay(self, reader, writer):
         """Pass on one request and its answer. Return whether the connection stays open."""
         head = await reader.readuntil(b"\r\n\r\n")
-        length = re.search(rb"(?im)^content-length: *(\d+)", head)
-        body = await reader.readexactly(int(length[1]) if length else 0)
+        body = await _read_body(reader, head)
         line = head.partition(b"\r\n")[0].decode()
         fault = self.fault(line)
         self.faults.update([fault] if fault else [])
@@ -167,16 +179,16 @@ class Proxy:
             head = re.sub(rb"(?im)^if-(none-)?match:.*\n", b"", head)
         answers, upstream = await asyncio.open_connection("127.0.0.1", self._upstream_port)
         try:
-            request = head[:-2] + b"Connection: close\r\n\r\n" + body
+            request = head + body
             upstream.write(request[: -1 - len(body) // 2] if fault == "cut request" else request)
             if fault == "cut request":
                 return False
-            answer = await answers.read()
-            self.log.append((time.time(), line, int(answer[9:12] or 0)))
+            answer_head = await answers.readuntil(b"\r\n\r\n")
+            answer_body = b"" if line.startswith("HEAD") else await _read_body(answers, answer_head)
+            self.log.append((time.time(), line, int(answer_head[9:12])))
         finally:
             upstream.close()
-        answer_head, gap, answer_body = answer.partition(b"\r\n\r\n")
-        answer = re.sub(rb"(?i)\r\nconnection: close", b"", answer_head) + gap + answer_body
+        answer = re.sub(rb"(?i)\r\nconnection: close", b"", answer_head) + answer_body
         self.bytes_down += len(answer_body)
         writer.write({"cut answer": answer[: -1 - len(answer_body) // 2], "lose answer": b""}.get(fault, answer))
         await writer.drain()

@@ -4,6 +4,7 @@ A container ends with its first process. Prefect's own command would end on SIGT
 checkpoint is still being saved and uploaded. This one passes the signal on to the flow, and waits.
 """
 
+import os
 import signal
 import subprocess
 import sys
@@ -12,11 +13,16 @@ from contextlib import suppress
 
 import psutil
 
+from ..tasks.environment import NO_TELEMETRY
+
 _POLL_SECONDS = 0.2
+_ENGINES = {"prefect.engine", "prefect.flow_engine"}
 
 
 def main() -> None:
-    runner = subprocess.Popen([sys.executable, "-P", "-m", "prefect", "flow-run", "execute"])
+    # Prefect's Docker worker passes on a variable that it lacks as an empty one.
+    env = {name: value for name, value in os.environ.items() if value or name in NO_TELEMETRY}
+    runner = subprocess.Popen([sys.executable, "-P", "-m", "prefect", "flow-run", "execute"], env=env)
     ranks: set[psutil.Process] = set()
 
     def descendants() -> dict[psutil.Process, list[str]]:
@@ -27,7 +33,7 @@ def main() -> None:
         return commands
 
     def stop_flow(number: int, _: object) -> None:
-        flows = [process for process, command in descendants().items() if "prefect.flow_engine" in command]
+        flows = [process for process, command in descendants().items() if _ENGINES.intersection(command)]
         for process in flows or [psutil.Process(runner.pid)]:  # the runner stays, to report how the flow ended
             with suppress(psutil.Error):
                 process.send_signal(number)

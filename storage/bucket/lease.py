@@ -168,11 +168,7 @@ class BucketLease(Lease):
     def _is_live(self, record: BucketHolder) -> bool:
         if record.get("copy") != self._copy.id:
             return time.time() - record["beat"] < STALE_SECONDS
-        try:
-            with self._copy.lock(f"lease {self._key}").acquire(timeout=0.1, poll_interval=0.02):
-                return False
-        except Timeout:
-            return True
+        return self._copy.is_locked(f"lease {self._key}")
 
     def holder(self) -> Holder | None:
         record, _ = read_holder(self._bucket, self._key)

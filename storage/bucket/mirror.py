@@ -85,6 +85,7 @@ class BucketMirror:
 
     def attach(self) -> None:
         self._bucket.expect_answers()
+        self._copy.share_lock(f"attached {self.key}")
         self._tenure = Tenure(self._bucket, self.key, self._copy.id, self.records.state().token, leaving=True)
 
     def detach(self) -> None:
@@ -121,8 +122,8 @@ class BucketMirror:
                 self.flush(in_haste=True)
             except (KilnError, OSError) as error:  # which must not hide the cause
                 log.warning("%s", error)
-            else:
-                tenure.has_unsent = False
+            else:  # ranks that are left behind save by themselves, and need the lease to upload that
+                tenure.has_unsent = self._copy.is_locked(f"attached {self.key}")
             raise
         else:
             self.flush()

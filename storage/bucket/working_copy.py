@@ -1,5 +1,6 @@
 """A machine's working copy of a workspace: where it is, and which of its files go when it reaches its size limit."""
 
+import fcntl
 import os
 import secrets
 import shutil
@@ -11,7 +12,7 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from ...errors import InputError
 from .. import files
@@ -68,6 +69,17 @@ class WorkingCopy:
     def lock(self, name: str) -> FileLock:
         """Return a lock among the processes and threads that use this copy."""
         return FileLock(self.root / ".locks" / files.digest(name)[:16])
+
+    def share_lock(self, name: str) -> None:
+        """Hold a lock for as long as this process lives, together with any others that do so."""
+        fcntl.flock(os.open(self.lock(name).lock_file, os.O_RDWR | os.O_CREAT), fcntl.LOCK_SH)
+
+    def is_locked(self, name: str) -> bool:
+        try:
+            with self.lock(name).acquire(timeout=0.1, poll_interval=0.02):  # another process may be asking too
+                return False
+        except Timeout:
+            return True
 
     @cached_property
     def limit(self) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import shlex
 import shutil
@@ -115,7 +114,8 @@ def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_i
 
     garbage = write_jsonl(tmp_path / "garbage/z.jsonl", [f"QXZ#{number}%&" * 40 for number in range(300)])
     s3.copy_folder(garbage.parent, cloud.server, f"{cloud.prefix}-texts")
-    stack.trigger(deployed["refresh"])
+    forgetful = {"parameters": {"overrides": ["refresh.replay=0", "refresh.tolerance=0"]}}
+    stack.api(f"deployments/{deployed['refresh']['id']}/create_flow_run", forgetful)
     wait_for(lambda: len(notices) == 2, 240)
     assert (notices[1]["subject"], "validation loss" in notices[1]["body"]) == ("lmkiln: far-2 was declined", True)
 
@@ -213,7 +213,7 @@ def test_a_docker_pool_gets_gpus_and_takes_the_credentials_from_its_worker(tmp_p
         template, deployment["job_variables"], client=object()
     )
     job = asyncio.run(making)
-    assert (job.env["AWS_SECRET_ACCESS_KEY"], "HF_TOKEN" in job.env) == ("the worker's", "HF_TOKEN" in os.environ)
+    assert (job.env["AWS_SECRET_ACCESS_KEY"], job.env["AWS_SESSION_TOKEN"]) == ("the worker's", "")
     host = _create_container_args({"image": job.image, "version": "1.44", **job.container_create_kwargs})["host_config"]
     assert (host["DeviceRequests"][0]["Count"], host["ShmSize"]) == (2, 8 * 2**30)
 

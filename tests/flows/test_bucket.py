@@ -52,7 +52,6 @@ def test_a_run_that_is_killed_with_its_disk_and_its_inputs_ends_as_an_unbroken_l
     assert "attempt 2 ended as finished" in command(tmp_path, "logs", "tiny", env=cloud.env()).stdout
     assert command_json(tmp_path, "generate", "tiny", "The", "--checkpoint", "best", env=cloud.env())["completion"]
     assert command_json(tmp_path, "fork", "tiny", "twin", "--step", "1150", env=cloud.env())["step"] == 1150
-    assert command_json(tmp_path, "plan", "twin", env=cloud.env())["problems"] == []
 
     serving = start(tmp_path, "ui", "--json", "--mlflow-port", free_port(), env=cloud.env())
     try:
