@@ -81,9 +81,11 @@ def _run_pipeline(recipe: Recipe, workspace: Workspace) -> RunStatus:
         if run.is_finished():
             log.info("%s has finished; there is nothing to do", run.name)
             warn_of_changed_inputs(run, resumed, workspace)
+            lineage.upload_unsent([run])
             catch_up([run], workspace)
             if failure := status.tracking_record(run).get("failure"):
                 raise KilnError(failure)
+            run.store.fetch(f"{run.key}/{run.export_path.name}")  # whose path is in the result
             return describe(run)
         run.lease.require_free()
         completed = resumed
@@ -115,6 +117,7 @@ def refresh(
     check_refreshable(recipe)
     with recording_failure(recipe.name, ws):
         plan = None
+        lineage.upload_unsent(ws.runs_of(recipe.name))
         if ws.champion(recipe.name) is None:
             check_sources(recipe, ws)
         elif lineage.unfinished(recipe.name, ws) is None:

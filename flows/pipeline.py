@@ -16,7 +16,7 @@ from typing import Annotated, Any, ParamSpec
 import httpx
 from prefect import Flow, get_client, get_run_logger
 from prefect.deployments import run_deployment
-from prefect.exceptions import CancelledRun
+from prefect.exceptions import Abort, CancelledRun
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed
 from pydantic import GetPydanticSchema, WithJsonSchema
@@ -25,6 +25,7 @@ from pydantic_core.core_schema import no_info_plain_validator_function
 from ..errors import BadFile, KilnError, Stopped
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
+from ..storage.bucket.lease import LeaseLost
 from ..storage.cache_lock import using_cache
 from ..storage.lease import LeaseHeld
 from ..storage.run.folder import Run
@@ -96,6 +97,8 @@ def _flow(body: Callable[P, object]) -> Any:
                 raise
             return Completed(name="Skipped", message=str(error))
         except (Stopped, CancelledRun) as error:
+            if isinstance(error, LeaseLost) and deployed_flow_run():
+                raise Abort(str(error)) from None  # the state is left to the restart of this flow run that took over
             return Cancelled(message=str(error))
 
     return _RecipeFlow(wrapped, name=body.__name__, persist_result=False)
@@ -128,6 +131,7 @@ def train(
         if not run.exists():
             with using_cache(ws):
                 create_run(run, recipe, prepared_dataset(recipe, ws, dataset), ws)
+                run.mirror.flush()  # or `gc` would find no run that needs the data
         recipe = resumed_recipe(run, recipe)
         if not run.is_finished():
             run.write_recipe(recipe)
@@ -163,6 +167,7 @@ def refresh(
     ws = Workspace(workspace)
     recipe = given_recipe(recipe, overrides, ws)
     with flow_guard(recipe, ws, exclusive=True), recording_failure(recipe.name, ws):
+        lineage.upload_unsent(ws.runs_of(recipe.name))
         catch_up(ws.runs_of(recipe.name), ws)
         if ws.champion(recipe.name) is None:
             run = _train_first_run(recipe, ws, train_deployment)

@@ -240,6 +240,8 @@ def load(
     runs = Workspace(workspace)
     names_a_run = str(run) == folder.name and runs.run(str(run)).exists()
     if not names_a_run and folder.is_dir():
+        if (owner := Run.at(folder.resolve().parent)).store.is_remote:  # a working copy may hold only the manifest
+            owner.store.fetch(f"{owner.key}/{folder.name}")
         is_foreign = is_transformers_model(folder) and not (folder / manifest.NAME).exists()
         if not is_foreign and not is_export(folder):
             raise InputError(f"{run} is neither a run's name nor an export: it has no valid {manifest.NAME} of one")

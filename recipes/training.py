@@ -262,7 +262,7 @@ class ComputeConfig(Section):
     workers: Few | Auto = "auto"
     """Processes of the data stage. `auto` is one a core, or none for a few megabytes of work."""
     dask: str | None = None
-    """Run the data stage on Dask: a scheduler's address, or `local`. Workers need the same paths."""
+    """Run the data stage on Dask: a scheduler's address, or `local`. Workers need the same paths, or a bucket."""
     slurm: SlurmConfig | None = None
 
     @model_validator(mode="after")

@@ -30,6 +30,9 @@ class Mirror(Protocol):
     def settle(self) -> None:
         """Make the local folder and the record alike, before an attempt."""
 
+    def has_unsent(self) -> bool:
+        """Whether a holder on this machine has left a checkpoint or an export that the record lacks."""
+
     def stored_bytes(self, name: str) -> int | None:
         """Return how much of a journal the record has, or None if it always has all."""
 
@@ -51,6 +54,9 @@ class NoMirror:
 
     def settle(self) -> None:
         pass
+
+    def has_unsent(self) -> bool:
+        return False
 
     def stored_bytes(self, name: str) -> None:
         return None

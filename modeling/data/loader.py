@@ -62,6 +62,10 @@ class Prefetcher(ThreadPoolExecutor):
         with torch.cuda.device(self._dist.device), torch.cuda.stream(self._stream):
             return batch, list(micro_batches(batch, self._micro_batch_size, self._dist))
 
+    def close(self) -> None:
+        """End without waiting for a batch that no step will take, which may be waiting for a bucket."""
+        self.shutdown(wait=False)
+
     def get(self, step: int) -> tuple[Batch, list[Inputs]]:
         """Return the step's batch and its micro-batches, and start to fetch the next step's."""
         batch, parts = self._prefetched.pop(step).result() if step in self._prefetched else self._fetch(step)

@@ -16,13 +16,15 @@ class RunData:
     def __init__(self, run: Run, recipe: Recipe, objective: Objective, first_step: int) -> None:
         store = run.store
         mixture = run.mixture()
-        self.batches: BatchDataset = objective.dataset(mixture, store, recipe)
+        self.dataset = objective.dataset(mixture, store, recipe)
+        self.batches: BatchDataset = self.dataset
+        """The dataset, for asking step after step."""
         self._thread = ThreadPoolExecutor(1)
         self._eval_sets = self._thread.submit(
             objective.eval_sets, run.dataset().validation(), store, recipe.eval.max_tokens
         )
         if isinstance(store, BucketStore):
-            self.batches = ReadAhead(self.batches, mixture, store, run.total_steps)
+            self.batches = ReadAhead(self.dataset, mixture, store, run.total_steps)
             self.batches.start(first_step)
         else:
             self._eval_sets.result()

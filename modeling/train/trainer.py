@@ -102,7 +102,7 @@ class Trainer:
 
         profiler = Profiler(recipe.tracking.profile_step, self.run, self.dist.rank)
         loader = Prefetcher(self.data.batches, self.execution.micro_batch_size, self.dist)
-        with closing(self.data), loader, closing(profiler):
+        with closing(self.data), closing(loader), closing(profiler):
             while self.step < self.total_steps and self.should_continue():
                 self.step += 1
                 with self.meter.timing("excluded"):
@@ -286,7 +286,10 @@ class Trainer:
         run.metrics.repair()
         run.samples.repair()
         step = run.checkpoints.recover_latest(self.heartbeat.add_note)
-        if step is None and (run.checkpoints.steps() or any(past.read().to_step for past in run.attempts())):
+        has_saved = any(past.read().to_step for past in run.attempts())
+        if step is None and has_saved and run.store.is_remote and not run.checkpoints.steps():
+            self.heartbeat.add_note("none of the earlier attempts' checkpoints has reached the bucket")
+        elif step is None and (has_saved or run.checkpoints.steps()):
             raise KilnError(
                 f"none of the checkpoints in {run.location}/checkpoints is usable. Restore one from a backup, or, "
                 f"to start again from step 0, delete {run.location} or give the recipe a new name"
@@ -328,7 +331,7 @@ class Trainer:
         if execution.device == "cuda" and searchable and previous and execution.uses_memory_like(previous):
             execution.micro_batch_size = previous.micro_batch_size  # a search may vary, and the size affects rounding
         elif execution.device == "cuda" and searchable:
-            template = self.data.batches.batch(1, self.dist.rank, self.dist.world_size)
+            template = self.data.dataset.batch(1, self.dist.rank, self.dist.world_size)
             size = find_micro_batch_size(self.model, template, recipe.model.context, execution.gpu_bytes)
             execution.micro_batch_size = size
         if execution.compile:

@@ -55,6 +55,8 @@ class Content(NamedTuple):
 
     data: bytes
     version: str
+    modified: float
+    """By the server's clock."""
 
 
 def checked_url(url: str) -> str:
@@ -193,17 +195,18 @@ class Bucket:
             return InputError(f"there is no bucket called {self.name!r}; create it, or check the workspace's URL")
         if re.search("redirect without LOCATION|PermanentRedirect|AuthorizationHeaderMalformed", text):
             return InputError(f"the bucket {self.name!r} is in another region: set AWS_REGION")
-        is_refusal = type(error).__name__ in ("PermissionDeniedError", "UnauthenticatedError")
-        is_refusal |= bool((status and status[1] in ("401", "403")) or re.search("(Expired|Invalid)Token", text))
-        if is_refusal or re.search("(?i)token request|account must be specified|credential|service account", text):
-            why = f" ({code[1]})" if code else ""
-            return InputError(
-                f"the credentials for {self.url} are missing or refused{why}: check {_CREDENTIALS[self.scheme]}"
-            )
         if status and status[1] == "501":
             return InputError(f"{self.url} does not support conditional writes, which keep two machines off one run")
+        is_refusal = type(error).__name__ in ("PermissionDeniedError", "UnauthenticatedError")
+        is_refusal |= bool((status and status[1] in ("401", "403")) or re.search("(Expired|Invalid)Token", text))
+        if not self.connection.has_answered:  # later, it is a service that renews them that is failing
+            is_refusal |= bool(re.search("(?i)token request|account must be specified|credentials? (file|from)", text))
+        if is_refusal:
+            why = f" ({code[1]})" if code else ""
+            variables = _CREDENTIALS[self.scheme]
+            return InputError(f"the credentials for {self.url} are missing or refused{why}: check {variables}")
         cause = re.search("(?i)connection refused|connection reset|timed ?out|dns error|certificate", text)
-        why = f"HTTP {status[1]}" if status else cause[0].lower() if cause else "the connection failed"
+        why = f"HTTP {status[1]}" if status else cause[0].lower().replace("dout", "d out") if cause else "no connection"
         return Unreachable(f"the bucket at {self.url} does not answer ({why})")
 
     def _request(self, request: Callable[[Any], T], upload_bytes: int = 0) -> T:
@@ -211,7 +214,7 @@ class Bucket:
         from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
         connection = self.connection
-        began = time.monotonic()
+        failing_since = None
         has_warned = False
         # The timeout runs until the answer starts, which is after all of an upload.
         timeout_seconds = 10 if upload_bytes < 2**20 else 30 if upload_bytes < _PART_BYTES else 120
@@ -230,7 +233,8 @@ class Bucket:
                 problem = self.explain(error)
             usual = PATIENCE_SECONDS if connection.has_answered else _FIRST_CONTACT_SECONDS
             patience = usual if self._patience is None else self._patience
-            waited = time.monotonic() - began
+            failing_since = failing_since or time.monotonic()
+            waited = time.monotonic() - failing_since
             if not isinstance(problem, Unreachable) or waited >= patience:
                 raise problem
             if waited > 10 and not has_warned:
@@ -265,8 +269,8 @@ class Bucket:
     def get(self, key: str) -> Content | None:
         def request(client: Any) -> Content:
             answer = client.get(self.path(key))
-            version = _version(answer.meta["e_tag"])
-            return Content(bytes(answer.bytes()), version)
+            meta = answer.meta
+            return Content(bytes(answer.bytes()), _version(meta["e_tag"]), meta["last_modified"].timestamp())
 
         try:
             return self._request(request)

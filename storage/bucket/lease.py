@@ -19,6 +19,7 @@ from filelock import Timeout
 from ...errors import InputError, KilnError, Stopped
 from .. import files
 from ..lease import BEAT_SECONDS, Holder, Lease, LeaseHeld
+from ..lease import STALE_SECONDS as _STALE_BY_ANY_CLOCK
 from .client import Bucket, Conflict, Unreachable
 from .working_copy import WorkingCopy
 
@@ -26,7 +27,9 @@ log = logging.getLogger(__name__)
 
 RECORD = "holder.json"
 STALE_SECONDS = 20
+"""After which another machine may take a lease. It is timed by the server's clock, so the machines' may differ."""
 _PROBE = ".conditional-writes"
+_CLOCK = ".clock"
 _POLL_SECONDS = 1
 _RELEASE_TRIES = 2
 
@@ -64,6 +67,13 @@ def require_conditional_writes(bucket: Bucket) -> None:
 
     if not ((is_refused(None) or is_refused(None)) and is_refused("0" * 32)):  # the first may create it
         raise InputError(f"{bucket.url} ignores conditional writes, without which two machines could write one run")
+
+
+def _seconds_since_written(bucket: Bucket, key: str) -> float:
+    """Return an object's age by the server's own clock, which is read from an object that is written for that."""
+    bucket.put(_CLOCK, secrets.token_hex(8).encode())
+    now, then = bucket.get(_CLOCK), bucket.get(key)
+    return now.modified - then.modified if now and then else 0
 
 
 class Tenure:
@@ -167,7 +177,7 @@ class BucketLease(Lease):
 
     def _is_live(self, record: BucketHolder) -> bool:
         if record.get("copy") != self._copy.id:
-            return time.time() - record["beat"] < STALE_SECONDS
+            return time.time() - record["beat"] < _STALE_BY_ANY_CLOCK
         return self._copy.is_locked(f"lease {self._key}")
 
     def holder(self) -> Holder | None:
@@ -176,18 +186,24 @@ class BucketLease(Lease):
 
     def _wait_until_free(self) -> tuple[BucketHolder | None, str | None]:
         """Return as `read_holder` does. Raise LeaseHeld only on a sign of life: a silent holder may have vanished."""
-        first_beat = None
+        watched = None  # the version
+        stale_at = 0.0
         while True:
             record, version = read_holder(self._bucket, self._key)
-            if record is None or not self._is_live(record):
+            is_own = record is not None and record.get("copy") == self._copy.id
+            if record is None or (is_own and not self._is_live(record)):
                 return record, version
             holder = f"process {record['pid']} on {record['host']}"
-            has_beaten = first_beat not in (None, record["beat"]) and not record.get("leaving")
-            if has_beaten or record.get("copy") == self._copy.id:
+            if is_own or (watched not in (None, version) and not record.get("leaving")):
                 raise LeaseHeld(f"{self._folder.name} is already running, as {holder}")
-            if first_beat is None:
-                log.info("%s was held by %s; waiting to see whether it still is", self._folder.name, holder)
-                first_beat = record["beat"]
+            if version != watched:
+                seconds_left = STALE_SECONDS - _seconds_since_written(self._bucket, f"{self._key}/{RECORD}")
+                stale_at = time.monotonic() + seconds_left
+                if watched is None and seconds_left > 0:
+                    log.info("%s was held by %s; waiting to see whether it still is", self._folder.name, holder)
+                watched = version
+            if time.monotonic() >= stale_at:
+                return record, version
             time.sleep(_POLL_SECONDS)
 
     def require_free(self) -> None:
@@ -223,6 +239,10 @@ class BucketLease(Lease):
             try:
                 with tenure.renewing(), self._while_held(tenure) if self._while_held else nullcontext():
                     yield
+            except KilnError as error:
+                if tenure.is_lost:  # whatever else failed, that is why
+                    raise LeaseLost(f"another process has taken over {self._folder.name}") from error
+                raise
             finally:
                 self._tenure = None
                 if not tenure.has_unsent:

@@ -6,23 +6,22 @@ files before it reads one.
 """
 
 import logging
+import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import IO
+from contextlib import contextmanager, suppress
 
 from ...errors import KilnError
 from .. import files
-from ..formats import manifest
 from ..formats.manifest import FileEntry
 from ..lease import LeaseHeld
 from . import sealed
-from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable, in_parallel
+from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable
 from .lease import LeaseLost, Tenure
-from .multipart import MultipartUploads
-from .records import INIT_MODEL, SEALED, Records, stamp_of
+from .records import INIT_MODEL, SEALED, Records
+from .uploader import Uploader
 from .working_copy import WorkingCopy
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ SYNC_SECONDS = 5
 _UPLOAD_POLL_SECONDS = 1
 _FRESH_SECONDS = 2  # for which a reader takes what it has pulled as current
 _LAST_WORDS_SECONDS = 30  # of patience, after a stop or a failure
-_SLOW_SECONDS = 60
+_SLOW_UPLOAD_SECONDS = 120
 _CLAIM = "claim.json"
 
 
@@ -42,15 +41,14 @@ class BucketMirror:
         self.key = key
         self.records = Records(copy, key)
         self._bucket = bucket
-        self._hasty = Bucket(bucket.url, patience=0)  # for whatever is tried again as a whole
         self._copy = copy
         self._folder = copy.root / key
-        self._tenure: Tenure | None = None
+        self._uploader: Uploader | None = None  # while this process is attached
         self._pulled_at = 0.0
 
     @property
     def is_attached(self) -> bool:
-        return self._tenure is not None
+        return self._uploader is not None
 
     def refresh(self, *, now: bool = False) -> None:
         """Pull, unless this process is attached, or has just done so."""
@@ -74,47 +72,61 @@ class BucketMirror:
     def evict(self, name: str) -> bool:
         if not self.records.sealed_folders().get(name):
             return False
+        self._copy.forget(f"{self.key}/{name}")
         for file in sealed.listed_files(self._folder / name):
             (self._folder / name / file).unlink(missing_ok=True)
         return True
+
+    def has_unsent(self) -> bool:
+        self.refresh()
+        return not all(self.records.sealed_folders().values())
 
     def stored_bytes(self, name: str) -> int:
         self.refresh()
         synced = self.records.state().files.get(name)
         return synced.stored_bytes if synced else 0
 
+    def _attach(self, tenure: Tenure) -> Uploader:
+        self._uploader = Uploader(self._bucket.url, self._copy, self.key, tenure)
+        return self._uploader
+
+    def _current_tenure(self, *, leaving: bool = False) -> Tenure:
+        """Return that of the last pull, for a process that does not hold the lease itself."""
+        return Tenure(self._bucket, self.key, self._copy.id, self.records.state().token, leaving=leaving)
+
     def attach(self) -> None:
         self._bucket.expect_answers()
         self._copy.share_lock(f"attached {self.key}")
-        self._tenure = Tenure(self._bucket, self.key, self._copy.id, self.records.state().token, leaving=True)
+        self._attach(self._current_tenure(leaving=True))
 
     def detach(self) -> None:
         """Upload nothing more, as the run is about to be deleted."""
-        self._tenure = None
+        if self._uploader:
+            self._uploader.tenure.is_lost = True
+        self._uploader = None
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         self.records.pull(self._bucket, discard=True)
         for staging_dir in self._folder.glob("checkpoints/.*"):
             files.remove(staging_dir)
-        tenure = Tenure(self._bucket, self.key, self._copy.id, self.records.state().token)
+        tenure = self._current_tenure()
         with suppress(LeaseLost), tenure.renewing(), self.held(tenure):
             yield
 
     @contextmanager
     def held(self, tenure: Tenure) -> Iterator[None]:
         """Be attached for the block, with both threads running. At its end, upload what is left."""
-        if tenure.took_over and self._bucket.scheme == "s3":
-            self._abort_uploads()
         self.records.pull(self._bucket, tenure.token)
-        for name in ("checkpoints", "logs"):
-            (self._folder / name).mkdir(parents=True, exist_ok=True)
-        self._tenure = tenure
+        self._make_folders()
+        uploader = self._attach(tenure)
         tenure.has_unsent = True
         try:
+            if tenure.took_over:
+                uploader.abort_earlier_uploads()
             with (
-                self._in_background(self._sync, SYNC_SECONDS, True),
-                self._in_background(self._upload, _UPLOAD_POLL_SECONDS),
+                self._repeating(lambda _: uploader.sync(), SYNC_SECONDS, 2 * SYNC_SECONDS, "the run's records"),
+                self._repeating(uploader.upload, _UPLOAD_POLL_SECONDS, _SLOW_UPLOAD_SECONDS, "checkpoints"),
             ):
                 yield
         except BaseException:
@@ -129,44 +141,41 @@ class BucketMirror:
             self.flush()
             tenure.has_unsent = False
         finally:
-            self._tenure = None
+            self._uploader = None
             self._pulled_at = 0
 
-    def _abort_uploads(self) -> None:
-        """End the uploads of the holder before. If that was only frozen, it could still complete them."""
-        with suppress(KilnError):  # it takes permissions of its own, and a checkpoint's hashes are the last guard
-            uploads = MultipartUploads(self._bucket)
-            for upload in list(uploads.list(self.key)):
-                uploads.abort(upload)
+    def _make_folders(self) -> None:
+        """Make those that a bucket does not keep while they are empty."""
+        for name in ("checkpoints", "logs"):
+            (self._folder / name).mkdir(parents=True, exist_ok=True)
 
     @contextmanager
-    def _in_background(self, work: Callable[[], bool], pause: float, reports: bool = False) -> Iterator[None]:
-        """Repeat some work from a thread, and say when it fails or takes long. With `reports`, also when it is over."""
+    def _repeating(
+        self, work: Callable[[Callable[[], bool]], bool], pause: float, late_seconds: float, what: str
+    ) -> Iterator[None]:
+        """Repeat some work from a thread, and say when it falls behind. `work` can ask whether the block has ended."""
         block_ended = threading.Event()
 
         def repeat() -> None:
-            is_in_trouble = False
-            worked_at = time.monotonic()
+            was_late = False
+            done_at = time.monotonic()
             while not block_ended.wait(pause):
-                began = time.monotonic()
-                trouble = None
+                error = None
                 try:
-                    work()
+                    work(block_ended.is_set)
                 except LeaseLost:
                     return
-                except (KilnError, OSError) as error:
-                    trouble = str(error)
-                    if time.monotonic() - worked_at < (2 * SYNC_SECONDS if reports else _SLOW_SECONDS):
-                        continue
-                else:
-                    worked_at = time.monotonic()
-                    if (seconds := worked_at - began) > (2 * SYNC_SECONDS if reports else _SLOW_SECONDS):
-                        trouble = f"the bucket at {self._bucket.url} is slow: an upload took {seconds:.0f} s"
-                if trouble and not is_in_trouble:
+                except Exception as caught:  # whatever it is, training must not go on with nobody uploading
+                    error = caught
+                seconds = time.monotonic() - done_at - pause
+                is_late = seconds > late_seconds
+                if is_late and not was_late:
+                    trouble = error or f"the bucket at {self._bucket.url} is slow: {what} took {seconds:.0f} s"
                     log.warning("%s. Work goes on in the working copy, and %s", trouble, self._what_is_safe())
-                elif reports and is_in_trouble and not trouble:
-                    log.info("the bucket answers again")
-                is_in_trouble = bool(trouble)
+                elif was_late and not is_late:
+                    log.info("the bucket is up to date with %s again", what)
+                was_late = is_late
+                done_at = done_at if error else time.monotonic()
 
         thread = threading.Thread(target=repeat, daemon=True)
         thread.start()
@@ -177,106 +186,11 @@ class BucketMirror:
             thread.join()
 
     def _what_is_safe(self) -> str:
-        stored = (
-            name.split("/")[1]
-            for name, synced in self.records.state().files.items()
-            if synced.versions and name.startswith("checkpoints/")
+        stored = (name for name, synced in self.records.state().files.items() if synced.versions)
+        step = max(
+            (int(match[1]) for name in stored if (match := re.match(r"checkpoints/step-(\d+)", name))), default=0
         )
-        step = max((int(name.removeprefix("step-")) for name in stored), default=None)
         return f"the bucket has {f'the checkpoint of step {step:,}' if step else 'no checkpoint yet'}"
-
-    def _confirmed(self) -> Tenure:
-        tenure = self._tenure
-        if tenure is None:
-            raise LeaseLost(f"{self._folder.name} is not held by this process")
-        tenure.confirm()
-        return tenure
-
-    def _sync(self) -> bool:
-        tenure = self._confirmed()
-        self.records.pull(self._hasty, tenure.token)
-        return self.records.push(self._hasty, tenure)
-
-    def sync(self) -> None:
-        with suppress(KilnError, OSError):
-            self._sync()
-
-    def _upload(self) -> bool:
-        """Upload the checkpoints and the export, newest first, and then carry out the deletions. Whether all went well.
-
-        A slow bucket so misses the checkpoints that are pruned before their turn, and never loses its newest.
-        """
-        with self._copy.lock(f"uploads {self.key}"):
-            deletions = self.records.deletions()
-            is_stored = self.records.sealed_folders()
-            newest = max((name for name in is_stored if name != "export"), default=None)
-            for name in sorted(is_stored, reverse=True):
-                try:
-                    is_stored[name] = is_stored[name] or self._upload_folder(name)
-                except Conflict:  # with a request of this machine's own, whose answer was lost
-                    return False
-            if newest and is_stored[newest]:
-                for name in set(deletions) & set(self.records.deletions()):
-                    if self._confirmed().is_owner:
-                        self.delete_in_bucket(name, self._hasty)
-                    self.records.forget_deletion(name)
-        return True
-
-    def _upload_folder(self, name: str) -> bool:
-        """Upload this node's files of a folder, and on the first node its manifest, once all are there.
-
-        Return whether the bucket has the folder now.
-        """
-        bucket = self._hasty
-        folder = self._folder / name
-        key = f"{self.key}/{name}"
-        manifest_key = f"{key}/{manifest.NAME}"
-        with ExitStack() as stack:
-            stamp = stamp_of(folder / manifest.NAME)
-            data = files.read_bytes(folder / manifest.NAME)
-            entries = sealed.listed_files(folder)
-            opened: dict[str, IO[bytes]] = {}  # first, since the folder may be pruned at any moment
-            for file in entries:
-                with suppress(FileNotFoundError):
-                    opened[file] = stack.enter_context((folder / file).open("rb"))
-            if not (stamp and data and entries):
-                return False
-
-            def send(file: str) -> bool:
-                stored_hash = bucket.uploaded_hash(f"{key}/{file}")
-                if stored_hash == entries[file].sha256 or file not in opened:
-                    return stored_hash == entries[file].sha256
-                tenure = self._confirmed()
-                if stored_hash is not None:
-                    bucket.delete([f"{key}/{file}"])
-                bucket.upload_new(f"{key}/{file}", opened[file], entries[file].sha256, tenure.is_valid)
-                return True
-
-            is_owner = self._confirmed().is_owner
-            stored = bucket.get(manifest_key)
-            if files.decode_json(stored.data if stored else None, {}).get("files") != files.decode_json(data)["files"]:
-                if stored and is_owner:
-                    bucket.delete([manifest_key])
-                stored = None
-                if not all(in_parallel(send, entries, sealed.UPLOAD_THREADS)) or not is_owner:
-                    return False
-        version = stored.version if stored else None
-        if is_owner:
-            if not self._sync():  # the metrics up to this step, and what was recorded before an export
-                raise Conflict
-            self._confirmed()
-            version = bucket.put_if(manifest_key, data, version)
-        assert version is not None
-        self.records.mark_stored(f"{name}/{manifest.NAME}", stamp, version)
-        self._copy.use({f"{key}/{file}": entries[file].size for file in opened if (folder / file).exists()})
-        return True
-
-    def delete_in_bucket(self, name: str, bucket: Bucket | None = None) -> None:
-        """Delete a folder, its manifest first."""
-        bucket = bucket or self._bucket
-        key = f"{self.key}/{name}"
-        bucket.delete([f"{key}/{manifest.NAME}"])
-        bucket.delete([f"{key}/{file}" for file in bucket.list(key)])
 
     def _persist(self, work: Callable[[], bool], seconds: float) -> None:
         """Repeat some work until it succeeds, or has failed for so many seconds."""
@@ -297,58 +211,44 @@ class BucketMirror:
                 )
             time.sleep(min(3, 0.1 + failing_for / 4))
 
+    def sync(self) -> None:
+        with suppress(KilnError, OSError):
+            if self._uploader:
+                self._uploader.sync()
+
     def flush(self, *, in_haste: bool = False) -> None:
-        if self._tenure:
-            with self._tenure.renewing():  # a rank has no other thread for that
+        if uploader := self._uploader:
+            with uploader.tenure.renewing():  # a rank has no other thread for that
                 seconds = _LAST_WORDS_SECONDS if in_haste else PATIENCE_SECONDS
-                self._persist(lambda: self._upload() and self._sync(), seconds)
+                self._persist(lambda: uploader.upload() and uploader.sync(), seconds)
 
     def settle(self) -> None:
-        if not self.is_attached:
-            self.refresh(now=True)
-            return
-        self._copy.mark()
-        self.flush()
-        self._persist(self._drop_unfinished, PATIENCE_SECONDS)
-
-    def _drop_unfinished(self) -> bool:
-        """Give up the checkpoints that lack a lost node's part, here and in the bucket."""
-        with self._copy.lock(f"uploads {self.key}"):
-            for name, is_stored in self.records.sealed_folders().items():
-                if not is_stored:
-                    self._copy.remove(f"{self.key}/{name}")
-            for name in self.records.deletions():  # they were waiting for one of those
-                self.records.forget_deletion(name)
-            listing = self.records.pull(self._hasty, self._confirmed().token)
-            folders = {match[0] for name in listing if (match := SEALED.match(name))}
-            for name in folders:
-                if f"{name}/{manifest.NAME}" not in listing:
-                    self._confirmed()
-                    self.delete_in_bucket(name, self._hasty)
-        for name in ("checkpoints", "logs"):
-            (self._folder / name).mkdir(parents=True, exist_ok=True)
-        return True
+        self.refresh(now=True)
+        if self._uploader:
+            self._copy.mark()
+            self.flush()
+            self._persist(self._uploader.drop_unfinished, PATIENCE_SECONDS)
+            self._make_folders()
 
     def claim(self, name: str) -> None:
         """Create a folder in the bucket, unless another machine has."""
         claim = files.encode_json(secrets.token_hex(8))
+        tenure = self._uploader.tenure if self._uploader else None
 
         def write() -> bool:
-            if self.is_attached:
-                self._confirmed()
-            self._hasty.put_if(f"{self.key}/{name}/{_CLAIM}", claim, None)
-            self.records.pull(self._hasty, self._tenure.token if self._tenure else None)
+            if tenure:
+                tenure.confirm()
+            Bucket(self._bucket.url, patience=0).put_if(f"{self.key}/{name}/{_CLAIM}", claim, None)
             return True
 
         try:
             self._persist(write, PATIENCE_SECONDS)
         except Conflict:
             raise LeaseHeld(f"{self._folder.name} is already running: another machine has begun {name}") from None
+        self.records.pull(self._bucket, tenure.token if tenure else None)
 
     def publish_init_model(self) -> None:
         """Upload the local folder of the model that the run starts from."""
-        key = f"{self.key}/{INIT_MODEL}"
-        self._persist(self._sync, PATIENCE_SECONDS)
-        sizes = sealed.upload(self._bucket, self._folder / INIT_MODEL, key)
-        self._persist(self._sync, PATIENCE_SECONDS)
+        sizes = sealed.upload(self._bucket, self._folder / INIT_MODEL, f"{self.key}/{INIT_MODEL}")
+        self.flush()
         self._copy.use(sizes)

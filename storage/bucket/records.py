@@ -183,7 +183,8 @@ class Records:
                     state.files[name] = _Synced(versions=versions, stamp=synced.stamp, stored_bytes=stored_bytes)
                 elif not versions or sealed_folder(name) in deleted:
                     state.files.pop(name, None)
-                    self._remove(name)
+                    if name in local:  # and not written since
+                        self._remove(name)
                 elif not is_unchanged or versions != synced.versions:
                     state.files[name] = self._download(bucket, name, versions, synced if is_unchanged else _Synced())
 

@@ -29,7 +29,12 @@ def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
     """Replace a folder of the bucket with a local one. Return the sizes of its files but the manifest, by key."""
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     earlier = bucket.list(key)
-    bucket.delete([f"{key}/{name}" for name in earlier if name == manifest.NAME or name not in names])
+    if manifest.NAME in earlier and (stored := bucket.get(f"{key}/{manifest.NAME}")):
+        # Two machines may build one output. It then stays whole for its readers, as each file gets the same bytes.
+        own = files.read_json(folder / manifest.NAME, {})
+        if files.decode_json(stored.data, {}).get("files") != own.get("files"):
+            bucket.delete([f"{key}/{manifest.NAME}"])
+    bucket.delete([f"{key}/{name}" for name in earlier if name not in names])
 
     def send(name: str) -> None:
         with (folder / name).open("rb") as file:
@@ -42,27 +47,36 @@ def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
     return {f"{key}/{name}": (folder / name).stat().st_size for name in contents}
 
 
-def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]) -> None:
-    """Put files, by key, into the working copy. One that the bucket lacks, or has in another form, is left out."""
+def delete(bucket: Bucket, key: str) -> None:
+    """Delete a folder of the bucket, its manifest first."""
+    bucket.delete([f"{key}/{manifest.NAME}"])
+    bucket.delete([f"{key}/{name}" for name in bucket.list(key)])
+
+
+def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]) -> set[str]:
+    """Put files, by key, into the working copy. Return those that the bucket lacks, or has with another hash."""
     copy.use({key: entry.size for key, entry in entries.items()}, pin=True)
 
-    def download_one(key: str) -> None:
+    def download_one(key: str) -> bool:
         path = copy.root / key
         temporary = path.with_name(f".{path.name}.partial")
         with copy.lock(key), files.naming_full_disk(path):  # the ranks of a node ask for the same files
             if path.exists():
-                return
+                return True
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 sha256 = bucket.download(key, temporary)
                 if sha256 and entries[key].sha256 in (sha256, ""):
                     temporary.replace(path)
-                elif sha256:
+                    return True
+                if sha256:
                     log.warning("%s/%s is damaged; `lmkiln gc --verify` says what to do", bucket.url, key)
+                return False
             finally:
                 temporary.unlink(missing_ok=True)
 
-    in_parallel(download_one, [key for key in entries if not (copy.root / key).exists()])
+    wanted = [key for key in entries if not (copy.root / key).exists()]
+    return {key for key, arrived in zip(wanted, in_parallel(download_one, wanted), strict=True) if not arrived}
 
 
 class SealedFolders:

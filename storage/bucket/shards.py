@@ -52,6 +52,8 @@ class RemoteShard:
         self._document_offsets: dict[int, IntArray] = {}
 
     def _get(self, *spans: range) -> Sequence[bytes]:
+        if self._key in self._store.damaged:
+            raise self._damaged("it is missing, or has another hash than its manifest says")
         try:
             return self._store.bucket.get_ranges(self._key, spans)
         except FileNotFoundError:

@@ -20,12 +20,12 @@ from ..formats import manifest
 from ..formats.manifest import FileEntry
 from ..lease import Lease, LeaseHeld
 from ..store import LocalStore, Mirror, NoMirror, Store
-from . import working_copy
+from . import sealed, working_copy
 from .client import Bucket, checked_url, in_parallel, is_valid_key
 from .lease import BucketLease, require_conditional_writes
 from .mirror import BucketMirror
 from .records import INIT_MODEL, LOCAL_ONLY, SEALED
-from .sealed import SealedFolders, download
+from .sealed import SealedFolders
 from .working_copy import WorkingCopy
 
 _SEALED_PARENT = re.compile(r"cache/(?!datasets\b)[^/.]+|recipes")
@@ -67,6 +67,8 @@ class BucketStore:
         self.bucket = Bucket(url)
         self.copy = WorkingCopy(url, root)
         self.sealed = SealedFolders(self.bucket, self.copy)
+        self.damaged: set[str] = set()
+        """The keys that `prefetch` has found missing, or unlike their hashes."""
         self._local = LocalStore(root)
         self._mirrors: dict[str, BucketMirror] = {}
         self._is_checked = False
@@ -122,7 +124,8 @@ class BucketStore:
         """Fetch side by side as many of them as the working copy holds."""
         entries = self._entries(keys)
         totals = zip(entries, accumulate(entry.size for entry in entries.values()), strict=True)
-        download(self.bucket, self.copy, {key: entries[key] for key, total in totals if total <= self.copy.limit})
+        wanted = {key: entries[key] for key, total in totals if total <= self.copy.limit and key not in self.damaged}
+        self.damaged |= sealed.download(self.bucket, self.copy, wanted)
 
     def evict(self, key: str) -> bool:
         if in_run := self._in_run(key):
@@ -218,6 +221,7 @@ class BucketStore:
                 staging_dir.mkdir(parents=True)
                 yield staging_dir
                 self.sealed.commit(staging_dir, key)
+            self.damaged = set()
         finally:
             shutil.rmtree(staging_dir, ignore_errors=True)
 
@@ -236,8 +240,8 @@ class BucketStore:
             mirror.records.note_deletion(name)
         elif not (mirror and mirror.is_attached and LOCAL_ONLY.fullmatch(name)):
             with mirror.records.lock() if mirror else nullcontext():
-                self.bucket.delete([f"{key}/{manifest.NAME}"])
-                self.bucket.delete([key, *(f"{key}/{file}" for file in self.bucket.list(key))])
+                sealed.delete(self.bucket, key)
+                self.bucket.delete([key])
                 self._delete_copy(key)
             return
         self._delete_copy(key)

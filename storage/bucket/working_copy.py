@@ -7,8 +7,8 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 
@@ -94,16 +94,18 @@ class WorkingCopy:
             pass
         raise InputError(f"LMKILN_SCRATCH_GB: {text!r} is not a number of gigabytes above 0, such as 50 or 0.5")
 
-    @contextmanager
-    def _ledger(self) -> Iterator[sqlite3.Connection]:
-        with (
-            files.naming_full_disk(self.root),
-            FileLock(self.root.parent / ".ledger.lock").acquire(poll_interval=0.005),
-            closing(sqlite3.connect(self.root.parent / ".ledger.db")) as ledger,
-            ledger,
-        ):
-            ledger.executescript(_SCHEMA)
-            yield ledger
+    def _in_ledger(self, work: Callable[[sqlite3.Connection], object]) -> None:
+        """Do one transaction. A ledger that is damaged starts again, and one on a full disk misses this change."""
+        path = self.root.parent / ".ledger.db"
+        with FileLock(path.with_suffix(".lock")).acquire(poll_interval=0.005):
+            try:
+                with closing(sqlite3.connect(path)) as ledger, ledger:
+                    ledger.executescript(_SCHEMA)
+                    work(ledger)
+            except sqlite3.OperationalError:
+                pass
+            except sqlite3.DatabaseError:
+                path.unlink(missing_ok=True)
 
     def use(self, sizes: Mapping[str, int], *, pin: bool = False) -> None:
         """Enter files, by key, as just used, and evict the least recently used others to stay within the limit.
@@ -113,7 +115,8 @@ class WorkingCopy:
         """
         now = time.time()
         thread = f"{os.getpid()} {threading.get_ident()}"
-        with self._ledger() as ledger:
+
+        def enter_and_evict(ledger: sqlite3.Connection) -> None:
             if pin:
                 ledger.execute("UPDATE copies SET pinned_by = NULL WHERE pinned_by = ?", [thread])
             for key, size in sizes.items():
@@ -138,11 +141,13 @@ class WorkingCopy:
                 total -= row[1]
             ledger.executemany("DELETE FROM copies WHERE path = ?", evicted)
 
+        self._in_ledger(enter_and_evict)
+
     def forget(self, key: str) -> None:
         """Take a folder's files out of the ledger: they are gone, or the bucket does not have them yet."""
         folder = f"{self.root.name}/{key}"
-        with self._ledger() as ledger:
-            ledger.execute("DELETE FROM copies WHERE path > ? AND path < ?", [f"{folder}/", f"{folder}0"])  # after `/`
+        bounds = [f"{folder}/", f"{folder}0"]  # `0` follows `/`
+        self._in_ledger(lambda ledger: ledger.execute("DELETE FROM copies WHERE path > ? AND path < ?", bounds))
 
     def remove(self, key: str) -> None:
         """Delete a folder of the copy."""

@@ -68,7 +68,7 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False) -> None:
         exported = _new_manifest(metadata, architecture, is_full_pretrained)
         card = model_card.heading(exported, parameter_count, module.parameter_counts()["trainable"])
         if model.run:
-            card += model_card.record(model.run, metadata, final=folder == model.run.export_dir)
+            card += model_card.record(model.run, metadata, final=folder == model.run.export_path)
         else:  # the model was loaded from an export
             card += model_card.record_in(model.tokenizer_dir)
         files.write_text(staging_dir / model_card.NAME, card)

@@ -7,12 +7,14 @@ from typing import NotRequired, TypedDict
 from filelock import FileLock
 
 from ...errors import KilnError
+from ...storage.bucket import lease
 from ...storage.bucket.multipart import MultipartUploads
 from ...storage.bucket.store import BucketStore
 from ...storage.cache import STAGES, Cache, cache_key_of
 from ...storage.cache_lock import cache_users, excluding_cache_users
 from ...storage.formats import manifest
 from ...storage.run.folder import Run
+from ...storage.store import Store
 from ...storage.workspace import Workspace
 from .. import progress
 from ..data.dedup.stage import ORDER_INPUT
@@ -88,18 +90,30 @@ def is_in_use(run: Run) -> bool:
         return True
 
 
-def _bucket_garbage(workspace: Workspace, cache_is_idle: bool) -> dict[str, str]:
-    """Return what only a bucket gathers, by key: runs whose creation was cut short, and dead processes' leases."""
-    runs = (Run(workspace.store, key) for key in workspace.store.list("runs", "[!.]*"))
-    unfinished = (run.key for run in runs if not run.exists() and not run.lease.holder())
-    reasons = {key: "left unfinished" for key in unfinished if workspace.store.sizes(key)}  # some list empty folders
-    return reasons | dict.fromkeys(cache_users(workspace) if cache_is_idle else (), "left unfinished")
+def _run_garbage(run: Run) -> dict[str, str] | None:
+    """Return why each unneeded part of a run can go, by store key; or None if its folder must be left alone."""
+    if run.exists():
+        if is_in_use(run):
+            return None
+        damaged = dict.fromkeys(run.checkpoints.damaged(), "a damaged checkpoint")
+        return dict.fromkeys(run.leftovers(), "left unfinished") | damaged
+    # Only what a creation that was cut short leaves in a bucket, and not a run that is being copied there.
+    names = run.store.sizes(run.key) if run.store.is_remote else {}
+    never_began = lease.RECORD in names and not any(name.startswith("attempts/") for name in names)
+    return {run.key: "left unfinished"} if never_began and not run.lease.holder() else None
 
 
-def _end_abandoned_uploads(store: BucketStore, busy: tuple[str, ...], *, delete: bool) -> list[GcItem]:
-    """List the uploads that were begun and never finished, but under `busy` keys. With `delete`, abort them."""
-    uploads = MultipartUploads(store.bucket)
-    abandoned = [upload for upload in uploads.list() if not upload.key.startswith(busy)]
+def _remove(store: Store, reasons: dict[str, str], *, delete: bool) -> list[GcItem]:
+    """Return the keys as items and, with `delete`, delete them."""
+    items = [GcItem(path=key, bytes=sum(store.sizes(key).values()), reason=reasons[key]) for key in reasons]
+    for key in reasons if delete else ():
+        store.delete(key)
+    return items
+
+
+def _abort_uploads(uploads: MultipartUploads, key: str, *, delete: bool) -> list[GcItem]:
+    """Return the uploads under a folder that were begun and never finished and, with `delete`, abort them."""
+    abandoned = list(uploads.list(key))
     for upload in abandoned if delete else ():
         uploads.abort(upload)
     return [GcItem(path=upload.key, bytes=upload.size, reason="an abandoned upload") for upload in abandoned]
@@ -119,6 +133,7 @@ def find_damage(workspace: Workspace) -> dict[str, str]:
                 store.evict(key)  # it is the bucket's files that count
                 if (problem := manifest.find_corruption(store.fetch(key))) and store.exists(key):
                     problems[key] = problem
+                store.evict(key)
             update_bar(count, f"{count}/{len(keys)}")
     return problems
 
@@ -144,32 +159,34 @@ def _collect_files(workspace: Workspace, *, delete: bool, verify: bool) -> GcRep
     if not store.exists("cache"):
         return {"items": [], "bytes": 0, "deleted": delete, "damaged": damaged, "notes": []}
     notes = []
+    items: list[GcItem] = []
+    scheme = store.bucket.scheme if isinstance(store, BucketStore) else None
+    uploads = MultipartUploads(store.bucket) if isinstance(store, BucketStore) and scheme == "s3" else None
+    if scheme == "gs":
+        notes.append("abandoned uploads are not listed here: have a lifecycle rule of the bucket abort them")
+
+    def clear(key: str, reasons: dict[str, str]) -> None:
+        """Deal with one idle folder at once, before anything can start to write there."""
+        nonlocal uploads
+        try:
+            items.extend(_abort_uploads(uploads, key, delete=delete) if uploads else ())
+        except KilnError as error:  # it takes permissions of its own
+            notes.append(str(error))
+            uploads = None
+        items.extend(_remove(store, reasons, delete=delete))
+
     with excluding_cache_users(workspace) as cache_is_idle:
-        reasons = _cache_garbage(workspace) if cache_is_idle else {}
-        reasons |= {key: problem for key, problem in damaged.items() if key.startswith("cache/") and cache_is_idle}
-        busy = [] if cache_is_idle else ["cache/"]
-        for run in (Run(store, key) for key in store.list("runs", "[!.]*")):
-            if run.exists() and not is_in_use(run):
-                reasons |= dict.fromkeys(run.leftovers(), "left unfinished")
-                reasons |= dict.fromkeys(run.checkpoints.damaged(), "a damaged checkpoint")
-            elif run.exists() or run.lease.holder():
-                busy.append(f"{run.key}/")
-        if store.is_remote:
-            reasons |= _bucket_garbage(workspace, cache_is_idle)
-        items = [
-            GcItem(path=key, bytes=sum(store.sizes(key).values()), reason=reasons[key])
-            for key in sorted(reasons, key=PurePosixPath)
-        ]
-        if isinstance(store, BucketStore) and store.bucket.scheme == "s3":
-            try:
-                items += _end_abandoned_uploads(store, tuple(busy), delete=delete)
-            except KilnError as error:  # it takes permissions of its own
-                notes.append(str(error))
+        if cache_is_idle:
+            reasons = _cache_garbage(workspace) | {key: damaged[key] for key in damaged if key.startswith("cache/")}
+            dead_users = cache_users(workspace) if store.is_remote else ()
+            clear("cache", reasons | dict.fromkeys(dead_users, "left unfinished"))
+        for key in store.list("runs", "[!.]*"):
+            if (run_garbage := _run_garbage(Run(store, key))) is not None:
+                clear(key, run_garbage)
         if delete:
-            for key in reasons:
-                store.delete(key)
             workspace.stat_cache.forget_deleted_files()
             workspace.stat_cache.save()
+    items.sort(key=lambda item: PurePosixPath(item["path"]))
     if not cache_is_idle:
         notes.append("data is being prepared, so the cache is left alone; run this again afterwards")
     if verify and not damaged:

@@ -20,6 +20,7 @@ from ...modeling.optim import defaults
 from ...recipes.fields import JsonDict
 from ...recipes.model import ModelConfig, PretrainedConfig
 from ...recipes.schema import Recipe
+from ...storage.bucket.store import BucketStore
 from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset
 from ...storage.formats.export import NATIVE
@@ -299,6 +300,8 @@ def _check_disk(recipe: Recipe, workspace: Workspace, counts: ParameterCounts, r
     milestones = (report["steps"] or 0) // keep_every if keep_every else 0
     checkpoint_bytes = 12 * counts["trainable"] * (recipe.checkpoint.keep + 2 + milestones)
     data_bytes = report["data_stage"]["disk"] if "data_stage" in report else 0
+    if isinstance(workspace.store, BucketStore):
+        data_bytes = min(data_bytes, workspace.store.copy.limit)
     needed = checkpoint_bytes + 3 * 4 * counts["total"] + data_bytes
     nearest_folder = next(folder for folder in (workspace.root, *workspace.root.parents) if folder.exists())
     free = shutil.disk_usage(nearest_folder).free

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Literal, NotRequired, TypedDict
 
-from ...errors import BadFile, InputError, Stopped
+from ...errors import BadFile, InputError, KilnError, Stopped
 from ...modeling.optim import defaults
 from ...recipes.data import SourceConfig
 from ...recipes.fields import JsonDict
@@ -346,6 +346,6 @@ def recording_failure(name: str, workspace: Workspace) -> Iterator[None]:
         yield
     except BaseException as error:
         outcome = "failed" if isinstance(error, Exception) and not isinstance(error, Stopped) else "stopped"
-        with suppress(OSError):  # which must not hide the cause
+        with suppress(OSError, KilnError):  # which must not hide the cause
             record_outcome(name, workspace, outcome, f"{outcome}: {error or type(error).__name__}")
         raise

@@ -53,7 +53,8 @@ def is_sent(run: Run) -> bool:
 def catch_up(runs: list[Run], workspace: Workspace) -> None:
     """Send what MLflow lacks of the started runs that nobody else is sending. Oldest first, so versions count up."""
     for run in sorted(runs, key=lambda run: run.manifest.created):
-        if run.attempts() and not run.lease.holder() and not is_sent(run):
+        is_only_sender = run.store.is_remote and not environment.external_mlflow_uri()  # to this machine's database
+        if run.attempts() and (is_only_sender or not run.lease.holder()) and not is_sent(run):
             Tracker(run, workspace).try_to_send()
 
 

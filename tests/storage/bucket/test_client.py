@@ -96,7 +96,7 @@ def test_through_faults_each_request_has_its_effect_once(cloud, tmp_path):
     with (tmp_path / "up").open("rb") as file:
         bucket.upload_new("large", file, "abc", lambda: True)
     bucket.download("large", tmp_path / "down")
-    assert (bucket.get("counter"), bucket.uploaded_hash("large")) == ((b"19", version), "abc")
+    assert (bucket.get("counter")[:2], bucket.uploaded_hash("large")) == ((b"19", version), "abc")
     assert (tmp_path / "down").read_bytes() == data
     assert len(cloud.proxy.faults) == 5
 

@@ -9,12 +9,15 @@ import pytest
 import s3
 
 from lmkiln.errors import KilnError
+from lmkiln.modeling.inference import load
 from lmkiln.storage.bucket import lease, mirror
 from lmkiln.storage.bucket.client import Unreachable
 from lmkiln.storage.bucket.lease import LeaseLost
 from lmkiln.storage.lease import LeaseHeld
+from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.manage import gc
-from support import journal, new_run, wait_for
+from lmkiln.tasks.runs import status
+from support import command, journal, new_run, wait_for
 from support.training import Crash, same_weights, train, trainer, weights
 
 
@@ -73,7 +76,7 @@ def test_steps_go_on_without_the_bucket_and_the_same_machine_uploads_them_later(
 
 def test_what_a_machine_has_not_uploaded_is_void_once_another_has_taken_over(cloud, unbroken, monkeypatch):
     first = cut_off_at_step_12(cloud)
-    monkeypatch.setattr(lease, "STALE_SECONDS", 2)
+    monkeypatch.setattr(lease, "STALE_SECONDS", 3)
     second = cloud.machine().run("tiny")
     with second.lease.hold():
         assert train(second, stop_at=9).heartbeat.record.resumed_from == 7
@@ -82,13 +85,64 @@ def test_what_a_machine_has_not_uploaded_is_void_once_another_has_taken_over(clo
     assert (steps, same_weights(weights(first), weights(unbroken))) == (list(range(1, 21)), True)
 
 
+def test_a_run_whose_only_checkpoint_was_lost_with_its_machine_starts_again(cloud):
+    run = cloud.new_run()
+    with run.lease.hold():
+        run.new_attempt().update(ended="killed", to_step=5)
+    other = cloud.machine().run("tiny")
+    with other.lease.hold():
+        assert "has reached the bucket" in trainer(other).heartbeat.record.notes[0]
+
+
+def test_an_export_that_could_not_be_uploaded_is_by_the_same_command(cloud):
+    run = cloud.new_run(machine="a")
+    with pytest.raises(Unreachable), run.lease.hold():
+        train(run)
+        cloud.go_down()
+        export_final_model(run)
+    cloud.come_back()
+    assert not cloud.machine().run("tiny").is_finished()
+    command(cloud.folder, "run", env=cloud.env("a"))
+    path = status.describe(cloud.machine().run("tiny"))["export"]
+    assert load(path).metadata.run.step == 20
+
+
+def test_a_clock_that_is_ahead_takes_no_live_lease(cloud):
+    record = {"host": "behind", "pid": 7, "token": "x", "beat": time.time() - 600}
+    cloud.put("runs/tiny/holder.json", json.dumps(record))
+    renewal = threading.Timer(
+        1.5, cloud.put, ["runs/tiny/holder.json", json.dumps(record | {"beat": record["beat"] + 1})]
+    )
+    renewal.start()
+    with pytest.raises(LeaseHeld, match="on behind"):
+        cloud.machine().run("tiny").lease.require_free()
+
+
+def test_a_damaged_ledger_costs_only_time(cloud):
+    run = cloud.new_run()
+    (run.store.root.parent / ".ledger.db").write_bytes(b"rot" * 999)
+    assert finish_on(run) == 0
+
+
+def test_a_shard_that_is_found_unlike_its_hash_is_not_trained_on(cloud):
+    (key, *_) = [shard.path for shard in cloud.new_run().dataset().shards()]
+    content = bytearray(cloud.get(key))
+    content[2000] ^= 1
+    cloud.put(key, bytes(content))
+    run = cloud.machine().run("tiny")
+    with run.lease.hold(), pytest.raises(KilnError, match="another hash"):
+        own = trainer(run)
+        wait_for(lambda: run.store.damaged, 20)
+        own.train()
+
+
 def test_an_outage_is_reported_and_so_is_its_end(cloud, caplog):
     caplog.set_level("INFO", "lmkiln")
     with cloud.new_run().lease.hold():
         cloud.go_down()
         wait_for(lambda: "does not answer (HTTP 503). Work goes on in the working copy" in caplog.text, 20)
         cloud.come_back()
-        wait_for(lambda: "the bucket answers again" in caplog.text, 20)
+        wait_for(lambda: "the bucket is up to date with the run's records again" in caplog.text, 20)
 
 
 def test_a_checkpoint_counts_only_with_its_manifest_and_the_one_before_stands_until_then(cloud):
@@ -204,8 +258,9 @@ def test_gc_ends_abandoned_uploads_but_not_a_live_runs(cloud):
     run = cloud.new_run()
     needed = cloud.objects()
     cut_short = ["cache/pack/x-1/train.arrow", "runs/tiny/export/config.json", "runs/never/origin/config.json"]
-    for key in cut_short:
+    for key in (*cut_short, "runs/never/holder.json"):
         cloud.put(key, b"half")
+    cloud.put("runs/being copied/plan.json", b"[]")
     large = {"Bucket": s3.BUCKET, "Key": f"{cloud.prefix}/runs/tiny/checkpoints/step-00000005/rank-00000.safetensors"}
     upload = cloud.client.create_multipart_upload(**large)["UploadId"]
     cloud.client.upload_part(**large, UploadId=upload, PartNumber=1, Body=b"12345")
@@ -217,7 +272,10 @@ def test_gc_ends_abandoned_uploads_but_not_a_live_runs(cloud):
     items = gc.collect(cloud.machine(), delete=True)["items"]
     assert [item["bytes"] for item in items if item["reason"] == "an abandoned upload"] == [5]
     assert not cloud.client.list_multipart_uploads(Bucket=s3.BUCKET, Prefix=cloud.prefix).get("Uploads")
-    assert cloud.objects().keys() - needed.keys() == {"flows/.preparing/.lock/holder.json"}
+    assert cloud.objects().keys() - needed.keys() == {
+        "flows/.preparing/.lock/holder.json",
+        "runs/being copied/plan.json",
+    }
 
 
 def test_a_limit_that_is_no_number_is_refused(cloud, monkeypatch):
