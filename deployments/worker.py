@@ -1,12 +1,18 @@
 """`lmkiln worker`: starting Prefect's worker for a pool."""
 
+import logging
 import os
 import sys
+import time
 from typing import NoReturn
 
 from ..errors import InputError
 from ..flows.server import connection, processes
 from ..storage.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 5
 
 
 def become_worker(workspace: Workspace, pool: str, limit: int) -> NoReturn:
@@ -34,15 +40,23 @@ def become_worker(workspace: Workspace, pool: str, limit: int) -> NoReturn:
 
 
 def _type_of(pool: str, workspace: Workspace) -> str:
-    """Return the pool's type. A worker may start before its pool or its server does, and then runs processes."""
+    """Return the pool's type. A worker may start before its pool or its server does, and then waits."""
     from prefect import get_client
 
     from .pools import Pool, require_worker
 
-    try:
-        with connection.connected(workspace), get_client(sync_client=True) as client:
-            kind = Pool.find(client, pool, "process").kind
-    except connection.ServerError:
-        return "process"
-    require_worker(kind)
-    return kind
+    said = None
+    while True:
+        try:
+            with connection.connected(workspace), get_client(sync_client=True) as client:
+                found = Pool.find(client, pool, "process")
+            if found.exists:
+                require_worker(found.kind)
+                return found.kind
+            obstacle = f"there is no work pool {pool!r} yet; `lmkiln deploy` creates it"
+        except connection.ServerError as error:
+            obstacle = str(error)
+        if obstacle != said:
+            log.warning("%s. Waiting", obstacle)
+            said = obstacle
+        time.sleep(_POLL_SECONDS)

@@ -4,6 +4,8 @@ import hashlib
 import logging
 import os
 import re
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -90,7 +92,8 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = _
     try:
         return list(pool.map(function, items))
     finally:
-        pool.shutdown(cancel_futures=True)
+        was_interrupted = not isinstance(sys.exception(), Exception | None)
+        pool.shutdown(wait=not was_interrupted, cancel_futures=True)
 
 
 def _aws_settings() -> dict[str, Any]:
@@ -235,7 +238,8 @@ class Bucket:
             patience = usual if self._patience is None else self._patience
             failing_since = failing_since or time.monotonic()
             waited = time.monotonic() - failing_since
-            if not isinstance(problem, Unreachable) or waited >= patience:
+            is_exiting = not threading.main_thread().is_alive()  # which waits for the threads of a pool
+            if not isinstance(problem, Unreachable) or waited >= patience or is_exiting:
                 raise problem
             if waited > 10 and not has_warned:
                 log.warning("%s. Trying again for up to %.0f s", problem, patience)

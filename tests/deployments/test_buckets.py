@@ -135,7 +135,6 @@ def test_a_pod_that_is_evicted_uploads_its_last_step_and_another_goes_on(tmp_pat
     write_recipe(tmp_path, name="spot", **sections)
     assert "cannot see" in command(tmp_path, *arguments, status=2).stderr
     write_recipe(tmp_path, texts_in_bucket(cloud, "a.jsonl", 120), name="spot", **sections, compute={"device": "auto"})
-    flow_run = command_json(tmp_path, *arguments)["flow_run"]
     (tmp_path / "cluster").mkdir()
     pods = []
 
@@ -157,6 +156,8 @@ def test_a_pod_that_is_evicted_uploads_its_last_step_and_another_goes_on(tmp_pat
             "spot",
             env={"KUBECONFIG": str(kubernetes.config), "PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES": "lmkiln"},
         )
+        wait_for(lambda: "no work pool 'spot' yet" in (tmp_path / "worker-0.log").read_text())
+        flow_run = command_json(tmp_path, *arguments)["flow_run"]
         (job,) = wait_for(lambda: kubernetes.jobs("lmkiln"), 120, every=1)
         pod = job["spec"]["template"]["spec"]
         (container,) = pod["containers"]

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import s3
 import torch
 
 import lmkiln
@@ -34,6 +35,17 @@ def test_a_stopped_run_resumes_with_the_same_batches_and_losses(kept, task):
         "batch"
     ]
     assert [journal(run, "train/loss")[step] for step in (4, 5, 6)] == pytest.approx(expected[task]["losses"], abs=1e-3)
+
+
+def test_copied_to_a_bucket_its_runs_resume_there(kept, cloud):
+    home, expected = kept
+    s3.copy_folder(home.root, cloud.server, cloud.prefix)
+    for task in ("lm", "sft", "translation"):
+        run = cloud.machine().existing_run(task)
+        with run.lease.hold():
+            assert train(run).heartbeat.record.resumed_from == 3
+        losses = journal(cloud.machine().run(task), "train/loss")
+        assert [losses[step] for step in (4, 5, 6)] == pytest.approx(expected[task]["losses"], abs=1e-3)
 
 
 @pytest.mark.parametrize("task", ["lm", "sft", "translation"])

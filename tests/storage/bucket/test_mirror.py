@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import threading
 import time
 
@@ -105,6 +107,20 @@ def test_an_export_that_could_not_be_uploaded_is_by_the_same_command(cloud):
     command(cloud.folder, "run", env=cloud.env("a"))
     path = status.describe(cloud.machine().run("tiny"))["export"]
     assert load(path).metadata.run.step == 20
+
+
+def test_a_flow_that_fails_leaves_the_lease_to_ranks_that_are_still_saving(cloud):
+    run = cloud.new_run()
+    code = "import sys, lmkiln.storage.run.folder as f; r = f.Run.of_this_process(sys.argv[1]); input('up')\n"
+    code += "r.metrics.append(9, 1, {'x': 1}); r.mirror.flush()"
+    with pytest.raises(Crash), run.lease.hold():
+        rank = subprocess.Popen(
+            [sys.executable, "-P", "-c", code, run.folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert rank.stdout.read(2) == b"up"
+        raise Crash
+    rank.communicate(b"\n")
+    assert journal(cloud.machine().run("tiny"), "x") == {9: 1}
 
 
 def test_a_clock_that_is_ahead_takes_no_live_lease(cloud):
