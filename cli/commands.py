@@ -260,6 +260,8 @@ def eval(args: Namespace, show: Show) -> None:
 
 def export(args: Namespace, show: Show) -> None:
     """Write a model as a folder that transformers loads."""
+    if "://" in args.folder:
+        raise InputError("export writes a folder of this machine, and not a URL; upload that folder afterwards")
     from ..tasks.export.huggingface import export
 
     model = _load_model(args, "cpu")

@@ -232,6 +232,7 @@ def run_status(status: RunStatus) -> str:
         f"{step} (best)" if step == status["best_checkpoint"] else str(step) for step in status["checkpoints"]
     ]
     parent = status["parent"]
+    is_in_bucket = status["export"] and "://" in status["location"]  # so the local folder may lack the weights
     fields = {
         "cause": status["message"],
         "step": _step_and_eta(status),
@@ -239,7 +240,7 @@ def run_status(status: RunStatus) -> str:
         "checkpoints": ", ".join(checkpoints) or "none",
         "forked from": f"{parent['name']} at step {parent['step']:,}" if parent else None,
         "MLflow run": status["mlflow_run_id"],
-        "export": status["export"],
+        "export": f"{status['location']}/export" if is_in_bucket else status["export"],
         "last refresh": _last_refresh(status["last_refresh"]) if status["last_refresh"] else None,
     }
     lines = [f"{status['name']}: {_state(status)}", table([[label, text] for label, text in fields.items() if text])]

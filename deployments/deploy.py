@@ -226,6 +226,6 @@ def _check_local_paths(paths: list[Path], data_pool: "Pool") -> list[str]:
     if data_pool.runs_containers and not data_pool.mounts_folders():
         raise InputError(
             f"the containers of {data_pool.name!r} cannot see {what}. Put the files in a bucket and name them by URL, "
-            "or give a --data-pool of type process, with a worker where they are"
+            "or give a --data-pool that is new or of type process, and start its worker where they are"
         )
     return [f"the recipe reads local files: each worker of the pool {data_pool.name!r} must see {what}"]

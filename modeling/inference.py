@@ -236,6 +236,8 @@ def load(
     precision = precision or ("bf16" if device.startswith("cuda") and gpu_has_bf16() else "fp32")
     if precision not in DTYPES:
         raise InputError(f"precision: give one of {', '.join(DTYPES)}")
+    if "://" in str(run):
+        raise InputError("a model is not named by a URL: give its run's name, and the bucket as the workspace")
     folder = Path(run)
     runs = Workspace(workspace)
     names_a_run = str(run) == folder.name and runs.run(str(run)).exists()

@@ -56,7 +56,12 @@ class WorkingCopy:
         self._url = url
         self.id = secrets.token_hex(8)
         """Tells this copy from those of other machines, and from an earlier one that was wiped."""
-        self.id = self.mark()
+        try:
+            self.id = self.mark()
+        except OSError as error:
+            raise InputError(
+                f"{root.parent} cannot hold a working copy ({error.strerror}): set LMKILN_SCRATCH"
+            ) from None
 
     def mark(self) -> str:
         """Create the folder and its marker, unless they are there. Return the id in the marker."""

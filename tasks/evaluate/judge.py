@@ -39,4 +39,6 @@ def judge(run: Run) -> None:
     forgot = challenger.get("old", 0) > champion.get("old", 0) * (1 + recipe.refresh.tolerance)
     changes = ", ".join(f"{group} {champion[group]:.4f} -> {challenger[group]:.4f}" for group in champion)
     reason = f"validation loss: {changes or 'there is none'}"
+    if improved and forgot:
+        reason += f"; that on the old text rose by more than refresh.tolerance, {recipe.refresh.tolerance:g} of it"
     record_verdict(run, improved and not forgot, reason, {"champion": champion, "challenger": challenger})

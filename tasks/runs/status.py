@@ -98,6 +98,8 @@ class RunStatus(TypedDict):
     mlflow_run_id: str | None
     model_version: int | None
     export: str | None
+    location: str
+    """The run's folder, or its URL in a bucket."""
 
 
 def tracking_file(run: Run) -> JsonRecord:
@@ -217,4 +219,5 @@ def describe(run: Run) -> RunStatus:
         "mlflow_run_id": tracked.get("run_id"),
         "model_version": tracked.get("version"),
         "export": str(run.export_path) if run.is_finished() else None,
+        "location": run.location,
     }

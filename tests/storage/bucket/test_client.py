@@ -51,6 +51,18 @@ def test_a_missing_extra_is_named(monkeypatch, scheme):
         Workspace(f"{scheme}://kiln/ws")
 
 
+@pytest.mark.parametrize("arguments", [["export", "tiny", "s3://kiln/out"], ["generate", "s3://kiln/export", "A"]])
+def test_a_url_where_a_folder_belongs_is_refused(tmp_path, arguments):
+    assert "URL" in command(tmp_path, *arguments, status=2).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_scratch_that_is_no_folder_is_named(monkeypatch):
+    monkeypatch.setenv("LMKILN_SCRATCH", __file__)
+    with pytest.raises(InputError, match="set LMKILN_SCRATCH"):
+        Workspace("s3://kiln/ws")
+
+
 def test_a_missing_bucket_is_named_whatever_is_asked_first(cloud):
     for ask in (Workspace.runs, lambda home: home.run("a").exists(), lambda home: home.store.check_writable()):
         with pytest.raises(InputError, match="there is no bucket called 'klin'"):
