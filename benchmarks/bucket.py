@@ -26,7 +26,7 @@ from lmkiln.tasks.data.read import work_units
 DELAY = 0.05
 CONTEXT = 256
 BATCH = 8
-STEPS = 500
+STEPS = 300
 NUMBERS = itertools.count()
 
 

@@ -5,7 +5,9 @@ threads of their supervisor exchange its small files and upload its checkpoints.
 files before it reads one.
 """
 
+import errno
 import logging
+import os
 import re
 import secrets
 import threading
@@ -20,7 +22,7 @@ from ..lease import LeaseHeld
 from . import sealed
 from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable
 from .lease import LeaseLost, Tenure
-from .records import INIT_MODEL, SEALED, Records
+from .records import INIT_MODEL, SEALED, Records, stamp_of
 from .uploader import Uploader
 from .working_copy import WorkingCopy
 
@@ -45,6 +47,7 @@ class BucketMirror:
         self._folder = copy.root / key
         self._uploader: Uploader | None = None  # while this process is attached
         self._pulled_at = 0.0
+        self._journal_bytes: dict[str, int] = {}  # as this process left them, by name
 
     @property
     def is_attached(self) -> bool:
@@ -86,7 +89,21 @@ class BucketMirror:
         synced = self.records.state().files.get(name)
         return synced.stored_bytes if synced else 0
 
+    def append(self, name: str, data: bytes) -> None:
+        self.require_journals()
+        with (self._folder / name).open("ab") as file:
+            file.write(data)
+            self._journal_bytes[name] = file.tell()
+
+    def require_journals(self) -> None:
+        """Raise if lines that this process wrote are gone, as after a wipe: going on would leave a gap."""
+        for name, size in list(self._journal_bytes.items()):
+            stamp = stamp_of(self._folder / name)
+            if stamp is None or stamp[0] < size:
+                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), str(self._folder / name))
+
     def _attach(self, tenure: Tenure) -> Uploader:
+        self._journal_bytes = {}
         self._uploader = Uploader(self._bucket.url, self._copy, self.key, tenure)
         return self._uploader
 
@@ -226,6 +243,7 @@ class BucketMirror:
         self.refresh(now=True)
         if self._uploader:
             self._copy.mark()
+            self._journal_bytes = {}
             self.flush()
             self._persist(self._uploader.drop_unfinished, PATIENCE_SECONDS)
             self._make_folders()

@@ -21,6 +21,7 @@ from .working_copy import WorkingCopy
 
 SEGMENT_BYTES = 2**18
 INIT_MODEL = "origin"
+_METRICS = "metrics.jsonl"
 
 SEALED = re.compile(r"export|checkpoints/step-\d+")
 """The folders of a run that exist once their manifest does."""
@@ -166,10 +167,13 @@ class Records:
             listing = bucket.list(self._key)
             if token is None and RECORD in listing and (holder := read_holder(bucket, self._key)[0]):
                 token = holder["token"]
-            discard |= token is None or token != state.token
+            local = self._local_files()
+            # Without the last metrics, a checkpoint that is not uploaded yet would leave a gap in them.
+            metrics_bytes = local[_METRICS][0] if _METRICS in local else 0
+            has_lost_metrics = metrics_bytes < state.files.get(_METRICS, _Synced()).stored_bytes
+            discard |= token is None or token != state.token or has_lost_metrics
             for checkpoint in self.deletions() if discard else ():
                 self.forget_deletion(checkpoint)
-            local = self._local_files()
             deleted = self.deletions()
             stored = _versions_by_file(listing)
 

@@ -199,7 +199,7 @@ class BucketStore:
         in_run = self._in_run(key)
         assert in_run is not None
         with self._attached_to(in_run[0]):
-            self._local.append(key, data)
+            in_run[0].append(in_run[1], data)
 
     def claim(self, key: str) -> None:
         in_run = self._in_run(key)
@@ -228,6 +228,7 @@ class BucketStore:
     def commit(self, staging_dir: Path, key: str) -> None:
         in_run = self._in_run(key)
         assert in_run is not None and in_run[0].is_attached
+        in_run[0].require_journals()
         in_run[0].records.forget_deletion(in_run[1])
         self.copy.forget(key)
         self._local.commit(staging_dir, key)

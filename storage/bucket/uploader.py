@@ -109,6 +109,8 @@ class Uploader:
         if tenure.is_owner:
             if not self.sync():  # the metrics up to this step, and what was recorded before an export
                 raise Conflict
+            if stamp_of(folder / manifest.NAME) is None and name not in self._records.deletions():
+                return False  # it was not pruned, but lost or made void
             tenure.confirm()
             version = bucket.put_if(manifest_key, data, version)
         assert version is not None

@@ -190,6 +190,27 @@ def test_a_working_copy_that_is_wiped_under_a_live_holder_costs_the_bucket_nothi
     assert journal(cloud.machine().run("tiny"), "train/loss") == journal(unbroken, "train/loss")
 
 
+@pytest.mark.parametrize("step", [9, 11])  # before a save, and after it
+def test_no_checkpoint_goes_up_whose_metrics_were_wiped(cloud, unbroken, step):
+    run = cloud.new_run(eval={"every": 999})
+    with run.lease.hold():
+        train(run, stop_at=5)
+        own = trainer(run)
+
+        def wipe(*_):
+            if own.step == step:
+                own.checkpoint_writer.wait()
+                run.metrics.path.unlink()
+
+        own.model.model.register_forward_hook(wipe)
+        cloud.proxy.fault = lambda line: "503" if line.startswith("PUT") and "holder" not in line else None
+        with pytest.raises(OSError, match="Stale file handle"):
+            own.train()
+        cloud.come_back()
+    assert finish_on(cloud.machine().run("tiny")) == 5
+    assert journal(cloud.machine().run("tiny"), "train/loss") == journal(unbroken, "train/loss")
+
+
 def test_of_machines_that_race_for_a_run_one_gets_it(cloud):
     runs = [cloud.machine().run("tiny") for _ in range(6)]
     together = threading.Barrier(len(runs))
