@@ -22,6 +22,7 @@ RETRIED: tuple[Cause, ...] = ("preempted", "killed", "stalled", *get_args(Fault)
 FAILURES: tuple[Cause, ...] = ("out of memory", "diverged", "error")
 """The causes that a new attempt would meet again."""
 _RESERVE_BYTES = 2**16
+_LOCAL_MARK = ".created-here"
 
 
 class ExecutionConfig(BaseModel):
@@ -148,6 +149,12 @@ class Attempt:
         """Create the folder, which fences off all earlier attempts. It sets some disk aside for the last records."""
         self._store.claim(self._key)
         self._store.write(f"{self._key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
+        if self._store.is_remote:
+            (self.folder / _LOCAL_MARK).touch()
+
+    def was_wiped(self) -> bool:
+        """Whether the working copy that it was created in has been deleted. Its records come back from the bucket."""
+        return self._store.is_remote and not (self.folder / _LOCAL_MARK).exists()
 
     def release_reserve(self) -> None:
         """Make room to record how the attempt ended, in case the disk is full."""

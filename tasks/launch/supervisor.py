@@ -145,6 +145,8 @@ def _watch(
         try:
             if not (agent and agent.poll() is None) and not _any_rank_alive(run, attempt):
                 break
+            if agent and attempt.was_wiped():  # torchrun would wait for good for its rendezvous file
+                return Ending("storage fault", "this machine's working copy was deleted")
             ranks = attempt.ranks()
             if stop := stop or poll_stop():
                 attempt.request_stop(stop.message)

@@ -90,9 +90,12 @@ def test_a_run_is_watched_and_stopped_from_elsewhere_and_its_ranks_upload_withou
     assert (stopped["state"], stopped["step"]) == ("stopped", stopped["attempts"][0]["to_step"])
 
     running = training(2)
+    shutil.rmtree(max((tmp_path / "machines").iterdir(), key=lambda scratch: int(scratch.name)), ignore_errors=True)
+    wait_for(lambda: any(rank.layout for rank in run.attempt(3).ranks()), 120, every=0.5)
+    assert run.attempt(2).read().ended in ("storage fault", "killed")
     running.kill()
     running.communicate()
-    (rank,) = wait_for(lambda: [rank for rank in run.attempt(2).ranks() if rank.ended], every=0.5)
+    (rank,) = wait_for(lambda: [rank for rank in run.attempt(3).ranks() if rank.ended], every=0.5)
     assert (rank.ended, run.saved_step()) == ("preempted", rank.step)
 
 
