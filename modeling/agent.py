@@ -39,6 +39,9 @@ def main() -> None:
 
     environment = dict(_RANK_ENVIRONMENT)
     if compute.nodes > 1:
+        run.mirror.sync()
+        if not attempt.is_current():  # it ended during the imports, and the next one may wait at the same address
+            return
         address = attempt.read().rendezvous
         rendezvous = [f"--node-rank={node}", f"--rdzv-endpoint={address}", "--rdzv-conf=timeout=86400"]
         if interface := interface_towards(str(address).rpartition(":")[0]):

@@ -191,6 +191,13 @@ def _record_ending(
     )
     if ending.cause in RETRIED and _attempts_without_progress(attempt) > compute.max_retries:
         attempt.update(gave_up=True)
+    _tell_other_nodes(run, compute)
+
+
+def _tell_other_nodes(run: Run, compute: ComputeConfig) -> None:
+    """Upload an attempt's record now. A node that learnt of it late would meet the next attempt's agent."""
+    if compute.nodes > 1:
+        run.mirror.sync()
 
 
 def _attempts_without_progress(latest: Attempt) -> int:
@@ -220,6 +227,7 @@ def run_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop, prefix: S
     attempt = run.new_attempt()
     rendezvous = (compute.rendezvous or f"{socket.getfqdn()}:{free_port()}") if compute.nodes > 1 else None
     attempt.update(started=time.time(), from_step=run.saved_step(), rendezvous=rendezvous)
+    _tell_other_nodes(run, compute)
     return _supervise(run, attempt, compute, _start_agent(run, attempt, prefix=prefix), poll_stop)
 
 
@@ -284,12 +292,17 @@ def join(run: Run, node: int, should_stop: Callable[[], bool]) -> None:
             return
         was_running = running
         attempt = run.last_attempt() if running else None
-        if attempt and attempt.number > last_joined and attempt.read().rendezvous and attempt.is_current():
+        if attempt and attempt.number > last_joined and _is_waiting_for_nodes(attempt):
             log.info("joining attempt %d of %s as node %d", attempt.number, run.name, node)
             last_joined = attempt.number
             with run.mirror.joined():
                 _take_part(run, attempt, node, should_stop)
         time.sleep(_REMOTE_POLL_SECONDS if run.store.is_remote else _POLL_SECONDS)
+
+
+def _is_waiting_for_nodes(attempt: Attempt) -> bool:
+    """Ranks start only once all nodes have met, so an attempt that has any has no place left."""
+    return bool(attempt.read().rendezvous) and attempt.is_current() and not attempt.ranks()
 
 
 def _take_part(run: Run, attempt: Attempt, node: int, should_stop: Callable[[], bool]) -> None:
