@@ -88,7 +88,7 @@ def train(run, server, *, in_bucket, limit=None, until=None):
                     process.wait()
             log.seek(0)
             assert process.returncode == (75 if until else 0), log.read().decode()
-    (own,) = folder.glob("**/runs/far")
+    (own,) = (path.parent for path in folder.glob("**/runs/far/metrics.jsonl"))
     entries = [
         entry for entry, _ in Run(LocalStore(own.parent.parent), "runs/far").metrics.read() if "train/loss" in entry
     ]
