@@ -1,11 +1,10 @@
 """What a flow run shows in Prefect's UI: its name, reports, a progress bar, and the link to MLflow."""
 
-import contextvars
 import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from uuid import UUID
 
 import httpx
@@ -15,6 +14,7 @@ from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
 
 from ..storage.run.folder import Run
+from ..storage.threads import in_background
 from ..storage.workspace import Workspace
 from ..tasks.environment import mlflow_store_name
 from ..tasks.runs.status import tracking_record
@@ -59,15 +59,13 @@ def flow_run_link() -> tuple[str, str]:
     return flow_run_id, links.prefect_flow_run(get_current_settings().ui_url or "", flow_run_id)
 
 
-@contextmanager
-def repeating(update: Callable[[], None]) -> Iterator[None]:
+def repeating(update: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `update` now and then during the block, and once at its end.
 
     A thread does it, so that a Prefect server that does not answer cannot hold up the supervisor.
     """
-    block_ended = threading.Event()
 
-    def repeat() -> None:
+    def repeat(block_ended: threading.Event) -> None:
         is_last_update = False
         while not is_last_update:
             is_last_update = block_ended.is_set()
@@ -75,14 +73,7 @@ def repeating(update: Callable[[], None]) -> Iterator[None]:
                 update()
             block_ended.wait(_UPDATE_SECONDS)
 
-    # Prefect finds the current flow run through context variables, which a new thread would not have.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(repeat,), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        block_ended.set()
-        thread.join(2)
+    return in_background(repeat, join_seconds=2)
 
 
 @contextmanager

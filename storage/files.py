@@ -136,6 +136,12 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".removed-{secrets.token_hex(4)}")), ignore_errors=True)
 
 
+def remove_hidden_folders(parent: Path) -> None:
+    """Delete what interrupted writes and deletions have left in a folder."""
+    for folder in parent.glob(".*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def copy_contents(source: Path, folder: Path) -> None:
     """Copy a folder's files into another, but for the hidden ones, which are its store's own."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)

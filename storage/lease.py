@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from ..errors import KilnError
 from . import files
+from .threads import in_background
 
 BEAT_SECONDS = 5
 STALE_SECONDS = 60
@@ -98,9 +99,8 @@ class Lease:
         """Hold the lease for the block, renewing it from a thread. Raises LeaseHeld if it is taken."""
         self._folder.mkdir(parents=True, exist_ok=True)
         identity = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(8)}
-        released = threading.Event()
 
-        def renew() -> None:
+        def renew(released: threading.Event) -> None:
             while not released.wait(BEAT_SECONDS) and not self.lost():
                 with suppress(OSError):  # the next beat tries again, and a save reports a full disk
                     files.write_json(self._record, {**identity, "beat": time.time()}, durable=False)
@@ -114,13 +114,10 @@ class Lease:
                     raise LeaseHeld(f"{self._folder.name} is already running on this machine") from None
                 files.write_json(self._record, {**identity, "beat": time.time()})
             self._token = str(identity["token"])
-            heartbeat = threading.Thread(target=renew, daemon=True)
-            heartbeat.start()
             try:
-                yield
+                with in_background(renew):
+                    yield
             finally:
-                released.set()
-                heartbeat.join()
                 if not self.lost():
                     self._record.unlink(missing_ok=True)
                 self._token = None

@@ -96,6 +96,11 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = _
         pool.shutdown(wait=not was_interrupted, cancel_futures=True)
 
 
+def back_off(failing_seconds: float) -> None:
+    """Pause before the next try of something that has been failing for so long."""
+    time.sleep(min(3, 0.1 + failing_seconds / 4))
+
+
 def _aws_settings() -> dict[str, Any]:
     """Return what obstore does not find by itself. It reads only the environment, and botocore also ~/.aws."""
     if os.environ.get("AWS_ACCESS_KEY_ID"):
@@ -244,7 +249,7 @@ class Bucket:
             if waited > 10 and not has_warned:
                 log.warning("%s. Trying again for up to %.0f s", problem, patience)
                 has_warned = True
-            time.sleep(min(3, 0.1 + waited / 4))
+            back_off(waited)
 
     def list(self, key: str) -> dict[str, Entry]:
         """Return all objects under a folder, by their names below it."""

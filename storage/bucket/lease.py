@@ -20,6 +20,7 @@ from ...errors import InputError, KilnError, Stopped
 from .. import files
 from ..lease import BEAT_SECONDS, Holder, Lease, LeaseHeld
 from ..lease import STALE_SECONDS as _STALE_BY_ANY_CLOCK
+from ..threads import in_background
 from .client import Bucket, Conflict, Unreachable
 from .working_copy import WorkingCopy
 
@@ -112,21 +113,15 @@ class Tenure:
         """Whether the last `confirm` still holds. It makes no request."""
         return not self.is_lost and time.time() - self._confirmed_at < STALE_SECONDS - BEAT_SECONDS
 
-    @contextmanager
-    def renewing(self) -> Iterator[None]:
+    def renewing(self) -> AbstractContextManager[None]:
         """Keep confirming from a thread during the block."""
-        block_ended = threading.Event()
 
-        def renew() -> None:
+        def renew(block_ended: threading.Event) -> None:
             while not block_ended.wait(_POLL_SECONDS) and not self.is_lost:
                 with suppress(KilnError):  # the next beat tries again
                     self.confirm()
 
-        threading.Thread(target=renew, daemon=True).start()
-        try:
-            yield
-        finally:
-            block_ended.set()
+        return in_background(renew, join_seconds=0)
 
     def release(self) -> None:
         """Try a few times. Failing that, the lease goes stale by itself."""

@@ -13,16 +13,17 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from ...errors import KilnError
 from .. import files
 from ..formats.manifest import FileEntry
 from ..lease import LeaseHeld
+from ..threads import in_background
 from . import sealed
-from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable
+from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable, back_off
 from .lease import LeaseLost, Tenure
-from .records import INIT_MODEL, SEALED, Records, stamp_of
+from .records import INIT_MODEL, LOCAL_ONLY, SEALED, Records, stamp_of
 from .uploader import Uploader
 from .working_copy import WorkingCopy
 
@@ -46,6 +47,7 @@ class BucketMirror:
         self._copy = copy
         self._folder = copy.root / key
         self._uploader: Uploader | None = None  # while this process is attached
+        self._renews_lease = False  # whether a thread of this process does so all the time
         self._pulled_at = 0.0
         self._journal_bytes: dict[str, int] = {}  # as this process left them, by name
 
@@ -79,6 +81,26 @@ class BucketMirror:
         for file in sealed.listed_files(self._folder / name):
             (self._folder / name / file).unlink(missing_ok=True)
         return True
+
+    def delete(self, name: str) -> None:
+        """Delete a file or a folder; for the empty name, the run. An attached process waits for no checkpoint's."""
+        key = f"{self.key}/{name}".rstrip("/")
+        if self._uploader and not name:
+            self._uploader.tenure.is_lost = True  # so that nothing more is uploaded
+            self._uploader = None
+        if self.is_attached and name.startswith("checkpoints/step-"):
+            self.records.note_deletion(name)
+            self._copy.remove(key)
+        elif self.is_attached and LOCAL_ONLY.fullmatch(name):
+            self._copy.remove(key)
+        else:
+            with self.records.lock():
+                sealed.delete(self._bucket, key)
+                self._copy.remove(key)
+
+    def is_leftover(self, name: str, *, has_manifest: bool) -> bool:
+        """Whether a folder in the bucket is one that should not be there."""
+        return bool(LOCAL_ONLY.fullmatch(name) or (SEALED.fullmatch(name) and not has_manifest))
 
     def has_unsent(self) -> bool:
         self.refresh()
@@ -116,17 +138,10 @@ class BucketMirror:
         self._copy.share_lock(f"attached {self.key}")
         self._attach(self._current_tenure(leaving=True))
 
-    def detach(self) -> None:
-        """Upload nothing more, as the run is about to be deleted."""
-        if self._uploader:
-            self._uploader.tenure.is_lost = True
-        self._uploader = None
-
     @contextmanager
     def joined(self) -> Iterator[None]:
         self.records.pull(self._bucket, discard=True)
-        for staging_dir in self._folder.glob("checkpoints/.*"):
-            files.remove(staging_dir)
+        files.remove_hidden_folders(self._folder / "checkpoints")
         tenure = self._current_tenure()
         with suppress(LeaseLost), tenure.renewing(), self.held(tenure):
             yield
@@ -137,6 +152,7 @@ class BucketMirror:
         self.records.pull(self._bucket, tenure.token)
         self._make_folders()
         uploader = self._attach(tenure)
+        self._renews_lease = True
         tenure.has_unsent = True
         try:
             if tenure.took_over:
@@ -159,6 +175,7 @@ class BucketMirror:
             tenure.has_unsent = False
         finally:
             self._uploader = None
+            self._renews_lease = False
             self._pulled_at = 0
 
     def _make_folders(self) -> None:
@@ -166,14 +183,12 @@ class BucketMirror:
         for name in ("checkpoints", "logs"):
             (self._folder / name).mkdir(parents=True, exist_ok=True)
 
-    @contextmanager
     def _repeating(
         self, work: Callable[[Callable[[], bool]], bool], pause: float, late_seconds: float, what: str
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         """Repeat some work from a thread, and say when it falls behind. `work` can ask whether the block has ended."""
-        block_ended = threading.Event()
 
-        def repeat() -> None:
+        def repeat(block_ended: threading.Event) -> None:
             was_late = False
             done_at = time.monotonic()
             while not block_ended.wait(pause):
@@ -194,13 +209,7 @@ class BucketMirror:
                 was_late = is_late
                 done_at = done_at if error else time.monotonic()
 
-        thread = threading.Thread(target=repeat, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            block_ended.set()
-            thread.join()
+        return in_background(repeat)
 
     def _what_is_safe(self) -> str:
         stored = (name for name, synced in self.records.state().files.items() if synced.versions)
@@ -226,7 +235,7 @@ class BucketMirror:
                     f"{problem}, so the latest work on {self._folder.name} is only in this machine's working copy; "
                     f"{self._what_is_safe()}. The same command here uploads it"
                 )
-            time.sleep(min(3, 0.1 + failing_for / 4))
+            back_off(failing_for)
 
     def sync(self) -> None:
         with suppress(KilnError, OSError):
@@ -235,7 +244,7 @@ class BucketMirror:
 
     def flush(self, *, in_haste: bool = False) -> None:
         if uploader := self._uploader:
-            with uploader.tenure.renewing():  # a rank has no other thread for that
+            with nullcontext() if self._renews_lease else uploader.tenure.renewing():
                 seconds = _LAST_WORDS_SECONDS if in_haste else PATIENCE_SECONDS
                 self._persist(lambda: uploader.upload() and uploader.sync(), seconds)
 

@@ -48,9 +48,9 @@ def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
 
 
 def delete(bucket: Bucket, key: str) -> None:
-    """Delete a folder of the bucket, its manifest first."""
+    """Delete an object of the bucket, or a folder with its manifest first."""
     bucket.delete([f"{key}/{manifest.NAME}"])
-    bucket.delete([f"{key}/{name}" for name in bucket.list(key)])
+    bucket.delete([key, *(f"{key}/{name}" for name in bucket.list(key))])
 
 
 def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]) -> set[str]:

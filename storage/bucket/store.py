@@ -8,7 +8,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import accumulate
@@ -24,7 +24,7 @@ from . import sealed, working_copy
 from .client import Bucket, checked_url, in_parallel, is_valid_key
 from .lease import BucketLease, require_conditional_writes
 from .mirror import BucketMirror
-from .records import INIT_MODEL, LOCAL_ONLY, SEALED
+from .records import INIT_MODEL, LOCAL_ONLY
 from .sealed import SealedFolders
 from .working_copy import WorkingCopy
 
@@ -167,12 +167,12 @@ class BucketStore:
     def leftovers(self, key: str) -> Sequence[str]:
         """Return the local ones, and the bucket's folders that are hidden or lack the manifest that they need."""
         listing = self.bucket.list(key)
-        run_key = in_run[0].key if (in_run := self._in_run(key)) else None
 
         def is_leftover(name: str) -> bool:
-            needs_manifest = run_key is None or SEALED.fullmatch(f"{key}/{name}".removeprefix(f"{run_key}/"))
-            is_local = LOCAL_ONLY.fullmatch(f"{key}/{name}".removeprefix(f"{run_key}/") if run_key else f"/{name}")
-            return bool(is_local or (needs_manifest and f"{name}/{manifest.NAME}" not in listing))
+            has_manifest = f"{name}/{manifest.NAME}" in listing
+            if in_run := self._in_run(f"{key}/{name}"):
+                return in_run[0].is_leftover(in_run[1], has_manifest=has_manifest)
+            return name.startswith(".") or not has_manifest
 
         names = {name.partition("/")[0] for name in listing if "/" in name}
         return sorted({*self._local.leftovers(key), *(f"{key}/{name}" for name in names if is_leftover(name))})
@@ -192,14 +192,15 @@ class BucketStore:
         if mirror:
             mirror.refresh(now=True)
 
-    def _attached_to(self, mirror: BucketMirror) -> AbstractContextManager[None]:
-        return nullcontext() if mirror.is_attached else self.lease(mirror.key).hold()
+    def _attached_mirror(self, key: str) -> tuple[BucketMirror, str]:
+        """Like `_in_run`, for what only the holder of a run's lease and its processes may do."""
+        in_run = self._in_run(key)
+        assert in_run is not None and in_run[0].is_attached, f"{key} is written without its run's lease"
+        return in_run
 
     def append(self, key: str, data: bytes) -> None:
-        in_run = self._in_run(key)
-        assert in_run is not None
-        with self._attached_to(in_run[0]):
-            in_run[0].append(in_run[1], data)
+        mirror, name = self._attached_mirror(key)
+        mirror.append(name, data)
 
     def claim(self, key: str) -> None:
         in_run = self._in_run(key)
@@ -208,12 +209,11 @@ class BucketStore:
 
     @contextmanager
     def publish(self, key: str) -> Iterator[Path]:
-        if in_run := self._in_run(key):
-            mirror, name = in_run
-            with self._attached_to(mirror):
-                with files.atomic_dir(self.path(key)) as staging_dir:
-                    yield staging_dir
-                mirror.publish_init_model() if name == INIT_MODEL else mirror.flush()
+        if self._in_run(key):
+            mirror, name = self._attached_mirror(key)
+            with files.atomic_dir(self.path(key)) as staging_dir:
+                yield staging_dir
+            mirror.publish_init_model() if name == INIT_MODEL else mirror.flush()
             return
         staging_dir = self.sealed.staging_dir(key)
         try:
@@ -226,32 +226,18 @@ class BucketStore:
             shutil.rmtree(staging_dir, ignore_errors=True)
 
     def commit(self, staging_dir: Path, key: str) -> None:
-        in_run = self._in_run(key)
-        assert in_run is not None and in_run[0].is_attached
-        in_run[0].require_journals()
-        in_run[0].records.forget_deletion(in_run[1])
+        mirror, name = self._attached_mirror(key)
+        mirror.require_journals()
+        mirror.records.forget_deletion(name)
         self.copy.forget(key)
         self._local.commit(staging_dir, key)
 
     def delete(self, key: str) -> None:
-        mirror, name = self._in_run(key) or (None, "")
-        if mirror and not name:
-            mirror.detach()
-        if mirror and mirror.is_attached and name.startswith("checkpoints/step-"):
-            mirror.records.note_deletion(name)
-        elif not (mirror and mirror.is_attached and LOCAL_ONLY.fullmatch(name)):
-            with mirror.records.lock() if mirror else nullcontext():
-                sealed.delete(self.bucket, key)
-                self.bucket.delete([key])
-                self._delete_copy(key)
-            return
-        self._delete_copy(key)
-
-    def _delete_copy(self, key: str) -> None:
-        if self.path(key).is_dir():
-            self.sealed.forget(key)
+        if in_run := self._in_run(key):
+            in_run[0].delete(in_run[1])
         else:
-            self._local.delete(key)
+            sealed.delete(self.bucket, key)
+            self.sealed.forget(key)
 
     def lease(self, key: str) -> Lease:
         in_run = self._in_run(key)

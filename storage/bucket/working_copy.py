@@ -155,7 +155,10 @@ class WorkingCopy:
         self._in_ledger(lambda ledger: ledger.execute("DELETE FROM copies WHERE path > ? AND path < ?", bounds))
 
     def remove(self, key: str) -> None:
-        """Delete a folder of the copy."""
-        if (self.root / key).exists():
+        """Delete a file or a folder of the copy."""
+        path = self.root / key
+        if path.is_dir():
             self.forget(key)
-            files.remove(self.root / key)
+            files.remove(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """A run's checkpoint folders: finding, committing and pruning them. The trainer reads and writes the tensors."""
 
-import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -130,5 +129,4 @@ class Checkpoints:
         return self._store.leftovers(self._key)
 
     def remove_staging_dirs(self) -> None:
-        for folder in self.folder.glob(".*"):
-            shutil.rmtree(folder, ignore_errors=True)
+        files.remove_hidden_folders(self.folder)

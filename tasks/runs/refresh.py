@@ -287,7 +287,8 @@ def create_refresh(plan: RefreshPlan, dataset: Dataset, workspace: Workspace) ->
         new={file.name: file.content for part in new_parts for file in part.files},
     )
     used_sources = {source.name: dataset.sources[source.name] for source in sources}
-    create_run(run, run_recipe, dataset.model_copy(update={"sources": used_sources}), workspace, provenance)
+    with run.lease.hold():
+        create_run(run, run_recipe, dataset.model_copy(update={"sources": used_sources}), workspace, provenance)
     return run
 
 

@@ -4,14 +4,14 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Unpack
 
 from filelock import FileLock
 
 from ...errors import KilnError
 from ...recipes.fields import JsonDict
-from ...storage import files
+from ...storage import files, threads
 from ...storage.formats.jsonl_log import STAMP_KEYS
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
@@ -98,23 +98,15 @@ class Tracker:
             self._warn("the run", error)
             return False
 
-    @contextmanager
-    def in_background(self) -> Iterator[None]:
+    def in_background(self) -> AbstractContextManager[None]:
         """Keep sending from a thread while the block runs. A call that hangs is left behind."""
-        block_ended = threading.Event()
 
-        def keep_sending() -> None:
+        def keep_sending(block_ended: threading.Event) -> None:
             while not block_ended.is_set():
                 self.try_to_send("running", block_ended.is_set)
                 block_ended.wait(_SEND_EVERY_SECONDS)
 
-        thread = threading.Thread(target=keep_sending, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            block_ended.set()
-            thread.join(30)
+        return threads.in_background(keep_sending, join_seconds=30)
 
     def _reason(self, error: Exception) -> str:
         if not environment.external_mlflow_uri() and not self._warned:
