@@ -26,7 +26,7 @@ from lmkiln.tasks.data.read import work_units
 DELAY = 0.05
 CONTEXT = 256
 BATCH = 8
-STEPS = 300
+STEPS = 900
 NUMBERS = itertools.count()
 
 
@@ -42,10 +42,10 @@ def make_run(folder, files, file_bytes, steps, pool_shards=128):
         "name": "far",
         "data": {"sources": [{"name": "novels", "files": "corpus"}], "dedup": "none", "validation": 0},
         "tokenizer": {"vocab_size": 2048, "sample_bytes": 5_000_000},
-        "model": {"width": 128, "layers": 4, "heads": 4, "context": CONTEXT},
+        "model": {"width": 64, "layers": 2, "heads": 2, "context": CONTEXT},
         "train": {"steps": steps, "batch_size": BATCH},
         "eval": {"prompts": []},
-        "checkpoint": {"every": 100},
+        "checkpoint": {"every": 300},
         "compute": {"device": "cpu", "threads": 1},
     }
     limits = PoolLimits(shards=pool_shards, rows=2**20)
@@ -98,6 +98,7 @@ def train(run, server, *, in_bucket, limit=None, until=None):
         "seconds to the first step": first["time"] - began,
         "tokens a second": (last["step"] - 1) * BATCH * CONTEXT / max(1e-9, last["time"] - first["time"]),
         "fetched over read": proxy.bytes_down / (last["step"] * BATCH * (CONTEXT + 1) * 2),
+        "data wait share": statistics.mean(entry["speed/data_wait_share"] for entry in entries[1:] or entries),
         "most shard bytes on disk": most_on_disk,
         "loss": last["train/loss"],
         "proxy": proxy,
@@ -124,7 +125,7 @@ def race(run, server):
         "tokens a second: local, bucket": speeds,
         "speed": statistics.mean(speeds[1]) / statistics.mean(speeds[0]),
         "command seconds: local, bucket": [[round(own["command seconds"]) for own in side] for side in (local, remote)],
-        **{key: [own[key] for own in remote] for key in ("fetched over read", "most shard bytes on disk")},
+        **{key: [own[key] for own in remote] for key in ("fetched over read", "data wait share", "most shard bytes on disk")},
         "requests": remote[0]["proxy"].requests(),
         "same loss": len({own["loss"] for own in results}) == 1,
     }
@@ -136,14 +137,14 @@ def ranges(folder, server):
 
 
 def whole_pools(folder, server):
-    """A large corpus in miniature: 40 pools, here of four small shards each, come down as they are needed."""
-    return race(make_run(folder, 160, 50_000, STEPS, pool_shards=4), server)
+    """A large corpus in miniature, read about once: its 36 pools, here of one shard each, come down whole."""
+    return race(make_run(folder, 36, 160_000, STEPS, pool_shards=1), server)
 
 
 def start(folder, server):
     figures = {}
     for files in (20, 200, 2000):
-        run = make_run(folder / str(files), files, 200_000, 10**6)
+        run = make_run(folder / str(files), files, 50_000, 10**6)
         limit = corpus_bytes(run) / 10
         results = [train(run, server, in_bucket=in_bucket, limit=limit, until=0.1) for in_bucket in (False, True)]
         figures[f"{files} shards: local, bucket"] = [round(own["seconds to the first step"], 1) for own in results]
@@ -151,7 +152,7 @@ def start(folder, server):
 
 
 def steady(folder, server):
-    """Requests an hour, from two minutes of a run whose shards are there, and that saves every 100 steps."""
+    """Requests an hour, from two minutes of a run whose shards are there, and that saves every 300 steps."""
     result = train(make_run(folder, 4, 1_000_000, 10**6), server, in_bucket=True, limit=1e9, until=130)
     since = result["first step at"] + 10
     counts = result["proxy"].requests(since, since + 120)

@@ -34,7 +34,7 @@ class ReadAhead:
         self._last_step = last_step
         self._step = 0
         self._steps_served = 0
-        self._has_all_shards = False
+        self._has_present_pools = False
         self._windows: dict[int, list[Future[Window]]] = {}  # by step
         self._readers = ThreadPoolExecutor(_THREADS)
         self._closed = threading.Event()
@@ -48,18 +48,18 @@ class ReadAhead:
         self._closed.set()
         self._readers.shutdown(wait=False, cancel_futures=True)
 
-    def _shards_ahead(self) -> list[str]:
-        """Return the keys of the shards of the present pools, and then those of the next ones."""
+    def _shards_ahead(self) -> tuple[list[str], list[str]]:
+        """Return the keys of the shards of the present pools, and those of the next ones."""
         step = min(self._step, self._last_step)
         phase = phase_at(self._mixture, step)
         starts = source_positions(phase, step)
         stops = source_positions(phase, self._last_step + 1)
-        turns = []
+        turns: tuple[list[str], list[str]] = ([], [])
         for source, start, stop in zip(phase.sources, starts, stops, strict=True):
             pooled = self.sources[id(source)]
-            pools = pooled.order.pools_ahead(start, stop) if start < stop else []
-            turns += [(turn, part.path) for turn, pool in enumerate(pools) for part in pooled.pools[pool]]
-        return list(dict.fromkeys(key for _, key in sorted(turns)))
+            for turn, pool in enumerate(pooled.order.pools_ahead(start, stop) if start < stop else []):
+                turns[turn].extend(part.path for part in pooled.pools[pool])
+        return turns
 
     def _keep_downloading(self) -> None:
         store = self._store
@@ -67,12 +67,13 @@ class ReadAhead:
         have_room = False
         while not self._closed.is_set():
             with suppress(KilnError, OSError):  # a step that needs the shard meets the same, and reports it
-                keys = self._shards_ahead()
+                present, following = self._shards_ahead()
+                keys = list(dict.fromkeys(present + following))
                 if keys != measured:
                     have_room = store.total_bytes(keys) <= _SHARE_OF_LIMIT * store.copy.limit
                     measured = keys
-                self._has_all_shards = all(map(store.has_copy, keys))
-                if have_room and not self._has_all_shards:
+                self._has_present_pools = all(map(store.has_copy, present))
+                if have_room and not all(map(store.has_copy, keys)):
                     store.prefetch(keys)
             self._closed.wait(_POLL_SECONDS)
 
@@ -81,7 +82,7 @@ class ReadAhead:
         self._step = step
         if not isinstance(dataset, PackedDataset):
             return dataset.batch(step, rank, world_size)
-        if not self._has_all_shards:
+        if not self._has_present_pools:  # or windows of the next pool would come twice: by range, and in their shard
             rows = max(1, phase_at(self._mixture, step).batch_size // world_size)
             depth = min(max(2, _MAX_WINDOWS_AHEAD // rows), _FIRST_STEPS_AHEAD + self._steps_served)
             for ahead in range(step, min(step + depth, self._last_step) + 1):
