@@ -118,6 +118,7 @@ def race(run, server):
     limit = corpus_bytes(run) / 10
     results = [train(run, server, in_bucket=in_bucket, limit=limit) for in_bucket in (False, True, True, False)]
     local, remote = results[::3], results[1:3]
+    of_the_bucket = ("fetched over read", "data wait share", "most shard bytes on disk")
     speeds = [[round(own["tokens a second"]) for own in side] for side in (local, remote)]
     return {
         "corpus bytes": corpus_bytes(run),
@@ -125,7 +126,7 @@ def race(run, server):
         "tokens a second: local, bucket": speeds,
         "speed": statistics.mean(speeds[1]) / statistics.mean(speeds[0]),
         "command seconds: local, bucket": [[round(own["command seconds"]) for own in side] for side in (local, remote)],
-        **{key: [own[key] for own in remote] for key in ("fetched over read", "data wait share", "most shard bytes on disk")},
+        **{key: [own[key] for own in remote] for key in of_the_bucket},
         "requests": remote[0]["proxy"].requests(),
         "same loss": len({own["loss"] for own in results}) == 1,
     }
