@@ -82,16 +82,16 @@ class ReadAhead:
         self._step = step
         if not isinstance(dataset, PackedDataset):
             return dataset.batch(step, rank, world_size)
-        if not self._has_present_pools:  # or windows of the next pool would come twice: by range, and in their shard
-            rows = max(1, phase_at(self._mixture, step).batch_size // world_size)
-            depth = min(max(2, _MAX_WINDOWS_AHEAD // rows), _FIRST_STEPS_AHEAD + self._steps_served)
-            for ahead in range(step, min(step + depth, self._last_step) + 1):
-                if ahead not in self._windows:
-                    readers = dataset.readers(ahead, rank, world_size)
-                    self._windows[ahead] = [self._readers.submit(read) for read in readers]
+        rows = max(1, phase_at(self._mixture, step).batch_size // world_size)
+        # Not far, once the pools are here, or the next one's windows would come twice: by range, and in their shard.
+        # Yet a pool's last window ends in another shard, which may never come.
+        further = 0 if self._has_present_pools else self._steps_served
+        depth = min(max(2, _MAX_WINDOWS_AHEAD // rows), _FIRST_STEPS_AHEAD + further)
+        for ahead in range(step, max(step, min(step + depth, self._last_step)) + 1):
+            if ahead not in self._windows:
+                readers = dataset.readers(ahead, rank, world_size)
+                self._windows[ahead] = [self._readers.submit(read) for read in readers]
         self._steps_served += 1
-        if step not in self._windows:
-            return dataset.batch(step, rank, world_size)
         return dataset.collate(step, [window.result() for window in self._windows.pop(step)])
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
