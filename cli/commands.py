@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,11 +18,12 @@ from ..recipes.schema import Recipe
 from ..recipes.training import SamplingConfig
 from ..storage.formats import messages
 from ..storage.workspace import Workspace
-from . import render
+from . import render, render_scores
 from .parser import build_parser
 
 if TYPE_CHECKING:
     from ..modeling.inference import TrainedModel
+    from ..tasks.evaluate.benchmarks import BenchmarkOptions
 
 Show = Callable[[Mapping[str, object], str], None]
 """Takes a result as JSON and as text, and prints the one that the user asked for."""
@@ -250,12 +252,34 @@ def translate(args: Namespace, show: Show) -> None:
         show({"translations": translations}, "\n".join(translations))
 
 
+def _benchmark_options(args: Namespace) -> "BenchmarkOptions":
+    from ..tasks.evaluate.benchmarks import BenchmarkOptions
+
+    return BenchmarkOptions(args.benchmark, args.shots, args.seed, args.limit)
+
+
 def eval(args: Namespace, show: Show) -> None:
-    """Score a model on its validation split, or on the given files."""
+    """Score a model on its validation split, or on the given files and benchmarks."""
+    from ..tasks.evaluate.models import load_model
     from ..tasks.evaluate.score import score
 
-    report = score(_load_model(args), Workspace(args.workspace), args.data, args.max_tokens)
-    show(report, render.scores(report))
+    workspace = Workspace(args.workspace)
+    options = {key: getattr(args, key) for key in ("checkpoint", "base", "device", "precision")}
+    model = load_model(args.run, workspace, **options)
+    answers_file = Path(args.answers) if args.answers else None
+    report = score(model, workspace, args.data, args.max_tokens, _benchmark_options(args), answers_file)
+    show(report, render_scores.scores(report))
+
+
+def compare(args: Namespace, show: Show) -> None:
+    """Show what differs between models, and which is better."""
+    from ..tasks.evaluate.compare import compare
+    from ..tasks.evaluate.models import load_model
+
+    workspace = Workspace(args.workspace)
+    load = partial(load_model, workspace=workspace, device=args.device, precision=args.precision)
+    report = compare(args.models, load, workspace, args.data, _benchmark_options(args), args.max_tokens)
+    show(report, render_scores.comparison(report))
 
 
 def export(args: Namespace, show: Show) -> None:

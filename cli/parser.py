@@ -5,6 +5,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from ..recipes.tasks import TASKS
 from ..version import __version__
 
+_DEVICES = ("cpu", "cuda")
+_PRECISIONS = ("fp32", "bf16", "fp16")
 _WORKSPACE_HELP = "a folder, or a bucket's s3://, gs:// or az:// URL; default: $LMKILN_WORKSPACE, or ./workspace"
 
 
@@ -43,12 +45,13 @@ def build_parser() -> ArgumentParser:
                 "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the recipe"
             )
         if model:
-            sub.add_argument("run", metavar="RUN", help="a run's name, NAME@champion, or a model's folder")
+            last_kinds = "a model's folder, or a Hub name" if name == "eval" else "or a model's folder"
+            sub.add_argument("run", metavar="RUN", help=f"a run's name, NAME@champion, {last_kinds}")
             sub.add_argument("--checkpoint", metavar="WHICH", help="latest (the default), best, or a step")
-            sub.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+            sub.add_argument("--device", choices=_DEVICES, help="default: a GPU if there is one")
             sub.add_argument("--base", metavar="DIR", help="the base of exported adapters, if it has moved")
         if model and name != "export":
-            sub.add_argument("--precision", choices=("fp32", "bf16", "fp16"), help="default: bf16 on a GPU, else fp32")
+            sub.add_argument("--precision", choices=_PRECISIONS, help="default: bf16 on a GPU, else fp32")
         sub.add_argument("--workspace", metavar="DIR", help=_WORKSPACE_HELP)
         sub.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
@@ -107,9 +110,33 @@ def build_parser() -> ArgumentParser:
     )
     translate.add_argument("--batch-size", type=_positive_int, default=64, metavar="N", help="default: 64")
 
-    evaluate = command("eval", "score a model on its validation text, or on files", model=True)
-    evaluate.add_argument("--data", nargs="+", default=[], metavar="PATH", help="files, folders or globs to score")
-    evaluate.add_argument("--max-tokens", type=_positive_int, metavar="N", help="default: the recipe's eval.max_tokens")
+    evaluate = command("eval", "score a model on its validation text, on files, or on benchmarks", model=True)
+    evaluate.add_argument(
+        "--answers", metavar="FILE", help="write each question's log-likelihoods there, as JSON Lines"
+    )
+
+    compare = command("compare", "say what differs between models, and which is better on the same text")
+    compare.add_argument("models", nargs="+", metavar="MODEL", help="runs, folders or Hub names")
+    compare.add_argument("--device", choices=_DEVICES, help="default: a GPU if there is one")
+    compare.add_argument("--precision", choices=_PRECISIONS, help="default: bf16 on a GPU, else fp32")
+
+    for scoring, tokens_help in ((evaluate, "default: the recipe's eval.max_tokens"), (compare, "default: 250,000")):
+        files_help = "files, folders or globs to score"
+        scoring.add_argument("--data", nargs="+", action="extend", default=[], metavar="PATH", help=files_help)
+        scoring.add_argument("--max-tokens", type=_positive_int, metavar="N", help=f"of text; {tokens_help}")
+        scoring.add_argument(
+            "--benchmark",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="NAME[=FILE]",
+            help="a built-in benchmark such as lambada or arc_easy, one of the run's, or a file",
+        )
+        scoring.add_argument(
+            "--shots", type=_whole_number, metavar="N", help="answered questions before each; default: 0"
+        )
+        scoring.add_argument("--seed", type=_whole_number, help="chooses the shots; default: 0")
+        scoring.add_argument("--limit", type=_positive_int, metavar="N", help="score a fixed part of so many questions")
 
     export = command("export", "write a model as a folder that transformers loads", model=True)
     export.add_argument("folder", metavar="DIR")

@@ -8,15 +8,18 @@ import shlex
 import textwrap
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
+from ..recipes.fields import JsonDict
 from ..recipes.tasks import TASKS
+from ..storage.formats.benchmark import PackedBenchmark
 from ..storage.formats.jsonl_log import sample_text
 from ..storage.run.attempts import ExecutionConfig
+from ..tasks.data.benchmarks import report as benchmark_report
 from ..tasks.progress import console, format_duration
 
 if TYPE_CHECKING:  # every command imports this module, and some of these load torch
@@ -24,7 +27,6 @@ if TYPE_CHECKING:  # every command imports this module, and some of these load t
     from ..flows.results import ForkResult, PrepareResult
     from ..modeling.distributed.estimate import Estimate
     from ..tasks.data.prepare import JobStatus
-    from ..tasks.evaluate.score import ScoreReport
     from ..tasks.manage.gc import GcReport
     from ..tasks.manage.repair import RepairReport
     from ..tasks.runs.inspect_batch import BatchReport
@@ -163,18 +165,20 @@ def plan(report: PlanReport) -> str:
 
 def data_report(result: PrepareResult) -> str:
     """Return each source's counts, examples of its dropped documents, and the tokenizer's size."""
-    from ..tasks.data.report import HEADINGS, remarks, table_row
+    from ..tasks.data.report import HEADINGS, drop_counts, remarks, table_row
     from ..tasks.data.task_formats.base import EXPLAINED_REASONS
 
     sources = result["sources"]
     lines = [table([HEADINGS, *(table_row(name, source) for name, source in sources.items())], right=range(1, 8))]
     lines += [remark for name, source in sources.items() for remark in remarks(name, source)]
     for name, source in sources.items():
-        for reason, count in source["dropped"].items():
-            lines.append(f"\n{name}: {count:,} dropped as {reason}")
+        for reason, count in drop_counts(source).items():
+            lines.append(f"\n{name}: {count} dropped as {reason}")
             for example in source["examples"].get(reason, []):
                 text = example["text"] if reason in EXPLAINED_REASONS else example["text"][:70]
                 lines.append(f"  {example['file']}:{example['line']}  {text!r}")
+    if result["benchmarks"]:
+        lines += ["", *_overlaps(result["benchmarks"])]
     return "\n".join([*lines, f"\ntokenizer: {result['vocab_size']:,} tokens, in {result['tokenizer']}"])
 
 
@@ -189,6 +193,23 @@ def _main_metrics(metrics: dict[str, float]) -> str:
     return ", ".join(f"{label} {metrics[name]:.3f}" for name, label in labels.items() if name in metrics)
 
 
+def _overlaps(benchmarks: Mapping[str, JsonDict]) -> list[str]:
+    return [benchmark_report.overlap_sentence(name, PackedBenchmark(**own)) for name, own in benchmarks.items()]
+
+
+def benchmark_table(metrics: Mapping[str, float], totals: Mapping[str, int]) -> str:
+    """Return the scores of the benchmarks among the metrics, or nothing. `totals` has their numbers of questions."""
+    rows = benchmark_report.table_rows(metrics, totals)
+    return f"{table([benchmark_report.HEADINGS, *rows], right=range(1, 6))}\n{benchmark_report.LEGEND}" if rows else ""
+
+
+def _run_benchmarks(status: RunStatus) -> list[str]:
+    """Return the lines of a run's latest scores, and of its benchmarks' overlap with the training text."""
+    benchmarks = status["benchmarks"]
+    scores = benchmark_table(status["metrics"], {name: own["questions"] for name, own in benchmarks.items()})
+    return ["", *filter(None, [scores]), *_overlaps(benchmarks)] if benchmarks else []
+
+
 def _workspace_flag(workspace: str | None) -> str:
     """Return the `--workspace` option for a suggested command, if the user gave one."""
     return f" --workspace {shlex.quote(workspace)}" if workspace else ""
@@ -198,6 +219,7 @@ def finished_run(status: RunStatus, workspace: str | None) -> str:
     """Return a finished run's metrics and samples, where its model is, and how to try it."""
     flag = _workspace_flag(workspace)
     lines = [f"{status['name']} finished at step {status['step']:,}: {_main_metrics(status['metrics'])}"]
+    lines += _run_benchmarks(status)
     lines += [f"\n{sample_text(sample)}" for sample in status["samples"]]
     rows = [
         ["export", status["export"] or ""],
@@ -244,6 +266,7 @@ def run_status(status: RunStatus) -> str:
         "last refresh": _last_refresh(status["last_refresh"]) if status["last_refresh"] else None,
     }
     lines = [f"{status['name']}: {_state(status)}", table([[label, text] for label, text in fields.items() if text])]
+    lines += _run_benchmarks(status)
     for attempt in status["attempts"]:
         lines.append(f"\nattempt {attempt['number']}, begun {_local_time(attempt['started_at'])}")
         lines += [f"  {note}" for note in attempt["notes"]]
@@ -266,21 +289,6 @@ def run_table(statuses: list[RunStatus], refreshes: dict[str, LastRefresh], work
     notes = [f"{status['name']} failed: {status['message']}" for status in statuses if status["state"] == "failed"]
     notes += [f"last refresh of {name}: {_last_refresh(last)}" for name, last in refreshes.items()]
     return "\n\n".join(filter(None, [runs, "\n".join(notes)]))
-
-
-def scores(report: ScoreReport) -> str:
-    """Return the loss, perplexity and bits per byte of each source, and any translation scores."""
-    metrics = report["metrics"]
-    prefixes = [name.removesuffix("/loss") for name in metrics if name.endswith("/loss")]  # `val` and `val/SOURCE`
-    rows = [["source", "loss", "perplexity", "bits/byte"]]
-    for prefix in prefixes:
-        values = [f"{metrics[f'{prefix}/{name}']:.4f}" for name in ("loss", "perplexity", "bits_per_byte")]
-        rows.append([prefix.partition("/")[2] or "all", *values])
-    weights = f"the mean of steps {report['averaged']}" if report["averaged"] else f"step {report['step']:,}"
-    lines = [f"{report['name']}, {weights}", table(rows, right=(1, 2, 3))]
-    if "val/bleu" in metrics:
-        lines.append("BLEU {val/bleu:.2f}, chrF {val/chrf:.2f}, token accuracy {val/accuracy:.1%}".format(**metrics))
-    return "\n".join(lines)
 
 
 def deployments(result: DeployResult) -> str:

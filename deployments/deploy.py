@@ -206,7 +206,7 @@ def _find_pools(client: "SyncPrefectClient", options: DeployOptions, needs_local
 
 def _local_paths(recipe: Recipe) -> list[Path]:
     """Return the files and folders of this machine that preparing the recipe's data and creating its run read."""
-    patterns = [pattern for source in recipe.data.sources for pattern in source.files]
+    patterns = [pattern for source in recipe.input_sources for pattern in source.files]
     patterns += [
         str(side)
         for source in recipe.data.sources

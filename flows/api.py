@@ -80,6 +80,8 @@ def _run_pipeline(recipe: Recipe, workspace: Workspace) -> RunStatus:
         resumed = resumed_recipe(run, recipe)
         if run.is_finished():
             log.info("%s has finished; there is nothing to do", run.name)
+            if new := {benchmark.name for benchmark in recipe.eval.benchmarks} - run.benchmarks().keys():
+                log.warning("it was not scored on %s; `lmkiln eval --benchmark` does that", ", ".join(sorted(new)))
             warn_of_changed_inputs(run, resumed, workspace)
             lineage.upload_unsent([run])
             catch_up([run], workspace)

@@ -60,3 +60,10 @@ def restore_shards(run: Run, recipe: Recipe, workspace: Workspace) -> None:
     if restore.may_lack_shards(run):
         with DataWorkers(recipe.compute, workspace) as workers:
             restore.restore_shards(run, workspace, workers)
+
+
+def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace) -> None:
+    """Prepare the recipe's benchmarks, if the run lacks any."""
+    if restore.lacks_benchmarks(run, recipe, workspace):
+        with DataWorkers(recipe.compute, workspace) as workers:
+            restore.update_benchmarks(run, recipe, workspace, workers)

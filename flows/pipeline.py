@@ -51,7 +51,7 @@ from ..tasks.runs.status import RunStatus, describe
 from ..tasks.tracking.tracker import catch_up
 from . import events
 from .artifacts import linking_to_mlflow, name_flow_run, publish
-from .data_tasks import prepare_data, prepared_dataset, restore_shards
+from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_benchmarks
 from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard
 from .prefect_log import logging_to_prefect
 from .results import PrepareResult, RefreshResult, prepare_result
@@ -134,6 +134,7 @@ def train(
                 run.mirror.flush()  # or `gc` would find no run that needs the data
         recipe = resumed_recipe(run, recipe)
         if not run.is_finished():
+            update_benchmarks(run, recipe, ws)
             run.write_recipe(recipe)
         train_and_register(run, recipe, ws)
     return describe(run)
@@ -255,6 +256,7 @@ def _call_train(run: Run, recipe: Recipe, workspace: Workspace, deployment: str 
 
 def _train_on_pool(run: Run, recipe: Recipe, workspace: Workspace, deployment: str) -> None:
     restore_shards(run, recipe, workspace)  # here, so that no GPU waits for it
+    update_benchmarks(run, recipe, workspace)
     run.write_recipe(recipe)
     parameters = {"recipe": f"{run.location}/{run.recipe_file.name}", "workspace": workspace.location, "overrides": []}
     # With this key, a flow run that is restarted after a crash finds its child again.

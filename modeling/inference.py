@@ -1,5 +1,6 @@
 """A trained model, ready for use: what `lmkiln.load` returns."""
 
+import copy
 import json
 import logging
 import os
@@ -29,6 +30,7 @@ from ..storage.run.checkpoints import CheckpointManifest
 from ..storage.run.folder import Run
 from ..storage.store import LocalStore, Store
 from ..storage.workspace import Workspace
+from .data.batch import Array
 from .distributed import checkpoint as checkpoint_io
 from .distributed.context import DistContext
 from .distributed.machines import gpu_has_bf16
@@ -37,7 +39,8 @@ from .hf import adapter_base, convert
 from .hf.folder import is_transformers_model, max_positions
 from .models.pretrained import Loading
 from .models.registry import build_model
-from .objectives.base import never_stop
+from .objectives.base import EvalSet, never_stop, target_nats
+from .objectives.benchmark import Answers, Benchmark
 from .objectives.registry import OBJECTIVES
 from .objectives.translation import SEARCH_BATCH_SIZE, TranslationObjective
 
@@ -69,6 +72,7 @@ class TrainedModel:
         self.tokenizer_dir = tokenizer_dir
         self.base_dir = base_dir
         self.run: Run | None = None  # set if the weights come from a checkpoint
+        self._original: TrainedModel | None = None
         self.config: ModelConfig = TypeAdapter(ModelConfig).validate_python(metadata.model)
         self.tokenizer = TextTokenizer(tokenizer_dir)
         self.objective = OBJECTIVES[metadata.task](self.config, self.tokenizer, metadata.start_token, metadata.beam)
@@ -147,6 +151,14 @@ class TrainedModel:
         weakref.finalize(model, tokenizer_dir.cleanup)
         return model
 
+    def for_task(self, task: str) -> "TrainedModel":
+        """Return the same weights under another task's objective, as to score a chat model on plain text."""
+        other = copy.copy(self)
+        other._original = self  # which may own the tokenizer's folder
+        other.metadata = self.metadata.model_copy(update={"task": task})
+        other.objective = OBJECTIVES[task](self.config, self.tokenizer, self.metadata.start_token, self.metadata.beam)
+        return other
+
     def encode(self, text: str) -> list[int]:
         """Return the text's token ids, with no start or end token."""
         return self.tokenizer.encode(text)
@@ -209,6 +221,20 @@ class TrainedModel:
         """Return the `val/` metrics on each source's split. `root` is the workspace that holds the shards."""
         sets = self.objective.eval_sets(splits, LocalStore(root) if isinstance(root, Path) else root, max_tokens)
         return self.objective.evaluate(self.parallel, sets, self.eval_batch_size, never_stop)
+
+    @torch.no_grad()
+    def answer(self, benchmark: Benchmark, limit: int | None) -> Answers:
+        """Score a benchmark, or a fixed part of it of `limit` questions."""
+        answers = benchmark.answer(
+            benchmark.sample(limit), self.parallel, self.objective, self.eval_batch_size, never_stop
+        )
+        assert answers is not None
+        return answers
+
+    @torch.no_grad()
+    def target_nats(self, eval_set: EvalSet) -> Array:
+        """Return the loss of each of the set's targets."""
+        return target_nats(self.parallel, eval_set, self.eval_batch_size)
 
 
 def default_device(compute: ComputeConfig) -> str:

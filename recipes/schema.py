@@ -11,9 +11,11 @@ from pydantic import PrivateAttr, ValidationError, field_validator, model_valida
 
 from ..errors import InputError
 from . import syntax
+from .benchmarks import with_scored_files
 from .data import DataConfig, TokenizerConfig
 from .fields import CountOrZero, JsonDict, Section
 from .model import GPTConfig, ModelConfig, PretrainedConfig
+from .source import SourceConfig
 from .tasks import TASKS, TaskName, TaskSpec
 from .training import CheckpointConfig, ComputeConfig, EvalConfig, RefreshConfig, TrackingConfig, TrainConfig
 
@@ -60,6 +62,15 @@ class Recipe(Section):
         model = tree.get("model") or {}
         return tree | {"model": {"kind": task.defaults.model_kind} | model} if isinstance(model, dict) else tree
 
+    @model_validator(mode="before")
+    @classmethod
+    def _decontaminate_by_name(cls, tree: Any) -> Any:
+        data, evaluation = (tree.get(name) if isinstance(tree, dict) else None for name in ("data", "eval"))
+        if not (isinstance(data, dict) and isinstance(evaluation, dict) and "decontaminate" in data):
+            return tree
+        entries = with_scored_files(data["decontaminate"], evaluation.get("benchmarks"))
+        return tree | {"data": data | {"decontaminate": entries}}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         """Refuse settings that contradict each other, or that would have no effect."""
@@ -68,6 +79,10 @@ class Recipe(Section):
         for source in self.data.sources:
             if self.task_spec.reads_pairs and source.source is None:
                 raise ValueError(f"data.sources.{source.name}: give `source` and `target`: two files, or two columns")
+            if source.split == "test" and not self.task_spec.has_test_split:
+                raise ValueError(
+                    f"data.sources.{source.name}: `task: {self.task}` has no test; use `split: validation`"
+                )
         trains_tokenizer = "kind" in self.tokenizer.model_fields_set and self.tokenizer.kind != "pretrained"
         if isinstance(self.model, PretrainedConfig) and trains_tokenizer:
             raise ValueError("tokenizer.kind: a pretrained model needs its own tokenizer; leave this key out")
@@ -82,6 +97,11 @@ class Recipe(Section):
     @property
     def task_spec(self) -> TaskSpec:
         return TASKS[self.task]
+
+    @property
+    def input_sources(self) -> list[SourceConfig]:
+        """All that the data stage reads: the sources, and the benchmarks as sources."""
+        return [*self.data.sources, *(each.source() for each in (*self.data.decontaminate, *self.eval.benchmarks))]
 
     @property
     def optimizer_kind(self) -> str:

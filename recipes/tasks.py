@@ -50,6 +50,11 @@ class TaskSpec:
         return "test" in self.keys
 
     @property
+    def scores_benchmarks(self) -> bool:
+        """Whether its models give any text a likelihood."""
+        return "benchmarks" in self.keys
+
+    @property
     def reads_pairs(self) -> bool:
         """Whether each source names two files or columns, `source` and `target`."""
         return "target" in self.keys
@@ -61,7 +66,7 @@ TASKS: dict[str, TaskSpec] = {
     "lm": TaskSpec(
         keys=frozenset(
             {"text", "documents", "truncate", "eos", "separator", "language"}
-            | {"bos", "mask_documents", "batch_size", "length_warmup"}
+            | {"bos", "mask_documents", "batch_size", "length_warmup", "benchmarks"}
         ),
         model_kinds=_CAUSAL_MODELS,
         sample_unit="window",
@@ -69,13 +74,13 @@ TASKS: dict[str, TaskSpec] = {
         refreshable=True,
     ),
     "sft": TaskSpec(
-        keys=frozenset({"messages", "prompt", "response", "language", "bos", "loss_on", "batch_size"}),
+        keys=frozenset({"messages", "prompt", "response", "language", "bos", "loss_on", "batch_size", "benchmarks"}),
         model_kinds=_CAUSAL_MODELS,
         sample_unit="row",
     ),
     "translation": TaskSpec(
         keys=frozenset(
-            {"source", "target", "split", "source_language", "target_language", "max_length_ratio", "join_bpe"}
+            {"source", "target", "source_language", "target_language", "max_length_ratio", "join_bpe"}
             | {"reverse", "test", "overlap", "batch_tokens", "label_smoothing", "average", "beam"}
         ),
         model_kinds=frozenset({"seq2seq"}),

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from .benchmarks import Benchmarks
 from .fields import (
     Auto,
     BelowOne,
@@ -147,6 +148,10 @@ class EvalConfig(Section):
     prompts: Texts = [""]  # noqa: RUF012
     """Prompts to generate a sample from at each evaluation. An empty one starts a new document."""
     sampling: SamplingConfig = SamplingConfig()
+    benchmarks: Benchmarks = []  # noqa: RUF012
+    """Benchmarks to score: a fixed part of each at every evaluation, and all of it after the last step."""
+    benchmark_questions: Count | Auto = "auto"
+    """The size of that part. `auto` fits it to the training between two evaluations, from 16 to 1,000 questions."""
 
 
 class CheckpointConfig(Section):
@@ -184,6 +189,8 @@ class RefreshConfig(Section):
     """Share of the mix that is old text."""
     lr_share: Positive = 0.3
     """Peak learning rate, as a share of the recipe's."""
+    promote: Literal["significant", "lower"] = "significant"
+    """Promote when the validation loss is lower by more than its 95% interval, or when it is lower at all."""
     tolerance: NonNegative = 0.01
     """Decline a model whose loss on the old validation text is higher by more than this share."""
 

@@ -18,7 +18,7 @@ from .formats.manifest import Manifest
 from .store import Store
 from .workspace import Workspace
 
-STAGES = ("clean", "dedup", "tokenizer", "pack")
+STAGES = ("clean", "dedup", "tokenizer", "pack", "benchmark", "overlap")
 
 Counts = TypeVar("Counts")
 """What a stage reports of one output, as JSON. Each stage has its own TypedDict."""
@@ -238,5 +238,6 @@ def job_of_existing_output(folder: Path, source: str) -> Job[Any]:
     def make(_: Path) -> NoReturn:
         raise KilnError(f"{folder} was damaged while it was in use; run again")
 
-    label = f"{source}: {made.label.partition(': ')[2]}"
+    _, colon, unit = made.label.partition(": ")
+    label = f"{source}: {unit}" if colon else made.label
     return Job(made.kind, made.version, source, label, made.inputs, made.settings, make)

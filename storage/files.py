@@ -91,7 +91,8 @@ def write_array_header(file: IO[bytes], dtype: "DTypeLike", shape: tuple[int, ..
     """Begin a `.npy` file. The values follow, in C order."""
     import numpy as np
 
-    np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
+    description = np.lib.format.dtype_to_descr(np.dtype(dtype))
+    np.lib.format.write_array_header_1_0(file, {"descr": description, "fortran_order": False, "shape": shape})
 
 
 def write_array(path: Path, array: "NDArray[Any]") -> None:

@@ -15,7 +15,7 @@ import pytest
 
 from lmkiln import Recipe
 from lmkiln.cli.parser import build_parser
-from support import ROOT, command, command_json, dialogues, pairs, prose, write_jsonl, write_recipe
+from support import ROOT, command, command_json, dialogues, pairs, prose, quiz, write_jsonl, write_recipe
 from support.families import write_base
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,6 +49,7 @@ def test_the_manuals_commands_run(tmp_path, prefect):
     """In order, on a few documents. Those that serve until they are interrupted have tests of their own."""
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(40))
     write_jsonl(tmp_path / "chats.jsonl", dialogues(40))
+    write_jsonl(tmp_path / "quiz.jsonl", quiz(20))
     for side, suffix in (("from", "de"), ("to", "en")):
         (tmp_path / f"train.{suffix}").write_text("".join(pair[side] + "\n" for pair in pairs(40)))
     write_base(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -48,12 +48,15 @@ class TrainableModel(nn.Module):
     """The base class of all models. They are built on the meta device, and get memory only after sharding.
 
     `forward(tokens, targets=None, ...)` takes ids (B, T). With targets (B, T) it returns LossSums, else logits
-    (B, T, V). The loss is computed inside `forward`, so that DDP and FSDP see the output layer being used.
+    (B, T, V). The loss is computed inside `forward`, so that DDP and FSDP see the output layer being used. A model
+    of plain text also takes a Scoring as `scoring`, and then returns TokenScores.
     """
 
     config: Any
     """The recipe's `model` section."""
     activation_checkpointing = False
+    scores_trees = False
+    """Whether the rows of a Scoring may branch."""
     use_flash = False
     compiles_loss = False
     label_smoothing = 0.0

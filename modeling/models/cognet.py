@@ -15,6 +15,7 @@ from ..nn.cpu_kernels import swiglu
 from ..nn.layers import FeedForward, RMSNorm, empty_parameter
 from ..nn.loss import LossSums
 from ..nn.rope import apply_rope, rope_cos_sin
+from ..nn.scoring import Scoring, TokenScores
 from .base import ParameterRole, TrainableModel
 
 _EPS = 1e-6
@@ -160,7 +161,9 @@ class CogNet(TrainableModel):
         self.norm = RMSNorm(config.width, _EPS)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | LossSums:
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, scoring: Scoring | None = None
+    ) -> Tensor | LossSums | TokenScores:
         """Return LossSums if given `targets` (B, T), else the logits (B, T, V) of `tokens` (B, T)."""
         rope = rope_cos_sin(0, tokens.shape[1], self.config.width, 10_000, tokens.device)
         x = self.entry_norm(apply_rope(F.embedding(tokens, self.embedding).float()[:, :, None], rope)[:, :, 0])
@@ -168,6 +171,8 @@ class CogNet(TrainableModel):
         for block in self.blocks:
             x, stats = self._run_block(block, x)
             block_stats.append(stats)
+        if scoring:
+            return scoring.scores(self.norm(x), self.embedding)
         if targets is None:
             return F.linear(self.norm(x), self.embedding).float()
         totals = (torch.stack(block_stats).mean(0) * (targets != IGNORE_INDEX)[..., None]).sum((0, 1))

@@ -14,6 +14,7 @@ from ..nn.layers import FeedForward, LayerNorm, RMSNorm, empty_parameter
 from ..nn.loss import LossSums
 from ..nn.moe import MoE, sum_router_stats
 from ..nn.rope import rope_cos_sin
+from ..nn.scoring import Scoring, TokenScores
 from .base import FlopCosts, ParameterCounts, ParameterRole, TrainableModel
 
 
@@ -55,6 +56,7 @@ class GPT(TrainableModel):
     """A pre-norm decoder with RoPE and grouped-query attention. By default it is shaped like Qwen3."""
 
     config: GPTConfig
+    scores_trees = True
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -73,7 +75,8 @@ class GPT(TrainableModel):
         targets: Tensor | None = None,
         caches: list[KVCache] | None = None,
         documents: Tensor | None = None,
-    ) -> Tensor | LossSums:
+        scoring: Scoring | None = None,
+    ) -> Tensor | LossSums | TokenScores:
         """Return LossSums if given `targets`, else logits (B, T, V); with `caches`, only the last position's.
 
         `tokens`, `targets` and `documents` are (B, T). `documents` numbers each token's document, to mask attention.
@@ -81,7 +84,10 @@ class GPT(TrainableModel):
         config = self.config
         first_position = caches[0].length if caches else 0
         rope = rope_cos_sin(first_position, tokens.shape[1], config.head_dim, config.rope_base, tokens.device)
-        inputs = AttentionInputs.build(rope, documents, self.use_flash)
+        if scoring and scoring.positions is not None:
+            inputs = AttentionInputs.for_trees(rope, scoring.positions, scoring.attention_mask())
+        else:
+            inputs = AttentionInputs.build(rope, documents, self.use_flash)
         x = self.dropout(F.embedding(tokens, self.embedding).float())
         token_mask = _token_mask(targets) if config.moe and self.training and targets is not None else None
         router_stats = {}
@@ -91,6 +97,8 @@ class GPT(TrainableModel):
                 router_stats[layer] = stats
         x = self.norm(x[:, -1:] if caches else x)
         head = self.embedding if self.head is None else self.head
+        if scoring:
+            return scoring.scores(x, head)
         if targets is None:
             return F.linear(x, head).float()
         sums = {"loss": self._loss(x, head, targets)}

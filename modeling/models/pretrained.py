@@ -15,6 +15,7 @@ from ...errors import InputError
 from ...recipes.model import PretrainedConfig
 from ..common import IGNORE_INDEX
 from ..nn.loss import LossSums, chunked_loss_bytes
+from ..nn.scoring import Scoring, TokenScores
 from .base import FlopCosts, ParameterCounts, ParameterRole, TrainableModel
 
 PLAIN_HEADS = frozenset(
@@ -185,6 +186,12 @@ class HFCausalLM(TrainableModel):
             and type(head) is nn.Linear
             and head.bias is None
         )
+        # A mask of the caller's replaces the model's own, and with it any sliding window.
+        self.scores_trees = (
+            model.config.model_type in PLAIN_HEADS
+            and self._hf_config._attn_implementation == "sdpa"
+            and (getattr(self._hf_config, "sliding_window", None) or config.context) >= config.context
+        )
         self.train()
 
     @property
@@ -197,9 +204,15 @@ class HFCausalLM(TrainableModel):
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
 
     def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, caches: _CacheHolder | None = None
-    ) -> Tensor | LossSums:
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        caches: _CacheHolder | None = None,
+        scoring: Scoring | None = None,
+    ) -> Tensor | LossSums | TokenScores:
         """Return LossSums if given `targets` (B, T), else the logits (B, T, V) of `tokens` (B, T)."""
+        if scoring:
+            return self._score(tokens, scoring)
         if targets is not None and self._has_plain_head:
             hidden = self.base.base_model(input_ids=tokens, use_cache=False).last_hidden_state
             return {"loss": self._loss(hidden, self.base.get_output_embeddings().weight, targets)}
@@ -212,6 +225,15 @@ class HFCausalLM(TrainableModel):
             return logits
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum")
         return {"loss": loss}
+
+    def _score(self, tokens: Tensor, scoring: Scoring) -> TokenScores:
+        inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": False}
+        if scoring.positions is not None:
+            inputs |= {"position_ids": scoring.positions, "attention_mask": scoring.attention_mask()}
+        if not self._has_plain_head:
+            return scoring.scores(self.inner(**inputs).logits, None)
+        hidden = self.base.base_model(**inputs).last_hidden_state
+        return scoring.scores(hidden, self.base.get_output_embeddings().weight)
 
     def new_caches(self) -> _CacheHolder | None:
         """A recurrent model keeps its state under other names, so it gets none and is fed the whole text each time."""

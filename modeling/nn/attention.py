@@ -31,10 +31,10 @@ class KVCache:
 
 @dataclass(frozen=True)
 class AttentionInputs:
-    """Attention inputs shared by all layers. Only document masking sets `mask` or `cu_seqlens`."""
+    """Attention inputs shared by all layers. Only documents and prefix trees set `mask` or `cu_seqlens`."""
 
     rope: CosSin
-    """cos and sin, each (T, 1, head_dim / 2)."""
+    """cos and sin, each (T, 1, head_dim / 2), or with B before that."""
     is_causal: bool
     """For SDPA. Decided outside the blocks, where a comparison of a varying length would break a compiled graph."""
     groups_heads: bool
@@ -60,6 +60,12 @@ class AttentionInputs:
         is_start = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
         cu_seqlens = F.pad(is_start, (0, 1), value=True).nonzero().flatten().int()
         return cls(rope, True, groups_heads, use_flash, cu_seqlens=cu_seqlens)
+
+    @classmethod
+    def for_trees(cls, rope: CosSin, positions: Tensor, mask: Tensor | None) -> "AttentionInputs":
+        """Each token is rotated by its entry in `positions` (B, T). flash-attn takes no such mask."""
+        cos, sin = rope
+        return cls((cos[positions], sin[positions]), False, not cos.is_cuda, mask=mask)
 
 
 def _is_ampere_or_later(device: torch.device) -> bool:

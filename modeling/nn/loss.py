@@ -24,7 +24,7 @@ _ChunkLoss = Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor | None
 for, the gradient of the logits: the softmax minus the smoothed one-hot target."""
 
 
-def _chunk_rows(vocab_size: int, device_type: str) -> int:
+def chunk_rows(vocab_size: int, device_type: str) -> int:
     return max(256, _CHUNK_LOGITS[device_type] // vocab_size)
 
 
@@ -33,7 +33,7 @@ def chunked_loss_bytes(
 ) -> int:
     """Estimate the peak memory of `summed_cross_entropy`, uncompiled."""
     vocab_size, width = head_shape
-    logits = min(tokens, _chunk_rows(vocab_size, device_type)) * vocab_size
+    logits = min(tokens, chunk_rows(vocab_size, device_type)) * vocab_size
     return (4 + 2 * itemsize) * logits + (4 + itemsize) * vocab_size * width * trains_head + 4 * tokens * width
 
 
@@ -106,7 +106,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             hidden_grad = torch.empty_like(hidden)
             head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
             ctx.save_for_backward(hidden_grad, head_grad)
-        chunk_size = _chunk_rows(len(head), device_type)
+        chunk_size = chunk_rows(len(head), device_type)
         for start in range(0, len(hidden), chunk_size):
             rows = slice(start, start + chunk_size)
             x = hidden[rows].to(dtype)

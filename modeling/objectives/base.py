@@ -18,10 +18,12 @@ from ...storage.formats.dataset import MixturePhase, Split
 from ...storage.formats.jsonl_log import Sample
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
-from ..data.batch import Batch, BatchDataset
+from ..common import IGNORE_INDEX
+from ..data.batch import Array, Batch, BatchDataset
 from ..data.loader import Inputs, micro_batches
 from ..distributed.parallel_model import ParallelModel
 from ..nn.loss import LossSums
+from ..nn.scoring import Scoring
 
 ShouldContinue = Callable[[], bool]
 """Polled between pieces of work. It turns false, on all ranks at once, when the run is to stop."""
@@ -38,6 +40,8 @@ class EvalSet:
 
     batches: list[Batch]
     bytes: float
+    row_targets: Array = field(default_factory=lambda: np.zeros(0, np.int64), kw_only=True)
+    """For a model of plain text: how many of the targets each of the shard's rows gave, in the batches' order."""
 
     @property
     def targets(self) -> int:
@@ -58,7 +62,19 @@ class ExportSettings:
     """Further entries of `generation_config.json`."""
 
 
-def _select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
+def target_nats(model: ParallelModel, eval_set: EvalSet, micro_batch_size: int) -> Array:
+    """Return the loss of each target in turn, for a model of plain text on one rank."""
+    nats = []
+    for batch in eval_set.batches:
+        for inputs in micro_batches(batch, micro_batch_size, model.dist):
+            targets = inputs.pop("targets").flatten()
+            places = (targets != IGNORE_INDEX).nonzero().flatten()
+            scoring = Scoring(places, torch.arange(len(places), device=places.device), targets[places])
+            nats.append(-model(**inputs, scoring=scoring).log_probs)
+    return torch.cat(nats).double().cpu().numpy()
+
+
+def select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
     """Return as many whole documents as fit, and at least one. Those with the lowest hashes make a fair sample."""
     keys = [shard.path for shard in split.shards]
     lengths = []
@@ -95,9 +111,18 @@ class Objective:
         """Return the token that comes before a text in training: the start token, or the previous document's last."""
         if start_ids := tokenizer.start_ids(recipe.data.bos):
             return start_ids[0]
-        if any(source.eos for source in recipe.data.sources):
+        sources = recipe.data.training_sources
+        if any(source.eos for source in sources):
             return tokenizer.eos
-        return (tokenizer.encode(recipe.data.sources[0].separator) or [tokenizer.eos])[-1]
+        return (tokenizer.encode(sources[0].separator) or [tokenizer.eos])[-1]
+
+    @property
+    def prompts_have_bos(self) -> bool:
+        """Whether a benchmark's prompt begins with the start token, as the texts did that the model learnt from."""
+        tokenizer = self.tokenizer
+        return self.start_token == tokenizer.bos and (
+            tokenizer.bos != tokenizer.eos or bool(tokenizer.start_ids("auto"))
+        )
 
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> BatchDataset:
         """Return the training batches."""
@@ -122,7 +147,7 @@ class Objective:
         """Return an EvalSet for each source that has held-out text, each with an equal share of `max_tokens`."""
         splits = {name: split for name, split in splits.items() if split.tokens}
         share = max(1, max_tokens // max(1, len(splits)))
-        return {name: self.make_eval_set(_select_rows(split, store, share), share) for name, split in splits.items()}
+        return {name: self.make_eval_set(select_rows(split, store, share), share) for name, split in splits.items()}
 
     def evaluate(
         self, model: ParallelModel, sets: dict[str, EvalSet], micro_batch_size: int, should_continue: ShouldContinue

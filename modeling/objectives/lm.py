@@ -42,7 +42,9 @@ class LMObjective(Objective):
         windows = cut_rows({name: array[None].astype(np.int64) for name, array in flat.items()}, self.config.context)
         tokens = windows.pop("tokens")
         batch = Batch(tokens, windows.pop("targets"), len(tokens), len(targets), extras=windows)
-        return EvalSet([batch], int(rows["bytes"].to_numpy().sum()) * len(targets) / len(all_tokens))
+        size = int(rows["bytes"].to_numpy().sum()) * len(targets) / len(all_tokens)
+        row_targets = np.diff(shards.lengths(rows).cumsum().clip(max=len(targets)), prepend=0)
+        return EvalSet([batch], size, row_targets=row_targets)
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue

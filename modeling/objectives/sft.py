@@ -13,6 +13,7 @@ from ...storage.formats.conversation import Conversation, Turn
 from ...storage.formats.dataset import MixturePhase
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
+from ..common import IGNORE_INDEX
 from ..data.chat import ChatDataset, collate
 from ..distributed.parallel_model import ParallelModel
 from ..generate.sampling import generate
@@ -31,7 +32,8 @@ class SFTObjective(Objective):
         return ChatDataset(mixture, store, recipe.seed)
 
     def make_eval_set(self, rows: pa.Table, max_tokens: int) -> EvalSet:
-        return EvalSet([collate(rows.to_pylist())], int(rows["bytes"].to_numpy().sum()))
+        batch = collate(rows.to_pylist())
+        return EvalSet([batch], int(rows["bytes"].to_numpy().sum()), row_targets=(batch.targets != IGNORE_INDEX).sum(1))
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue

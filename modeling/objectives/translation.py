@@ -60,11 +60,16 @@ def _bleu_tokenizer(references: list[str]) -> str:
     return "char" if len(text) > _MAX_MEAN_WORD_CHARS * words else "13a"
 
 
-def bleu_chrf(translations: list[str], references: list[str]) -> ScoredTranslations:
-    """Score the translations with sacrebleu."""
+def scorers_for(references: list[str]) -> dict[str, Any]:
+    """Return sacrebleu's metrics, under `bleu` and `chrf`."""
     from sacrebleu import BLEU, CHRF
 
-    scorers: dict[str, Any] = {"bleu": BLEU(tokenize=_bleu_tokenizer(references), force=True), "chrf": CHRF()}
+    return {"bleu": BLEU(tokenize=_bleu_tokenizer(references), force=True), "chrf": CHRF()}
+
+
+def bleu_chrf(translations: list[str], references: list[str]) -> ScoredTranslations:
+    """Score the translations with sacrebleu."""
+    scorers = scorers_for(references)
     scores = {name: scorer.corpus_score(translations, [references]).score for name, scorer in scorers.items()}
     signatures = {name: str(scorer.get_signature()) for name, scorer in scorers.items()}
     return ScoredTranslations(translations, references, scores, signatures)

@@ -33,6 +33,7 @@ from ..objectives.registry import build_objective
 from ..optim import spike_guard
 from ..optim.lr_schedule import lr_factor
 from ..optim.optimizer import Optimizer
+from .benchmarks import RunBenchmarks
 from .data import RunData
 from .heartbeat import Heartbeat
 from .metrics import Profiler, ThroughputMeter
@@ -76,6 +77,7 @@ class Trainer:
         saved = manifest.require(run.checkpoints.path(self.step), CheckpointManifest) if self.step else None
         self.objective = build_objective(recipe, TextTokenizer(run.tokenizer_dir))
         self.data = RunData(run, recipe, self.objective, self.step + 1)
+        self.benchmarks = RunBenchmarks(run, recipe, self.objective, self.eval_every)
         self.execution, self.model = self._build_model()
         self.optimizer = Optimizer(self.model, recipe.train, scale_loss=self.execution.precision == "fp16")
         self.checkpoint_writer = checkpoint.CheckpointWriter(run, attempt, dist)
@@ -212,14 +214,15 @@ class Trainer:
         self.heartbeat.add_note(f"the loss stayed high up to step {self.step:,}; {outcome}")
 
     def _evaluate(self) -> float | None:
-        """Log validation metrics and samples, and return the score. A request to stop cuts it short, with no score."""
+        """Log validation metrics, benchmarks and samples, and return the score. A stop cuts it short, with no score."""
         objective = self.objective
+        micro_batch_size = self.execution.micro_batch_size
         with self.model.evaluating():
-            metrics = objective.evaluate(
-                self.model, self.data.eval_sets, self.execution.micro_batch_size, self.should_continue
-            )
+            metrics = objective.evaluate(self.model, self.data.eval_sets, micro_batch_size, self.should_continue)
             if not math.isfinite(metrics.get("val/loss", 0)):
                 self._raise_diverged(f"the validation loss at step {self.step} is not finite")
+            is_last = self.step == self.total_steps
+            metrics |= self.benchmarks.evaluate(self.model, micro_batch_size, self.should_continue, in_full=is_last)
             samples = objective.samples(self.model, self.recipe.eval, self.should_continue)
         if self.stopping:
             return None

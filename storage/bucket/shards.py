@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..formats.dataset import Shard
-from ..formats.shards import DamagedShard, IntArray, ShardSlice, TokenShard, TokenStream
+from ..formats.shards import DamagedShard, IntArray, ShardSlice, TokenShard, TokenStream, hashes
+from ..store import Store
 from .client import in_parallel
 from .store import BucketStore
 
@@ -138,8 +140,17 @@ class RemoteTokenStream(TokenStream):
         return self._open(key) if self._store.has_copy(key) else self._remote(key)
 
 
-def remote_hashes(shards: Sequence[Shard], store: BucketStore) -> Iterator[IntArray]:
+def _remote_hashes(shards: Sequence[Shard], store: BucketStore) -> Iterator[IntArray]:
     """Yield the text hashes of each shard's rows, without downloading its tokens."""
     for start in range(0, len(shards), _READ_TOGETHER):
         together = shards[start : start + _READ_TOGETHER]
         yield from in_parallel(lambda shard: RemoteShard(store, shard.path).hashes(), together)
+
+
+def among_hashes(wanted: IntArray, shards: Sequence[Shard], store: Store) -> NDArray[np.bool_]:
+    """Return whether each text hash is that of a row of the shards, in any kind of store."""
+    found = np.zeros(len(wanted), bool)
+    if len(wanted):
+        for own in _remote_hashes(shards, store) if isinstance(store, BucketStore) else hashes(shards, store):
+            found |= np.isin(wanted, own)
+    return found

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+from .benchmark import PackedBenchmark
+
 
 def file_id(content_hash: str) -> int:
     """Return the 64-bit number that stands for an input file in the shards' `file` column."""
@@ -124,6 +126,10 @@ class Dataset(BaseModel):
     sources: dict[str, PreparedSource]
     overlap: dict[str, int] = {}
     """For each held-out split, how many of its pairs share a sentence with a training pair."""
+    benchmarks: dict[str, PackedBenchmark] = {}
+    """Those of `eval.benchmarks`, by name."""
+    decontaminated: dict[str, PackedBenchmark] = {}
+    """Those of `data.decontaminate`."""
 
     def validation(self) -> dict[str, Split]:
         """Return each source's validation split."""

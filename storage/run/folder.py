@@ -15,6 +15,7 @@ from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ..bucket.store import open_store
 from ..formats import manifest, tokenizer
+from ..formats.benchmark import PackedBenchmark
 from ..formats.dataset import Dataset, MixturePhase
 from ..formats.export import BaseModelRef, is_export
 from ..formats.jsonl_log import STAMP_KEYS, JsonlLog
@@ -23,7 +24,11 @@ from ..store import JsonRecord, Store
 from .attempts import Attempt
 from .checkpoints import Checkpoints
 
-_VALUES_BEFORE_KEY_EXISTED = {"train.optimizer.embedding_decay": 0, "model.embedding_init": 1}
+_VALUES_BEFORE_KEY_EXISTED = {
+    "train.optimizer.embedding_decay": 0,
+    "model.embedding_init": 1,
+    "refresh.promote": "lower",
+}
 """For a run whose stored recipe lacks one of these keys: the value that makes it train as it always did."""
 FOLDER_VARIABLE = "LMKILN_RUN_FOLDER"
 """The environment variable that gives a rank or a Slurm job its run's folder."""
@@ -162,6 +167,8 @@ class Run:
         self.write_recipe(recipe)
         self._record("dataset.json").write(dataset.model_dump())
         self._record("plan.json").write([phase.model_dump() for phase in mixture])
+        if dataset.benchmarks:
+            self.write_benchmarks(dataset.benchmarks)
         immutable = ("dataset.json", "plan.json", *(f"tokenizer/{name}" for name in tokenizer.FILES))
         entries = {name: manifest.file_entry(self.folder / name) for name in immutable}
         content = manifest.encode(pinned.model_copy(update={"uid": pinned.uid, "files": entries}))
@@ -199,6 +206,13 @@ class Run:
 
     def dataset(self) -> Dataset:
         return Dataset.model_validate_json(self.dataset_file.read_bytes())
+
+    def benchmarks(self) -> dict[str, PackedBenchmark]:
+        """Return those that the run scores, by name. Unlike its data, they may change between attempts."""
+        return {name: PackedBenchmark(**packed) for name, packed in self._record("benchmarks.json").read({}).items()}
+
+    def write_benchmarks(self, benchmarks: Mapping[str, PackedBenchmark]) -> None:
+        self._record("benchmarks.json").write({name: packed.model_dump() for name, packed in benchmarks.items()})
 
     def mixture(self) -> list[MixturePhase]:
         """Return the data plan: the mixture of sources in each range of steps."""

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from ...errors import BadFile, InputError, KilnError
-from ...recipes.data import SourceConfig
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...storage import files
 from ...storage.cache import Job, Output
 from ...storage.formats.dataset import InputFile
@@ -113,6 +113,16 @@ def read_batches(output: CleanOutput, *columns: str) -> Iterator[pa.RecordBatch]
         reader = pa.ipc.open_file(file, options=options)
         for index in range(reader.num_record_batches):
             yield reader.get_batch(index)
+
+
+def read_row(output: CleanOutput, row: int) -> JsonDict:
+    """Return one of a clean output's documents, by its index."""
+    for batch in read_batches(output, *SCHEMA.names):
+        if row < len(batch):
+            break
+        row -= len(batch)
+    document: JsonDict = batch.slice(row, 1).to_pylist()[0]
+    return document
 
 
 def read_rejections(output: CleanOutput) -> NDArray[np.int32]:
@@ -282,8 +292,8 @@ class _Cleaner:
         except UnicodeError:
             self._drop(BAD_ROW, file, example.line, "the text holds a lone surrogate")
             return
-        # A source that is given as validation or test is never filtered.
-        if self._source.split == "train" and (reason := self._drop_reason(example)):
+        is_filtered = self._source.split == "train" or not self._format.holds_out_unfiltered
+        if is_filtered and (reason := self._drop_reason(example)):
             if not self._format.holds_out_unfiltered or reason == "empty":
                 self._drop(reason, file, example.line, "\n".join(example.texts))
                 return

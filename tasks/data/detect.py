@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
-from ...recipes.data import SourceConfig
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...recipes.tasks import TASKS
 from ...storage import files
 from ...storage.formats.messages import parse_literal
@@ -110,7 +110,7 @@ def _list(entry: JsonDict, workspace: Workspace) -> Listing:
     task = next(name for name, spec in TASKS.items() if spec.reads_pairs == ("target" in entry))
     origin = entry.get("files") or entry["source"]
     recipe = Recipe.checked({"name": "init", "task": task, "data": {"sources": [entry]}}, origin=origin)
-    return list_source(recipe.data.sources[0], recipe, workspace)
+    return list_source(recipe.data.sources[0], recipe.folder, workspace)
 
 
 def _languages(texts: Sequence[str]) -> Counter[str | None]:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypedDict
 import pyarrow.parquet as pq
 
 from ...errors import InputError
-from ...recipes.data import SourceConfig
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...storage.workspace import Workspace
 from .dedup import minhash
 from .prepare import Prepared, TextSize, total_size
@@ -135,7 +135,7 @@ def text_to_clean(recipe: Recipe, dry_run: Prepared, workspace: Workspace) -> di
         sizes[source.name] = TextSize(0, 0)
         if not (input_bytes := float(dry_run.input_bytes.get(source.name, 0))):
             continue
-        listing = list_source(source, recipe, workspace)
+        listing = list_source(source, recipe.folder, workspace)
         heads = list(_heads(listing, TASK_FORMATS[recipe.task], workspace))
         sample = total_size(text for text, _ in heads)
         if not sample.bytes:

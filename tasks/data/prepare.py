@@ -1,18 +1,20 @@
 """The data stage from end to end: clean, dedup, tokenizer and pack, and the Dataset that their outputs add up to."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypedDict
 
 from ...errors import InputError
-from ...recipes.data import SourceConfig
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...storage.cache import Cache, Counts, Job, Output
+from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.formats.dataset import CleanUnit, Dataset, DroppedExample, PreparedSource, Split
 from ...storage.workspace import Workspace
 from . import clean, pack, report, tokenizer
+from .benchmarks.stage import BenchmarkStage
 from .clean import CleanOutput
 from .dedup import minhash
 from .dedup import stage as dedup
@@ -20,7 +22,7 @@ from .dedup.stage import DedupCounts
 from .dedup.units import DedupedUnit, DedupInput
 from .filters.registry import filter_names
 from .pack import PackOutput
-from .sources import CleanedSource, SourceSelection, clean_sources, format_counts, require_documents
+from .sources import CleanedSource, SourceSelection, clean_sources, existing_outputs, format_counts, require_documents
 from .task_formats.base import EXAMPLES_PER_REASON, REFUSED, DropExample
 from .task_formats.registry import TASK_FORMATS
 from .tokenizer import TokenizerOutput
@@ -84,17 +86,19 @@ def prepare(
     *,
     rebuild: bool = False,
     selections: dict[str, SourceSelection] | None = None,
+    packed: Sequence[PackedBenchmark] = (),
 ) -> Prepared:
-    """Run the four stages, building only what the cache lacks. With no `workers` it is a dry run, and writes nothing.
+    """Run the stages, building only what the cache lacks. With no `workers` it is a dry run, and writes nothing.
 
     `selections` replaces the files of some sources, for a refresh, a fork or a repair. Those may turn out empty;
-    any other source that does is an InputError.
+    any other source that does is an InputError. The `packed` benchmarks are not read again.
     """
     selections = selections or {}
     stages = _Stages(recipe, workspace, workers, Cache(workspace, rebuild=rebuild))
     try:
+        benchmarks = BenchmarkStage(recipe, workspace, stages.run_jobs, packed)
         sources = clean_sources(recipe, workspace, selections, stages.run_jobs)
-        dataset = stages.after_clean(sources, required=[name for name in sources if name not in selections])
+        dataset = stages.after_clean(sources, benchmarks, required=[name for name in sources if name not in selections])
     finally:
         if workers:
             workspace.stat_cache.save()
@@ -108,26 +112,36 @@ def prepare(
     return Prepared(stages.statuses, dataset, stages.vocab_size, input_bytes, notes, cleaned, grouped_bytes)
 
 
+def pack_benchmarks(
+    recipe: Recipe, dataset: Dataset, packed: Sequence[PackedBenchmark], workspace: Workspace, workers: Workers
+) -> dict[str, PackedBenchmark]:
+    """Prepare `eval.benchmarks` for a dataset that is there. The `packed` ones are not read again."""
+    run_jobs = _JobRunner(recipe, workers, Cache(workspace)).run_jobs
+    sources = {name: source for name, source in dataset.sources.items() if source.train.shards}
+    scored_only = recipe.model_copy(update={"data": recipe.data.model_copy(update={"decontaminate": []})})
+    stage = BenchmarkStage(scored_only, workspace, run_jobs, packed)
+    workspace.survey("clean")
+    units = None
+    if not any(workspace.find_corruption(unit.folder) for source in sources.values() for unit in source.units):
+        units = [unit for name, own in sources.items() for unit in existing_outputs(own, name, workspace, run_jobs)]
+    records = stage.scored_records(dataset, units)
+    assert records is not None
+    return records
+
+
 def _cleaned_text(source: CleanedSource) -> dict[str, TextSize]:
     built = (output for output in source.outputs if output.cached)
     return {output.job.label: TextSize(output.counts["bytes"], output.counts["kept"]) for output in built}
 
 
-class _Stages:
-    """Runs the stages' jobs in order, and records the status of each.
+class _JobRunner:
+    """Runs jobs, and records the status of each. With no `workers` it is a dry run, and outputs may stay unbuilt."""
 
-    In a dry run an output may stay unbuilt. What depends on it is then unknown, and is reported as such.
-    """
-
-    def __init__(self, recipe: Recipe, workspace: Workspace, workers: Workers | None, cache: Cache) -> None:
+    def __init__(self, recipe: Recipe, workers: Workers | None, cache: Cache) -> None:
         self._recipe = recipe
-        self._workspace = workspace
         self._workers = workers
         self._cache = cache
         self.statuses: list[JobStatus] = []
-        self.vocab_size: int | None = None
-        # Found first, so that a tokenizer that cannot be had does not cost hours of cleaning.
-        self._pretrained_job = tokenizer.pretrained_job(recipe, workspace) if recipe.tokenizer_in_use.path else None
 
     def _record(self, stage: str, name: str, cached: bool, reason: str) -> None:
         sources = (source.name for source in self._recipe.data.sources if name.startswith(f"{source.name}: "))
@@ -144,7 +158,20 @@ class _Stages:
             return self._cache.built(outputs)
         return outputs
 
-    def after_clean(self, sources: dict[str, CleanedSource], required: list[str]) -> Dataset | None:
+
+class _Stages(_JobRunner):
+    """The stages in their order. What depends on an unbuilt output is unknown, and is reported as such."""
+
+    def __init__(self, recipe: Recipe, workspace: Workspace, workers: Workers | None, cache: Cache) -> None:
+        super().__init__(recipe, workers, cache)
+        self._workspace = workspace
+        self.vocab_size: int | None = None
+        # Found first, so that a tokenizer that cannot be had does not cost hours of cleaning.
+        self._pretrained_job = tokenizer.pretrained_job(recipe, workspace) if recipe.tokenizer_in_use.path else None
+
+    def after_clean(
+        self, sources: dict[str, CleanedSource], benchmarks: BenchmarkStage, required: list[str]
+    ) -> Dataset | None:
         """Run dedup, tokenizer and pack. The `required` sources must give documents, and training text."""
         for name in required:
             if all(output.cached for output in sources[name].outputs):
@@ -153,32 +180,42 @@ class _Stages:
 
         inputs = _dedup_inputs(sources)
         earlier = {name: source.earlier for name, source in sources.items() if source.earlier}
-        deduped, units = self._dedup(inputs, earlier, trained_on)
+        deduped, units = self._dedup(inputs, earlier, benchmarks, trained_on)
         tokenizer_output = self._tokenizer(units)
         packs = self._pack(inputs, units, tokenizer_output)
-        if packs is None or tokenizer_output is None:
+        decontaminated = benchmarks.removed_records()
+        if packs is None or tokenizer_output is None or decontaminated is None:
             return None
 
+        task_format = TASK_FORMATS[self._recipe.task]
         prepared = {}
         for index, config in enumerate(self._recipe.data.sources):
             prepared[config.name] = source = _summarise(config, sources[config.name], units, packs)
             source.closing_stretch = index in deduped.counts["closing_stretches"]
-            if config.split == "train":
-                source.filters = TASK_FORMATS[self._recipe.task].filter_names(config) + filter_names(config)
+            if config.split == "train" or not task_format.holds_out_unfiltered:
+                source.filters = task_format.filter_names(config) + filter_names(config)
         for name in trained_on:
             source = prepared[name]
             why = "".join(f". {e.file}, line {e.line}: {e.text}" for e in source.examples.get(REFUSED, [])[:1])
             _require_training_text(name, source.train.documents, source.read, source.dropped, why)
-        return Dataset(
+        dataset = Dataset(
             tokenizer=tokenizer_output.location,
             vocab_size=tokenizer_output.counts["vocab_size"],
             validation_share=deduped.counts["validation_share"],
             sources=prepared,
             overlap=deduped.counts["overlap"],
+            decontaminated=decontaminated,
         )
+        training = (sources[source.name] for source in self._recipe.data.training_sources)
+        scored = benchmarks.scored_records(dataset, [unit for source in training for unit in source.outputs])
+        return None if scored is None else dataset.model_copy(update={"benchmarks": scored})
 
     def _dedup(
-        self, inputs: list[DedupInput], earlier: dict[str, PreparedSource], trained_on: list[str]
+        self,
+        inputs: list[DedupInput],
+        earlier: dict[str, PreparedSource],
+        benchmarks: BenchmarkStage,
+        trained_on: list[str],
     ) -> tuple[Output[DedupCounts], list[DedupedUnit]]:
         """Return the stage's output, and each unit with its assignments; no units if those are still unknown."""
         if self._recipe.data.dedup == "near":
@@ -186,7 +223,11 @@ class _Stages:
             version = 1 if len(as_version_1) == len(self._recipe.data.sources) else minhash.VERSION
             signatures = self.run_jobs([minhash.job(unit.cleaned, version) for unit in inputs])
             inputs = [replace(unit, signatures=output) for unit, output in zip(inputs, signatures, strict=True)]
-        (output,) = self.run_jobs([dedup.job(self._recipe, inputs, earlier, self._workers or _THIS_PROCESS)])
+        if benchmarks.removed_keys:
+            searches = benchmarks.search_for_removed([unit.cleaned for unit in inputs])
+            inputs = [replace(unit, search=output) for unit, output in zip(inputs, searches, strict=True)]
+        workers = self._workers or _THIS_PROCESS
+        (output,) = self.run_jobs([dedup.job(self._recipe, inputs, earlier, benchmarks.removed_keys, workers)])
         if not (output.cached and all(unit.cleaned.cached for unit in inputs)):
             return output, []
         units = dedup.deduped_units(output, inputs)

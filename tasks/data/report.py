@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
+from ...recipes.fields import JsonDict
+from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.formats.dataset import Dataset, PreparedSource, Split
 from ...storage.store import LocalStore, Store
+from .benchmarks.report import overlap_sentence
 
 HEADINGS = ("source", "read", "dropped", "train", "held out", "train tokens", "bytes/token", "unknown")
 
@@ -57,6 +60,8 @@ class DataReport(TypedDict):
     validation_share: float
     overlap: dict[str, int]
     sources: dict[str, SourceReport]
+    benchmarks: dict[str, JsonDict]
+    """The PackedBenchmark of each that is scored or decontaminated."""
 
 
 def _source_report(source: PreparedSource, store: Store) -> SourceReport:
@@ -91,7 +96,12 @@ def as_json(dataset: Dataset, store: Store) -> DataReport:
         "validation_share": dataset.validation_share,
         "overlap": dataset.overlap,
         "sources": {name: _source_report(source, store) for name, source in dataset.sources.items()},
+        "benchmarks": {name: packed.model_dump() for name, packed in _benchmarks(dataset).items()},
     }
+
+
+def _benchmarks(dataset: Dataset) -> dict[str, PackedBenchmark]:
+    return dataset.decontaminated | dataset.benchmarks
 
 
 def table_row(name: str, source: SourceReport) -> list[str]:
@@ -165,7 +175,14 @@ def sentences(dataset: Dataset) -> list[str]:
             lines.append(
                 f"{count:,} of {total:,} {split} pairs ({count / total:.1%}) share a side with the training files"
             )
-    return lines
+    return lines + [overlap_sentence(name, packed) for name, packed in _benchmarks(dataset).items()]
+
+
+def drop_counts(source: SourceReport) -> dict[str, str]:
+    """Return, by reason, how many documents were dropped; or how many chunks, if only those have examples."""
+    counts = {reason: f"{count:,}" for reason, count in source["dropped"].items()}
+    chunks = {reason: count for reason, count in source["dropped_chunks"].items() if reason in source["examples"]}
+    return counts | {reason: f"{count:,} chunk(s)" for reason, count in chunks.items() if reason not in counts}
 
 
 def escape_markdown(text: str) -> str:
@@ -184,11 +201,11 @@ def markdown_table(headings: tuple[str, ...], rows: list[list[str]]) -> str:
 
 def as_markdown(dataset: Dataset) -> str:
     drops = []
-    for name, source in dataset.sources.items():
-        for reason, count in source.dropped.items():
-            examples = [[f"{example.file}:{example.line}", example.text] for example in source.examples.get(reason, [])]
-            drops += [[name, reason, f"{count:,}", *cells] for cells in examples or [["", ""]]]
     sources = as_json(dataset, LocalStore(Path()))["sources"]
+    for name, source in sources.items():
+        for reason, count in drop_counts(source).items():
+            examples = [[f"{each['file']}:{each['line']}", each["text"]] for each in source["examples"].get(reason, [])]
+            drops += [[name, reason, count, *cells] for cells in examples or [["", ""]]]
     tokens = sum(source.tokens for source in dataset.sources.values())
     held_out = 1 - sum(source.train.tokens for source in dataset.sources.values()) / max(1, tokens)
     sections = [

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import InputError
-from ...recipes.data import SourceConfig
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.workspace import Workspace
 from . import report, tokenizer
@@ -82,7 +82,7 @@ def take_sample(recipe: Recipe, workspace: Workspace, scale: float) -> Sample:
     """Parse the first rows of a structured task's sources. A source whose rows are mostly bad is an InputError."""
     sample = Sample()
     for source in recipe.data.training_sources:
-        listing = list_source(source, recipe, workspace)
+        listing = list_source(source, recipe.folder, workspace)
         rows = spread_rows(listing, workspace, [], scale)
         unused_columns: Counter[str] = Counter()
         warnings: Counter[str] = Counter()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from ...errors import InputError
-from ...recipes.data import SourceConfig
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...storage.cache import Job, job_of_existing_output
 from ...storage.formats import manifest
 from ...storage.formats.dataset import InputFile, PreparedSource
@@ -94,13 +94,13 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
         if source.source and source.source.lower() == str(source.target).lower() and not source.is_aligned_files:
             raise InputError(f"source {source.name!r}: `source` and `target` are the same column")
         if _is_local(source):
-            list_source(source, recipe, workspace)
+            list_source(source, recipe.folder, workspace)
 
 
 def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> None:
     """Raise if the first rows of a source all lack the columns that the task needs, or its only file has none."""
     task_format = TASK_FORMATS[recipe.task]
-    listing = list_source(source, recipe, workspace)
+    listing = list_source(source, recipe.folder, workspace)
     file = next(listing.files(workspace))
     text_column = task_format.input_columns(source)[:1]
 
@@ -129,16 +129,25 @@ def _is_local(source: SourceConfig) -> bool:
     return not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source))
 
 
+def existing_outputs(
+    prepared: PreparedSource, name: str, workspace: Workspace, run_jobs: RunCleanJobs
+) -> list[CleanOutput]:
+    """Return the clean outputs that a source was made from, which must be intact."""
+    workspace.survey("clean")
+    folders = [manifest.fetch(workspace.store, unit.folder) for unit in prepared.units]
+    return run_jobs([job_of_existing_output(folder, name) for folder in folders])
+
+
 def clean_sources(
     recipe: Recipe, workspace: Workspace, selections: dict[str, SourceSelection], run_jobs: RunCleanJobs
 ) -> dict[str, CleanedSource]:
     """Run the clean stage over every source, or over its selection, and return the results in the recipe's order."""
 
     def existing(prepared: PreparedSource, name: str) -> CleanedSource:
-        workspace.survey("clean")
-        jobs = [job_of_existing_output(manifest.fetch(workspace.store, unit.folder), name) for unit in prepared.units]
-        file_indexes = [unit.files for unit in prepared.units]
-        return CleanedSource(prepared.commit, prepared.files, run_jobs(jobs), file_indexes, prepared)
+        outputs = existing_outputs(prepared, name, workspace, run_jobs)
+        return CleanedSource(
+            prepared.commit, prepared.files, outputs, [unit.files for unit in prepared.units], prepared
+        )
 
     results = {}
     in_progress = {}
@@ -172,7 +181,7 @@ def _list_selection(source: SourceConfig, subset: FileSubset | None, recipe: Rec
         language.require_detectable(config, source.name)
     if subset and source.hub:
         source = source.model_copy(update={"hub": source.hub.model_copy(update={"revision": subset.commit})})
-    listing = list_source(source, recipe, workspace)
+    listing = list_source(source, recipe.folder, workspace)
     return listing.only(subset.names) if subset else listing
 
 

@@ -207,7 +207,9 @@ def find_pretrained_files(path: str, recipe: Recipe, workspace: Workspace) -> di
     key = "tokenizer.path" if recipe.tokenizer.path else "model.path"
     names = pretrained_tokenizer.FILES
     run = workspace.run(path)
-    location = run.tokenizer_dir if "/" not in path and run.exists() else hub.find_or_download(key, path, recipe, names)
+    location = (
+        run.tokenizer_dir if "/" not in path and run.exists() else hub.find_or_download(key, path, recipe.folder, names)
+    )
     if location.is_file() and location.name != MODEL_FILE:
         return {MODEL_FILE: location}
     folder = location.parent if location.is_file() else location

@@ -1,44 +1,91 @@
 """Judging a refresh: whether the challenger that it trained replaces the champion that it started from."""
 
+from typing import NamedTuple
+
+import numpy as np
+
+from ...modeling.data.batch import Array
+from ...modeling.inference import TrainedModel, default_device
+from ...modeling.objectives.base import select_rows
 from ...storage.run.folder import Run
+from ..runs.lineage import Gain, Scores
 from ..runs.refresh import NEW_SUFFIX, record_verdict
+from . import intervals
+
+_STRETCH_TOKENS = 256
+
+
+class _Losses(NamedTuple):
+    """A model's nats on each document of one source, and their tokens. Both are scaled up to the whole split."""
+
+    nats: Array
+    tokens: Array
+
+
+def _score(model: TrainedModel, run: Run) -> dict[str, _Losses]:
+    """Score the text that validation does, by source."""
+    splits = {name: split for name, split in run.dataset().validation().items() if split.tokens}
+    share = max(1, run.recipe().eval.max_tokens // max(1, len(splits)))
+    losses = {}
+    for name, split in splits.items():
+        rows = select_rows(split, run.store, share)
+        eval_set = model.objective.make_eval_set(rows, share)
+        documents = intervals.document_numbers(rows["file"].to_numpy(), rows["line"].to_numpy())
+        owners = documents.repeat(eval_set.row_targets)
+        if documents.max() + 1 < intervals.FEW_DOCUMENTS:
+            owners = np.arange(eval_set.targets) // _STRETCH_TOKENS
+        scale = split.tokens / eval_set.targets
+        losses[name] = _Losses(scale * np.bincount(owners, model.target_nats(eval_set)), scale * np.bincount(owners))
+    return losses
+
+
+def _joined(losses: dict[str, _Losses], names: list[str]) -> _Losses:
+    return _Losses(*np.hstack([losses[name] for name in names]))
+
+
+def _group_losses(losses: dict[str, _Losses]) -> dict[str, float]:
+    """Return the loss on all the text, the old and the new, where there is any."""
+    groups = {
+        "all": list(losses),
+        "old": [name for name in losses if not name.endswith(NEW_SUFFIX)],
+        "new": [name for name in losses if name.endswith(NEW_SUFFIX)],
+    }
+    joined = {group: _joined(losses, names) for group, names in groups.items() if names}
+    return {group: float(own.nats.sum() / own.tokens.sum()) for group, own in joined.items()}
 
 
 def judge(run: Run) -> None:
     """Score the run and its champion on the same validation text, and record the verdict.
 
-    The run is promoted if its loss on all the text is lower, and its loss on the old text is no more than
-    `refresh.tolerance` higher. The first is not enough: any model learns to predict garbage better than one that
-    never saw it.
+    The run is promoted if its loss on all the text is lower, as `refresh.promote` asks, and its loss on the old text
+    is no more than `refresh.tolerance` higher. The first is not enough: any model learns to predict garbage better
+    than one that never saw it.
     """
-    from ...modeling.inference import TrainedModel, default_device  # these import torch
-
     recipe = run.recipe()
     device = default_device(recipe.compute)
-    splits = run.dataset().validation()
-    tokens = {name: split.tokens for name, split in splits.items() if split.tokens}
-    groups = {
-        "all": list(tokens),
-        "old": [name for name in tokens if not name.endswith(NEW_SUFFIX)],
-        "new": [name for name in tokens if name.endswith(NEW_SUFFIX)],
-    }
+    before = _score(TrainedModel.from_export(run.init_model_dir, device), run)
+    after = _score(TrainedModel.from_run(run, device=device), run)
+    champion = _group_losses(before)
+    challenger = _group_losses(after)
+    scores = Scores(champion=champion, challenger=challenger)
+    if not before:
+        record_verdict(run, False, "validation loss: there is none", scores)
+        return
 
-    def group_losses(model: TrainedModel) -> dict[str, float]:
-        """Return the loss on each group that has text: the mean over its sources, weighted by their tokens."""
-        metrics = model.evaluate(splits, run.store, recipe.eval.max_tokens)
-        losses = {}
-        for group, names in groups.items():
-            if names:
-                total_loss = sum(metrics[f"val/{name}/loss"] * tokens[name] for name in names)
-                losses[group] = total_loss / sum(tokens[name] for name in names)
-        return losses
-
-    champion = group_losses(TrainedModel.from_export(run.init_model_dir, device))
-    challenger = group_losses(TrainedModel.from_run(run, device=device))
-    improved = challenger.get("all", 0) < champion.get("all", 0)
+    old_nats, tokens = _joined(before, list(before))
+    gain = intervals.of_ratios(old_nats, _joined(after, list(before)).nats, tokens)
+    low, high = gain.interval()
+    improved = gain.sign() > 0 if recipe.refresh.promote == "significant" else gain.value > 0
     forgot = challenger.get("old", 0) > champion.get("old", 0) * (1 + recipe.refresh.tolerance)
     changes = ", ".join(f"{group} {champion[group]:.4f} -> {challenger[group]:.4f}" for group in champion)
-    reason = f"validation loss: {changes or 'there is none'}"
+    bounds = "too little text for an interval" if low is None else f"95% interval {low:.4f} to {high:.4f}"
+    clauses = [f"validation loss: {changes}", f"a gain of {gain.value:.4f} ({bounds})"]
+    if gain.value > 0 and not improved:
+        clauses.append("that may be chance, and `refresh.promote: lower` would accept it")
     if improved and forgot:
-        reason += f"; that on the old text rose by more than refresh.tolerance, {recipe.refresh.tolerance:g} of it"
-    record_verdict(run, improved and not forgot, reason, {"champion": champion, "challenger": challenger})
+        clauses.append(f"that on the old text rose by more than refresh.tolerance, {recipe.refresh.tolerance:g} of it")
+    if "new" not in champion:
+        clauses.append("no new text was held out, so only the old was scored")
+    record_verdict(
+        run, improved and not forgot, "; ".join(clauses), scores, Gain(difference=gain.value, low=low, high=high)
+    )

@@ -1,9 +1,10 @@
-"""`lmkiln eval`: a trained model's metrics, on its run's validation split or on the user's files."""
+"""`lmkiln eval`: a model's metrics, on its run's validation split, on the user's files, or on benchmarks."""
 
 import logging
 import tempfile
 from collections.abc import Sequence
-from typing import TypedDict
+from pathlib import Path
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -12,15 +13,19 @@ from ...modeling.inference import TrainedModel
 from ...recipes.schema import Recipe
 from ...recipes.tasks import TASKS
 from ...recipes.training import EvalConfig
-from ...storage.bucket.shards import remote_hashes
-from ...storage.bucket.store import BucketStore
+from ...storage.bucket.shards import among_hashes
 from ...storage.formats import shards
-from ...storage.formats.dataset import Dataset
+from ...storage.formats.dataset import Dataset, Split
 from ...storage.run.folder import Run
+from ...storage.store import Store
 from ...storage.workspace import Workspace
-from ..data.detect import detect
+from ..data.benchmarks.report import overlap_sentence
 from ..data.prepare import prepare
 from ..runs.restore import restore_shards
+from .baselines import baselines
+from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks, write_answers
+from .given_text import given_sources
+from .models import run_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +40,7 @@ class Overlap(TypedDict):
 
 
 class ScoreReport(TypedDict):
-    """The `val/` metrics of a run's weights at `step`, or of the average of the steps in `averaged`."""
+    """The `val/` and `bench/` metrics of a run's weights at `step`, or of the average of the steps in `averaged`."""
 
     name: str
     step: int
@@ -43,36 +48,70 @@ class ScoreReport(TypedDict):
     metrics: dict[str, float]
     overlap: Overlap | None
     """For given files, if the model's run is in the workspace."""
+    baselines: dict[str, dict[str, float]]
+    """For each metric of bits per byte on text: what `xz` and a `unigram` model give."""
+    benchmarks: dict[str, int]
+    """How many questions each has in all."""
 
 
-def score(model: TrainedModel, workspace: Workspace, paths: Sequence[str], max_tokens: int | None) -> ScoreReport:
-    """Evaluate the model on the files in `paths`, or if there are none, on its run's validation split."""
+class _TextScores(NamedTuple):
+    """The fields of a ScoreReport that come from held-out text."""
+
+    metrics: dict[str, float]
+    baselines: dict[str, dict[str, float]]
+    overlap: Overlap | None = None
+
+
+def score(
+    model: TrainedModel,
+    workspace: Workspace,
+    paths: Sequence[str],
+    max_tokens: int | None,
+    options: BenchmarkOptions | None = None,
+    answers_file: Path | None = None,
+) -> ScoreReport:
+    """Evaluate the model on the files and the benchmarks; given neither, on its run's validation split."""
+    options = options or BenchmarkOptions()
     weights = model.metadata.run
-    run = next((run for run in workspace.runs() if run.manifest.uid == weights.uid), None)
+    run = run_of(weights.uid, workspace)
+    benchmarks = find_benchmarks(options, [run] if run else [], workspace)
+    if answers_file and (not benchmarks or answers_file.exists()):
+        raise InputError("--answers goes with --benchmark, and names a file that is not there yet")
     if paths:
-        metrics, overlap = _score_files(model, paths, max_tokens, run)
+        text = _score_files(model, paths, max_tokens, run)
     else:
-        metrics = _score_validation(model, run, workspace, max_tokens)
-        overlap = None
+        text = _TextScores({}, {}) if benchmarks else _score_validation(model, run, workspace, max_tokens)
+    answers = answer_all(model, benchmarks, options.limit)
+    benchmark_metrics = {key: value for name in answers for key, value in answers[name].metrics(name).items()}
+    if answers_file:
+        write_answers(answers_file, answers)
+    for name, packed in run.benchmarks().items() if run else ():
+        if name in answers and packed.overlap and packed.overlap.questions:
+            log.warning("%s", overlap_sentence(name, packed))
     return {
         "name": weights.name,
         "step": weights.step,
         "averaged": weights.averaged,
-        "metrics": metrics,
-        "overlap": overlap,
+        "metrics": text.metrics | benchmark_metrics,
+        "overlap": text.overlap,
+        "baselines": text.baselines,
+        "benchmarks": {each.name: len(each.questions) for each in benchmarks},
     }
+
+
+def _score_splits(model: TrainedModel, splits: dict[str, Split], store: Store, max_tokens: int) -> _TextScores:
+    sets = model.objective.eval_sets(splits, store, max_tokens)
+    groups = {"val": list(sets.values())} | {f"val/{name}": [own] for name, own in sets.items()}
+    by_metric = {f"{prefix}/bits_per_byte": baselines(own, model.tokenizer) for prefix, own in groups.items() if own}
+    return _TextScores(model.evaluate(splits, store, max_tokens), by_metric)
 
 
 def _find_overlap(run: Run, scored: Dataset, workspace: Workspace) -> Overlap:
     """Count the scored documents, which are in `workspace`, that the run trained on. Warn if there are any."""
     sources = run.dataset().sources.values()
     hashes = np.concatenate(list(shards.hashes(scored.shards(), workspace.store)))
-    trained_on = np.zeros(len(hashes), bool)
-    store = run.store
-    present = shards.existing([shard for source in sources for shard in source.train.shards], store)
-    by_shard = remote_hashes(present, store) if isinstance(store, BucketStore) else shards.hashes(present, store)
-    for training_hashes in by_shard:
-        trained_on |= np.isin(hashes, training_hashes)
+    present = shards.existing([shard for source in sources for shard in source.train.shards], run.store)
+    trained_on = among_hashes(hashes, present, run.store)
     inputs = {file.content for source in sources if source.train.shards for file in source.files}
     files = [file.name for source in scored.sources.values() for file in source.files if file.content in inputs]
     # Where no document matches, the run may have cut or normalised the same files in another way.
@@ -85,33 +124,28 @@ def _find_overlap(run: Run, scored: Dataset, workspace: Workspace) -> Overlap:
 
 def _score_validation(
     model: TrainedModel, run: Run | None, workspace: Workspace, max_tokens: int | None
-) -> dict[str, float]:
-    """Return the metrics on the validation split of the run that made the model."""
+) -> _TextScores:
+    """Score the validation split of the run that made the model."""
+    if run is None and not model.metadata.run.uid:
+        raise InputError(f"{model.metadata.run.name} has no validation text here; give --data or --benchmark")
     if run is None:
         raise InputError(f"the run that made this model is not in {workspace.location}; give text to score with --data")
     dataset = run.dataset()
     restore_shards(run, workspace)
-    metrics = model.evaluate(dataset.validation(), workspace.store, max_tokens or run.recipe().eval.max_tokens)
-    if not metrics:
+    scores = _score_splits(model, dataset.validation(), workspace.store, max_tokens or run.recipe().eval.max_tokens)
+    if not scores.metrics:
         raise InputError(f"{run.name} held out no text; give some to score with --data")
-    return metrics
+    return scores
 
 
-def _score_files(
-    model: TrainedModel, paths: Sequence[str], max_tokens: int | None, run: Run | None
-) -> tuple[dict[str, float], Overlap | None]:
+def _score_files(model: TrainedModel, paths: Sequence[str], max_tokens: int | None, run: Run | None) -> _TextScores:
     """Score files, and compare them with the run's. They go through the data stage, in a temporary workspace."""
-    task = model.metadata.task
-    split = "validation" if TASKS[task].reads_pairs else "train"  # only held-out pairs keep their reference text
     with tempfile.TemporaryDirectory() as temporary_dir:
         workspace = Workspace(temporary_dir)
-        sources = []
-        for found in detect(paths, workspace, task):
-            if "files" in found.entry and found.entry.keys() & {"text", "prompt", "source"}:  # which were a guess
-                log.warning("%s: scoring %s", found.entry["files"], found.summary)
-            for note in (note for note in found.notes if not note.endswith("is trained on")):
-                log.warning("%s", note)
-            sources.append(found.entry | {"split": split})
+        task, entries = given_sources(paths, model.metadata.task, workspace)
+        model = model.for_task(task)
+        split = "validation" if TASKS[task].reads_pairs else "train"  # only held-out pairs keep their reference text
+        sources = [entry | {"split": split} for entry in entries]
         starts_with_bos = bool(model.objective.export_settings().prefix_ids)
         tree = {
             "name": "eval",
@@ -124,4 +158,5 @@ def _score_files(
         assert dataset is not None
         splits = {name: source.splits[split] for name, source in dataset.sources.items()}
         overlap = _find_overlap(run, dataset, workspace) if run else None
-        return model.evaluate(splits, workspace.store, max_tokens or EvalConfig().max_tokens), overlap
+        scores = _score_splits(model, splits, workspace.store, max_tokens or EvalConfig().max_tokens)
+        return scores._replace(overlap=overlap)

@@ -9,6 +9,7 @@ from ...recipes.tasks import TASKS
 from ...storage.formats.export import NATIVE, ExportManifest, WeightsRef
 from ...storage.run.folder import Run
 from ...version import __version__
+from ..data.benchmarks import report as benchmark_report
 from ..data.report import escape_markdown, markdown_table, sentences
 
 NAME = "README.md"
@@ -21,7 +22,7 @@ def scores_of(run: Run, weights: WeightsRef, final: bool) -> dict[str, float]:
     for entry, _ in run.metrics.read():
         prefixes = ["final/", "test/"] if final else []
         if entry["step"] == weights.step and not weights.averaged:
-            prefixes.append("val/")
+            prefixes += ["val/", "bench/"]
         scores = {name: value for name, value in entry.items() if name.startswith(tuple(prefixes))} | scores
     return scores
 
@@ -90,7 +91,10 @@ def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
     origin = f"The weights are those of {steps} of {run.total_steps:,}."
     if parent := run.manifest.parent:
         origin += f" The run is a fork of {escape_markdown(parent.name)} at step {parent.step:,}."
-    scores = [[name, f"{value:.4f}"] for name, value in sorted(scores_of(run, weights, final).items())]
+    metrics = scores_of(run, weights, final)
+    scores = [[name, f"{value:.4f}"] for name, value in sorted(metrics.items()) if not name.startswith("bench/")]
+    benchmarks = run.benchmarks()
+    benchmark_rows = benchmark_report.table_rows(metrics, {name: own.questions for name, own in benchmarks.items()})
     recipe_lines = run.recipe_file.read_text(encoding="utf-8").splitlines()
     versions = [
         ["Python", platform.python_version()],
@@ -100,9 +104,15 @@ def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
     sections = [
         "## Scores",
         origin,
-        markdown_table(("metric", "value"), scores) if scores else "These weights were not evaluated.",
+        *([markdown_table(("metric", "value"), scores)] if scores else []),
+        *(
+            [markdown_table(benchmark_report.HEADINGS, benchmark_rows), benchmark_report.LEGEND]
+            if benchmark_rows
+            else []
+        ),
+        *([] if metrics else ["These weights were not evaluated."]),
         "## Data",
-        *map(escape_markdown, sentences(run.dataset())),
+        *map(escape_markdown, sentences(run.dataset().model_copy(update={"benchmarks": benchmarks}))),
         "## Recipe",
         "\n".join(f"    {line}" for line in recipe_lines),  # unlike a fenced block, no text can close an indented one
         "## Versions",

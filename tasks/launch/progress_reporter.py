@@ -1,6 +1,7 @@
 """Training progress for the user, read from the run's heartbeats and logs."""
 
 import logging
+import re
 import time
 
 from ...recipes.fields import JsonDict
@@ -30,6 +31,8 @@ def describe_entry(entry: JsonDict) -> list[str]:
     if "val/loss" in entry:
         bleu = f"  BLEU {entry['val/bleu']:.2f}" if "val/bleu" in entry else ""
         lines.append(f"validation loss {entry['val/loss']:.3f}  {entry['val/bits_per_byte']:.3f} bits/byte{bleu}")
+    if scores := [f"{key.split('/')[1]} {entry[key]:.1%}" for key in entry if re.fullmatch("bench/.*/accuracy", key)]:
+        lines.append(f"accuracy: {'  '.join(scores)}")
     return lines + [f"sample: {sample_text(sample)[:200]!r}" for sample in entry.get("samples", ())]
 
 

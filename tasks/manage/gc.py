@@ -54,18 +54,20 @@ def _needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
         dataset = run.dataset()
         needed |= {dataset.tokenizer, *dataset.shard_folders()}
         needed |= {unit.folder for source in dataset.sources.values() for unit in source.units}
+        needed |= {packed.folder for own in (run.benchmarks(), dataset.decontaminated) for packed in own.values()}
         recipe = run.located_recipe()
         if recipe.tokenizer.path:  # which may point into the cache
             path = recipe.locate(recipe.tokenizer.path).resolve()
             folder = path.parent if path.is_file() else path
             if folder.is_relative_to(workspace.root):
                 needed.add(folder.relative_to(workspace.root).as_posix())
-    # A dataset does not name its dedup output, so keep each one whose inputs are all kept.
-    cache_keys = set(map(cache_key_of, needed))
-    for location in cache.locations("dedup"):
-        dedup = cache.manifest(location)
-        if dedup and all(key in cache_keys for label, key in dedup.inputs.items() if label != ORDER_INPUT):
-            needed.add(location)
+    # A dataset does not name these outputs, so keep each one whose inputs are all kept. Some build on a search.
+    for stage in ("dedup", "overlap", "overlap"):
+        cache_keys = set(map(cache_key_of, needed))
+        for location in cache.locations(stage):
+            made = cache.manifest(location)
+            if made and all(key in cache_keys for label, key in made.inputs.items() if label != ORDER_INPUT):
+                needed.add(location)
     return needed
 
 

@@ -37,9 +37,8 @@ def warnings(recipe: Recipe, dataset: Dataset | None, workspace: Workspace) -> l
             return []
     except shards.DamagedShard:  # there is nothing left to compare with
         return []
-    way_out = f"score each on files that neither trained on: lmkiln eval {shlex.quote(other.name)} --data FILE"
-    if "split" in recipe.task_spec.keys:
-        way_out += "; or give both a source with `split: validation`"
+    command = shlex.join(["lmkiln", "compare", other.name, recipe.name])
+    way_out = f"use {command}; or give both a source with `split: validation`"
     if dataset:
         change = f"the validation text differs from that of {other.name}, so"
     else:

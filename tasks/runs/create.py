@@ -6,10 +6,11 @@ from pathlib import Path
 from ...errors import InputError
 from ...modeling.data.budget import Budget
 from ...modeling.optim import defaults
-from ...recipes.data import SourceConfig, TokenizerConfig
+from ...recipes.data import TokenizerConfig
 from ...recipes.fields import JsonDict
 from ...recipes.model import GPTConfig, ModelConfig
 from ...recipes.schema import EXPERIMENT, Recipe
+from ...recipes.source import SourceConfig
 from ...recipes.syntax import flatten
 from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, MixturePhase

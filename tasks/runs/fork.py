@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from ...errors import InputError
 from ...modeling.data.budget import Budget
 from ...modeling.data.sampler import phase_at, source_positions
-from ...recipes.data import SourceConfig, TokenizerConfig
+from ...recipes.data import TokenizerConfig
 from ...recipes.model import REGULARISATION_KEYS
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...storage.formats.dataset import Dataset, MixturePhase, Split
 from ...storage.run.folder import Parent, Provenance, Run
 from ...storage.workspace import Workspace
@@ -156,6 +157,9 @@ def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace) 
         dataset.sources[name].test = Split()
     if prepared:
         dataset.sources |= {source.name: prepared.sources[source.name] for source in fork.new_sources}
+        dataset.benchmarks = prepared.benchmarks
+        for source in (source for source in fork.new_sources if source.split != "train"):
+            log.warning("copies of %s stay in the parent's sources, whose shards the fork keeps", source.name)
         own_tokenizer = TokenizerConfig(kind="pretrained", path=run.name)
         recipe = with_data_of(parent, recipe, recipe.data.sources).model_copy(update={"tokenizer": own_tokenizer})
     budget = Budget(recipe, dataset, workspace, parent.mixture())

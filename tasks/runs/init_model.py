@@ -37,7 +37,7 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
         folder = run.export_dir
     elif pretrained:
         patterns = [pattern for pattern in adapter_base.BASE_FILES if weights or "safetensors" not in pattern]
-        folder = hub.find_or_download(key, name, recipe, patterns)
+        folder = hub.find_or_download(key, name, recipe.folder, patterns)
     else:
         folder = recipe.locate(name)
     if not pretrained and not is_export(folder):

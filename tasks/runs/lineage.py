@@ -4,7 +4,7 @@ A refresh continues training the best run so far (the champion) on new files. Th
 champion only if its validation loss is better.
 """
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
@@ -17,12 +17,21 @@ class Scores(TypedDict):
     challenger: dict[str, float]
 
 
+class Gain(TypedDict):
+    """By how much the challenger's loss on all held-out text is lower, with the 95% interval."""
+
+    difference: float
+    low: float | None
+    high: float | None
+
+
 class Verdict(TypedDict):
     """Whether a refresh replaces the champion, and why. It has no scores if it diverged."""
 
     promoted: bool
     reason: str
     scores: Scores | None
+    gain: NotRequired[Gain | None]
 
 
 def verdict(run: Run) -> Verdict | None:

@@ -11,6 +11,7 @@ from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
 from ...storage.workspace import Workspace
 from ..data import tokenizer
+from ..data.benchmarks.stage import load_questions
 from ..data.prepare import Prepared, prepare
 from ..data.sources import check_first_rows, check_sources
 from .create import resolve_model
@@ -27,6 +28,10 @@ def check_data(recipe: Recipe, workspace: Workspace) -> Prepared:
     for source in recipe.data.sources:
         if source.name not in begun:
             check_first_rows(source, recipe, workspace)
+    if any(job["stage"] == "benchmark" and not job["cached"] for job in dry_run.stages):
+        for benchmark in recipe.eval.benchmarks:
+            if benchmark.files:
+                load_questions(benchmark, recipe.folder, workspace)
     return dry_run
 
 
@@ -72,7 +77,7 @@ def check_requirements(recipe: Recipe, workspace: Workspace) -> None:
     compute = recipe.compute
     if compute.dask:
         _require_extra("compute.dask", module="prefect_dask", extra="dask")
-    patterns = (pattern for source in recipe.data.sources for pattern in (*source.files, source.source, source.target))
+    patterns = (pattern for source in recipe.input_sources for pattern in (*source.files, source.source, source.target))
     if any(str(pattern).startswith(("s3://", "s3a://")) for pattern in patterns):
         _require_extra("an s3:// source", module="s3fs", extra="s3")
     if getattr(recipe.model, "quantize", None):

@@ -16,10 +16,10 @@ from typing import Literal, NotRequired, TypedDict
 
 from ...errors import BadFile, InputError, KilnError, Stopped
 from ...modeling.optim import defaults
-from ...recipes.data import SourceConfig
 from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
 from ...storage.cache import StageManifest
 from ...storage.files import digest
 from ...storage.formats import manifest
@@ -63,6 +63,7 @@ class RefreshOutcome(TypedDict):
     outcome: Literal["first", "promoted", "declined", "skipped"]
     reason: str
     scores: NotRequired[lineage.Scores | None]
+    gain: NotRequired[lineage.Gain | None]
     new_files: list[str]
     declined_files: list[str]
     unreadable_files: NotRequired[dict[str, str]]
@@ -164,7 +165,7 @@ def _compare_source(source: SourceConfig, champion: Run, recipe: Recipe, workspa
     commit = None
     # A source that has reached `max_documents` is listed only if some of its old text must be read again.
     if not is_full or hashes_lost_from(_reusable_outputs(parts, None, source, recipe, workspace)):
-        listing = list_source(source, recipe, workspace)
+        listing = list_source(source, recipe.folder, workspace)
         present_files = [InputFile(name=file.name, content=file.content) for file in listing.files(workspace)]
         commit = listing.commit
 
@@ -185,7 +186,8 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
     check_refreshable(recipe)
     champion = workspace.champion(recipe.name)
     assert champion is not None
-    if not champion.dataset().validation_share:
+    has_yardstick = any(source.split == "validation" for source in recipe.data.sources)
+    if not (champion.dataset().validation_share or has_yardstick):
         raise InputError(f"{champion.name} held out no text, so a refresh could not be judged; set data.validation")
     workspace.survey("clean")
     declined_runs = filter(Run.is_declined, workspace.runs_of(recipe.name))
@@ -193,6 +195,7 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
 
     old_sources: list[SourceConfig] = []
     new_sources: list[SourceConfig] = []
+    yardsticks: list[SourceConfig] = []
     declined_files: list[str] = []
     set_aside_reasons: dict[str, str] = workspace.unreadable_files(recipe.name).read({})
     unreadable_files = {}
@@ -201,6 +204,9 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
     for source in recipe.data.sources:
         if source.name.endswith(NEW_SUFFIX):
             raise InputError(f"source {source.name!r}: a refresh keeps names that end in {NEW_SUFFIX!r} for itself")
+        if source.split != "train":  # nothing in it is learnt, so it is read as it is today
+            yardsticks.append(source)
+            continue
         changes = _compare_source(source, champion, recipe, workspace)
         if changes.replay is not None:
             old_sources.append(source)
@@ -224,7 +230,7 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
     if new_sources and not old_sources:
         log.warning("none of the champion's text is left among the files and in the cache, so none is replayed")
 
-    data_recipe = with_data_of(champion, recipe, old_sources + new_sources)
+    data_recipe = with_data_of(champion, recipe, old_sources + new_sources + yardsticks)
     new_files = list(fingerprints)
     return RefreshPlan(champion, data_recipe, selections, new_files, declined_files, unreadable_files, fingerprints)
 
@@ -258,9 +264,9 @@ def create_refresh(plan: RefreshPlan, dataset: Dataset, workspace: Workspace) ->
     weights = {name: max(1e-12, replay_share * weight / total_old_weight) for name, weight in old_weights.items()}
     weights |= {name: (1 - replay_share) * size / total_new_tokens for name, size in new_tokens.items()}
     sources = [
-        source.model_copy(update={"weight": weights[source.name], "repeat": 1})
+        source.model_copy(update={"weight": weights.get(source.name), "repeat": 1})
         for source in recipe.data.sources
-        if source.name in weights
+        if source.name in weights or source.split != "train"
     ]
 
     generation = 1 + max(run.manifest.generation for run in workspace.runs_of(recipe.name))
@@ -292,9 +298,11 @@ def create_refresh(plan: RefreshPlan, dataset: Dataset, workspace: Workspace) ->
     return run
 
 
-def record_verdict(run: Run, promoted: bool, reason: str, scores: lineage.Scores | None = None) -> None:
+def record_verdict(
+    run: Run, promoted: bool, reason: str, scores: lineage.Scores | None = None, gain: lineage.Gain | None = None
+) -> None:
     """Store whether a refresh replaces the champion."""
-    run.verdict.write(lineage.Verdict(promoted=promoted, reason=reason, scores=scores))
+    run.verdict.write(lineage.Verdict(promoted=promoted, reason=reason, scores=scores, gain=gain))
 
 
 def skipped_outcome(plan: RefreshPlan) -> RefreshOutcome:
@@ -318,6 +326,7 @@ def outcome_of(run: Run) -> RefreshOutcome:
         "outcome": "promoted" if verdict["promoted"] else "declined",
         "reason": verdict["reason"],
         "scores": verdict["scores"],
+        "gain": verdict.get("gain"),
         "new_files": new_files,
         "declined_files": [] if verdict["promoted"] else new_files,
     }

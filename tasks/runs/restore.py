@@ -1,15 +1,17 @@
-"""Making a run's shards again when some are missing or damaged."""
+"""Making a run's shards and benchmarks again when some are missing or damaged."""
 
 import logging
 
 from ...errors import InputError
+from ...recipes.schema import Recipe
 from ...storage import files
 from ...storage.cache_lock import using_cache
 from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, PreparedSource
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..data.prepare import prepare
+from ..data.benchmarks.report import overlap_sentence
+from ..data.prepare import pack_benchmarks, prepare
 from ..data.sources import FileSubset, SourceSelection
 from ..data.workers import Workers
 from .create import with_data_of
@@ -70,9 +72,11 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
     log.warning("some of the run's shards are missing or damaged; making them again")
     recipe = run.located_recipe()
     recipe = with_data_of(run, recipe, recipe.data.sources)
+    recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"benchmarks": []})})
+    packed = list(dataset.decontaminated.values())
     selections = {source.name: _selection(dataset.sources[source.name], workspace) for source in recipe.data.sources}
     with using_cache(workspace):
-        remade = prepare(recipe, workspace, workers or Workers(), selections=selections).dataset
+        remade = prepare(recipe, workspace, workers or Workers(), selections=selections, packed=packed).dataset
         assert remade is not None
         for name, source in remade.sources.items():
             for location, twin in _twins(dataset.sources[name], source).items():
@@ -83,3 +87,19 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
         raise InputError(
             f"the shards of {run.name} are gone, and its files have changed. Restore them, or use a new name"
         )
+
+
+def lacks_benchmarks(run: Run, recipe: Recipe, workspace: Workspace) -> bool:
+    """Whether the recipe's benchmarks are no longer the run's, or the cache has lost some."""
+    packed = run.benchmarks().values()
+    has_changed = [each.config for each in packed] != [each.model_dump(mode="json") for each in recipe.eval.benchmarks]
+    return has_changed or any(workspace.find_corruption(each.folder) for each in packed)
+
+
+def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace, workers: Workers) -> None:
+    """Give the run the recipe's benchmarks. One whose entry is unchanged keeps the questions that it had."""
+    with using_cache(workspace):
+        packed = pack_benchmarks(recipe, run.dataset(), list(run.benchmarks().values()), workspace, workers)
+        run.write_benchmarks(packed)
+    for name, each in packed.items():
+        log.info("%s", overlap_sentence(name, each))

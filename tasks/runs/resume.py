@@ -67,7 +67,10 @@ def resumed_recipe(run: Run, recipe: Recipe) -> Recipe:
 def with_experiment_of(run: Run, recipe: Recipe) -> Recipe:
     """Return the recipe with the run's name and pinned sections. The others, such as `compute`, stay as they are."""
     stored = run.recipe()
-    merged = recipe.model_copy(update={section: getattr(stored, section) for section in ("name", *EXPERIMENT)})
+    pinned = {section: getattr(stored, section) for section in ("name", *EXPERIMENT)}
+    if "promote" not in recipe.refresh.model_fields_set:  # a refresh is judged by the rule that it began under
+        pinned["refresh"] = recipe.refresh.model_copy(update={"promote": stored.refresh.promote})
+    merged = recipe.model_copy(update=pinned)
     if (
         recipe.folder == run.folder.resolve()
     ):  # the run's own recipe.yaml: resolve its paths from the user's original file
@@ -82,7 +85,7 @@ def changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> list[str]:
     for source in recipe.data.sources:
         pinned = dataset.sources[source.name]
         try:
-            listing = list_source(source, recipe, workspace)
+            listing = list_source(source, recipe.folder, workspace)
             if source.hub:
                 if listing.commit != pinned.commit:
                     changes.append(f"{source.hub.path} has a new commit")

@@ -94,6 +94,8 @@ class RunStatus(TypedDict):
     checkpoints: list[int]
     best_checkpoint: int | None
     metrics: dict[str, float]
+    benchmarks: dict[str, JsonDict]
+    """The PackedBenchmark of each that it scores. The scores are among the `metrics`."""
     samples: list[Sample]
     mlflow_run_id: str | None
     model_version: int | None
@@ -215,6 +217,7 @@ def describe(run: Run) -> RunStatus:
         "checkpoints": run.checkpoints.steps(),
         "best_checkpoint": run.checkpoints.best(),
         "metrics": run.latest_metrics(),
+        "benchmarks": {name: packed.model_dump() for name, packed in run.benchmarks().items()},
         "samples": next(run.samples.backwards(), {}).get("samples", []),
         "mlflow_run_id": tracked.get("run_id"),
         "model_version": tracked.get("version"),

@@ -27,6 +27,9 @@ CHAMPION = "champion"
 _MAX_DESCRIPTION_CHARS = 5000
 
 
+_MAIN_SCORE = re.compile(r"\w+/\w+|final/.*|bench/.*/(accuracy|accuracy_norm|stderr)")
+
+
 def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
     """Register the run's export, and return its version's number. It is safe to repeat after a failure at any point."""
     name = run.model_name
@@ -37,7 +40,7 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
         _log_model(client, run, mlflow_run_id)
         _ensure_registered_model(client, name)
         scores = model_card.scores_of(run, manifest.require(run.export_dir, ExportManifest).run, final=True)
-        scores = {metric: value for metric, value in scores.items() if metric.count("/") == 1 or "final" in metric}
+        scores = {metric: value for metric, value in scores.items() if _MAIN_SCORE.fullmatch(metric)}
         tags = {"lmkiln.run": run.name} | {metric: f"{value:.4f}" for metric, value in scores.items()}
         if verdict:
             tags |= {"lmkiln.promoted": str(verdict["promoted"]), "lmkiln.reason": str(verdict["reason"])}

@@ -59,6 +59,25 @@ def pairs(count, seed=0):
     return [{"from": text, "to": " ".join(word.upper() for word in text.split() if len(word) > 2)} for text in texts]
 
 
+def quiz(count, seed=0):
+    """Questions of every shape, whose choices often begin alike."""
+    dice = random.Random(seed)
+    rows = []
+    for number, text in enumerate(prose(count, seed + 100, 1)):
+        words = text.split()
+        cut = dice.randint(1, len(words) - 2)
+        context = " ".join(words[:cut])
+        choices = [" ".join(words[cut:]), " ".join(words[cut:-1]), " ".join(words[::-1][:3]), words[0]]
+        shapes = [
+            {"context": context, "choices": choices, "answer": 0},
+            {"question": context, "choices": choices[::-1][1:], "answer": 2},
+            {"context": f"{context}\n", "continuation": words[cut]},
+            {"sentence_good": text, "sentence_bad": f"{context} {choices[2]}"},
+        ]
+        rows.append(shapes[number % len(shapes)])
+    return rows
+
+
 ROWS = {"lm": prose, "sft": dialogues, "translation": pairs}
 COLUMNS = {"lm": {}, "sft": {}, "translation": {"source": "from", "target": "to"}}
 

@@ -20,6 +20,7 @@ class Site(ThreadingHTTPServer):
         self.files = {}
         self.repos = {}  # name -> list of commits, each a dict of files
         self.gated = set()
+        self.aliases = {}  # a real commit's id -> that of the commit here which stands for it
         self.faults = {}  # file name -> what its next GETs meet: a status, a 429's headers, "cut" or a function
         self.requests = []
         self.api_calls = []  # the time of each call of the Hub's API that was answered
@@ -92,20 +93,22 @@ class Handler(BaseHTTPRequestHandler):
         if name not in self.server.repos:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         commits = self.server.repos[name]
-        files = {None: commits[-1], "main": commits[-1], **{commit_id(c): c for c in commits}}.get(revision)
+        files = {None: commits[-1], "main": commits[-1], **{commit_id(c): c for c in commits}}
+        files = files.get(self.server.aliases.get(revision, revision))
         if files is None:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         gated = name in self.server.gated
+        commit = revision if revision in self.server.aliases else commit_id(files)
         if verb in (None, "revision"):
             siblings = [
                 {"rfilename": file, "size": len(body), "blobId": hashlib.sha1(body).hexdigest()}
                 for file, body in files.items()
             ]
-            return self.reply(200, {"id": name, "sha": commit_id(files), "gated": gated, "siblings": siblings})
+            return self.reply(200, {"id": name, "sha": commit, "gated": gated, "siblings": siblings})
         if gated:
             return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         if verb == "resolve":
-            return self.send_file(inner, files, {"X-Repo-Commit": commit_id(files)})
+            return self.send_file(inner, files, {"X-Repo-Commit": commit})
         entries = {
             file: {"type": "file", "path": file, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
             for file, body in files.items()

@@ -1,4 +1,4 @@
-"""Assigning the rows: `max_documents`, exact copies, the held-out splits, near copies, and overlap of pairs."""
+"""Assigning the rows: `max_documents`, copies, the held-out splits, near copies, overlap of pairs, and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from ....recipes.data import DataConfig, SourceConfig
+from ....recipes.data import DataConfig
+from ....recipes.source import SourceConfig
 from ....recipes.tasks import TaskSpec
 from ....storage.formats.dataset import PreparedSource
 from .. import clean
+from ..benchmarks.search import read_matches
 from ..task_formats.base import TaskFormat
 from ..workers import Workers
 from . import holdout, minhash
@@ -19,6 +21,8 @@ from .repeats import NO_CANDIDATE, ReadKeys, find_repeats
 from .table import Table
 from .units import (
     BEYOND_LIMIT,
+    CODES,
+    CONTAMINATED,
     DUPLICATE,
     FILTERED,
     NEAR_DUPLICATE,
@@ -82,7 +86,7 @@ class Assigner:
 
     def _prioritise(self, priorities: dict[int, int]) -> list[range]:
         """Make candidates of the training sources' rows with these assignments. Return those sources' blocks."""
-        by_assignment = np.array([priorities.get(code, NO_CANDIDATE) for code in range(FILTERED + 1)], np.uint8)
+        by_assignment = np.array([priorities.get(code, NO_CANDIDATE) for code in range(CODES)], np.uint8)
         blocks = [block for _, _, own in self._training_sources() for block in own]
         for block in blocks:
             self._priorities.write(by_assignment[self._table.assignments.read(block)], block)
@@ -99,6 +103,31 @@ class Assigner:
         """Drop each training row whose text an earlier one has. `priorities` chooses other rows, by assignment."""
         blocks = self._prioritise(priorities or {TRAIN: _TRAINING})
         self._drop_repeats({block: partial(self._table.hashes.read, block) for block in blocks}, DUPLICATE)
+
+    def drop_copies_of_given(self) -> None:
+        """Drop each training row whose text is in a source that is given as validation."""
+        table = self._table
+        training = [block for _, _, own in self._training_sources() for block in own]
+        given = [block for own in table.blocks for block in own if block not in training]
+        if not given:
+            return
+        held_out = table.hashes.read(*given)[table.assignments.read(*given) == VALIDATION]
+        for block in training:
+            assignments = table.assignments.read(block)
+            assignments[(assignments == TRAIN) & np.isin(table.hashes.read(block), held_out)] = OVERLAP
+            table.assignments.write(assignments, block)
+
+    def drop_contaminated(self) -> None:
+        """Drop each training row that has a benchmark's question. It counts under the first such benchmark."""
+        table = self._table
+        for unit, unit_spans in zip(self._units, table.spans, strict=True):
+            if unit.search and len(matches := read_matches(unit.search)):
+                spans = [span for of_batch in unit_spans for span in of_batch]
+                assignments = table.assignments.read(*spans)
+                codes = np.full(len(assignments), CODES - 1, np.uint8)
+                np.minimum.at(codes, matches["row"], CONTAMINATED + matches["benchmark"])
+                is_dropped = (assignments == TRAIN) & (codes < CODES - 1)
+                table.assignments.write(np.where(is_dropped, codes, assignments), *spans)
 
     def drop_near_duplicates(self) -> None:
         """Drop each row that shares a MinHash band with an earlier one.

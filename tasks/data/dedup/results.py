@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from ....storage import files
 from .. import clean
+from ..benchmarks import search
+from ..benchmarks.search import SearchOutput
 from ..clean import CleanOutput
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, DropExample, TaskFormat
 from .holdout import Mask
@@ -20,6 +22,8 @@ from .table import Table
 from .units import (
     ASSIGNMENTS_FILE,
     BEYOND_LIMIT,
+    CODES,
+    CONTAMINATED,
     DROP_REASONS,
     DUPLICATE,
     FILTERED,
@@ -34,9 +38,12 @@ from .units import (
 )
 
 
-def write(units: list[DedupInput], table: Table, task_format: TaskFormat, out: Path) -> list[UnitCounts]:
-    """Write the assignments into `out`, and return each unit's counts."""
-    counter = _UnitCounter(table)
+def write(
+    units: list[DedupInput], table: Table, task_format: TaskFormat, benchmarks: list[str], out: Path
+) -> list[UnitCounts]:
+    """Write the assignments into `out`, and return each unit's counts. `benchmarks` are the decontaminated ones."""
+    reasons = DROP_REASONS | {code: f"overlap with {name}" for code, name in enumerate(benchmarks, CONTAMINATED)}
+    counter = _UnitCounter(table, reasons)
     with (out / ASSIGNMENTS_FILE).open("wb") as file:
         files.write_array_header(file, np.uint8, (sum(unit.cleaned.counts["kept"] for unit in units),))
         counts = [counter.count(unit.cleaned, spans, file) for unit, spans in zip(units, table.spans, strict=True)]
@@ -44,18 +51,24 @@ def write(units: list[DedupInput], table: Table, task_format: TaskFormat, out: P
     # Examples of dropped documents: for each source and reason, from the first unit with any.
     done = {(unit.cleaned.job.source, DROP_REASONS[BEYOND_LIMIT]) for unit in units}
     fetch_assignments = partial(out.joinpath, ASSIGNMENTS_FILE)
-    for unit in (DedupedUnit(unit.cleaned, fetch_assignments, own) for unit, own in zip(units, counts, strict=True)):
-        for reason in unit.counts["dropped"]:
+    for given, own in zip(units, counts, strict=True):
+        unit = DedupedUnit(given.cleaned, fetch_assignments, own)
+        in_chunks = [
+            reason for code, reason in reasons.items() if code >= CONTAMINATED and reason in own["dropped_chunks"]
+        ]
+        for reason in (*own["dropped"], *in_chunks):
             if (unit.source, reason) not in done:
                 done.add((unit.source, reason))
-                examples = _dropped_rows(unit, reason, task_format)
-                unit.counts["examples"][reason] = list(islice(examples, EXAMPLES_PER_REASON))
+                examples = _dropped_rows(unit, given.search, reason, reasons, task_format)
+                own["examples"][reason] = list(islice(examples, EXAMPLES_PER_REASON))
     return counts
 
 
-def _drop_reasons(cleaned: CleanOutput, assignments: Assignments, rejections: NDArray[np.int32]) -> dict[str, Mask]:
-    """Return a mask of some rows for each reason to drop them."""
-    masks = {reason: assignments == code for code, reason in DROP_REASONS.items()}
+def _drop_reasons(
+    cleaned: CleanOutput, assignments: Assignments, rejections: NDArray[np.int32], reasons: dict[int, str]
+) -> dict[str, Mask]:
+    """Return a mask of some rows for each reason to drop them. `reasons` is by assignment."""
+    masks = {reason: assignments == code for code, reason in reasons.items()}
     rejections = np.where(assignments == FILTERED, rejections, 0)
     return masks | {reason: rejections == n for n, reason in enumerate(cleaned.counts.get("rejections", []), 1)}
 
@@ -66,8 +79,9 @@ class _UnitCounter:
     It counts as training if any chunk is there, else as held out, and as dropped only if all its chunks are.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, reasons: dict[int, str]) -> None:
         self._table = table
+        self._reasons = reasons
         self._outcomes = table.column("outcomes", np.uint8)  # of the row's document
         self._is_chunk = table.column("is_chunk", bool)
         self._rows_counted = 0
@@ -80,8 +94,8 @@ class _UnitCounter:
         """Count the next unit, and append its assignments to the file."""
         table = self._table
         all_rejections = clean.read_rejections(cleaned)
-        rows = np.zeros(FILTERED + 1, np.int64)  # by assignment
-        documents = np.zeros(FILTERED + 1, np.int64)
+        rows = np.zeros(CODES, np.int64)  # by assignment
+        documents = np.zeros(CODES, np.int64)
         dropped: Counter[str] = Counter()
         dropped_chunks: Counter[str] = Counter()
         held_out_chunks = []
@@ -93,9 +107,9 @@ class _UnitCounter:
             rejections = all_rejections[rows.sum() :][: len(own)]
             rows += np.bincount(own, minlength=len(rows))
             documents += np.bincount(outcome[is_first], minlength=len(rows))
-            for reason, mask in _drop_reasons(cleaned, outcome, rejections).items():
+            for reason, mask in _drop_reasons(cleaned, outcome, rejections, self._reasons).items():
                 dropped[reason] += int(mask[is_first].sum())
-            for reason, mask in _drop_reasons(cleaned, own, rejections).items():
+            for reason, mask in _drop_reasons(cleaned, own, rejections, self._reasons).items():
                 dropped_chunks[reason] += int(mask[outcome <= TEST].sum())
             held_out_chunks += table.hashes.read(*spans)[self._is_chunk.read(*spans) & (own == VALIDATION)].tolist()
             digest.update(np.minimum(own, DUPLICATE).data)  # later stages care where a row goes, and not why it is gone
@@ -115,12 +129,20 @@ class _UnitCounter:
         }
 
 
-def _dropped_rows(unit: DedupedUnit, reason: str, task_format: TaskFormat) -> Iterator[DropExample]:
-    """Yield the unit's rows that were dropped for this reason."""
+def _dropped_rows(
+    unit: DedupedUnit, searched: SearchOutput | None, reason: str, reasons: dict[int, str], task_format: TaskFormat
+) -> Iterator[DropExample]:
+    """Yield the unit's rows that were dropped for this reason. One that has a benchmark's question is shown from it."""
     rejections = clean.read_rejections(unit.cleaned)
+    matches = search.read_matches(searched) if searched else np.empty(0, search.MATCH)
+    first_row = 0
     for batch, assignments in unit.batches("text", "file", "line"):
-        for index in np.flatnonzero(_drop_reasons(unit.cleaned, assignments, rejections[: len(batch)])[reason]):
+        own_rejections = rejections[first_row : first_row + len(batch)]
+        for index in np.flatnonzero(_drop_reasons(unit.cleaned, assignments, own_rejections, reasons)[reason]):
             (row,) = batch.slice(index, 1).to_pylist()
-            text = "\n".join(task_format.plain_texts(row["text"]))
+            is_cause = (matches["row"] == first_row + index) & (
+                CONTAMINATED + matches["benchmark"] == assignments[index]
+            )
+            text = search.plain_text(row["text"], task_format)[min(matches["offset"][is_cause], default=0) :]
             yield DropExample(file=row["file"], line=row["line"], text=text[:EXAMPLE_CHARS])
-        rejections = rejections[len(batch) :]
+        first_row += len(batch)

@@ -14,6 +14,7 @@ from ....recipes.schema import Recipe
 from ....storage import files
 from ....storage.cache import Job, Output, labelled_inputs
 from ....storage.formats.dataset import PreparedSource
+from ..benchmarks import search
 from ..task_formats.registry import TASK_FORMATS
 from ..workers import Workers
 from . import results
@@ -38,11 +39,16 @@ class DedupCounts(TypedDict):
 
 
 def job(
-    recipe: Recipe, units: list[DedupInput], earlier: dict[str, PreparedSource], workers: Workers
+    recipe: Recipe,
+    units: list[DedupInput],
+    earlier: dict[str, PreparedSource],
+    benchmarks: list[list[str]],
+    workers: Workers,
 ) -> Job[DedupCounts]:
     """Return the stage's one job. Its key covers every clean output, and the order of their files.
 
-    `earlier` has, by source, what a run made of it, where the same text must be held out again.
+    `earlier` has, by source, what a run made of it, where the same text must be held out again. `benchmarks` has
+    the name and the cache key of each in `data.decontaminate`.
     """
     data = recipe.data
     task_format = TASK_FORMATS[recipe.task]
@@ -56,6 +62,8 @@ def job(
         "max_documents": [source.max_documents for source in data.sources],
         **task_format.cache_settings("dedup", data.sources[0], recipe),
     }
+    if benchmarks:
+        settings["decontaminate"] = [f"{name} ({key}, search {search.VERSION})" for name, key in benchmarks]
     if earlier:
         held_out = [[source_numbers[name], source.held_out_chunks] for name, source in earlier.items()]
         settings["the text that an earlier run held out"] = files.digest(held_out)[:12]
@@ -73,13 +81,18 @@ def deduped_units(output: Output[DedupCounts], units: list[DedupInput]) -> list[
 def _make(
     recipe: Recipe, units: list[DedupInput], earlier: dict[str, PreparedSource], workers: Workers, out: Path
 ) -> DedupCounts:
-    """Assign every row: apply `max_documents`, drop copies, hold some out, then drop near copies and overlap."""
+    """Assign every row: apply `max_documents`, drop copies, hold some out, then drop near copies and overlap.
+
+    Benchmarks come last, so that `data.decontaminate` does not change the held-out text.
+    """
     data = recipe.data
     task_format = TASK_FORMATS[recipe.task]
     scratch_dir = out / "scratch"
     scratch_dir.mkdir()
     table = Table(units, [source.name for source in data.sources], scratch_dir)
     assigner = Assigner(data, units, table, earlier, workers)
+    if not recipe.task_spec.reads_pairs:
+        assigner.drop_copies_of_given()
     if data.dedup != "none":
         assigner.drop_duplicates()
     share = assigner.hold_out(recipe.task_spec, task_format)
@@ -88,6 +101,7 @@ def _make(
     overlap = {}
     if recipe.task_spec.reads_pairs:
         overlap = assigner.find_overlap(task_format, remove=data.overlap == "remove")
-    counts = results.write(units, table, task_format, out)
+    assigner.drop_contaminated()
+    counts = results.write(units, table, task_format, [each.name for each in data.decontaminate], out)
     shutil.rmtree(scratch_dir)
     return {"validation_share": share, "overlap": overlap, "closing_stretches": assigner.stretches, "units": counts}

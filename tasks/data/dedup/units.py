@@ -11,11 +11,15 @@ from numpy.typing import NDArray
 
 from ....storage.cache import Output
 from .. import clean
+from ..benchmarks.search import SearchOutput
 from ..clean import CleanOutput
 from ..task_formats.base import DropCounts
 
 # A row's assignment, as it is stored: its split, or why it is dropped. The clean output has the reason of FILTERED.
 TRAIN, VALIDATION, TEST, DUPLICATE, NEAR_DUPLICATE, OVERLAP, BEYOND_LIMIT, FILTERED = range(8)
+CONTAMINATED = 8
+"""The first of the codes for the benchmarks of `data.decontaminate`, in their order."""
+CODES = 256
 SPLITS = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 DROP_REASONS = {
     DUPLICATE: "duplicate",
@@ -55,6 +59,8 @@ class DedupInput:
     """Each file's position among the files of all sources, by file id. Of two copies, the earlier file's stays."""
     signatures: Output[Any] | None = None
     """Its MinHash signatures, for `dedup: near`."""
+    search: SearchOutput | None = None
+    """Where it has the questions of `data.decontaminate`."""
 
 
 @dataclass(frozen=True)

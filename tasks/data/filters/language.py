@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import langcodes
 
 from ....errors import InputError
-from ....recipes.data import LanguageConfig
+from ....recipes.source import LanguageConfig
 
 if TYPE_CHECKING:
     from .language_model import VectorisedIdentifier

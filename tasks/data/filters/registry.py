@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ....errors import InputError
-from ....recipes.data import SourceConfig
+from ....recipes.source import SourceConfig
 from . import gopher, language
 
 Filter = Callable[[str], str | None]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import IO, Any
 
 from ....errors import InputError
-from ....recipes.data import SourceConfig
+from ....recipes.source import SourceConfig
 from . import dataset_folders
 from .endings import describe_ending
 from .streams import DECOMPRESSORS, FileSlice, RawReader, naming_the_file, open_random_access, open_stream

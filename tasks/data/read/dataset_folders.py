@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ....recipes.data import SourceConfig
+from ....recipes.source import SourceConfig
 from .endings import describe_ending
 
 CARD = "README.md"

@@ -4,7 +4,7 @@ from posixpath import splitext
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from ....recipes.data import FileFormat
+from ....recipes.source import FileFormat
 
 ArchiveFormat = Literal["zip", "tar"]
 

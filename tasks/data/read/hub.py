@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ....errors import InputError
-from ....recipes.data import HubConfig
-from ....recipes.schema import Recipe
+from ....recipes.source import HubConfig
 from ....storage import files
 from ....storage.stat_cache import StatCache
 from .streams import http_status, is_transient, with_retries
@@ -66,12 +65,13 @@ def _call_hub(kind: str, name: str, call: Callable[[], T]) -> T:
     return with_retries(name, attempt)
 
 
-def find_or_download(recipe_key: str, path: str, recipe: Recipe, patterns: list[str]) -> Path:
+def find_or_download(recipe_key: str, path: str, folder: Path, patterns: list[str]) -> Path:
     """Return the local file or folder that `path` names; or else download these files of the Hub model of that name.
 
-    A download's folder is named after its commit. `recipe_key`, such as `model.path`, is for the messages.
+    `path` is relative to `folder`. A download's folder is named after its commit. `recipe_key`, such as `model.path`,
+    is for the messages.
     """
-    local_path = recipe.locate(path)
+    local_path = folder / Path(path).expanduser()
     if local_path.exists():
         return local_path
     looks_local = path.count("/") > 1 or path.startswith((".", "/", "~")) or path.endswith(".json")

@@ -11,9 +11,8 @@ from typing import Any
 
 from ....errors import InputError
 from ....modeling.common import cpu_count
-from ....recipes.data import SourceConfig
 from ....recipes.fields import JsonDict
-from ....recipes.schema import Recipe
+from ....recipes.source import SourceConfig
 from ....storage import files
 from ....storage.workspace import Workspace
 from . import dataset_folders, hub
@@ -93,13 +92,13 @@ class Listing:
         return FileSlice(name, url, content, file_format, ending.compression, size, stamp=stamp)
 
 
-def list_source(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> Listing:
-    """List a source's files, sorted by name. A pattern that matches nothing is an InputError."""
+def list_source(source: SourceConfig, folder: Path, workspace: Workspace) -> Listing:
+    """List a source's files by name, with paths relative to `folder`. A pattern that matches nothing is an error."""
     commit = None
     hub_versions = {}
     notes: list[str] = []
     if source.is_aligned_files:
-        return _list_aligned(source, recipe, workspace)
+        return _list_aligned(source, folder, workspace)
     if source.hub:
         config = source.hub.model_copy(update={"split": source.hub.split or source.split})
         dataset = hub.list_dataset(config, workspace.stat_cache)
@@ -114,7 +113,7 @@ def list_source(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> L
             if is_remote(pattern):
                 names |= _list_remote(pattern, source, notes)
             else:
-                names |= _list_local(pattern, source, recipe, workspace, notes)
+                names |= _list_local(pattern, source, folder, workspace, notes)
         urls = dict(sorted((name, url) for url, name in names.items()))
         notes += dataset_folders.describe_held_out_names(urls, source.split)
     for name, url in urls.items():
@@ -127,11 +126,11 @@ def _set_format(source: SourceConfig) -> str:
     return f"set `format` on source {source.name!r}, or give `init` its --format"
 
 
-def _list_aligned(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> Listing:
+def _list_aligned(source: SourceConfig, folder: Path, workspace: Workspace) -> Listing:
     """List line-aligned files. The files that the two patterns match are paired in the order of their names."""
     source = source.model_copy(update={"format": "text"})
     first, second = (
-        list_source(source.model_copy(update={"files": [pattern]}), recipe, workspace).urls
+        list_source(source.model_copy(update={"files": [pattern]}), folder, workspace).urls
         for pattern in (source.source, source.target)
     )
     if len(first) != len(second):
@@ -154,7 +153,7 @@ def _data_files(paths: dict[str, str], folder: str, card: str, source: SourceCon
 
 
 def _list_local(
-    pattern: str, source: SourceConfig, recipe: Recipe, workspace: Workspace, notes: list[str]
+    pattern: str, source: SourceConfig, recipe_dir: Path, workspace: Workspace, notes: list[str]
 ) -> dict[str, str]:
     """Return the display name of each file that a path, folder or glob matches, by absolute path."""
 
@@ -165,14 +164,14 @@ def _list_local(
 
     def named(paths: Iterable[str]) -> dict[str, str]:
         is_absolute = Path(pattern).expanduser().is_absolute()
-        return {path: path for path in paths} if is_absolute else below(recipe.folder, paths)
+        return {path: path for path in paths} if is_absolute else below(recipe_dir, paths)
 
     def matches(base: Path, pattern: str) -> Iterator[str]:
         """Yield the matching files. The workspace and `recipe.yaml` count only for a pattern inside the workspace."""
         # Unlike pathlib's, this glob leaves hidden files out, and takes absolute patterns.
         paths = (base / match for match in glob.iglob(pattern, root_dir=base, recursive=True))  # noqa: PTH207
         in_workspace = base.resolve().is_relative_to(workspace.root) or pattern.startswith(str(workspace.root))
-        no_data = () if in_workspace else (f"{workspace.root}/", f"{recipe.locate('recipe.yaml')}/")
+        no_data = () if in_workspace else (f"{workspace.root}/", f"{recipe_dir / 'recipe.yaml'}/")
         for path in paths:
             if f"{os.path.normpath(path)}/".startswith(no_data):
                 continue
@@ -181,7 +180,7 @@ def _list_local(
             elif path.is_symlink() and not path.exists():
                 raise InputError(f"source {source.name!r}: {path} is a link to something that is not there")
 
-    location = recipe.locate(pattern)
+    location = recipe_dir / Path(pattern).expanduser()
     if location.is_file():
         return named([str(location)])
     if location.is_dir():
@@ -189,7 +188,7 @@ def _list_local(
         card = Path(paths[CARD]).read_text("utf-8-sig", "replace") if CARD in paths else ""
         found = named(_data_files(paths, pattern, card, source, notes))
     else:
-        found = named(matches(recipe.folder, str(Path(pattern).expanduser())))
+        found = named(matches(recipe_dir, str(Path(pattern).expanduser())))
     if not found:
         nearest = next(folder for folder in (location, *location.parents) if folder.is_dir())
         contents = _describe_contents(nearest, (path.name for path in nearest.iterdir()))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
 from ....errors import InputError
-from ....recipes.data import SourceConfig
+from ....recipes.source import SourceConfig
 from . import archives
 from .formats import columnar, delimited, json_rows, plain_text, tmx
 from .rows import Row, open_text, read_lines

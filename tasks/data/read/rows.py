@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from ....errors import InputError
-from ....recipes.data import SourceConfig
 from ....recipes.fields import JsonDict
+from ....recipes.source import SourceConfig
 from .streams import FileSlice, open_stream
 
 MAX_ROW_CHARS = 2**26

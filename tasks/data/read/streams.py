@@ -23,7 +23,7 @@ import pyarrow as pa
 import tenacity
 
 from ....errors import InputError, KilnError
-from ....recipes.data import FileFormat
+from ....recipes.source import FileFormat
 from ....storage.formats.dataset import file_id
 from .endings import ARCHIVES, ArchiveFormat
 

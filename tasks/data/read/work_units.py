@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from ....recipes.data import SourceConfig
+from ....recipes.source import SourceConfig
 from ....storage.workspace import Workspace
 from .formats.json_rows import is_json_lines
 from .listing import Listing

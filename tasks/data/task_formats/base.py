@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ....recipes.data import SourceConfig
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
+from ....recipes.source import SourceConfig
 from ..filters import language
 from ..read.rows import Row
 from .batch_encoder import BatchEncoder

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ....recipes.data import SourceConfig
+from ....recipes.source import SourceConfig
 from ....storage.formats import messages
 from ....storage.formats.conversation import Conversation, Turn
 from ....storage.formats.messages import Malformed, as_text, is_false, is_message, is_message_list, parse_literal

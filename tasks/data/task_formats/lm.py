@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ....recipes.data import SourceConfig
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
+from ....recipes.source import SourceConfig
 from ....storage.formats import shards
 from ..read.chunking import chunks
 from ..read.rows import Row

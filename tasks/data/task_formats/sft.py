@@ -6,9 +6,9 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from ....recipes.data import SourceConfig
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
+from ....recipes.source import SourceConfig
 from ....storage.formats import shards
 from ....storage.formats.chat_rendering import ConversationRefused
 from ....storage.formats.chat_template import ChatTemplate, Reply, Span

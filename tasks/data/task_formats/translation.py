@@ -10,9 +10,9 @@ from itertools import islice
 import orjson
 import pyarrow as pa
 
-from ....recipes.data import SourceConfig
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
+from ....recipes.source import SourceConfig
 from ....storage.formats import shards
 from ....storage.formats.messages import as_text, parse_literal
 from ....storage.formats.tokenizer import TextTokenizer

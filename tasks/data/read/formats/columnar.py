@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .....errors import InputError
-from .....recipes.data import SourceConfig
+from .....recipes.source import SourceConfig
 from ..rows import MAX_ROW_VALUES, Row, select_columns
 from ..streams import FileSlice, open_random_access, open_stream
 

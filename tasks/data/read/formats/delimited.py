@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from .....errors import InputError
-from .....recipes.data import SourceConfig
+from .....recipes.source import SourceConfig
 from ..rows import MAX_ROW_CHARS, Row, find_column, open_text, read_lines, select_columns
 from ..streams import FileSlice
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import IO
 
-from .....recipes.data import SourceConfig
+from .....recipes.source import SourceConfig
 from ..chunking import last_boundary
 from ..rows import Row, missing_column_error, open_text
 from ..streams import FileSlice

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 from .....errors import InputError
-from .....recipes.data import SourceConfig
+from .....recipes.source import SourceConfig
 from ..rows import MAX_ROW_CHARS, Row
 from ..streams import FileSlice, open_stream
 

@@ -7,7 +7,7 @@ import pytest
 from py3langid.langid import MODEL_DIR, MODEL_FILE, LanguageIdentifier
 
 from lmkiln.errors import InputError
-from lmkiln.recipes.data import SourceConfig
+from lmkiln.recipes.source import SourceConfig
 from lmkiln.tasks.data.filters import gopher, language
 from lmkiln.tasks.data.filters.language_model import VectorisedIdentifier
 from lmkiln.tasks.data.filters.registry import build_filters

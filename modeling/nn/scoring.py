@@ -1,0 +1,57 @@
+"""The log-probabilities of chosen tokens, with the output layer run only where they are predicted."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .loss import chunk_rows
+
+
+class TokenScores(NamedTuple):
+    """For each of N targets: its log-probability, and whether it is the likeliest token."""
+
+    log_probs: Tensor
+    is_greedy: Tensor
+
+
+class Scoring(NamedTuple):
+    """What a model is asked of a batch (B, T): N targets, each predicted at one of M places.
+
+    A row may be a prefix tree in depth-first order, so that continuations share the work on their context. Then each
+    token has its depth as its position, and attends to its ancestors alone.
+    """
+
+    places: Tensor
+    """(M,), indexes into the flattened batch."""
+    picks: Tensor
+    """(N,), each target's index into `places`."""
+    targets: Tensor
+    """(N,)"""
+    positions: Tensor | None = None
+    """(B, T), if some row branches."""
+    subtree_ends: Tensor | None = None
+    """(B, T) likewise: the index after each token's last descendant."""
+
+    def attention_mask(self) -> Tensor | None:
+        """Return (B, 1, T, T), true where a query may attend to a key; None if the rows are plain sequences."""
+        if self.subtree_ends is None:
+            return None
+        queries = torch.arange(self.subtree_ends.shape[1], device=self.subtree_ends.device)[:, None]
+        return (queries < self.subtree_ends[:, None, None, :]).tril()
+
+    def scores(self, hidden: Tensor, head: Tensor | None) -> TokenScores:
+        """`hidden` is (B, T, D) and the `head` (V, D). Without a head, `hidden` is the logits (B, T, V)."""
+        hidden = hidden.flatten(0, 1)
+        log_probs = torch.zeros(len(self.targets), device=hidden.device)
+        likeliest = torch.empty_like(self.places)
+        chunk_size = chunk_rows(hidden.shape[1] if head is None else len(head), hidden.device.type)
+        for start in range(0, len(self.places), chunk_size):
+            x = hidden[self.places[start : start + chunk_size]]
+            logits = (x if head is None else F.linear(x, head)).float()
+            likeliest[start : start + len(x)] = logits.argmax(-1)
+            rows = (self.picks - start).clamp(0, len(x) - 1)
+            picked = torch.log_softmax(logits, dim=-1, out=logits)[rows, self.targets]
+            log_probs = torch.where(self.picks >= start, picked, log_probs)  # those of later chunks are replaced
+        return TokenScores(log_probs, likeliest[self.picks] == self.targets)

@@ -1,0 +1,142 @@
+"""Scoring a benchmark as lm-evaluation-harness does: from questions to tokens, and from likelihoods to metrics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from ...storage.formats.benchmark import Question, in_sample_order
+from ..common import derive_seed
+from ..data.batch import Array
+from ..data.prefix_tree import Request
+from ..distributed.parallel_model import ParallelModel
+from .base import Objective, ShouldContinue
+from .likelihood import likelihoods
+
+_ENCODED_TOGETHER = 500
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What a model made of some questions. Each array has an entry for each."""
+
+    questions: list[Question]
+    log_likelihoods: list[Array]
+    """Of each option."""
+    is_right: Array
+    is_right_norm: Array
+    """When each log-likelihood is divided by its choice's characters."""
+    is_cut: Array
+
+    @property
+    def bits(self) -> Array:
+        """What the right answers cost."""
+        pairs = zip(self.questions, self.log_likelihoods, strict=True)
+        return np.array([-own[question.answer] / math.log(2) for question, own in pairs])
+
+    @property
+    def bytes(self) -> Array:
+        """The sizes of the right answers, with the space before each."""
+        return np.array([len(question.options[question.answer][1].encode()) for question in self.questions])
+
+    def metrics(self, name: str) -> dict[str, float]:
+        chances = [1 / len(question.options) if len(question.options) > 1 else 0 for question in self.questions]
+        metrics = {
+            "accuracy": self.is_right.mean(),
+            "stderr": _standard_error(self.is_right),
+            "accuracy_norm": self.is_right_norm.mean(),
+            "stderr_norm": _standard_error(self.is_right_norm),
+            "bits_per_byte": self.bits.sum() / self.bytes.sum(),
+            "chance": np.mean(chances),
+            "questions": len(self.questions),
+            "cut": self.is_cut.sum(),
+        }
+        return {f"bench/{name}/{key}": float(value) for key, value in metrics.items()}
+
+
+def _standard_error(values: Array) -> float:
+    return math.sqrt(values.var() / max(1, len(values) - 1))
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Questions to score, each after `shots` others that the `seed` chooses."""
+
+    name: str
+    questions: list[Question]
+    shots: int = 0
+    seed: int = 0
+
+    def sample(self, count: int | None) -> list[int]:
+        """Return the indexes of a fixed part, or for None of all. A larger part begins with any smaller one."""
+        return list(range(len(self.questions))) if count is None else in_sample_order(self.questions)[:count]
+
+    def _prompted(self, index: int) -> list[tuple[str, str]]:
+        """Return a question's options, with the shots before each context."""
+        preamble = ""
+        if self.shots:
+            rng = np.random.RandomState(derive_seed(self.seed, index) % 2**32)  # its stream never changes
+            others: dict[int, Question] = {}
+            while len(others) < self.shots:
+                if (other := rng.randint(len(self.questions))) != index:
+                    others[other] = self.questions[other]
+            preamble = "".join("".join(shot.options[shot.answer]) + "\n\n" for shot in others.values())
+        return [(preamble + context, continuation) for context, continuation in self.questions[index].options]
+
+    def encode(self, indexes: Sequence[int], objective: Objective) -> list[list[Request]]:
+        """Return the options of these questions as tokens, however long.
+
+        White space that ends a context goes with the continuation, whose tokens are those that it has in the whole.
+        """
+        tokenizer = objective.tokenizer
+        groups = [self._prompted(index) for index in indexes]
+        options = (option for group in groups for option in group)
+        texts = list({text for context, rest in options for text in (context.rstrip(), context + rest)})
+        encodings = tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+        ids = {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
+        prefix = [objective.start_token] if objective.prompts_have_bos else []
+        no_context = [tokenizer.eos if tokenizer.bos is None else tokenizer.bos]
+
+        def request(context: str, continuation: str) -> Request:
+            before = ids[context.rstrip()]
+            after = ids[context + continuation][len(before) :] or tokenizer.encode(continuation) or [tokenizer.eos]
+            return Request((prefix + before or no_context) + after, len(after))
+
+        return [[request(*option) for option in group] for group in groups]
+
+    def answer(
+        self,
+        indexes: Sequence[int],
+        model: ParallelModel,
+        objective: Objective,
+        micro_batch_size: int,
+        should_continue: ShouldContinue,
+    ) -> Answers | None:
+        """Score these questions. One beyond the context loses its start. Return None if told to stop."""
+        context = objective.config.context
+        groups = []
+        is_cut = []
+        for start in range(0, len(indexes), _ENCODED_TOGETHER):
+            if not should_continue():
+                return None
+            for group in self.encode(indexes[start : start + _ENCODED_TOGETHER], objective):
+                is_cut.append(any(len(request.tokens) > context + 1 for request in group))
+                groups.append([Request(tokens[-context - 1 :], min(targets, context)) for tokens, targets in group])
+        scored = likelihoods(model, groups, micro_batch_size, should_continue)
+        if scored is None:
+            return None
+        questions = [self.questions[index] for index in indexes]
+        starts = [0, *accumulate(map(len, groups))][:-1]
+        by_question = np.split(scored.log_likelihoods, starts[1:])
+        verdicts = np.array(list(map(_judge, questions, by_question, scored.is_greedy[starts])))
+        return Answers(questions, by_question, verdicts[:, 0], verdicts[:, 1], np.array(is_cut))
+
+
+def _judge(question: Question, log_likelihoods: Array, first_is_greedy: bool) -> tuple[bool, bool]:
+    """Return whether the model is right, and whether it is by the character."""
+    if len(question.options) == 1:
+        return first_is_greedy, first_is_greedy
+    chars = np.array([max(1, len(continuation) - 1) for _, continuation in question.options])  # without the space
+    return log_likelihoods.argmax() == question.answer, (log_likelihoods / chars).argmax() == question.answer

@@ -1,0 +1,1 @@
+"""Benchmarks in the data stage: reading their questions, and finding those in the training text."""

@@ -1,0 +1,134 @@
+"""The benchmark stage: read a benchmark's files, and store its questions."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TypedDict
+
+from ....errors import InputError
+from ....recipes.benchmarks import BenchmarkConfig
+from ....recipes.source import SourceConfig
+from ....storage import files
+from ....storage.cache import Job, Output
+from ....storage.formats.benchmark import Question, write_questions
+from ....storage.workspace import Workspace
+from ..read import readers
+from ..read.listing import list_source
+from ..read.rows import Row
+from ..read.streams import FileSlice, is_remote, with_retries
+from ..task_formats.base import BadRow
+from . import shapes
+from .letters import RUN_LETTERS, can_be_found, count_letters
+from .shapes import Parsed
+
+VERSION = 1
+MAX_QUESTIONS = 500_000
+MAX_CHARS = 50_000_000
+
+
+class QuestionCounts(TypedDict):
+    """What a benchmark's files hold."""
+
+    questions: int
+    too_short: int
+    """How many are too short to be looked for in the training text."""
+    unscorable: str | None
+    """Why it serves only to decontaminate, if some row has no shape."""
+
+
+QuestionsOutput = Output[QuestionCounts]
+
+
+def job(config: BenchmarkConfig, folder: Path, workspace: Workspace) -> Job[QuestionCounts]:
+    """Return the job that stores a benchmark's questions. Its files, relative to `folder`, are hashed now."""
+    listing = list_source(config.source(), folder, workspace)
+    inputs = listing.all_files(workspace)
+    digests = {file.name: files.digest([file.content, file.format, file.compression]) for file in inputs}
+    settings = config.model_dump(include={"format", "encoding", "delimiter", "quoting"}, exclude_defaults=True)
+    if config.name in shapes.SHAPES_BY_NAME:
+        settings["name"] = config.name
+    make = partial(_make, listing.source, inputs)
+    is_local = not all(is_remote(file.url) for file in inputs)
+    return Job("benchmark", VERSION, config.name, f"benchmark {config.name}", digests, settings, make, 0, is_local)
+
+
+def require_scorable(counts: QuestionCounts, config: BenchmarkConfig) -> None:
+    if counts["unscorable"]:
+        raise InputError(counts["unscorable"])
+    if config.shots >= counts["questions"]:
+        raise InputError(f"{config.name} has {counts['questions']:,} question(s), too few for {config.shots} shots")
+
+
+def _rows(source: SourceConfig, inputs: list[FileSlice]) -> Iterator[tuple[str, Row]]:
+    """Yield each row with its place. Unlike a source, a benchmark tolerates no broken one."""
+    count = 0
+    chars = 0
+    for file in inputs:
+        for member, row in readers.read_member_rows(file, source, [], []):
+            place = f"{member.name}, line {row.line}"
+            if row.problem:
+                raise InputError(f"{place}: {row.problem}")
+            count += 1
+            chars += len(str(row.cells))
+            if count > MAX_QUESTIONS or chars > MAX_CHARS:
+                raise InputError(f"{place}: a benchmark may have {MAX_QUESTIONS:,} rows and {MAX_CHARS:,} characters")
+            yield place, row
+
+
+def _settled_answer(place: str, parsed: Parsed, everywhere: set[str]) -> int:
+    """Return the right option. A cell that can be read in two ways is read in the one that fits `everywhere`."""
+    for readings in (parsed.readings.keys(), parsed.readings.keys() & everywhere):
+        if len(answers := {parsed.readings[reading] for reading in readings}) == 1:
+            return answers.pop()
+    raise InputError(
+        f"{place}: the answer may be {' or '.join(parsed.readings)}, which differ here. "
+        "Give all answers as letters, or in JSON as numbers"
+    )
+
+
+def _passages(parsed: Parsed, answer: int) -> list[str]:
+    """Return the question with its answer. A short one counts only whole, so it is also given without."""
+    context, continuation = parsed.options[answer]
+    is_prompted = context.endswith(("\nAnswer:", parsed.stem))
+    answered = (parsed.stem if is_prompted else context) + continuation
+    stands_alone = count_letters(parsed.stem) < RUN_LETTERS or not is_prompted
+    return [answered, parsed.stem] if parsed.stem and stands_alone else [answered]
+
+
+def _read(source: SourceConfig, inputs: list[FileSlice]) -> tuple[list[Question], str | None]:
+    """Return the questions, and why they cannot be scored if that is so."""
+    rows: list[tuple[str, Row, Parsed | None]] = []
+    unscorable = None
+    for place, row in _rows(source, inputs):
+        try:
+            parsed = shapes.parse(row, source.name)
+        except BadRow as error:
+            raise InputError(f"{place}: {error.text}") from None
+        if parsed is None and unscorable is None:
+            columns = ", ".join(repr(name[:40]) for name in list(row.cells)[:20]) or "none"
+            unscorable = f"{place} has the columns {columns}; {shapes.COLUMNS_HINT}"
+        rows.append((place, row, parsed))
+    if not rows:
+        raise InputError(f"{inputs[0].name} holds no questions")
+    readings = [set(parsed.readings) for _, _, parsed in rows if parsed]
+    everywhere = set.intersection(*readings) if readings else set()
+    questions = []
+    for place, row, parsed in rows:
+        if parsed:
+            answer = _settled_answer(place, parsed, everywhere)
+            question = Question(row.line, parsed.options, answer, _passages(parsed, answer))
+        else:
+            question = Question(row.line, [], 0, [cell for cell in row.flat_cells().values() if isinstance(cell, str)])
+        try:
+            "".join([*question.passages, *(text for option in question.options for text in option)]).encode()
+        except UnicodeError:
+            raise InputError(f"{place}: the text holds a lone surrogate") from None
+        questions.append(question)
+    return questions, unscorable
+
+
+def _make(source: SourceConfig, inputs: list[FileSlice], out: Path) -> QuestionCounts:
+    questions, unscorable = with_retries(source.name, lambda: _read(source, inputs))
+    write_questions(out, questions)
+    too_short = sum(not any(map(can_be_found, question.passages)) for question in questions)
+    return {"questions": len(questions), "too_short": too_short, "unscorable": unscorable}

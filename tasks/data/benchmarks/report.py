@@ -1,0 +1,48 @@
+"""Benchmarks in reports: their scores as a table, and their overlap with the training text as sentences."""
+
+from collections.abc import Mapping
+
+from ....storage.formats.benchmark import PackedBenchmark
+
+HEADINGS = ("benchmark", "questions", "accuracy", "normalised", "chance", "bits/byte")
+
+LEGEND = "± is one standard error, in points. Normalised divides each choice's log-likelihood by its characters."
+
+
+def table_rows(metrics: Mapping[str, float], totals: Mapping[str, int]) -> list[list[str]]:
+    """Return the cells under HEADINGS of each benchmark in the metrics. `totals` has their whole sizes, if known."""
+    names = [key.split("/")[1] for key in metrics if key.startswith("bench/") and key.endswith("/accuracy")]
+    return [_table_row(name, metrics, totals.get(name)) for name in names]
+
+
+def _table_row(name: str, metrics: Mapping[str, float], total: int | None) -> list[str]:
+    own = {key.rpartition("/")[2]: value for key, value in metrics.items() if key.startswith(f"bench/{name}/")}
+    questions = f"{own['questions']:,.0f}" + (f" of {total:,}" if total and total > own["questions"] else "")
+    return [
+        name,
+        questions + (f", {own['cut']:,.0f} cut" if own["cut"] else ""),
+        f"{own['accuracy']:.1%} ± {100 * own['stderr']:.1f}",
+        f"{own['accuracy_norm']:.1%} ± {100 * own['stderr_norm']:.1f}",
+        f"{own['chance']:.1%}",
+        f"{own['bits_per_byte']:.3f}",
+    ]
+
+
+def overlap_sentence(name: str, packed: PackedBenchmark) -> str:
+    """Say what is known of a benchmark's questions in the training text."""
+    questions = f"its {packed.questions:,} questions"
+    if packed.decontaminated:
+        finding = f"the documents that have any of {questions} are dropped"
+    elif packed.overlap is None:
+        return f"{name}: the training text was not searched for {questions}, since its cleaned form is gone"
+    elif not packed.overlap.questions:
+        finding = f"none of {questions} is in the training text"
+    else:
+        first = packed.overlap.examples[0]
+        finding = (
+            f"{packed.overlap.questions:,} of {questions} share a passage with the training text, in "
+            f"{packed.overlap.documents:,} document(s) such as {first.file}:{first.line} ({first.text[:70]!r}). "
+            "data.decontaminate would drop those"
+        )
+    unsought = f"; {packed.too_short:,} question(s) are too short to look for" if packed.too_short else ""
+    return f"{name}: {finding}{unsought}"

@@ -1,0 +1,87 @@
+"""The benchmarks that `eval` and `compare` name: finding their questions, and having a model answer them."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ...errors import InputError
+from ...modeling.inference import TrainedModel
+from ...modeling.objectives.benchmark import Answers, Benchmark
+from ...recipes import syntax
+from ...recipes.benchmarks import BenchmarkConfig, expand_short_form
+from ...recipes.tasks import TASKS
+from ...storage import files
+from ...storage.formats import benchmark
+from ...storage.run.folder import Run
+from ...storage.workspace import Workspace
+from ..data.benchmarks.stage import load_questions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BenchmarkOptions:
+    """The options `--benchmark`, `--shots`, `--seed` and `--limit`."""
+
+    benchmark: Sequence[str] = ()
+    shots: int | None = None
+    seed: int | None = None
+    limit: int | None = None
+
+
+def find_benchmarks(options: BenchmarkOptions, runs: Sequence[Run], workspace: Workspace) -> list[Benchmark]:
+    """Read each `NAME`, `NAME=FILE` or `FILE`. A bare name is first looked for among the runs' own benchmarks."""
+    given = {key: value for key in ("shots", "seed") if (value := getattr(options, key)) is not None}
+    if not options.benchmark and (given or options.limit):
+        raise InputError("--shots, --seed and --limit go with --benchmark")
+    own = {name: (run, packed) for run in reversed(runs) for name, packed in run.benchmarks().items()}
+    found: dict[str, Benchmark] = {}
+    for text in options.benchmark:
+        run, packed = own.get(text, (None, None))
+        try:
+            config = BenchmarkConfig.model_validate((packed.config if packed else expand_short_form(text)) | given)
+        except ValidationError as error:
+            raise InputError(f"--benchmark: {syntax.explain(error)}") from None
+        if config.name in found:
+            raise InputError(f"--benchmark: two are called {config.name!r}; give each as NAME=FILE")
+        if packed and config.shots < packed.questions and not workspace.find_corruption(packed.folder):
+            questions = benchmark.read_questions(workspace.store.fetch(f"{packed.folder}/{benchmark.FILE}"))
+        else:
+            questions = load_questions(config, run.located_recipe().folder if run else Path.cwd(), workspace)
+        found[config.name] = Benchmark(config.name, questions, config.shots, config.seed)
+    return list(found.values())
+
+
+def answer_all(model: TrainedModel, benchmarks: Sequence[Benchmark], limit: int | None) -> dict[str, Answers]:
+    """Return the model's answers, by the benchmark's name."""
+    name = model.metadata.run.name
+    if benchmarks and not TASKS[model.metadata.task].scores_benchmarks:
+        raise InputError(f"--benchmark: {name} translates, and gives no plain text a likelihood")
+    answers = {}
+    for each in benchmarks:
+        log.info("%s: %s, %s questions", name, each.name, f"{len(each.sample(limit)):,}")
+        answers[each.name] = model.answer(each, limit)
+    return answers
+
+
+def write_answers(path: Path, answers: Mapping[str, Answers]) -> None:
+    """Write a line of JSON for each question."""
+    rows = (
+        {
+            "benchmark": name,
+            "line": question.line,
+            "answer": question.answer,
+            "log_likelihoods": own.log_likelihoods[index].tolist(),
+            "right": bool(own.is_right[index]),
+            "right_norm": bool(own.is_right_norm[index]),
+            "cut": bool(own.is_cut[index]),
+        }
+        for name, own in answers.items()
+        for index, question in enumerate(own.questions)
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

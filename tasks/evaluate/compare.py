@@ -1,0 +1,313 @@
+"""`lmkiln compare`: what differs between models, and which is better on the same text and questions."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations, compress
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import numpy as np
+
+from ...errors import InputError
+from ...modeling.data.batch import Array
+from ...modeling.inference import TrainedModel
+from ...modeling.objectives.benchmark import Answers
+from ...modeling.objectives.translation import bleu_chrf
+from ...recipes.tasks import TASKS
+from ...recipes.training import EvalConfig
+from ...storage.run.folder import Run
+from ...storage.workspace import Workspace
+from ..data.benchmarks.report import overlap_sentence
+from ..data.task_formats.registry import TASK_FORMATS
+from . import held_out, intervals
+from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks
+from .differences import differences
+from .held_out import Document
+from .intervals import Difference
+from .models import plain_text_task, run_of
+from .paired_bleu import paired_test
+from .text_scores import DocumentBits, document_bits, in_stretches
+
+log = logging.getLogger(__name__)
+
+SEED_NOTE = (
+    "The intervals cover the choice of documents and questions. They do not cover the seed: "
+    "another run of the same recipe may differ by more."
+)
+
+
+class Comparison(TypedDict):
+    """Model `a`'s score less `b`'s, with the 95% interval. There is none from a single document."""
+
+    a: str
+    b: str
+    metric: str
+    difference: float
+    low: float | None
+    high: float | None
+    better: str | None
+    """None if the interval holds zero."""
+    p_value: NotRequired[float]
+    """For a translation: that of sacrebleu's paired test."""
+
+
+class Verdict(TypedDict):
+    """What all the comparisons of two models come to, allowing for their number."""
+
+    a: str
+    b: str
+    better: str | None
+    verdict: str
+
+
+class ComparedText(TypedDict):
+    """The text that was scored."""
+
+    documents: int
+    bytes: int
+    left_out: int
+    """Further documents, which some model has or may have learnt."""
+
+
+class CompareReport(TypedDict):
+    """What `lmkiln compare --json` prints."""
+
+    models: list[str]
+    differs: dict[str, list[Any]]
+    """By key: each model's value."""
+    text: ComparedText | None
+    metrics: dict[str, dict[str, float]]
+    """By model."""
+    comparisons: list[Comparison]
+    verdicts: list[Verdict]
+    notes: list[str]
+
+
+class _Tested(NamedTuple):
+    """One metric of two models."""
+
+    metric: str
+    difference: Difference
+    p_value: float | None = None
+
+    def winner(self, one: str, other: str, comparisons: int = 1) -> str | None:
+        sign = self.difference.sign(comparisons) * (-1 if self.metric.endswith("bits_per_byte") else 1)
+        passes = self.p_value is None or self.p_value * comparisons < 1 - intervals.LEVEL
+        return {1: one, -1: other}.get(sign) if passes else None
+
+
+@dataclass
+class _Entrant:
+    """A model, and what it has made of the text and the questions."""
+
+    name: str
+    model: TrainedModel
+    run: Run | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    bits: DocumentBits | None = None
+    """By document, with the chunks of each summed."""
+    translations: list[str] = field(default_factory=list)
+    answers: dict[str, Answers] = field(default_factory=dict)
+
+
+def compare(
+    names: Sequence[str],
+    load: Callable[[str], TrainedModel],
+    workspace: Workspace,
+    paths: Sequence[str] = (),
+    options: BenchmarkOptions | None = None,
+    max_tokens: int | None = None,
+) -> CompareReport:
+    """Compare the models on the files in `paths` or else their runs' held-out text, and on the benchmarks.
+
+    Those are by default the ones that all of them scored as runs.
+    """
+    if len(set(names)) < max(2, len(names)):
+        raise InputError("give two or more models, each once")
+    options = options or BenchmarkOptions()
+    models = {name: load(name) for name in names}
+    entrants = [_Entrant(name, model, run_of(model.metadata.run.uid, workspace)) for name, model in models.items()]
+    if len({TASKS[each.model.metadata.task].reads_pairs for each in entrants}) > 1:
+        raise InputError("a translation model can be compared only with others")
+    runs = [each.run for each in entrants if each.run]
+    if not options.benchmark and runs:
+        shared = [name for name in runs[0].benchmarks() if all(name in run.benchmarks() for run in runs)]
+        options = replace(options, benchmark=shared)
+    benchmarks = find_benchmarks(options, runs, workspace)
+
+    notes: list[str] = []
+    references: list[str] = []
+    documents, left_out = _common_text(entrants, paths, max_tokens or EvalConfig().max_tokens, workspace, notes)
+    if not (documents or benchmarks):
+        raise InputError(f"{notes[-1]} Give --data with other text, or --benchmark")
+    text: ComparedText | None = None
+    if documents and TASKS[entrants[0].model.metadata.task].reads_pairs:
+        references = _translate(entrants, documents, reverses=not paths)
+        text = {"documents": len(documents), "bytes": len("".join(references).encode()), "left_out": left_out}
+    elif documents:
+        text = {"documents": len(documents), "bytes": _score_text(entrants, documents, notes), "left_out": left_out}
+    for each in entrants:
+        each.answers = answer_all(each.model, benchmarks, options.limit)
+        for name, answers in each.answers.items():
+            each.metrics |= answers.metrics(name)
+            notes += _benchmark_notes(each, name)
+
+    comparisons: list[Comparison] = []
+    verdicts = []
+    for one, other in combinations(entrants, 2):
+        tested = list(_test(one, other, references))
+        comparisons += (_comparison(one.name, other.name, each) for each in tested)
+        verdicts.append(_verdict(one.name, other.name, tested))
+    return {
+        "models": list(names),
+        "differs": differences([(each.model.metadata, each.run) for each in entrants]),
+        "text": text,
+        "metrics": {each.name: each.metrics for each in entrants},
+        "comparisons": comparisons,
+        "verdicts": verdicts,
+        "notes": [*notes, SEED_NOTE],
+    }
+
+
+def _common_text(
+    entrants: list[_Entrant], paths: Sequence[str], max_tokens: int, workspace: Workspace, notes: list[str]
+) -> tuple[list[Document], int]:
+    """Return the documents to score and how many were left out, and put all the models under one task."""
+    tasks = {each.model.metadata.task for each in entrants}
+    task = tasks.pop() if len(tasks) == 1 else plain_text_task()
+    if paths:
+        task, documents = held_out.from_files(paths, task, max_tokens)
+    else:
+        own_runs = [each.run for each in entrants if each.run and each.model.metadata.task == task]
+        documents = [document for run in own_runs for document in held_out.held_out_by(run, max_tokens)]
+    documents = list({document.hash: document for document in documents}.values())
+    if not documents:
+        notes.append("No run here holds out text that all of these models can score.")
+        return [], 0
+
+    is_unlearnt = np.ones(len(documents), bool)
+    for each in entrants:
+        history = held_out.history(each.model.metadata.run.uid, workspace)
+        for run in history.runs:
+            is_unlearnt &= held_out.is_unlearnt(documents, run)
+        if not history.is_whole:
+            notes.append(f"lmkiln cannot know all that {each.name} was trained on, which may include this text.")
+        each.model = each.model.for_task(task)
+    left_out = int((~is_unlearnt).sum())
+    if left_out:
+        notes.append(
+            f"{left_out:,} of {len(documents):,} documents are left out, since a run trained on them, or on their file."
+        )
+    documents = list(compress(documents, is_unlearnt))
+    hashes = np.array([document.hash for document in documents], np.uint64)
+    sizes = np.array([len(document.text.encode()) for document in documents], np.int64)
+    return [documents[index] for index in held_out.lowest_hashes(hashes, sizes, max_tokens)], left_out
+
+
+def _score_text(entrants: list[_Entrant], documents: list[Document], notes: list[str]) -> int:
+    """Give each entrant its `bits`, and return the bytes that they are of."""
+
+    def numbered(documents: list[Document]) -> Array:
+        return intervals.document_numbers(*np.array([[each.file, each.line] for each in documents], np.uint64).T)
+
+    count = numbered(documents).max() + 1
+    are_whole = count >= intervals.FEW_DOCUMENTS or not entrants[0].model.objective.continues_prompt
+    if not are_whole:
+        documents = in_stretches(documents)
+        notes.append(
+            f"The text has only {count} document(s), so {len(documents):,} stretches of it are paired. "
+            "The interval does not cover other documents."
+        )
+    scored = []
+    for each in entrants:
+        log.info("%s: the held-out text", each.name)
+        scored.append(document_bits(each.model, documents, are_whole=are_whole))
+    sizes = np.min([own.bytes for own in scored], axis=0)
+    if not sizes.any():
+        raise InputError("no conversation fits all of the models' contexts and chat templates")
+    if not sizes.all():
+        notes.append(
+            f"{(sizes == 0).sum():,} conversations are left out, since a model's context or template cuts them."
+        )
+    owners = numbered(list(compress(documents, sizes)))
+    for each, own in zip(entrants, scored, strict=True):
+        each.bits = own._replace(
+            bits=np.bincount(owners, own.bits[sizes > 0]), bytes=np.bincount(owners, sizes[sizes > 0])
+        )
+        each.metrics["val/bits_per_byte"] = float(each.bits.bits.sum() / sizes.sum())
+        if own.unknown_tokens:
+            notes.append(
+                f"{each.name} has no token for {own.unknown_tokens:,} characters of the text, which flatters it."
+            )
+    return int(sizes.sum())
+
+
+def _translate(entrants: list[_Entrant], documents: list[Document], *, reverses: bool) -> list[str]:
+    """Give each entrant its `translations`, and return the references. With `reverses`, `data.reverse` counts."""
+    directions = {each.run.recipe().data.reverse for each in entrants if each.run and reverses}
+    if len(directions) > 1:
+        raise InputError("these runs differ in data.reverse. If they translate the same way, give pairs with --data")
+    task_format = TASK_FORMATS[entrants[0].model.metadata.task]
+    pairs = [task_format.plain_texts(document.text)[:: -1 if any(directions) else 1] for document in documents]
+    references = [target for _, target in pairs]
+    for each in entrants:
+        log.info("%s: translating %s sentences", each.name, f"{len(pairs):,}")
+        each.translations = each.model.translate([source for source, _ in pairs])
+        each.metrics |= bleu_chrf(each.translations, references).metrics("val")
+    return references
+
+
+def _benchmark_notes(entrant: _Entrant, name: str) -> Iterator[str]:
+    if cut := int(entrant.answers[name].is_cut.sum()):
+        yield f"{cut:,} questions of {name} are cut to fit the context of {entrant.name}."
+    packed = entrant.run.benchmarks().get(name) if entrant.run else None
+    if packed and packed.overlap and packed.overlap.questions:
+        yield f"{entrant.name}, {overlap_sentence(name, packed)}."
+
+
+def _test(one: _Entrant, other: _Entrant, references: list[str]) -> Iterator[_Tested]:
+    if one.bits and other.bits:
+        yield _Tested("val/bits_per_byte", intervals.of_ratios(one.bits.bits, other.bits.bits, one.bits.bytes))
+    if references:
+        for name, (difference, p_value) in paired_test(one.translations, other.translations, references).items():
+            yield _Tested(f"val/{name}", difference, p_value)
+    for name, mine in one.answers.items():
+        theirs = other.answers[name]
+        yield _Tested(f"bench/{name}/accuracy", intervals.of_accuracies(mine.is_right, theirs.is_right))
+        if any(len(question.options) > 1 for question in mine.questions):
+            normalised = intervals.of_accuracies(mine.is_right_norm, theirs.is_right_norm)
+            yield _Tested(f"bench/{name}/accuracy_norm", normalised)
+        yield _Tested(f"bench/{name}/bits_per_byte", intervals.of_ratios(mine.bits, theirs.bits, mine.bytes))
+
+
+def _comparison(one: str, other: str, tested: _Tested) -> Comparison:
+    low, high = tested.difference.interval()
+    comparison = Comparison(
+        a=one,
+        b=other,
+        metric=tested.metric,
+        difference=tested.difference.value,
+        low=low,
+        high=high,
+        better=tested.winner(one, other),
+    )
+    if tested.p_value is not None:
+        comparison["p_value"] = tested.p_value
+    return comparison
+
+
+def _verdict(one: str, other: str, tested: list[_Tested]) -> Verdict:
+    """Of many intervals, some miss zero by chance. So each is widened until all hold at once (Bonferroni)."""
+    winners = [each.winner(one, other, len(tested)) for each in tested]
+    wins = {name: winners.count(name) for name in (one, other) if name in winners}
+    if len(wins) == 1:
+        ((better, count),) = wins.items()
+        share = f", by {count} of {len(tested)} measures, and worse by none" if len(tested) > 1 else ""
+        verdict = f"{better} is better than {other if better == one else one}{share}"
+        return {"a": one, "b": other, "better": better, "verdict": verdict}
+    verdict = f"cannot tell {one} and {other} apart"
+    if wins:
+        verdict = f"mixed: {one} is better by {wins[one]} of {len(tested)} measures, and {other} by {wins[other]}"
+    elif any(each.winner(one, other) for each in tested):
+        verdict += f": among {len(tested)} measures, what stands out may be chance"
+    return {"a": one, "b": other, "better": None, "verdict": verdict}

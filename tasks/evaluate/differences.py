@@ -1,0 +1,44 @@
+"""The settings and the data in which some models differ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...recipes.fields import JsonDict
+from ...recipes.schema import EXPERIMENT
+from ...recipes.syntax import flatten
+from ...storage import files
+from ...storage.formats.export import ExportManifest
+from ...storage.run.folder import Run
+
+
+def _settings(metadata: ExportManifest, run: Run | None) -> JsonDict:
+    """Return what is known of a model by dotted key. Of one whose run is not here, that is little."""
+    if run is None:
+        return flatten({"task": metadata.task, "model": metadata.model})
+    tree = run.recipe().model_dump(mode="json", include=set(EXPERIMENT))
+    tree["data"]["decontaminate"] = [each["name"] for each in tree["data"]["decontaminate"]]
+    tree["data"]["sources"] = sources = {source.pop("name"): source for source in tree["data"]["sources"]}
+    for name, prepared in run.dataset().sources.items():
+        if name in sources:
+            contents = files.digest(sorted(file.content for file in prepared.files))[:8]
+            sources[name]["(content)"] = f"{len(prepared.files):,} file(s), hash {contents}"
+            sources[name]["(documents)"] = prepared.train.documents
+    return flatten(tree | {"(step)": metadata.run.step})
+
+
+def differences(models: Sequence[tuple[ExportManifest, Run | None]]) -> dict[str, list[Any]]:
+    """Return each model's value of each key that differs. A key in brackets is a fact, and no setting.
+
+    A source that only some have is given by its files alone. Beside a model without a run, only what both have counts.
+    """
+    settings = [_settings(*model) for model in models]
+    known = [own for own, (_, run) in zip(settings, models, strict=True) if run]
+
+    def is_shown(key: str) -> bool:
+        if key.startswith("data.sources.") and not all(key in own for own in known):
+            return key.endswith((".files", ".hub.path"))
+        counted = settings if all(key in own for own in settings) else known
+        return any(own.get(key) != counted[0].get(key) for own in counted) or (key == "model.path" and len(counted) < 2)
+
+    keys = dict.fromkeys(key for own in settings for key in own)
+    return {key: [own.get(key) for own in settings] for key in keys if is_shown(key)}

@@ -1,0 +1,36 @@
+"""The files that `--data` names, as sources."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ...errors import InputError
+from ...recipes.fields import JsonDict
+from ...recipes.tasks import TASKS
+from ...storage.workspace import Workspace
+from ..data.detect import Detected, detect
+from .models import plain_text_task
+
+log = logging.getLogger(__name__)
+
+
+def _detect_for(task: str, paths: Sequence[str], workspace: Workspace) -> list[Detected]:
+    """A chat model scores plain text too."""
+    try:
+        return detect(paths, workspace, task)
+    except InputError:
+        with suppress(InputError):
+            if TASKS[task].scores_benchmarks and (found := detect(paths, workspace, None))[0].task == plain_text_task():
+                return found
+        raise
+
+
+def given_sources(paths: Sequence[str], task: str, workspace: Workspace) -> tuple[str, list[JsonDict]]:
+    """Return the task under which a model of this one scores the files, and their entries of `data.sources`."""
+    detected = _detect_for(task, paths, workspace)
+    for found in detected:
+        if "files" in found.entry and found.entry.keys() & {"text", "prompt", "source"}:  # which were a guess
+            log.warning("%s: scoring %s", found.entry["files"], found.summary)
+        for note in (note for note in found.notes if not note.endswith("is trained on")):
+            log.warning("%s", note)
+    return detected[0].task, [found.entry for found in detected]

@@ -1,0 +1,161 @@
+"""The text on which models are compared: held out by a run or given as files, and learnt by none of them."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from ...modeling.data.batch import Array
+from ...modeling.objectives.base import select_rows
+from ...recipes.fields import JsonDict
+from ...recipes.schema import Recipe
+from ...storage.bucket.shards import among_hashes
+from ...storage.cache import Cache, Job, Output
+from ...storage.formats import manifest, shards
+from ...storage.formats.dataset import PreparedSource, Shard, Split
+from ...storage.formats.export import ExportManifest
+from ...storage.formats.tokenizer import TextTokenizer
+from ...storage.run.folder import Run
+from ...storage.workspace import Workspace
+from ..data import clean
+from ..data.clean import CleanCounts, CleanOutput
+from ..data.sources import clean_sources, existing_outputs, require_documents
+from .given_text import given_sources
+from .models import run_of
+
+BYTES_PER_TOKEN = 4
+"""For a limit in tokens on text that several tokenizers cut."""
+
+
+class Document(NamedTuple):
+    """A document or a chunk of one, a conversation or a pair, as the clean stage stores it."""
+
+    text: str
+    hash: int
+    file: int
+    line: int
+
+
+@dataclass(frozen=True)
+class History:
+    """The runs whose text a model has learnt: its own, and those that it started from."""
+
+    runs: list[Run]
+    is_whole: bool
+    """Whether it has learnt nothing else."""
+
+
+def _training_shards(run: Run) -> list[Shard]:
+    return [shard for source in run.dataset().sources.values() for shard in source.train.shards]
+
+
+def history(uid: str, workspace: Workspace) -> History:
+    """Follow the run with this id back to a start from scratch, as far as the workspace has runs and shards."""
+    runs = []
+    while run := run_of(uid, workspace):
+        runs.append(run)
+        trained = _training_shards(run)
+        if len(shards.existing(trained, run.store)) < len(trained) or run.manifest.base:
+            break
+        if run.manifest.parent and run.recipe().model.init_from:  # only the parent has a copy of that model
+            uid = run.manifest.parent.uid
+        elif run.has_init_model():
+            uid = manifest.require(manifest.fetch(run.store, f"{run.key}/origin"), ExportManifest).run.uid
+        else:
+            return History(runs, True)
+    return History(runs, False)
+
+
+def _lookup(workspace: Workspace, jobs: list[Job[CleanCounts]], *, build: bool) -> list[Output[CleanCounts]]:
+    cache = Cache(workspace)
+    outputs = [cache.lookup(job) for job in jobs]
+    for output in outputs if build else ():
+        output.build()
+    return cache.built(outputs)
+
+
+def _read_clean(outputs: Sequence[CleanOutput], hashes: Array) -> Iterator[Document]:
+    for output in outputs:
+        for batch in clean.read_batches(output, *Document._fields):
+            yield from (Document(**row) for row in batch.filter(np.isin(batch["hash"].to_numpy(), hashes)).to_pylist())
+
+
+def _decoded(row: JsonDict, tokenizer: TextTokenizer) -> Document | None:
+    """Return a shard row's document, if its tokens give that back. This spares reading through the whole corpus."""
+    text = tokenizer.backend.decode(row["tokens"]).encode()[: row["bytes"]]  # without any separator
+    return (
+        Document(text.decode(), row["hash"], row["file"], row["line"])
+        if xxh3_64_intdigest(text) == row["hash"]
+        else None
+    )
+
+
+def _documents_of(split: Split, name: str, source: PreparedSource, run: Run, max_tokens: int) -> Iterator[Document]:
+    """Yield a sample of a held-out split."""
+    workspace = Workspace(run.store)
+    tokenizer = TextTokenizer(run.tokenizer_dir)
+    lacking = []
+    for row in select_rows(split, run.store, max_tokens).to_pylist():
+        if document := _decoded(row, tokenizer):
+            yield document
+        else:
+            lacking.append(row["hash"])
+    if lacking and not any(workspace.find_corruption(unit.folder) for unit in source.units):
+        outputs = existing_outputs(source, name, workspace, lambda jobs: _lookup(workspace, jobs, build=False))
+        yield from _read_clean(outputs, np.array(lacking, np.uint64))
+
+
+def held_out_by(run: Run, max_tokens: int) -> list[Document]:
+    """Return a sample of what a run holds out: its test split or, lacking one, its validation split."""
+    sources = run.dataset().sources
+    which = "test" if any(source.test.tokens for source in sources.values()) else "validation"
+    splits = {name: source.splits[which] for name, source in sources.items() if source.splits[which].tokens}
+    return [
+        document
+        for name, split in splits.items()
+        for document in _documents_of(split, name, sources[name], run, max_tokens)
+    ]
+
+
+def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, list[Document]]:
+    """Return the task under which models of this one score the files, and a sample with room to leave some out."""
+    with tempfile.TemporaryDirectory() as folder:
+        workspace = Workspace(folder)
+        task, entries = given_sources(paths, task, workspace)
+        sources = [entry | {"split": "validation"} for entry in entries]
+        recipe = Recipe.checked({"name": "compare", "task": task, "data": {"sources": sources}}, origin="--data")
+        cleaned = clean_sources(recipe, workspace, {}, lambda jobs: _lookup(workspace, jobs, build=True))
+        for name, source in cleaned.items():
+            require_documents(name, source)
+        outputs = [output for source in cleaned.values() for output in source.outputs]
+        table = pa.Table.from_batches(batch for each in outputs for batch in clean.read_batches(each, "bytes", "hash"))
+        hashes = table["hash"].to_numpy()
+        sample = hashes[lowest_hashes(hashes, table["bytes"].to_numpy(), 32 * max_tokens)]
+        return task, list(_read_clean(outputs, sample))
+
+
+def lowest_hashes(hashes: Array, sizes: Array, max_tokens: int) -> Array:
+    """Return the indexes of as many distinct documents as fit, and at least one. They make a fair sample."""
+    order = np.unique(hashes, return_index=True)[1]
+    return order[: max(1, int((sizes[order].cumsum() <= BYTES_PER_TOKEN * max_tokens).sum()))]
+
+
+def is_unlearnt(documents: Sequence[Document], run: Run) -> Array:
+    """Return whether the run surely did not train on each document.
+
+    One from a file that the run has read counts only if the run held it out, since it may have cut or normalised the
+    same text in another way.
+    """
+    hashes = np.array([document.hash for document in documents], np.uint64)
+    sources = run.dataset().sources.values()
+    read_files = {file.id for source in sources if source.train.shards for file in source.files}
+    held_out = [shard for source in sources for split in (source.validation, source.test) for shard in split.shards]
+    was_read = np.array([document.file in read_files for document in documents], bool)
+    is_held_out, is_trained_on = (
+        among_hashes(hashes, shards.existing(own, run.store), run.store) for own in (held_out, _training_shards(run))
+    )
+    return np.asarray(~is_trained_on & (is_held_out | ~was_read))

@@ -1,0 +1,80 @@
+"""What one model makes of the documents that all are compared on: each one's bits, or its translation."""
+
+from collections.abc import Sequence
+from math import log
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ...modeling.data.batch import Array
+from ...modeling.inference import TrainedModel
+from ...storage.formats import shards
+from ..data import clean
+from ..data.read.chunking import last_boundary
+from ..data.task_formats.base import AssignedBatch, EncodeStats
+from ..data.task_formats.batch_encoder import BatchEncoder
+from ..data.task_formats.registry import TASK_FORMATS
+from . import intervals
+from .held_out import Document
+
+_STRETCH_CHARS = 1000
+_ALL_TOKENS = 2**62
+
+
+class DocumentBits(NamedTuple):
+    """For each document: what it costs a model, and the size of what was predicted. That is 0 if it was not whole."""
+
+    bits: Array
+    bytes: Array
+    unknown_tokens: int
+
+
+def in_stretches(documents: Sequence[Document]) -> list[Document]:
+    """Cut plain texts into stretches of about a page, each of which passes for a document."""
+    stretches: list[Document] = []
+    for document in documents:
+        start = 0
+        while start < len(document.text):
+            stop = start + _STRETCH_CHARS
+            stop = (
+                last_boundary(document.text, start + _STRETCH_CHARS // 2, stop) if stop < len(document.text) else stop
+            )
+            stretches.append(document._replace(text=document.text[start:stop], line=len(stretches)))
+            start = stop
+    return stretches
+
+
+def document_bits(model: TrainedModel, documents: Sequence[Document], *, are_whole: bool) -> DocumentBits:
+    """Score them as validation does, packed end to end. Only documents that `are_whole` get an end token."""
+    context = model.config.context
+    settings = {"eos": are_whole, "separator": "", "context": context, "loss_on": "replies"}
+    rows = [  # `line` becomes the document's index
+        each._asdict() | {"bytes": len(each.text.encode()), "line": index, "last": are_whole}
+        for index, each in enumerate(documents)
+    ]
+    batch = AssignedBatch(pa.RecordBatch.from_pylist(rows, clean.SCHEMA), {"validation": np.ones(len(rows), bool)})
+    stats = EncodeStats()
+    encoded = TASK_FORMATS[model.metadata.task].encode(
+        iter([batch]),
+        BatchEncoder(model.tokenizer, fast=False),
+        settings | {"bos": bool(model.objective.export_settings().prefix_ids)},
+        stats,
+    )
+    bits = np.zeros(len(documents))
+    sizes = np.zeros(len(documents), np.int64)
+    unknown_tokens = 0
+    for _, own in encoded:
+        table = pa.Table.from_batches([own])
+        lengths = shards.lengths(table)
+        if not model.objective.continues_prompt:  # conversations are batched by length, and may be cut
+            order = lengths.argsort(kind="stable")
+            table = table.take(order[lengths[order] <= context] if stats.truncated else order)
+        if len(table):
+            eval_set = model.objective.make_eval_set(table, _ALL_TOKENS)
+            indexes = table["line"].to_numpy()
+            bits[indexes] = intervals.sums_by_length(model.target_nats(eval_set), eval_set.row_targets) / log(2)
+            sizes[indexes] = table["bytes"].to_numpy()
+            if model.tokenizer.unk not in (None, model.tokenizer.eos):
+                unknown_tokens += int((table["tokens"].chunk(0).flatten().to_numpy() == model.tokenizer.unk).sum())
+    return DocumentBits(bits, sizes, unknown_tokens)
