@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+import venv
 from pathlib import Path
 
 from common import LMKILN, ROOT, corpus, peer_python, timed
@@ -32,7 +33,8 @@ def harness():
     """Return its Python and its folder of tasks. It uses this environment's torch and transformers."""
     home = ROOT / ".venv-harness"
     packages = home / f"lib/python{sysconfig.get_python_version()}/site-packages"
-    packages.mkdir(parents=True, exist_ok=True)
+    if not home.exists():
+        venv.create(home, with_pip=True)
     (packages / "lmkiln.pth").write_text(sysconfig.get_path("purelib"))
     return peer_python("harness", ["lm-eval==0.4.13", "-c", ROOT / "constraints.txt"]), packages / "lm_eval/tasks"
 

@@ -8,7 +8,7 @@ import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,10 @@ MIN_LETTERS = 20
 _SYLLABLE_LETTERS = 3  # what a Chinese, Japanese or Korean character counts as
 _CHARS_AT_ONCE = 2**16  # so that the arrays stay in the CPU's cache
 _MULTIPLIER = 0x9E3779B97F4A7C15
+_PATTERN_BITS = 12
+_PATTERNS = np.array([sum(1 << bit for bit in bits) for bits in combinations(range(32), 3)], np.uint32)[
+    : 2**_PATTERN_BITS
+]
 
 Hashes = NDArray[np.uint64]
 Indexes = NDArray[np.intp]
@@ -112,21 +116,26 @@ class _Spelling:
 
 
 class _HashIndex:
-    """Hashes with a number each. A table of their leading bits turns most others away without a search."""
+    """Hashes with a number each. A Bloom filter, with a word for each hash, turns most others away without a search."""
 
     def __init__(self, hashes: list[Hashes], numbers: list[Indexes]) -> None:
         all_hashes = np.concatenate([np.empty(0, np.uint64), *hashes])
         order = all_hashes.argsort()
         self._hashes = all_hashes[order]
         self._numbers = np.concatenate([np.empty(0, np.intp), *numbers])[order]
-        bits = min(27, len(order).bit_length() + 5)
-        self._shift = np.uint64(64 - bits)
-        self._may_have = np.zeros(2**bits, bool)
-        self._may_have[self._hashes >> self._shift] = True
+        self._word_bits = max(12, len(order).bit_length())
+        self._words = np.zeros(2**self._word_bits, np.uint32)
+        np.bitwise_or.at(self._words, *self._probes(self._hashes))
+
+    def _probes(self, hashes: Hashes) -> tuple[Indexes, NDArray[np.uint32]]:
+        """Return each hash's word of the filter, and its bits there. Both come from its leading bits."""
+        leading = (hashes >> np.uint64(64 - self._word_bits - _PATTERN_BITS)).view(np.intp)
+        return leading >> _PATTERN_BITS, _PATTERNS.take(leading & (len(_PATTERNS) - 1))
 
     def find(self, hashes: Hashes) -> tuple[Indexes, Indexes]:
         """Return the index of each of these hashes that it has, and its number there; again for each further one."""
-        candidates = np.flatnonzero(self._may_have.take((hashes >> self._shift).view(np.intp)))
+        words, patterns = self._probes(hashes)
+        candidates = np.flatnonzero(self._words.take(words) & patterns == patterns)
         first = self._hashes.searchsorted(hashes[candidates])
         is_there = self._hashes[np.minimum(first, len(self._hashes) - 1)] == hashes[candidates]
         found = candidates[is_there]
