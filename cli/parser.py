@@ -133,7 +133,7 @@ def build_parser() -> ArgumentParser:
             help="a built-in benchmark such as lambada or arc_easy, one of the run's, or a file",
         )
         scoring.add_argument(
-            "--shots", type=_whole_number, metavar="N", help="answered questions before each; default: 0"
+            "--shots", type=_whole_number, metavar="N", help="answered questions before each; default: the run's, or 0"
         )
         scoring.add_argument("--seed", type=_whole_number, help="chooses the shots; default: 0")
         scoring.add_argument("--limit", type=_positive_int, metavar="N", help="score a fixed part of so many questions")

@@ -29,6 +29,7 @@ class Answers:
     is_right_norm: Array
     """When each log-likelihood is divided by its choice's characters."""
     is_cut: Array
+    shots: int
 
     @property
     def bits(self) -> Array:
@@ -52,6 +53,7 @@ class Answers:
             "chance": np.mean(chances),
             "questions": len(self.questions),
             "cut": self.is_cut.sum(),
+            "shots": self.shots,
         }
         return {f"bench/{name}/{key}": float(value) for key, value in metrics.items()}
 
@@ -131,7 +133,7 @@ class Benchmark:
         starts = [0, *accumulate(map(len, groups))][:-1]
         by_question = np.split(scored.log_likelihoods, starts[1:])
         verdicts = np.array(list(map(_judge, questions, by_question, scored.is_greedy[starts])))
-        return Answers(questions, by_question, verdicts[:, 0], verdicts[:, 1], np.array(is_cut))
+        return Answers(questions, by_question, verdicts[:, 0], verdicts[:, 1], np.array(is_cut), self.shots)
 
 
 def _judge(question: Question, log_likelihoods: Array, first_is_greedy: bool) -> tuple[bool, bool]:

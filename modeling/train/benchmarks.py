@@ -39,6 +39,9 @@ class RunBenchmarks:
             found.append(Benchmark(name, benchmark.read_questions(path), packed.config["shots"], packed.config["seed"]))
         return found
 
+    def __bool__(self) -> bool:
+        return bool(self._benchmarks)
+
     def _step_tokens(self) -> float:
         recipe = self._recipe
         if recipe.task_spec.sample_unit == "window":

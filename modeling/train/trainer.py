@@ -96,8 +96,7 @@ class Trainer:
     def train(self) -> bool:
         """Run the loop. Return True if the run reached its end, and False if it saved and stopped."""
         recipe = self.recipe
-        if self.step and self._is_due(self.eval_every) and not self.state.evaluated and not self._may_be_diverging():
-            self._redo_evaluation()
+        self._evaluate_saved_step()
         if not self.step and self.run.has_init_model():
             with self.meter.timing("excluded"):
                 self._evaluate()  # the baseline of a run that starts from trained weights
@@ -116,7 +115,8 @@ class Trainer:
                 self.checkpoint_writer.raise_if_failed()
                 overdue = self.dist.any_rank(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
                 save_due = overdue or self._is_due(recipe.checkpoint.every) or self._at_milestone()
-                eval_due = self._is_due(self.eval_every)
+                # All of the benchmarks may take long, so then the last step is saved first.
+                eval_due = self._is_due(self.eval_every) and not (self.step == self.total_steps and self.benchmarks)
                 review_due = self.step % spike_guard.REVIEW_EVERY == 0
                 if save_due or eval_due or review_due or self._log_due():
                     self.flush_metrics()
@@ -134,6 +134,8 @@ class Trainer:
         if self.step > self.saved_step:
             self._save(None)
         self.checkpoint_writer.wait_for_upload(in_haste=self.stopping)
+        if not self.stopping and self._evaluate_saved_step():
+            self.checkpoint_writer.wait_for_upload(in_haste=self.stopping)
         return not self.stopping
 
     def train_step(self, batch: Batch, micro_batches: list[Inputs]) -> None:
@@ -233,13 +235,19 @@ class Trainer:
         self.state.evaluated = True
         return objective.score(metrics)
 
-    def _redo_evaluation(self) -> None:
-        """Repeat an evaluation that a stop cut short, so that the best checkpoint is that of an unbroken run."""
+    def _evaluate_saved_step(self) -> bool:
+        """Make up for an evaluation that was cut short or put off, and return whether there was one.
+
+        So the best checkpoint is that of an unbroken run.
+        """
+        if not self.step or not self._is_due(self.eval_every) or self.state.evaluated or self._may_be_diverging():
+            return False
         score = self._evaluate()
         if score is not None:
             self.best_score = min(self.best_score, score)
         if self.state.evaluated and self.dist.rank == 0:
             manifest.amend(self.run.checkpoints.path(self.step), score=score, evaluated=True)
+        return True
 
     def _save(self, score: float | None) -> None:
         """Save a checkpoint of this step. Older ones are pruned once it is committed, unless the step was skipped."""

@@ -56,6 +56,11 @@ class PackedBenchmark(BaseModel):
     overlap: BenchmarkOverlap | None = None
     """None if it is decontaminated, or if the cleaned text was no longer there to search."""
 
+    @property
+    def identity(self) -> tuple[str, int, int]:
+        """What two records share if their scores are comparable: the questions' cache key, the shots and the seed."""
+        return self.folder.rpartition("-")[2], self.config["shots"], self.config["seed"]
+
 
 def write_questions(folder: Path, questions: Iterable[Question]) -> None:
     with (folder / FILE).open("w", encoding="utf-8") as file:

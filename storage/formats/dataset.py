@@ -139,6 +139,9 @@ class Dataset(BaseModel):
         """Return the shards of all sources and splits."""
         return [shard for source in self.sources.values() for split in source.splits.values() for shard in split.shards]
 
+    def training_shards(self) -> list[Shard]:
+        return [shard for source in self.sources.values() for shard in source.train.shards]
+
     def shard_folders(self) -> set[str]:
         """Return the keys of the pack outputs that hold the shards."""
         return {shard.path.rpartition("/")[0] for shard in self.shards()}

@@ -142,6 +142,11 @@ def _member_names(path: Path) -> dict[str, list[str]]:
     return names
 
 
+def start_of_member(line: int) -> int:
+    """Return the stored `line` that stands before the first of the same file, or of the same member of an archive."""
+    return line - line % _LINES_PER_MEMBER
+
+
 def locate(file: InputFile, line: int, member_lists: Iterable[Path]) -> tuple[str, int]:
     """Return the name and the line that a stored `line` of a file stands for: in an archive, those of its member.
 

@@ -19,10 +19,11 @@ from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..data.benchmarks.report import overlap_sentence
 from ..data.task_formats.registry import TASK_FORMATS
+from ..runs.restore import restore_shards
 from . import held_out, intervals
 from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks
 from .differences import differences
-from .held_out import Document
+from .held_out import Document, History
 from .intervals import Difference
 from .models import plain_text_task, run_of
 from .paired_bleu import paired_test
@@ -102,12 +103,16 @@ class _Entrant:
 
     name: str
     model: TrainedModel
-    run: Run | None
+    history: History
     metrics: dict[str, float] = field(default_factory=dict)
     bits: DocumentBits | None = None
     """By document, with the chunks of each summed."""
     translations: list[str] = field(default_factory=list)
     answers: dict[str, Answers] = field(default_factory=dict)
+
+    @property
+    def run(self) -> Run | None:
+        return next(iter(self.history.runs), None)
 
 
 def compare(
@@ -126,18 +131,20 @@ def compare(
         raise InputError("give two or more models, each once")
     options = options or BenchmarkOptions()
     models = {name: load(name) for name in names}
-    entrants = [_Entrant(name, model, run_of(model.metadata.run.uid, workspace)) for name, model in models.items()]
+    for model in models.values() if not paths else ():
+        if run := run_of(model.metadata.run.uid, workspace):
+            restore_shards(run, workspace)
+    entrants = [_Entrant(name, own, held_out.history(own.metadata.run.uid, workspace)) for name, own in models.items()]
     if len({TASKS[each.model.metadata.task].reads_pairs for each in entrants}) > 1:
         raise InputError("a translation model can be compared only with others")
     runs = [each.run for each in entrants if each.run]
     if not options.benchmark and runs:
-        shared = [name for name in runs[0].benchmarks() if all(name in run.benchmarks() for run in runs)]
-        options = replace(options, benchmark=shared)
+        options = replace(options, benchmark=_shared_benchmarks(runs))
     benchmarks = find_benchmarks(options, runs, workspace)
 
     notes: list[str] = []
     references: list[str] = []
-    documents, left_out = _common_text(entrants, paths, max_tokens or EvalConfig().max_tokens, workspace, notes)
+    documents, left_out = _common_text(entrants, paths, max_tokens or EvalConfig().max_tokens, notes)
     if not (documents or benchmarks):
         raise InputError(f"{notes[-1]} Give --data with other text, or --benchmark")
     text: ComparedText | None = None
@@ -145,12 +152,13 @@ def compare(
         references = _translate(entrants, documents, reverses=not paths)
         text = {"documents": len(documents), "bytes": len("".join(references).encode()), "left_out": left_out}
     elif documents:
-        text = {"documents": len(documents), "bytes": _score_text(entrants, documents, notes), "left_out": left_out}
+        count = int(_numbered(documents).max()) + 1
+        text = {"documents": count, "bytes": _score_text(entrants, documents, notes), "left_out": left_out}
     for each in entrants:
         each.answers = answer_all(each.model, benchmarks, options.limit)
         for name, answers in each.answers.items():
             each.metrics |= answers.metrics(name)
-            notes += _benchmark_notes(each, name)
+        notes += _benchmark_notes(each)
 
     comparisons: list[Comparison] = []
     verdicts = []
@@ -169,8 +177,18 @@ def compare(
     }
 
 
+def _shared_benchmarks(runs: list[Run]) -> list[str]:
+    """Return the names under which all of the runs score the same questions."""
+    first, *others = ({(name, packed.identity) for name, packed in run.benchmarks().items()} for run in runs)
+    return sorted(name for name, _ in first.intersection(*others))
+
+
+def _numbered(documents: list[Document]) -> Array:
+    return intervals.document_numbers(*np.array([[each.file, each.line] for each in documents], np.uint64).T)
+
+
 def _common_text(
-    entrants: list[_Entrant], paths: Sequence[str], max_tokens: int, workspace: Workspace, notes: list[str]
+    entrants: list[_Entrant], paths: Sequence[str], max_tokens: int, notes: list[str]
 ) -> tuple[list[Document], int]:
     """Return the documents to score and how many were left out, and put all the models under one task."""
     tasks = {each.model.metadata.task for each in entrants}
@@ -187,10 +205,9 @@ def _common_text(
 
     is_unlearnt = np.ones(len(documents), bool)
     for each in entrants:
-        history = held_out.history(each.model.metadata.run.uid, workspace)
-        for run in history.runs:
+        for run in each.history.runs:
             is_unlearnt &= held_out.is_unlearnt(documents, run)
-        if not history.is_whole:
+        if not each.history.is_whole:
             notes.append(f"lmkiln cannot know all that {each.name} was trained on, which may include this text.")
         each.model = each.model.for_task(task)
     left_out = int((~is_unlearnt).sum())
@@ -206,11 +223,7 @@ def _common_text(
 
 def _score_text(entrants: list[_Entrant], documents: list[Document], notes: list[str]) -> int:
     """Give each entrant its `bits`, and return the bytes that they are of."""
-
-    def numbered(documents: list[Document]) -> Array:
-        return intervals.document_numbers(*np.array([[each.file, each.line] for each in documents], np.uint64).T)
-
-    count = numbered(documents).max() + 1
+    count = _numbered(documents).max() + 1
     are_whole = count >= intervals.FEW_DOCUMENTS or not entrants[0].model.objective.continues_prompt
     if not are_whole:
         documents = in_stretches(documents)
@@ -229,7 +242,7 @@ def _score_text(entrants: list[_Entrant], documents: list[Document], notes: list
         notes.append(
             f"{(sizes == 0).sum():,} conversations are left out, since a model's context or template cuts them."
         )
-    owners = numbered(list(compress(documents, sizes)))
+    owners = _numbered(list(compress(documents, sizes)))
     for each, own in zip(entrants, scored, strict=True):
         each.bits = own._replace(
             bits=np.bincount(owners, own.bits[sizes > 0]), bytes=np.bincount(owners, sizes[sizes > 0])
@@ -257,12 +270,13 @@ def _translate(entrants: list[_Entrant], documents: list[Document], *, reverses:
     return references
 
 
-def _benchmark_notes(entrant: _Entrant, name: str) -> Iterator[str]:
-    if cut := int(entrant.answers[name].is_cut.sum()):
-        yield f"{cut:,} questions of {name} are cut to fit the context of {entrant.name}."
-    packed = entrant.run.benchmarks().get(name) if entrant.run else None
-    if packed and packed.overlap and packed.overlap.questions:
-        yield f"{entrant.name}, {overlap_sentence(name, packed)}."
+def _benchmark_notes(entrant: _Entrant) -> Iterator[str]:
+    if cut := [f"{own.is_cut.sum():,} of {name}" for name, own in entrant.answers.items() if own.is_cut.any()]:
+        yield f"Questions that are cut to fit the context of {entrant.name}: {', '.join(cut)}."
+    for run in entrant.history.runs:
+        for name, packed in run.benchmarks().items():
+            if name in entrant.answers and packed.overlap and packed.overlap.questions:
+                yield f"{run.name}, {overlap_sentence(name, packed)}."
 
 
 def _test(one: _Entrant, other: _Entrant, references: list[str]) -> Iterator[_Tested]:
@@ -274,10 +288,12 @@ def _test(one: _Entrant, other: _Entrant, references: list[str]) -> Iterator[_Te
     for name, mine in one.answers.items():
         theirs = other.answers[name]
         yield _Tested(f"bench/{name}/accuracy", intervals.of_accuracies(mine.is_right, theirs.is_right))
-        if any(len(question.options) > 1 for question in mine.questions):
+        if any(len({len(choice) for _, choice in question.options}) > 1 for question in mine.questions):
             normalised = intervals.of_accuracies(mine.is_right_norm, theirs.is_right_norm)
             yield _Tested(f"bench/{name}/accuracy_norm", normalised)
-        yield _Tested(f"bench/{name}/bits_per_byte", intervals.of_ratios(mine.bits, theirs.bits, mine.bytes))
+        # A sentence without a context costs what a model makes of the start token, which it may never have seen.
+        if any(context for question in mine.questions for context, _ in question.options):
+            yield _Tested(f"bench/{name}/bits_per_byte", intervals.of_ratios(mine.bits, theirs.bits, mine.bytes))
 
 
 def _comparison(one: str, other: str, tested: _Tested) -> Comparison:

@@ -1,5 +1,6 @@
 """The text on which models are compared: held out by a run or given as files, and learnt by none of them."""
 
+import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,19 +14,23 @@ from ...modeling.data.batch import Array
 from ...modeling.objectives.base import select_rows
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ...recipes.tasks import TASKS
 from ...storage.bucket.shards import among_hashes
 from ...storage.cache import Cache, Job, Output
 from ...storage.formats import manifest, shards
-from ...storage.formats.dataset import PreparedSource, Shard, Split
+from ...storage.formats.dataset import InputFile, PreparedSource, Split
 from ...storage.formats.export import ExportManifest
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..data import clean
 from ..data.clean import CleanCounts, CleanOutput
+from ..data.read.endings import describe_ending
 from ..data.sources import clean_sources, existing_outputs, require_documents
 from .given_text import given_sources
 from .models import run_of
+
+log = logging.getLogger(__name__)
 
 BYTES_PER_TOKEN = 4
 """For a limit in tokens on text that several tokenizers cut."""
@@ -38,6 +43,7 @@ class Document(NamedTuple):
     hash: int
     file: int
     line: int
+    """Where its document starts, so that all chunks of one share it."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,18 @@ class History:
     """Whether it has learnt nothing else."""
 
 
-def _training_shards(run: Run) -> list[Shard]:
-    return [shard for source in run.dataset().sources.values() for shard in source.train.shards]
+def _plain_text_files(files: Sequence[InputFile]) -> set[int]:
+    """Return the ids of those in which each chunk of a long document has a line of its own."""
+    return {file.id for file in files if describe_ending(file.name).format in ("text", None)}
+
+
+def document_lines(rows: pa.Table, source: PreparedSource) -> Array:
+    """Return, for held-out rows of a source's shards, a line that those of one document share."""
+    plain = _plain_text_files(source.files)
+    chunks = set(source.held_out_chunks or ())
+    places = zip(*(rows[column].to_pylist() for column in ("hash", "file", "line")), strict=True)
+    lines = [clean.start_of_member(line) if row in chunks and file in plain else line for row, file, line in places]
+    return np.array(lines, np.uint64)
 
 
 def history(uid: str, workspace: Workspace) -> History:
@@ -58,7 +74,7 @@ def history(uid: str, workspace: Workspace) -> History:
     runs = []
     while run := run_of(uid, workspace):
         runs.append(run)
-        trained = _training_shards(run)
+        trained = run.dataset().training_shards()
         if len(shards.existing(trained, run.store)) < len(trained) or run.manifest.base:
             break
         if run.manifest.parent and run.recipe().model.init_from:  # only the parent has a copy of that model
@@ -94,19 +110,20 @@ def _decoded(row: JsonDict, tokenizer: TextTokenizer) -> Document | None:
     )
 
 
-def _documents_of(split: Split, name: str, source: PreparedSource, run: Run, max_tokens: int) -> Iterator[Document]:
-    """Yield a sample of a held-out split."""
+def _documents_of(split: Split, name: str, source: PreparedSource, run: Run, max_tokens: int) -> list[Document]:
+    """Return a sample of a held-out split."""
     workspace = Workspace(run.store)
     tokenizer = TextTokenizer(run.tokenizer_dir)
-    lacking = []
-    for row in select_rows(split, run.store, max_tokens).to_pylist():
-        if document := _decoded(row, tokenizer):
-            yield document
-        else:
-            lacking.append(row["hash"])
-    if lacking and not any(workspace.find_corruption(unit.folder) for unit in source.units):
+    rows = select_rows(split, run.store, max_tokens)
+    lines = dict(zip(rows["hash"].to_pylist(), document_lines(rows, source).tolist(), strict=True))
+    documents = [document for row in rows.to_pylist() if (document := _decoded(row, tokenizer))]
+    lacking = np.array(list(lines.keys() - {document.hash for document in documents}), np.uint64)
+    if len(lacking) and any(workspace.find_corruption(unit.folder) for unit in source.units):
+        log.warning("the cleaned text of %s is gone, and with it %d of its held-out documents", run.name, len(lacking))
+    elif len(lacking):
         outputs = existing_outputs(source, name, workspace, lambda jobs: _lookup(workspace, jobs, build=False))
-        yield from _read_clean(outputs, np.array(lacking, np.uint64))
+        documents += _read_clean(outputs, lacking)
+    return [document._replace(line=lines[document.hash]) for document in documents]
 
 
 def held_out_by(run: Run, max_tokens: int) -> list[Document]:
@@ -135,7 +152,14 @@ def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, l
         table = pa.Table.from_batches(batch for each in outputs for batch in clean.read_batches(each, "bytes", "hash"))
         hashes = table["hash"].to_numpy()
         sample = hashes[lowest_hashes(hashes, table["bytes"].to_numpy(), 32 * max_tokens)]
-        return task, list(_read_clean(outputs, sample))
+        documents = list(_read_clean(outputs, sample))
+    # These files are read with `documents: auto`, so each plain one is a document.
+    plain = _plain_text_files(
+        [file for source in cleaned.values() for file in source.files if "text" in TASKS[task].keys]
+    )
+    return task, [
+        each._replace(line=clean.start_of_member(each.line)) if each.file in plain else each for each in documents
+    ]
 
 
 def lowest_hashes(hashes: Array, sizes: Array, max_tokens: int) -> Array:
@@ -151,11 +175,13 @@ def is_unlearnt(documents: Sequence[Document], run: Run) -> Array:
     same text in another way.
     """
     hashes = np.array([document.hash for document in documents], np.uint64)
-    sources = run.dataset().sources.values()
+    dataset = run.dataset()
+    sources = dataset.sources.values()
     read_files = {file.id for source in sources if source.train.shards for file in source.files}
     held_out = [shard for source in sources for split in (source.validation, source.test) for shard in split.shards]
     was_read = np.array([document.file in read_files for document in documents], bool)
     is_held_out, is_trained_on = (
-        among_hashes(hashes, shards.existing(own, run.store), run.store) for own in (held_out, _training_shards(run))
+        among_hashes(hashes, shards.existing(own, run.store), run.store)
+        for own in (held_out, dataset.training_shards())
     )
     return np.asarray(~is_trained_on & (is_held_out | ~was_read))

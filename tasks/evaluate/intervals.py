@@ -69,5 +69,5 @@ def sums_by_length(values: Array, lengths: Array) -> Array:
 
 
 def document_numbers(files: Array, lines: Array) -> Array:
-    """Number the documents that some rows belong to. In a table, a long one's chunks share their line."""
+    """Number the documents that some rows belong to, given the file and the line where each row's document starts."""
     return np.unique(np.stack([files, lines], axis=1), axis=0, return_inverse=True)[1].ravel()

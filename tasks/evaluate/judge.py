@@ -11,6 +11,7 @@ from ...storage.run.folder import Run
 from ..runs.lineage import Gain, Scores
 from ..runs.refresh import NEW_SUFFIX, record_verdict
 from . import intervals
+from .held_out import document_lines
 
 _STRETCH_TOKENS = 256
 
@@ -24,13 +25,14 @@ class _Losses(NamedTuple):
 
 def _score(model: TrainedModel, run: Run) -> dict[str, _Losses]:
     """Score the text that validation does, by source."""
-    splits = {name: split for name, split in run.dataset().validation().items() if split.tokens}
+    dataset = run.dataset()
+    splits = {name: split for name, split in dataset.validation().items() if split.tokens}
     share = max(1, run.recipe().eval.max_tokens // max(1, len(splits)))
     losses = {}
     for name, split in splits.items():
         rows = select_rows(split, run.store, share)
         eval_set = model.objective.make_eval_set(rows, share)
-        documents = intervals.document_numbers(rows["file"].to_numpy(), rows["line"].to_numpy())
+        documents = intervals.document_numbers(rows["file"].to_numpy(), document_lines(rows, dataset.sources[name]))
         owners = documents.repeat(eval_set.row_targets)
         if documents.max() + 1 < intervals.FEW_DOCUMENTS:
             owners = np.arange(eval_set.targets) // _STRETCH_TOKENS

@@ -108,11 +108,10 @@ def _score_splits(model: TrainedModel, splits: dict[str, Split], store: Store, m
 
 def _find_overlap(run: Run, scored: Dataset, workspace: Workspace) -> Overlap:
     """Count the scored documents, which are in `workspace`, that the run trained on. Warn if there are any."""
-    sources = run.dataset().sources.values()
+    dataset = run.dataset()
     hashes = np.concatenate(list(shards.hashes(scored.shards(), workspace.store)))
-    present = shards.existing([shard for source in sources for shard in source.train.shards], run.store)
-    trained_on = among_hashes(hashes, present, run.store)
-    inputs = {file.content for source in sources if source.train.shards for file in source.files}
+    trained_on = among_hashes(hashes, shards.existing(dataset.training_shards(), run.store), run.store)
+    inputs = {file.content for source in dataset.sources.values() if source.train.shards for file in source.files}
     files = [file.name for source in scored.sources.values() for file in source.files if file.content in inputs]
     # Where no document matches, the run may have cut or normalised the same files in another way.
     unit = "chunks" if any(source.train.further_chunks for source in scored.sources.values()) else "documents"

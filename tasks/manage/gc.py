@@ -61,14 +61,18 @@ def _needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
             folder = path.parent if path.is_file() else path
             if folder.is_relative_to(workspace.root):
                 needed.add(folder.relative_to(workspace.root).as_posix())
-    # A dataset does not name these outputs, so keep each one whose inputs are all kept. Some build on a search.
-    for stage in ("dedup", "overlap", "overlap"):
+    # A dataset does not name these outputs, so keep each one whose inputs are all kept.
+    inputs = {
+        location: {key for label, key in made.inputs.items() if label != ORDER_INPUT}
+        for location in (*cache.locations("dedup"), *cache.locations("overlap"))
+        if (made := cache.manifest(location))
+    }
+    while True:  # some are the inputs of others
         cache_keys = set(map(cache_key_of, needed))
-        for location in cache.locations(stage):
-            made = cache.manifest(location)
-            if made and all(key in cache_keys for label, key in made.inputs.items() if label != ORDER_INPUT):
-                needed.add(location)
-    return needed
+        derived = {location for location, keys in inputs.items() if keys <= cache_keys}
+        if derived <= needed:
+            return needed
+        needed |= derived
 
 
 def _cache_garbage(workspace: Workspace) -> dict[str, str]:

@@ -71,6 +71,12 @@ def plan_fork(
     dropped_names = parent.dataset().sources.keys() - {source.name for source in parent_recipe.data.sources}
     if reused := dropped_names & {source.name for source in recipe.data.sources}:
         raise InputError(f"data.sources: an earlier fork dropped a source called {min(reused)!r}; use another name")
+    added = (source for source in recipe.data.sources if source.name not in parent.dataset().sources)
+    if not recipe.task_spec.reads_pairs and any(source.split != "train" for source in added):
+        raise InputError(
+            "a fork keeps its parent's shards, which may have copies of a new source with `split: validation`. "
+            "Score that text with `lmkiln eval --data`"
+        )
     if skip and not step < skip[0] <= skip[1]:
         raise InputError(f"--skip A:B needs {step} < A <= B")
     return ForkPlan(parent, step, recipe, skip)
@@ -158,8 +164,6 @@ def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace) 
     if prepared:
         dataset.sources |= {source.name: prepared.sources[source.name] for source in fork.new_sources}
         dataset.benchmarks = prepared.benchmarks
-        for source in (source for source in fork.new_sources if source.split != "train"):
-            log.warning("copies of %s stay in the parent's sources, whose shards the fork keeps", source.name)
         own_tokenizer = TokenizerConfig(kind="pretrained", path=run.name)
         recipe = with_data_of(parent, recipe, recipe.data.sources).model_copy(update={"tokenizer": own_tokenizer})
     budget = Budget(recipe, dataset, workspace, parent.mixture())

@@ -98,8 +98,12 @@ def lacks_benchmarks(run: Run, recipe: Recipe, workspace: Workspace) -> bool:
 
 def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace, workers: Workers) -> None:
     """Give the run the recipe's benchmarks. One whose entry is unchanged keeps the questions that it had."""
+    restore_shards(run, workspace, workers)  # which say what is trained on
+    earlier = run.benchmarks()
     with using_cache(workspace):
-        packed = pack_benchmarks(recipe, run.dataset(), list(run.benchmarks().values()), workspace, workers)
+        packed = pack_benchmarks(recipe, run.dataset(), list(earlier.values()), workspace, workers)
         run.write_benchmarks(packed)
     for name, each in packed.items():
+        if name in earlier and earlier[name].identity != each.identity:
+            log.warning("the questions or the shots of %s have changed, so its scores from here on are others", name)
         log.info("%s", overlap_sentence(name, each))

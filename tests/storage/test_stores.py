@@ -15,13 +15,14 @@ from lmkiln.storage.formats import manifest
 from lmkiln.storage.lease import LeaseHeld
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
+from lmkiln.tasks.evaluate.compare import compare
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.evaluate.score import score
 from lmkiln.tasks.manage import delete, gc
 from lmkiln.tasks.runs import fork, refresh, status
 from lmkiln.tasks.runs.inspect_batch import inspect_batch
 from lmkiln.tasks.runs.restore import restore_shards
-from support import journal, new_run, prose, write_jsonl, write_recipe
+from support import journal, new_run, prose, quiz, write_jsonl, write_recipe
 from support.families import FAMILIES, write_base
 from support.training import same_weights, train, weights
 
@@ -206,3 +207,17 @@ def test_lost_shards_are_made_again_on_another_machine(shared):
     workspace = shared.machine()
     restore_shards(workspace.run("tiny"), workspace)
     assert files.sha256(shared.machine().store.fetch(shard.path)) == expected
+
+
+def test_benchmarks_are_scored_and_runs_compared_on_machines_that_lack_the_files(shared):
+    write_jsonl(shared.folder / "quiz.jsonl", quiz(20))
+    for name, steps in (("few", 2), ("tiny", 20)):
+        shared.new_run(name=name, train={"steps": steps}, eval={"benchmarks": "quiz.jsonl"})
+    (shared.folder / "quiz.jsonl").unlink()
+    for name in ("few", "tiny"):
+        train_on(shared.machine(), name)
+    workspace = shared.machine()
+    run = workspace.run("tiny")
+    assert (journal(run, "bench/quiz/questions"), run.checkpoints.best()) == ({10: 16, 20: 20}, 20)
+    report = compare(["few", "tiny"], lambda name: load(name, workspace.root), workspace)
+    assert (report["verdicts"][0]["better"], report["metrics"]["tiny"]["bench/quiz/questions"]) == ("tiny", 20)

@@ -31,7 +31,7 @@ def job(
 ) -> Job[list[JsonDict]]:
     """Return the job whose counts are each benchmark's BenchmarkOverlap. `name` is the recipe's."""
     inputs = labelled_inputs((output.job.label, output.job.key) for _, output in units)
-    shards = [shard.path for source in dataset.sources.values() for shard in source.train.shards]
+    shards = [shard.path for shard in dataset.training_shards()]
     names = [[name, [file.name for file in source.files]] for name, source in dataset.sources.items()]
     settings = {"the training text": files.digest([[cache_key_of(path) for path in shards], names])[:12]}
     make = partial(_make, dataset, units, benchmarks, task_format)
@@ -55,8 +55,7 @@ def _make(
     by_unit = [search.read_matches(output) for _, output in units]
     matches: NDArray[np.void] = np.concatenate([np.empty(0, search.MATCH), *by_unit])
     unit_numbers = np.arange(len(units)).repeat([len(own) for own in by_unit])
-    shards = [shard for source in dataset.sources.values() for shard in source.train.shards]
-    is_trained_on = among_hashes(matches["hash"], shards, benchmarks[0].store)
+    is_trained_on = among_hashes(matches["hash"], dataset.training_shards(), benchmarks[0].store)
     overlaps = []
     for number, questions in enumerate(benchmarks):
         own = np.flatnonzero(is_trained_on & (matches["benchmark"] == number))

@@ -1,5 +1,6 @@
 """The benchmark stage: read a benchmark's files, and store its questions."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -81,18 +82,22 @@ def _settled_answer(place: str, parsed: Parsed, everywhere: set[str]) -> int:
         if len(answers := {parsed.readings[reading] for reading in readings}) == 1:
             return answers.pop()
     raise InputError(
-        f"{place}: the answer may be {' or '.join(parsed.readings)}, which differ here. "
-        "Give all answers as letters, or in JSON as numbers"
+        f"{place}: the answer may be {' or '.join(parsed.readings)}, which differ here. Give the answers as letters"
     )
 
 
 def _passages(parsed: Parsed, answer: int) -> list[str]:
     """Return the question with its answer. A short one counts only whole, so it is also given without."""
     context, continuation = parsed.options[answer]
-    is_prompted = context.endswith(("\nAnswer:", parsed.stem))
-    answered = (parsed.stem if is_prompted else context) + continuation
-    stands_alone = count_letters(parsed.stem) < RUN_LETTERS or not is_prompted
-    return [answered, parsed.stem] if parsed.stem and stands_alone else [answered]
+    answered = (context if parsed.has_blank else parsed.stem) + continuation
+    stands_alone = parsed.has_blank or 0 < count_letters(parsed.stem) < RUN_LETTERS
+    return [answered, parsed.stem] if stands_alone else [answered]
+
+
+def _texts_in(cell: object) -> list[str]:
+    """Return the texts in a cell, however deep."""
+    inner = cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else ()
+    return [cell] if isinstance(cell, str) else [text for each in inner for text in _texts_in(each)]
 
 
 def _read(source: SourceConfig, inputs: list[FileSlice]) -> tuple[list[Question], str | None]:
@@ -112,13 +117,17 @@ def _read(source: SourceConfig, inputs: list[FileSlice]) -> tuple[list[Question]
         raise InputError(f"{inputs[0].name} holds no questions")
     readings = [set(parsed.readings) for _, _, parsed in rows if parsed]
     everywhere = set.intersection(*readings) if readings else set()
+    # In rows without a shape, a short text that recurs is a label, such as a subject's name.
+    occurrences = Counter(text for _, row, parsed in rows if not parsed for text in set(_texts_in(row.cells)))
     questions = []
     for place, row, parsed in rows:
         if parsed:
             answer = _settled_answer(place, parsed, everywhere)
             question = Question(row.line, parsed.options, answer, _passages(parsed, answer))
         else:
-            question = Question(row.line, [], 0, [cell for cell in row.flat_cells().values() if isinstance(cell, str)])
+            texts = _texts_in(row.cells)
+            passages = [text for text in texts if occurrences[text] == 1 or count_letters(text) >= RUN_LETTERS]
+            question = Question(row.line, [], 0, passages)
         try:
             "".join([*question.passages, *(text for option in question.options for text in option)]).encode()
         except UnicodeError:

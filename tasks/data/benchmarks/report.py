@@ -19,7 +19,7 @@ def _table_row(name: str, metrics: Mapping[str, float], total: int | None) -> li
     own = {key.rpartition("/")[2]: value for key, value in metrics.items() if key.startswith(f"bench/{name}/")}
     questions = f"{own['questions']:,.0f}" + (f" of {total:,}" if total and total > own["questions"] else "")
     return [
-        name,
+        name + (f", {own['shots']:.0f}-shot" if own["shots"] else ""),
         questions + (f", {own['cut']:,.0f} cut" if own["cut"] else ""),
         f"{own['accuracy']:.1%} ± {100 * own['stderr']:.1f}",
         f"{own['accuracy_norm']:.1%} ± {100 * own['stderr_norm']:.1f}",
@@ -32,7 +32,7 @@ def overlap_sentence(name: str, packed: PackedBenchmark) -> str:
     """Say what is known of a benchmark's questions in the training text."""
     questions = f"its {packed.questions:,} questions"
     if packed.decontaminated:
-        finding = f"the documents that have any of {questions} are dropped"
+        finding = f"the sources' documents that have any of {questions} are dropped"
     elif packed.overlap is None:
         return f"{name}: the training text was not searched for {questions}, since its cleaned form is gone"
     elif not packed.overlap.questions:

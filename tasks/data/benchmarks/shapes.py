@@ -27,6 +27,8 @@ class Parsed(NamedTuple):
     """The question's own words, without the prompt's."""
     readings: dict[str, int]
     """The right option under each way to read the answer's cell, such as `an index`."""
+    has_blank: bool = False
+    """Whether the answer goes inside the stem, and not after it."""
 
 
 def _text(row: Row, column: str, *, may_be_blank: bool = False) -> str:
@@ -59,11 +61,11 @@ def _numbered(row: Row, column: str, count: int, first: int = 0) -> dict[str, in
 
 
 def _answer(row: Row, choices: list[str]) -> dict[str, int]:
-    """A number is an index. A text may be an index too, or a letter, or the choice itself."""
+    """A text may be an index, a letter, or the choice itself. A number is an index, unless the choices are numbers."""
     cell = row.get("answer")
     text = as_text(cell).strip()
     readings = _index_reading(cell, len(choices))
-    if isinstance(cell, str | bool):
+    if isinstance(cell, str | bool) or not all(isinstance(each, str) for each in parse_literal(row.get("choices"))):
         if text.upper() in (letters := list(ascii_uppercase[: len(choices)])):
             readings["a letter"] = letters.index(text.upper())
         if text in (texts := [choice.strip() for choice in choices]):
@@ -136,7 +138,7 @@ def _winogrande(row: Row) -> Parsed:
     if not blank:
         raise BadRow("`sentence` has no `_` to fill")
     options = [(before + _text(row, column), f" {after.strip()}") for column in ("option1", "option2")]
-    return Parsed(options, before + after, _numbered(row, "answer", 2, first=1))
+    return Parsed(options, before + after, _numbered(row, "answer", 2, first=1), has_blank=True)
 
 
 def _lambada(row: Row) -> Parsed:

@@ -55,6 +55,7 @@ class BenchmarkStage:
         self._recipe = recipe
         self._run_jobs = run_jobs
         self._task_format = TASK_FORMATS[recipe.task]
+        self._known_overlaps = {cache_key_of(packed.folder): packed.overlap for packed in earlier}
 
         def job(config: BenchmarkConfig) -> Job[Any]:
             for packed in earlier:
@@ -92,7 +93,8 @@ class BenchmarkStage:
         to_search = {}
         for config, output in zip(self._recipe.eval.benchmarks, self._scored, strict=True):
             records[config.name] = _record(config, output, decontaminated=output.job.key in removed_keys)
-            if output.job.key not in removed_keys:
+            records[config.name].overlap = self._known_overlaps.get(output.job.key)
+            if output.job.key not in removed_keys and records[config.name].overlap is None:
                 to_search[config.name] = output
         if to_search and units is not None:
             overlaps = self._overlaps(to_search, dataset, units)

@@ -1,6 +1,7 @@
 """Benchmarks' scores, against one plain forward pass for each choice."""
 
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -159,6 +160,25 @@ def test_benchmarks_can_change_between_attempts(tmp_path):
     assert run.benchmarks()["late"].overlap is not None
     train(run)
     assert [journal(run, f"bench/{name}/questions") for name in ("quiz", "late")] == [{10: 5, 20: 40}, {10: 5, 20: 7}]
+
+
+def test_a_lost_cache_comes_back_with_what_was_known_of_the_overlap(tmp_path):
+    run = run_with_quiz(tmp_path)
+    before = run.benchmarks()
+    shutil.rmtree(tmp_path / "workspace/cache")
+    change(run, "eval.benchmarks.again.files=quiz.jsonl", "eval.benchmarks.again.encoding=ascii")
+    update_benchmarks(run, run.located_recipe(), Workspace(run.store), Workers())
+    assert run.benchmarks()["quiz"] == before["quiz"]
+    assert run.benchmarks()["again"].overlap.questions == before["quiz"].overlap.questions > 0
+
+
+def test_the_last_step_is_saved_before_all_questions_are_scored(tmp_path, monkeypatch):
+    run = run_with_quiz(tmp_path, eval={"every": 99})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Benchmark, "answer", lambda *_: 1 / 0)
+        train(run)
+    assert train(run).heartbeat.record.resumed_from == 20
+    assert (journal(run, "bench/quiz/questions"), run.checkpoints.best()) == ({20: 40}, 20)
 
 
 @pytest.mark.slow

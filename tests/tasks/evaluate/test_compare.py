@@ -81,7 +81,7 @@ def test_given_text_is_used_only_where_nobody_trained_on_it(home):
 
 def test_of_a_foreign_model_it_cannot_know_and_one_long_text_is_paired_in_stretches(home):
     base = write_base(home / "base")
-    (home / "book.txt").write_text("\n\n".join(prose(40, seed=6)) + "\n")
+    (home / "book.txt").write_text("\n\n".join(prose(250, seed=6)) + "\n")  # in several chunks
     report, text = call(home, "compare", "long", base, "--data", home / "book.txt", "--limit=2")
     assert f"cannot know all that {base} was trained on" in " ".join(text.split())
     assert "only 1 document(s)" in text
@@ -168,3 +168,14 @@ def test_eval_sets_a_compressor_and_a_unigram_model_beside_bits_per_byte(home):
 def test_refusals(home, arguments, message):
     with pytest.raises(InputError, match=message):
         call(home, *arguments)
+
+
+def test_the_chunks_of_a_held_out_stretch_are_one_document_and_lost_shards_come_back(tmp_path):
+    (tmp_path / "book.txt").write_text("\n\n".join(prose(500)) + "\n")
+    for name, steps in (("one", 1), ("other", 9)):
+        run = trained(tmp_path, name, [{"name": "book", "files": "book.txt"}], steps, data={"validation": 0.3})
+    assert len(run.dataset().sources["book"].held_out_chunks) > 1
+    shutil.rmtree(tmp_path / "workspace/cache/pack")
+    report, text = call(tmp_path, "compare", "one", "other")
+    assert (report["text"]["documents"], report["verdicts"][0]["better"]) == (1, "other")
+    assert "cannot know" not in text

@@ -73,7 +73,8 @@ def contaminated(folder):
 
 def test_documents_with_a_question_are_dropped_counted_and_shown(tmp_path):
     texts = contaminated(tmp_path)
-    write_jsonl(tmp_path / "sums.jsonl", [{"problem": texts[40], "solution": "4"}])
+    subject = texts[50][:32]
+    write_jsonl(tmp_path / "sums.jsonl", [{"turns": [text], "subject": subject} for text in (texts[40], "2 + 2")])
     plain = Prepared(tmp_path, TEXT, data={"validation": 0.02})
     clean = Prepared(tmp_path, TEXT, data={"validation": 0.02, "decontaminate": ["quiz.jsonl"]})
     assert set(plain.texts()) - set(clean.texts()) == {texts[10], texts[20]}
@@ -86,7 +87,7 @@ def test_documents_with_a_question_are_dropped_counted_and_shown(tmp_path):
 
     both = Prepared(tmp_path, TEXT, data={"validation": 0, "decontaminate": ["quiz.jsonl", "sums.jsonl"]})
     assert list(both.source.dropped) == ["overlap with quiz", "overlap with sums"]
-    assert texts[40] not in both.texts()
+    assert [text in both.texts() for text in (texts[40], texts[50])] == [False, True]
 
 
 def test_only_the_chunk_of_a_long_document_goes(tmp_path):

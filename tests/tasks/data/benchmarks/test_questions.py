@@ -102,6 +102,8 @@ def test_an_answer_that_can_be_read_in_two_ways_goes_by_the_other_rows_or_is_ref
     sums = [{"question": "1+0?", "choices": ["1", "2"], "answer": "1"}]
     with pytest.raises(InputError, match=r"q\.jsonl, line 1: the answer may be an index or the choice's text"):
         read(write_jsonl(tmp_path / "q.jsonl", sums))
+    with pytest.raises(InputError, match="may be an index or the choice's text"):
+        read(write_jsonl(tmp_path / "q.jsonl", [{"question": "1+2?", "choices": [1, 2, 3, 4], "answer": 3}]))
     for other, expected in (({"answer": "9"}, [0, 1]), ({"answer": "0"}, [1, 0])):
         rows = [*sums, {"question": "4+5?", "choices": ["8", "9"], **other}]
         assert [answer for _, answer in read(write_jsonl(tmp_path / "q.jsonl", rows))] == expected
