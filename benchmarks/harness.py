@@ -5,6 +5,7 @@ MODEL is an export or a Hub name. Each set gives so many questions, evenly sprea
 
 import gzip
 import json
+import math
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +15,8 @@ import venv
 from pathlib import Path
 
 from common import LMKILN, ROOT, corpus, peer_python, timed
+
+from lmkiln.modeling.hf.folder import max_positions
 
 ASKED = {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_choice": "choices", "doc_to_target": "answer"}
 TASKS = {  # what differs from the harness's own task of that name, whose files have the Hub's columns
@@ -39,10 +42,16 @@ def harness():
     return peer_python("harness", ["lm-eval==0.4.13", "-c", ROOT / "constraints.txt"]), packages / "lm_eval/tasks"
 
 
-def write_tasks(folder, tasks_dir, count):
+def longest_choice(line):
+    row = json.loads(line)
+    return max(map(len, row.get("choices") or row.get("endings") or [""]))
+
+
+def write_tasks(folder, tasks_dir, count, context):
+    """The harness fails on a choice that is longer than the context, so those that may be are left out."""
     for name, task in TASKS.items():
         with gzip.open(corpus(f"benchmarks/{name}.jsonl.gz"), "rt", encoding="utf-8") as file:
-            lines = file.readlines()
+            lines = [line for line in file if longest_choice(line) < 2 * context]
         path = folder / f"{name}.jsonl"
         path.write_text("".join(lines[:: max(1, len(lines) // count)][:count]), encoding="utf-8")
         local = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": {"test": str(path)}}}
@@ -84,7 +93,7 @@ def main(model, count="100", *batch_sizes):
     python, tasks_dir = harness()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_tasks(folder, tasks_dir, int(count))
+        write_tasks(folder, tasks_dir, int(count), max_positions(Path(model)) or math.inf)
         command = [LMKILN, "eval", model, "--device=cpu", "--json", f"--answers={folder}/answers", "--benchmark"]
         seconds, _ = timed([*command, *(folder / f"{name}.jsonl" for name in TASKS)])
         answers = list(map(json.loads, (folder / "answers").read_bytes().splitlines()))
