@@ -4,6 +4,7 @@ A run's folder has a mirror. The cache's outputs and deployed recipes are sealed
 read from the bucket, and written to it, each time.
 """
 
+import os
 import re
 import shutil
 import time
@@ -107,8 +108,8 @@ class BucketStore:
         return self.path(key)
 
     def has_copy(self, key: str) -> bool:
-        """Whether `fetch` would return a file of a cached output without a request."""
-        return self.sealed.is_trusted(key.rpartition("/")[0]) and self.path(key).exists()
+        """Whether `fetch` would return a file of a cached output without a request. Each window asks, so no Path is made."""
+        return self.sealed.is_trusted(key.rpartition("/")[0]) and os.access(f"{self.root}/{key}", os.F_OK)
 
     def _entries(self, keys: Iterable[str]) -> dict[str, FileEntry]:
         """Return what the manifests say of those files of cached outputs that they list."""

@@ -12,8 +12,10 @@ from lmkiln.modeling.distributed.parallel_model import ParallelModel
 from lmkiln.modeling.generate.beam_search import beam_search
 from lmkiln.modeling.inference import TrainedModel, load
 from lmkiln.modeling.models.registry import build_model
+from lmkiln.modeling.objectives.benchmark import Benchmark
 from lmkiln.recipes.model import Seq2SeqConfig
 from lmkiln.storage import files
+from lmkiln.storage.formats.benchmark import Question
 from lmkiln.storage.run.attempts import ExecutionConfig
 
 pytestmark = pytest.mark.gpu
@@ -140,3 +142,14 @@ def test_the_trial_keeps_under_the_cap_on_memory(tmp_path):
     run = synthetic_run(tmp_path, "capped", 512, compute={"devices": 1, "memory_share": share}, **sections)
     assert 300 < launch(run)[-1]["system/gpu_peak_memory_megabytes"] < 1000
     assert run.attempt(1).ranks()[0].layout.micro_batch_size < 2048
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 5e-2)])
+def test_a_benchmarks_log_likelihoods_follow_the_cpus(tmp_path, precision, tolerance):
+    run = trained(tmp_path, "plain", PLAIN)
+    launch(run)
+    choices = (" one two", " one three four", " five")
+    questions = [Question(n, [("A question " * n, choice) for choice in choices], 0, []) for n in range(8)]
+    models = (TrainedModel.from_run(run), TrainedModel.from_run(run, device="cuda", precision=precision))
+    plain, fast = (model.answer(Benchmark("b", questions), None).log_likelihoods for model in models)
+    assert [own.tolist() for own in fast] == [pytest.approx(own, rel=tolerance) for own in plain]
