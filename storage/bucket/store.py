@@ -108,7 +108,7 @@ class BucketStore:
         return self.path(key)
 
     def has_copy(self, key: str) -> bool:
-        """Whether `fetch` would return a file of a cached output without a request. Each window asks, so no Path is made."""
+        """Whether `fetch` would return a file of a cached output without a request. Each window asks this."""
         return self.sealed.is_trusted(key.rpartition("/")[0]) and os.access(f"{self.root}/{key}", os.F_OK)
 
     def _entries(self, keys: Iterable[str]) -> dict[str, FileEntry]:
