@@ -9,7 +9,7 @@ venv: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask,docker,kubernetes,postgres,quantize,s3]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask,docker,kubernetes,postgres,quantize,s3,web]'
 	$(BIN)/python -m compileall -q -x '/(\.|tests/|workspace/)' .  # as pip does for all but an editable install
 	touch $@
 

@@ -165,7 +165,7 @@ def plan(report: PlanReport) -> str:
 
 def data_report(result: PrepareResult) -> str:
     """Return each source's counts, examples of its dropped documents, and the tokenizer's size."""
-    from ..tasks.data.report import HEADINGS, drop_counts, remarks, table_row
+    from ..tasks.data.report import HEADINGS, drop_counts, origin, remarks, table_row
     from ..tasks.data.task_formats.base import EXPLAINED_REASONS
 
     sources = result["sources"]
@@ -176,10 +176,11 @@ def data_report(result: PrepareResult) -> str:
             lines.append(f"\n{name}: {count} dropped as {reason}")
             for example in source["examples"].get(reason, []):
                 text = example["text"] if reason in EXPLAINED_REASONS else example["text"][:70]
-                lines.append(f"  {example['file']}:{example['line']}  {text!r}")
+                lines.append(f"  {origin(example)}  {text!r}")
     if result["benchmarks"]:
         lines += ["", *_overlaps(result["benchmarks"])]
-    return "\n".join([*lines, f"\ntokenizer: {result['vocab_size']:,} tokens, in {result['tokenizer']}"])
+    lines += [f"\ntokenizer: {result['vocab_size']:,} tokens, in {result['tokenizer']}", f"report: {result['report']}"]
+    return "\n".join(lines)
 
 
 def _main_metrics(metrics: dict[str, float]) -> str:
@@ -306,11 +307,13 @@ def deployments(result: DeployResult) -> str:
 
 def batch(report: BatchReport) -> str:
     """Return a step's text, row by row, with the source, file and line of each piece."""
+    from ..tasks.data.report import origin
+
     lines = [f"{report['name']}, step {report['step']:,}. The loss leaves out what stands in ⟦brackets⟧."]
     for number, row in enumerate(report["rows"], 1):
         for piece in row["pieces"]:
             text = "".join(span["text"] if span["learnt"] else f"⟦{span['text']}⟧" for span in piece["spans"])
-            lines.append(f"\nrow {number}  {piece['source']}  {piece['file']}:{piece['line']}")
+            lines.append(f"\nrow {number}  {piece['source']}  {origin(piece)}")
             lines.append(textwrap.indent(text, "  "))
     return "\n".join(lines)
 

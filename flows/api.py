@@ -59,7 +59,7 @@ def prepare(
     dry_run = _dry_run(with_inherited(recipe, ws), ws)
     if dry_run.dataset and not rebuild and not connection.server_is_up(ws):
         log.info("all of it is cached")
-        return prepare_result(dry_run.stages, dry_run.dataset, ws)
+        return prepare_result(dry_run.stages, dry_run.dataset, recipe.task, ws)
     with starting_early(recipe.compute, sum(dry_run.input_bytes.values())):
         result: PrepareResult = _call_flow("prepare", recipe, ws, rebuild=rebuild)
     return result

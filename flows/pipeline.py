@@ -113,7 +113,7 @@ def prepare(
     recipe = given_recipe(recipe, overrides, ws)
     with flow_guard(recipe, ws, exclusive=False):
         jobs, dataset = prepare_data(recipe, ws, rebuild=rebuild)
-    return prepare_result(jobs, dataset, ws)
+    return prepare_result(jobs, dataset, recipe.task, ws)
 
 
 @_flow

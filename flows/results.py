@@ -2,7 +2,7 @@
 
 from ..storage.formats.dataset import Dataset
 from ..storage.workspace import Workspace
-from ..tasks.data import report
+from ..tasks.data import report, report_page
 from ..tasks.data.prepare import JobStatus
 from ..tasks.data.report import DataReport
 from ..tasks.runs.refresh import RefreshOutcome
@@ -15,10 +15,17 @@ class PrepareResult(DataReport):
     stages: list[JobStatus]
     dataset: str
     """The prepared dataset's id, to pass to the `train` flow."""
+    report: str
+    """The path of the report as a page."""
 
 
-def prepare_result(jobs: list[JobStatus], dataset: Dataset, workspace: Workspace) -> PrepareResult:
-    return {"stages": jobs, "dataset": workspace.save_dataset(dataset), **report.as_json(dataset, workspace.store)}
+def prepare_result(jobs: list[JobStatus], dataset: Dataset, task: str, workspace: Workspace) -> PrepareResult:
+    return {
+        "stages": jobs,
+        "dataset": workspace.save_dataset(dataset),
+        "report": str(report_page.save(dataset, task, workspace)),
+        **report.as_json(dataset, workspace.store),
+    }
 
 
 class RefreshResult(RunStatus):

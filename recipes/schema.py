@@ -100,8 +100,10 @@ class Recipe(Section):
 
     @property
     def input_sources(self) -> list[SourceConfig]:
-        """All that the data stage reads: the sources, and the benchmarks as sources."""
-        return [*self.data.sources, *(each.source() for each in (*self.data.decontaminate, *self.eval.benchmarks))]
+        """All that the data stage reads: the sources and, as sources, the classifiers' examples and the benchmarks."""
+        examples = filter(None, (source.like_source() for source in self.data.sources))
+        benchmarks = (each.source() for each in (*self.data.decontaminate, *self.eval.benchmarks))
+        return [*self.data.sources, *examples, *benchmarks]
 
     @property
     def optimizer_kind(self) -> str:

@@ -5,9 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from .conditions import Condition
 from .fields import Auto, Count, CountOrZero, Multiple, Positive, Section, Share, Texts
 
-FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tmx"]
+FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tmx", "html", "warc", "wet"]
+Extractor = Literal["precise", "fast"]
+PersonalDetail = Literal["email", "ip", "phone"]
+LineRules = Literal["c4", "fineweb"]
 
 _SECRET_IN_URL = re.compile(r"^https?://[^/]*@|://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", re.I)
 
@@ -38,6 +42,23 @@ class LanguageConfig(Section):
     """Read each document's language from this column, in place of detecting it."""
     threshold: Share = 0.3
     """Drop a document whose language is detected with a lower probability."""
+
+
+class ClassifierConfig(Section):
+    """A [learnt filter](web.md#more-like-these), which keeps the documents that are most like some good ones."""
+
+    like: Annotated[Texts, Field(min_length=1)]
+    """The good documents or, with `label`, good and bad ones: paths, folders, globs or URLs."""
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of the source's documents to keep."""
+    label: str | None = None
+    """The column of `like` that says which rows are good: true or false, or a number, of which higher is better."""
+    text: str = "text"
+    """The column of `like` that holds the text."""
+    documents: Literal["file", "paragraph", "line"] = "file"
+    """What makes a document in a plain text file of `like`."""
+    encoding: str = "utf-8"
+    """The character encoding of `like`."""
 
 
 class SourceConfig(Section):
@@ -79,12 +100,18 @@ class SourceConfig(Section):
     """Drop a pair if one side is this many times as long as is usual in its corpus for the other side's length."""
     documents: Literal["file", "paragraph", "line"] | Auto = "auto"
     """What makes a document in a plain text file. `auto` is the file, or what a Hub dataset says."""
+    extractor: Extractor | Auto = "auto"
+    """What finds [a page's text](web.md#pages). `auto` is `precise` for HTML files, and `fast` for WARC."""
+    where: Texts = []  # noqa: RUF012
+    """[Conditions](data.md#conditions) on a row's other columns, such as `score >= 3`. All must hold."""
     max_bad_share: Share = 0.1
     """Refuse a file with a larger share of unreadable rows. Up to five are tolerated, if any row is good."""
     nfkc: bool = False
     """Normalise to Unicode NFKC."""
     collapse_whitespace: bool = False
     """Turn each run of white space, line breaks too, into one space."""
+    redact: list[PersonalDetail] = []  # noqa: RUF012
+    """[Replace](web.md#redaction) e-mail addresses, IP addresses or phone numbers before any text is stored."""
     truncate: Annotated[Count, Field(le=1_000_000)] | None = None
     """Cut each document to this many characters."""
     min_chars: CountOrZero = 0
@@ -103,6 +130,12 @@ class SourceConfig(Section):
     """Drop what repeats itself, by the Gopher repetition rules."""
     filters: Texts = []  # noqa: RUF012
     """Your own filters, as `module:function`: text in, a reason to drop it or None out."""
+    line_rules: list[LineRules] = []  # noqa: RUF012
+    """Apply the [line rules](web.md#line-rules) of C4, of FineWeb, or of both."""
+    boilerplate: bool | Annotated[int, Field(ge=2, le=1000)] = False
+    """Remove the [lines that recur](web.md#boilerplate) across documents: in ten of them, or in this many."""
+    classifier: ClassifierConfig | None = None
+    """Keep the best share, by a classifier that is learnt from examples."""
     max_documents: Count | None = None
     """Stop once this many documents have passed the filters. [Grouped](data.md#the-cache) small files are all read."""
     eos: bool = True
@@ -125,6 +158,21 @@ class SourceConfig(Section):
         if type(value) is int and value < 1:
             raise ValueError("columns are numbered from 1")
         return str(value) if type(value) is int else value
+
+    @field_validator("redact", "line_rules", mode="before")
+    @classmethod
+    def _short_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("redact", "line_rules")
+    @classmethod
+    def _in_any_order(cls, names: list[str]) -> list[str]:
+        return sorted(set(names))
+
+    @field_validator("where")
+    @classmethod
+    def _valid_conditions(cls, conditions: list[str]) -> list[str]:
+        return [Condition.parse(condition).written for condition in conditions]
 
     @field_validator("hub", mode="before")
     @classmethod
@@ -158,8 +206,19 @@ class SourceConfig(Section):
         """The language filters that are set."""
         return [language for language in (self.language, self.source_language, self.target_language) if language]
 
+    def like_source(self) -> "SourceConfig | None":
+        """Return the classifier's examples as a source, whose text is extracted and normalised as this one's is."""
+        if not self.classifier:
+            return None
+        own = self.classifier.model_dump(include={"text", "documents", "encoding"})
+        shared = self.model_dump(include={"name", "nfkc", "collapse_whitespace", "redact"})
+        return SourceConfig(files=self.classifier.like, **own, **shared)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        self.like_source()
+        if self.collapse_whitespace and (self.boilerplate or self.line_rules):
+            raise ValueError("`collapse_whitespace` leaves no lines for `boilerplate` or `line_rules` to judge")
         if (self.source is None) != (self.target is None):
             raise ValueError("`source` and `target` go together")
         if any(language and language.column for language in (self.source_language, self.target_language)):

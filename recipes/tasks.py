@@ -66,6 +66,7 @@ TASKS: dict[str, TaskSpec] = {
     "lm": TaskSpec(
         keys=frozenset(
             {"text", "documents", "truncate", "eos", "separator", "language"}
+            | {"extractor", "line_rules", "boilerplate", "classifier"}
             | {"bos", "mask_documents", "batch_size", "length_warmup", "benchmarks"}
         ),
         model_kinds=_CAUSAL_MODELS,

@@ -18,7 +18,9 @@ from .formats.manifest import Manifest
 from .store import Store
 from .workspace import Workspace
 
-STAGES = ("clean", "dedup", "tokenizer", "pack", "benchmark", "overlap")
+CLEAN_STAGES = ("clean", "boilerplate", "select")
+"""The stages whose outputs hold a source's documents."""
+STAGES = (*CLEAN_STAGES, "lines", "classifier", "score", "dedup", "tokenizer", "pack", "benchmark", "overlap")
 
 Counts = TypeVar("Counts")
 """What a stage reports of one output, as JSON. Each stage has its own TypedDict."""
@@ -116,6 +118,10 @@ class Output(Generic[Counts]):
                 )
                 manifest.write(staging_dir, made)
         return True
+
+
+RunJobs = Callable[[list[Job[Any]]], list[Output[Any]]]
+"""Looks the jobs up in the cache and, unless it is a dry run, builds those that are missing."""
 
 
 def cache_key_of(location: str) -> str:

@@ -42,6 +42,10 @@ def _open(location: str) -> Store:
     return open_store(root)
 
 
+def _digest(dataset: Dataset) -> str:
+    return files.digest(dataset.model_dump())[:12]
+
+
 class Workspace:
     """Knows where things are in a store. Creating the object writes nothing to it."""
 
@@ -64,9 +68,9 @@ class Workspace:
         """Check a folder against its manifest, hashing only the files whose `stat` has changed."""
         return manifest.check(self.store, key, self.stat_cache)
 
-    def survey(self, stage: str) -> None:
+    def survey(self, *stages: str) -> None:
         """Make questions about many of a stage's outputs quick: a bucket then answers them all in one listing."""
-        if self.store.is_remote:
+        for stage in stages if self.store.is_remote else ():
             self.store.list(f"cache/{stage}")
 
     def run(self, name: str) -> Run:
@@ -103,19 +107,22 @@ class Workspace:
 
     def save_dataset(self, dataset: Dataset) -> str:
         """Store a dataset's record under its hash, and return that hash for `load_dataset`."""
-        record = dataset.model_dump()
-        digest = files.digest(record)[:12]
+        digest = _digest(dataset)
         self.store.path("cache/datasets").mkdir(parents=True, exist_ok=True)
-        JsonRecord(self.store, f"cache/datasets/{digest}.json").write(record)
+        JsonRecord(self.store, f"cache/datasets/{digest}.json").write(dataset.model_dump())
         return digest
 
     def load_dataset(self, digest: str) -> Dataset | None:
         record = JsonRecord(self.store, f"cache/datasets/{files.slug(digest)}.json").read()
         return Dataset(**record) if record else None
 
+    def report_page(self, dataset: Dataset) -> str:
+        """Return the key for a dataset's report, as a page."""
+        return f"cache/datasets/{_digest(dataset)}.html"
+
     def saved_datasets(self) -> list[str]:
-        """Return the keys of all that `save_dataset` stored."""
-        return self.store.list("cache/datasets", "*.json")
+        """Return the keys of all that `save_dataset` stored, and of their reports."""
+        return self.store.list("cache/datasets", "[!.]*")
 
     def flow_lease(self, recipe_name: str) -> Lease:
         """Return the lease that lets one `pipeline` or `refresh` flow at a time work on a recipe."""

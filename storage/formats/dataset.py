@@ -66,6 +66,39 @@ class DroppedExample(BaseModel):
     file: str
     line: int
     text: str
+    address: str | None = None
+    """A web page's URL."""
+    score: float | None = None
+    """A classifier's."""
+
+
+class Classifier(BaseModel):
+    """A source's learnt filter, and what it did."""
+
+    model: str
+    good: int
+    others: int
+    """With `good`: how many texts of each class it learnt from."""
+    accuracy: float | None
+    """Balanced, on a fifth of those that a model of the rest did not see."""
+    threshold: float
+    """The lowest score that is kept."""
+    histogram: list[int]
+    """The source's scores, in equal bins from 0 to 1."""
+    near_the_cut: list[DroppedExample] = []
+    """By rising score."""
+
+
+class Refinement(BaseModel):
+    """What `boilerplate` and `classifier` learnt of a source."""
+
+    folders: list[str] = []
+    """The outputs from which the source's units were made."""
+    common_lines: str | None = None
+    classifier: Classifier | None = None
+
+    def all_folders(self) -> list[str]:
+        return [*self.folders, *filter(None, [self.common_lines, self.classifier.model if self.classifier else None])]
 
 
 class PreparedSource(BaseModel):
@@ -96,6 +129,12 @@ class PreparedSource(BaseModel):
     """The columns that the task left out, each with the number of rows that had text there."""
     warnings: list[str] = []
     """Sentences on what was left out of the files, and on rows that may not teach what is meant."""
+    edits: dict[str, int] = {}
+    """How many lines were removed, or details replaced, by kind."""
+    edit_examples: dict[str, list[DroppedExample]] = {}
+    hosts: dict[str, int] = {}
+    """The commonest hosts of the web pages that passed the filters, from the commonest of each unit."""
+    refinement: Refinement = Refinement()
     train: Split
     validation: Split
     test: Split = Split()

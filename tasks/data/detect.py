@@ -73,7 +73,7 @@ class _Table:
             named_rows = spread_rows(self.listing, workspace, self.notes)
         self.source = self.listing.source
         self.rows = [(name, row) for name, row in named_rows if not row.problem]
-        problems = [f"{name}, line {row.line}: {row.problem}" for name, row in named_rows if row.problem]
+        problems = [f"{name}, line {row.line}: {row.problem}" for name, row in named_rows if row.is_bad]
         if problems and (not self.rows or len(problems) > max(5, self.source.max_bad_share * len(named_rows))):
             raise InputError(problems[0])
         self.columns: dict[str, list[str]] = {}
@@ -83,7 +83,9 @@ class _Table:
                 with suppress(BadRow):
                     if isinstance(text := decoded(cell, name, self.source), str) and text.strip():
                         self.columns.setdefault(name, []).append(text)
-        self.columns = {name: texts for name, texts in self.columns.items() if name == "text" or _is_prose(texts)}
+        has_pages = any(row.address for _, row in self.rows)  # whose other columns are about them
+        prose = (name for name, texts in self.columns.items() if name == "text" or (not has_pages and _is_prose(texts)))
+        self.columns = {name: self.columns[name] for name in prose}
 
     @property
     def is_delimited(self) -> bool:

@@ -13,8 +13,8 @@ from ...storage import files
 from ...storage.cache import Job, Output
 from ...storage.formats.dataset import Shard
 from ...storage.formats.tokenizer import FILES, TextTokenizer
-from . import clean
-from .clean import CleanOutput
+from . import clean_output
+from .clean_output import CleanOutput
 from .dedup.units import SPLITS, DedupedUnit
 from .task_formats.base import AssignedBatch, DropExample, EncodedBatch, EncodeStats, TaskFormat
 from .task_formats.batch_encoder import BatchEncoder, EngineMismatch
@@ -91,7 +91,7 @@ def _make(
     def pack_with(encoder: BatchEncoder) -> PackCounts:
         batches = (
             AssignedBatch(documents, {split: assignments == code for split, code in SPLITS.items()})
-            for documents, assignments in unit.batches(*clean.SCHEMA.names)
+            for documents, assignments in unit.batches(*clean_output.SCHEMA.names)
         )
         stats = EncodeStats()
         encoded = task_format.encode(batches, encoder, settings, stats)

@@ -3,19 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, NamedTuple, TypedDict
 
 from ...errors import InputError
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
-from ...storage.cache import Cache, Counts, Job, Output
+from ...storage.cache import CLEAN_STAGES, Cache, Counts, Job, Output
 from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.formats.dataset import CleanUnit, Dataset, DroppedExample, PreparedSource, Split
 from ...storage.workspace import Workspace
-from . import clean, pack, report, tokenizer
+from . import clean_output, pack, report, tokenizer
 from .benchmarks.stage import BenchmarkStage
-from .clean import CleanOutput
+from .clean_output import CleanOutput
 from .dedup import minhash
 from .dedup import stage as dedup
 from .dedup.stage import DedupCounts
@@ -23,7 +24,7 @@ from .dedup.units import DedupedUnit, DedupInput
 from .filters.registry import filter_names
 from .pack import PackOutput
 from .sources import CleanedSource, SourceSelection, clean_sources, existing_outputs, format_counts, require_documents
-from .task_formats.base import EXAMPLES_PER_REASON, REFUSED, DropExample
+from .task_formats.base import EXAMPLES_PER_REASON, REFUSED, DropCounts, DropExample, add_up
 from .task_formats.registry import TASK_FORMATS
 from .tokenizer import TokenizerOutput
 from .workers import Workers
@@ -103,11 +104,11 @@ def prepare(
         if workers:
             workspace.stat_cache.save()
     input_bytes = {
-        name: sum(output.job.size for output in source.outputs if not output.cached) for name, source in sources.items()
+        name: sum(output.job.size for output in own.unrefined if not output.cached) for name, own in sources.items()
     }
     notes = [note for source in sources.values() for note in source.notes]
     cleaned = {name: _cleaned_text(source) for name, source in sources.items()}
-    units = (unit for source in sources.values() for unit in zip(source.outputs, source.file_indexes, strict=True))
+    units = (unit for source in sources.values() for unit in zip(source.unrefined, source.file_indexes, strict=True))
     grouped_bytes = sum(output.job.size for output, files in units if len(files) > 1 and not output.cached)
     return Prepared(stages.statuses, dataset, stages.vocab_size, input_bytes, notes, cleaned, grouped_bytes)
 
@@ -120,7 +121,7 @@ def pack_benchmarks(
     sources = {name: source for name, source in dataset.sources.items() if source.train.shards}
     scored_only = recipe.model_copy(update={"data": recipe.data.model_copy(update={"decontaminate": []})})
     stage = BenchmarkStage(scored_only, workspace, run_jobs, packed)
-    workspace.survey("clean")
+    workspace.survey(*CLEAN_STAGES)
     units = None
     if not any(workspace.find_corruption(unit.folder) for source in sources.values() for unit in source.units):
         units = [unit for name, own in sources.items() for unit in existing_outputs(own, name, workspace, run_jobs)]
@@ -130,7 +131,7 @@ def pack_benchmarks(
 
 
 def _cleaned_text(source: CleanedSource) -> dict[str, TextSize]:
-    built = (output for output in source.outputs if output.cached)
+    built = (output for output in (*source.unrefined, *source.outputs) if output.cached)  # the later one stands
     return {output.job.label: TextSize(output.counts["bytes"], output.counts["kept"]) for output in built}
 
 
@@ -306,41 +307,52 @@ def _summarise(
 
     files = {file.id: file for file in reversed(source.files)}
 
-    def located(example: DropExample) -> DroppedExample:
-        member_lists = (output.file(clean.MEMBERS_FILE) for output in source.outputs)
-        name, line = clean.locate(files[example["file"]], example["line"], member_lists)
-        return DroppedExample(file=name, line=line, text=example["text"])
+    def located(example: DropExample, score: float | None = None) -> DroppedExample:
+        member_lists = (output.file(clean_output.MEMBERS_FILE) for output in source.outputs)
+        name, line = clean_output.locate(files[example["file"]], example["line"], member_lists)
+        return DroppedExample(file=name, line=line, text=example["text"], address=example.get("address"), score=score)
+
+    def examples(counts: DropCounts) -> dict[str, list[DroppedExample]]:
+        return {reason: [located(example) for example in own] for reason, own in counts["examples"].items()}
 
     all_counts: list[Any] = [*cleaned, *deduped, *(output.counts for output in packs)]
-    dropped: Counter[str] = Counter()
-    dropped_chunks: Counter[str] = Counter()
-    unused_columns: Counter[str] = Counter()
-    warnings: Counter[str] = Counter()
-    examples: dict[str, list[DropExample]] = {}
-    for counts in all_counts:
-        dropped.update(counts.get("dropped"))
-        dropped_chunks.update(counts.get("dropped_chunks"))
-        unused_columns.update(counts.get("unused_columns"))
-        warnings.update(counts.get("warnings"))
-        for reason, stored in counts.get("examples", {}).items():
-            examples[reason] = (examples.get(reason, []) + stored)[:EXAMPLES_PER_REASON]
+
+    def total(key: str) -> Counter[str]:
+        counter: Counter[str] = Counter()
+        for counts in all_counts:
+            counter.update(counts.get(key))
+        return counter
+
+    drops = add_up(all_counts)
+    edits = add_up(counts["edits"] for counts in cleaned if "edits" in counts)
+    unused_columns = total("unused_columns")
+    refinement = source.refinement.model_copy(deep=True)
+    if classifier := refinement.classifier:
+        scored = sorted((pair for counts in cleaned for pair in counts.get("near_the_cut", [])), key=itemgetter(0))
+        cut = sum(score < classifier.threshold for score, _ in scored)
+        nearest = scored[max(0, cut - EXAMPLES_PER_REASON) : cut + EXAMPLES_PER_REASON]
+        classifier.near_the_cut = [located(example, score) for score, example in nearest]
     archive_notes = [note for counts in cleaned for note in counts.get("notes", [])]
     if len(archive_notes) > _MAX_ARCHIVE_NOTES:
         archive_notes[_MAX_ARCHIVE_NOTES:] = [f"and {len(archive_notes) - _MAX_ARCHIVE_NOTES:,} more such notes"]
     clean_outputs = zip(source.outputs, source.file_indexes, strict=True)
-    passed_filters = sum(counts.get("documents", counts["kept"]) for counts in cleaned)
+    passed_filters = sum(map(clean_output.passed_filters, cleaned))
     return PreparedSource(
         files=source.files,
         units=[CleanUnit(folder=output.location, files=indexes) for output, indexes in clean_outputs],
         commit=source.commit,
         read=sum(sum(counts["dropped"].values()) for counts in cleaned) + sum(unit["documents"] for unit in deduped),
         stopped_at=config.max_documents if passed_filters >= (config.max_documents or 0) else None,
-        dropped_chunks=dict(dropped_chunks),
+        dropped_chunks=dict(total("dropped_chunks")),
         held_out_chunks=[chunk for counts in deduped for chunk in counts["held_out_chunks"]],
-        dropped=dict(dropped),
-        examples={reason: list(map(located, stored)) for reason, stored in examples.items()},
+        dropped=drops["dropped"],
+        examples=examples(drops),
+        edits=edits["dropped"],
+        edit_examples=examples(edits),
+        hosts=dict(total("hosts").most_common(clean_output.TOP_HOSTS)),
+        refinement=refinement,
         unused_columns=dict(unused_columns),
-        warnings=[*source.notes, *archive_notes, *report.row_warnings(unused_columns, warnings)],
+        warnings=[*source.notes, *archive_notes, *report.row_warnings(unused_columns, total("warnings"))],
         unknown_tokens=sum(output.counts["unknown_tokens"] for output in packs),
         truncated=sum(output.counts.get("truncated", 0) for output in packs),
         train=split("train"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from ...recipes.fields import JsonDict
 from ...storage.formats.benchmark import PackedBenchmark
@@ -29,15 +29,21 @@ class ExampleReport(TypedDict):
     file: str
     line: int
     text: str
+    address: NotRequired[str]
 
 
 class SourceReport(TypedDict):
-    """A source's counts. `dropped` and `examples` are by reason."""
+    """A source's counts. `dropped` and `examples` are by reason, and `edits` and `edit_examples` by kind."""
 
     commit: str | None
     read: int
     dropped: dict[str, int]
     examples: dict[str, list[ExampleReport]]
+    edits: dict[str, int]
+    edit_examples: dict[str, list[ExampleReport]]
+    hosts: dict[str, int]
+    classifier: JsonDict | None
+    """Its Classifier."""
     truncated: int
     dropped_chunks: dict[str, int]
     filters: list[str]
@@ -69,11 +75,17 @@ def _source_report(source: PreparedSource, store: Store) -> SourceReport:
         paths = [str(store.path(shard.path)) for shard in split.shards]
         return {"documents": split.documents, "tokens": split.tokens, "bytes": split.bytes, "shards": paths}
 
+    examples = source.model_dump(include={"examples", "edit_examples"}, exclude_none=True)
+    classifier = source.refinement.classifier
     return {
         "commit": source.commit,
         "read": source.read,
         "dropped": source.dropped,
-        "examples": source.model_dump(include={"examples"})["examples"],
+        "examples": examples["examples"],
+        "edits": source.edits,
+        "edit_examples": examples["edit_examples"],
+        "hosts": source.hosts,
+        "classifier": classifier.model_dump() if classifier else None,
         "truncated": source.truncated,
         "dropped_chunks": source.dropped_chunks,
         "filters": source.filters,
@@ -154,6 +166,13 @@ def remarks(name: str, source: SourceReport) -> list[str]:
         lines.append(f"{source['truncated']:,} conversations are cut at model.context")
     if source["filters"]:
         lines.append(f"filters that ran: {', '.join(source['filters'])}")
+    lines += [f"{count:,} {kind}" for kind, count in source["edits"].items()]
+    if classifier := source["classifier"]:
+        accuracy = "unknown" if classifier["accuracy"] is None else f"{classifier['accuracy']:.1%}"
+        lines.append(
+            f"the classifier learnt from {classifier['good']:,} good documents and {classifier['others']:,} others. "
+            f"Its held-out accuracy is {accuracy}, and it keeps scores from {classifier['threshold']:.3f}"
+        )
     if chunks := ", ".join(f"{count:,} {reason}" for reason, count in source["dropped_chunks"].items()):
         lines.append(f"chunks dropped from long documents that stay: {chunks}")
     if source["closing_stretch"]:
@@ -176,6 +195,11 @@ def sentences(dataset: Dataset) -> list[str]:
                 f"{count:,} of {total:,} {split} pairs ({count / total:.1%}) share a side with the training files"
             )
     return lines + [overlap_sentence(name, packed) for name, packed in _benchmarks(dataset).items()]
+
+
+def origin(example: Mapping[str, Any]) -> str:
+    """Return where a document is from: its file and line and, for a web page, its address."""
+    return f"{example['file']}:{example['line']}" + (f" {example['address']}" if example.get("address") else "")
 
 
 def drop_counts(source: SourceReport) -> dict[str, str]:
@@ -204,7 +228,7 @@ def as_markdown(dataset: Dataset) -> str:
     sources = as_json(dataset, LocalStore(Path()))["sources"]
     for name, source in sources.items():
         for reason, count in drop_counts(source).items():
-            examples = [[f"{each['file']}:{each['line']}", each["text"]] for each in source["examples"].get(reason, [])]
+            examples = [[origin(each), each["text"]] for each in source["examples"].get(reason, [])]
             drops += [[name, reason, count, *cells] for cells in examples or [["", ""]]]
     tokens = sum(source.tokens for source in dataset.sources.values())
     held_out = 1 - sum(source.train.tokens for source in dataset.sources.values()) / max(1, tokens)

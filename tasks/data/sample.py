@@ -16,9 +16,9 @@ from ...storage.workspace import Workspace
 from . import report, tokenizer
 from .read import readers
 from .read.listing import Listing, list_source
-from .read.rows import Row
+from .read.rows import BAD_ROW, Row
 from .read.streams import FileSlice, with_retries
-from .task_formats.base import BadRow, Dropped, EncodeStats
+from .task_formats.base import Dropped, EncodeStats
 from .task_formats.registry import TASK_FORMATS
 from .task_formats.structured import StructuredFormat
 
@@ -91,15 +91,15 @@ def take_sample(recipe: Recipe, workspace: Workspace, scale: float) -> Sample:
         for name, row in rows:
             try:
                 if row.problem:
-                    raise BadRow(row.problem)
+                    raise Dropped(row.reason, row.problem)
                 for example in TASK_FORMATS[recipe.task].parse(row, listing.source):
                     sample.examples.append(SampledExample(source.name, name, row.line, example.stored))
                     unused_columns.update(example.unused_columns)
                     warnings.update(example.warnings)
-            except BadRow as bad:
-                problems.append((name, f"{name}, line {row.line}: {bad.text}"))
-                continue
             except Dropped as dropped:
+                if dropped.reason == BAD_ROW:
+                    problems.append((name, f"{name}, line {row.line}: {dropped.text}"))
+                    continue
                 warnings[f"dropped as {dropped.reason}"] += 1
             readable_files.add(name)
         if stray := [problem for name, problem in problems if name in listing.urls.keys() - readable_files]:

@@ -1,31 +1,29 @@
 """From a recipe's sources to their clean outputs, and the checks of sources that need no preparing."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
-from ...storage.cache import Job, job_of_existing_output
+from ...storage.cache import CLEAN_STAGES, Job, RunJobs, job_of_existing_output
 from ...storage.formats import manifest
-from ...storage.formats.dataset import InputFile, PreparedSource
+from ...storage.formats.dataset import InputFile, PreparedSource, Refinement
 from ...storage.workspace import Workspace
 from . import clean
-from .clean import CleanCounts, CleanOutput
+from .clean_output import CleanCounts, CleanOutput
 from .filters import language
 from .filters.registry import load_user_filter
 from .read.listing import Listing, list_source
 from .read.rows import Row, missing_column_error
 from .read.work_units import WorkUnit, work_units
+from .refine.stage import Refiner
 from .sample import first_rows
 from .task_formats.base import BadRow, Dropped, TaskFormat
 from .task_formats.registry import TASK_FORMATS
 from .workers import worker_count
-
-RunCleanJobs = Callable[[list[Job[CleanCounts]]], list[CleanOutput]]
-"""Looks the jobs up in the cache and, unless it is a dry run, builds those that are missing."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,8 @@ class FileSubset:
     commit: str | None
     preceded_by: PreparedSource | None = None
     """What a run made of this source. Its clean outputs come before these files, and its held-out text stays so."""
+    refinement: Refinement | None = None
+    """What a run learnt of this source's boilerplate and quality, by which these files are judged too."""
 
 
 SourceSelection = FileSubset | PreparedSource
@@ -56,12 +56,22 @@ class CleanedSource:
     """What a run made of this source, if it is taken over from one."""
     notes: list[str] = field(default_factory=list)
     """The listing's."""
+    refinement: Refinement = field(default_factory=Refinement)
+    unrefined: list[CleanOutput] = field(default_factory=list)
+    """The outputs as they were read, before `boilerplate` and `classifier`."""
 
     def appended_to(self, earlier: "CleanedSource") -> "CleanedSource":
         shifted = [[index + len(earlier.files) for index in indexes] for indexes in self.file_indexes]
         files = earlier.files + self.files
         outputs = earlier.outputs + self.outputs
-        return CleanedSource(self.commit, files, outputs, earlier.file_indexes + shifted, earlier.earlier, self.notes)
+        return replace(
+            self,
+            files=files,
+            outputs=outputs,
+            file_indexes=earlier.file_indexes + shifted,
+            earlier=earlier.earlier,
+            unrefined=earlier.unrefined + self.unrefined,
+        )
 
 
 @dataclass(frozen=True)
@@ -76,12 +86,16 @@ class _InProgress:
         settings = clean.cache_settings(self.listing.source, recipe)
         return [clean.job(self.listing.source, unit, settings, recipe) for unit in units]
 
-    def result(self) -> CleanedSource:
+    def result(self, refiner: Refiner) -> CleanedSource:
         contents = {file.name: file.content for unit in self.units for file in unit.slices}
         indexes = {name: index for index, name in enumerate(sorted(contents))}
         files = [InputFile(name=name, content=contents[name]) for name in indexes]
         file_indexes = [[indexes[file.name] for file in unit.slices] for unit in self.units]
-        return CleanedSource(self.listing.commit, files, self.outputs, file_indexes, notes=self.listing.notes)
+        outputs = refiner.refined(self.outputs)
+        listing = self.listing
+        return CleanedSource(
+            listing.commit, files, outputs, file_indexes, None, listing.notes, refiner.record, self.outputs
+        )
 
 
 def check_sources(recipe: Recipe, workspace: Workspace) -> None:
@@ -93,8 +107,9 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
             load_user_filter(name, recipe.code_folder)
         if source.source and source.source.lower() == str(source.target).lower() and not source.is_aligned_files:
             raise InputError(f"source {source.name!r}: `source` and `target` are the same column")
-        if _is_local(source):
-            list_source(source, recipe.folder, workspace)
+        for own in filter(None, (source, source.like_source())):
+            if _is_local(own):
+                list_source(own, recipe.folder, workspace)
 
 
 def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> None:
@@ -129,24 +144,23 @@ def _is_local(source: SourceConfig) -> bool:
     return not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source))
 
 
-def existing_outputs(
-    prepared: PreparedSource, name: str, workspace: Workspace, run_jobs: RunCleanJobs
-) -> list[CleanOutput]:
+def existing_outputs(prepared: PreparedSource, name: str, workspace: Workspace, run_jobs: RunJobs) -> list[CleanOutput]:
     """Return the clean outputs that a source was made from, which must be intact."""
-    workspace.survey("clean")
+    workspace.survey(*CLEAN_STAGES)
     folders = [manifest.fetch(workspace.store, unit.folder) for unit in prepared.units]
     return run_jobs([job_of_existing_output(folder, name) for folder in folders])
 
 
 def clean_sources(
-    recipe: Recipe, workspace: Workspace, selections: dict[str, SourceSelection], run_jobs: RunCleanJobs
+    recipe: Recipe, workspace: Workspace, selections: dict[str, SourceSelection], run_jobs: RunJobs
 ) -> dict[str, CleanedSource]:
     """Run the clean stage over every source, or over its selection, and return the results in the recipe's order."""
 
     def existing(prepared: PreparedSource, name: str) -> CleanedSource:
         outputs = existing_outputs(prepared, name, workspace, run_jobs)
+        indexes = [unit.files for unit in prepared.units]
         return CleanedSource(
-            prepared.commit, prepared.files, outputs, [unit.files for unit in prepared.units], prepared
+            prepared.commit, prepared.files, outputs, indexes, prepared, [], prepared.refinement, outputs
         )
 
     results = {}
@@ -169,9 +183,11 @@ def clean_sources(
     for name, reading in in_progress.items():
         if limit := reading.listing.source.max_documents:
             _clean_until(limit, reading, work_units(reading.listing, workspace), recipe, run_jobs)
-        results[name] = reading.result()
-        if isinstance(selection := selections.get(name), FileSubset) and selection.preceded_by:
-            results[name] = results[name].appended_to(existing(selection.preceded_by, name))
+        subset = selection if isinstance(selection := selections.get(name), FileSubset) else None
+        earlier = subset.refinement if subset else None
+        results[name] = reading.result(Refiner(reading.listing.source, recipe, workspace, run_jobs, earlier))
+        if subset and subset.preceded_by:
+            results[name] = results[name].appended_to(existing(subset.preceded_by, name))
     return {source.name: results[source.name] for source in recipe.data.sources}
 
 
@@ -186,7 +202,7 @@ def _list_selection(source: SourceConfig, subset: FileSubset | None, recipe: Rec
 
 
 def _clean_until(
-    limit: int, reading: _InProgress, units: Iterator[WorkUnit], recipe: Recipe, run_jobs: RunCleanJobs
+    limit: int, reading: _InProgress, units: Iterator[WorkUnit], recipe: Recipe, run_jobs: RunJobs
 ) -> None:
     """Clean units until they have kept `limit` documents.
 

@@ -23,8 +23,8 @@ from ...storage.formats.export import ExportManifest
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..data import clean
-from ..data.clean import CleanCounts, CleanOutput
+from ..data import clean_output
+from ..data.clean_output import CleanCounts, CleanOutput
 from ..data.read.endings import describe_ending
 from ..data.sources import clean_sources, existing_outputs, require_documents
 from .given_text import given_sources
@@ -65,7 +65,9 @@ def document_lines(rows: pa.Table, source: PreparedSource) -> Array:
     plain = _plain_text_files(source.files)
     chunks = set(source.held_out_chunks or ())
     places = zip(*(rows[column].to_pylist() for column in ("hash", "file", "line")), strict=True)
-    lines = [clean.start_of_member(line) if row in chunks and file in plain else line for row, file, line in places]
+    lines = [
+        clean_output.start_of_member(line) if row in chunks and file in plain else line for row, file, line in places
+    ]
     return np.array(lines, np.uint64)
 
 
@@ -96,7 +98,7 @@ def _lookup(workspace: Workspace, jobs: list[Job[CleanCounts]], *, build: bool) 
 
 def _read_clean(outputs: Sequence[CleanOutput], hashes: Array) -> Iterator[Document]:
     for output in outputs:
-        for batch in clean.read_batches(output, *Document._fields):
+        for batch in clean_output.read_batches(output, *Document._fields):
             yield from (Document(**row) for row in batch.filter(np.isin(batch["hash"].to_numpy(), hashes)).to_pylist())
 
 
@@ -149,7 +151,9 @@ def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, l
         for name, source in cleaned.items():
             require_documents(name, source)
         outputs = [output for source in cleaned.values() for output in source.outputs]
-        table = pa.Table.from_batches(batch for each in outputs for batch in clean.read_batches(each, "bytes", "hash"))
+        table = pa.Table.from_batches(
+            batch for each in outputs for batch in clean_output.read_batches(each, "bytes", "hash")
+        )
         hashes = table["hash"].to_numpy()
         sample = hashes[lowest_hashes(hashes, table["bytes"].to_numpy(), 32 * max_tokens)]
         documents = list(_read_clean(outputs, sample))
@@ -158,7 +162,8 @@ def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, l
         [file for source in cleaned.values() for file in source.files if "text" in TASKS[task].keys]
     )
     return task, [
-        each._replace(line=clean.start_of_member(each.line)) if each.file in plain else each for each in documents
+        each._replace(line=clean_output.start_of_member(each.line)) if each.file in plain else each
+        for each in documents
     ]
 
 

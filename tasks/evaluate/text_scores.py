@@ -10,7 +10,7 @@ import pyarrow as pa
 from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
 from ...storage.formats import shards
-from ..data import clean
+from ..data import clean_output
 from ..data.read.chunking import last_boundary
 from ..data.task_formats.base import AssignedBatch, EncodeStats
 from ..data.task_formats.batch_encoder import BatchEncoder
@@ -53,7 +53,9 @@ def document_bits(model: TrainedModel, documents: Sequence[Document], *, are_who
         each._asdict() | {"bytes": len(each.text.encode()), "line": index, "last": are_whole}
         for index, each in enumerate(documents)
     ]
-    batch = AssignedBatch(pa.RecordBatch.from_pylist(rows, clean.SCHEMA), {"validation": np.ones(len(rows), bool)})
+    batch = AssignedBatch(
+        pa.RecordBatch.from_pylist(rows, clean_output.SCHEMA), {"validation": np.ones(len(rows), bool)}
+    )
     stats = EncodeStats()
     encoded = TASK_FORMATS[model.metadata.task].encode(
         iter([batch]),

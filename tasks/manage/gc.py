@@ -54,6 +54,7 @@ def _needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
         dataset = run.dataset()
         needed |= {dataset.tokenizer, *dataset.shard_folders()}
         needed |= {unit.folder for source in dataset.sources.values() for unit in source.units}
+        needed |= {folder for source in dataset.sources.values() for folder in source.refinement.all_folders()}
         needed |= {packed.folder for own in (run.benchmarks(), dataset.decontaminated) for packed in own.values()}
         recipe = run.located_recipe()
         if recipe.tokenizer.path:  # which may point into the cache

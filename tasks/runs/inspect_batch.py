@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 from typing import TypedDict
 
 from ...errors import InputError
 from ...modeling.data.batch import TracedPiece
 from ...modeling.objectives.registry import build_objective
 from ...storage.formats import shards
-from ...storage.formats.dataset import PreparedSource
+from ...storage.formats.dataset import InputFile, PreparedSource
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
 from ...storage.store import Store
-from ..data import clean
+from ..data import clean_output
 
 
 class SpanReport(TypedDict):
@@ -29,6 +30,8 @@ class PieceReport(TypedDict):
     source: str
     file: str
     line: int
+    address: str | None
+    """A web page's URL."""
     text: str
     tokens: list[int]
     loss_mask: list[int]
@@ -54,13 +57,22 @@ def describe_spans(tokens: list[int], loss_mask: Sequence[bool], tokenizer: Text
     return [{"learnt": learnt, "text": tokenizer.decode([token for token, _ in span])} for learnt, span in spans]
 
 
-def locate(source: PreparedSource, file_id: int, line: int, store: Store) -> tuple[str, int]:
-    """Return the file and the line that a shard's row came from. Of files with the same content, it is the first."""
+def _file_and_folders(source: PreparedSource, file_id: int) -> tuple[InputFile, list[str]]:
+    """Return a file, and the clean outputs that were read from it. Of files with the same content, it is the first."""
     index = next(index for index, file in enumerate(source.files) if file.id == file_id)
-    folders = (unit.folder for unit in source.units if index in unit.files)
-    return clean.locate(
-        source.files[index], line, (store.fetch(f"{folder}/{clean.MEMBERS_FILE}") for folder in folders)
-    )
+    return source.files[index], [unit.folder for unit in source.units if index in unit.files]
+
+
+def _address(source: PreparedSource, piece: TracedPiece, store: Store) -> str | None:
+    folders = _file_and_folders(source, piece.file)[1] if source.hosts else []
+    paths = filter(Path.exists, (store.fetch(f"{folder}/{clean_output.FILE}") for folder in folders))
+    return next(filter(None, (clean_output.find_address(path, piece.file, piece.line) for path in paths)), None)
+
+
+def locate(source: PreparedSource, file_id: int, line: int, store: Store) -> tuple[str, int]:
+    """Return the file and the line that a shard's row came from."""
+    file, folders = _file_and_folders(source, file_id)
+    return clean_output.locate(file, line, (store.fetch(f"{folder}/{clean_output.MEMBERS_FILE}") for folder in folders))
 
 
 def inspect_batch(run: Run, step: int) -> BatchReport:
@@ -80,6 +92,7 @@ def inspect_batch(run: Run, step: int) -> BatchReport:
             "source": piece.source,
             "file": file,
             "line": line,
+            "address": _address(dataset.sources[piece.source], piece, run.store),
             "text": tokenizer.decode(piece.tokens),
             "tokens": piece.tokens,
             "loss_mask": list(map(int, piece.loss_mask)),

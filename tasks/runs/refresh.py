@@ -20,14 +20,15 @@ from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
-from ...storage.cache import StageManifest
+from ...storage.cache import CLEAN_STAGES, StageManifest
 from ...storage.files import digest
 from ...storage.formats import manifest
-from ...storage.formats.dataset import CleanUnit, Dataset, InputFile, PreparedSource
+from ...storage.formats.dataset import CleanUnit, Dataset, InputFile, PreparedSource, Refinement
 from ...storage.run.folder import Provenance, Run
 from ...storage.workspace import Workspace
 from ..data import clean
 from ..data.read.listing import list_source
+from ..data.refine import stage as refine
 from ..data.sources import FileSubset, SourceSelection
 from . import lineage
 from .create import create_run, with_data_of
@@ -102,7 +103,7 @@ def _reusable_outputs(
     If `present_files` is None, the source was not listed, and no file counts as deleted.
     """
     names_and_hashes = {key for file in present_files or () for key in (file.name, file.content)}
-    settings = _comparable_settings(clean.cache_settings(source, recipe), source)
+    settings = _comparable_settings(clean.cache_settings(source, recipe) | refine.cache_settings(source), source)
 
     def is_present(file: InputFile) -> bool:
         return present_files is None or file.name in names_and_hashes or file.content in names_and_hashes
@@ -130,13 +131,16 @@ def _reusable_outputs(
     held_out = None
     if parts[-1].held_out_chunks is not None:
         held_out = [chunk for part in parts for chunk in part.held_out_chunks or ()]
-    return parts[-1].model_copy(update={"files": files, "units": units, "held_out_chunks": held_out})
+    refinement = parts[-1].refinement if units else Refinement()  # which may have had other settings
+    update = {"files": files, "units": units, "held_out_chunks": held_out, "refinement": refinement}
+    return parts[-1].model_copy(update=update)
 
 
 def _documents_left(source: SourceConfig, parts: list[PreparedSource]) -> int | None:
     """Return how many more documents `max_documents` allows, or None if there is no limit."""
     duplicates = sum(part.dropped.get(reason, 0) for part in parts for reason in ("duplicate", "near duplicate"))
-    used = duplicates + sum(part.train.documents + part.validation.documents for part in parts)
+    refined_away = sum(n for part in parts for reason, n in part.dropped.items() if refine.is_own_reason(reason))
+    used = duplicates + refined_away + sum(part.train.documents + part.validation.documents for part in parts)
     return source.max_documents and max(0, source.max_documents - used)
 
 
@@ -149,6 +153,7 @@ class _SourceChanges:
     unseen_files: list[InputFile]
     commit: str | None
     documents_left: int | None
+    refinement: Refinement | None
 
 
 def _compare_source(source: SourceConfig, champion: Run, recipe: Recipe, workspace: Workspace) -> _SourceChanges:
@@ -170,15 +175,17 @@ def _compare_source(source: SourceConfig, champion: Run, recipe: Recipe, workspa
         commit = listing.commit
 
     replay: SourceSelection | None = None
+    refinement = None
     if parts:
         reusable = _reusable_outputs(parts, present_files, source, recipe, workspace)
+        refinement = reusable.refinement
         lost_hashes = hashes_lost_from(reusable)
         if names_to_reread := frozenset(file.name for file in present_files or () if file.content in lost_hashes):
-            replay = FileSubset(names_to_reread, commit, preceded_by=reusable)
+            replay = FileSubset(names_to_reread, commit, reusable, refinement)
         elif reusable.units:
             replay = reusable
     unseen_files = [] if is_full else [file for file in present_files or () if file.content not in trained_hashes]
-    return _SourceChanges(replay, unseen_files, commit, documents_left)
+    return _SourceChanges(replay, unseen_files, commit, documents_left, refinement)
 
 
 def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
@@ -189,7 +196,7 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
     has_yardstick = any(source.split == "validation" for source in recipe.data.sources)
     if not (champion.dataset().validation_share or has_yardstick):
         raise InputError(f"{champion.name} held out no text, so a refresh could not be judged; set data.validation")
-    workspace.survey("clean")
+    workspace.survey(*CLEAN_STAGES)
     declined_runs = filter(Run.is_declined, workspace.runs_of(recipe.name))
     declined_hashes = {content for run in declined_runs for content in run.manifest.new.values()}
 
@@ -225,7 +232,7 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
         if names:
             new_name = source.name + NEW_SUFFIX
             new_sources.append(source.model_copy(update={"name": new_name, "max_documents": changes.documents_left}))
-            selections[new_name] = FileSubset(frozenset(names), changes.commit)
+            selections[new_name] = FileSubset(frozenset(names), changes.commit, refinement=changes.refinement)
     workspace.stat_cache.save()
     if new_sources and not old_sources:
         log.warning("none of the champion's text is left among the files and in the cache, so none is replayed")

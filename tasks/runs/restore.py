@@ -5,6 +5,7 @@ import logging
 from ...errors import InputError
 from ...recipes.schema import Recipe
 from ...storage import files
+from ...storage.cache import CLEAN_STAGES
 from ...storage.cache_lock import using_cache
 from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, PreparedSource
@@ -38,11 +39,11 @@ def _delete_rotten(run: Run, dataset: Dataset, workspace: Workspace) -> None:
 
 def _selection(source: PreparedSource, workspace: Workspace) -> SourceSelection:
     """Return a source's cleaned text or, if that is damaged too, its files."""
-    workspace.survey("clean")
+    workspace.survey(*CLEAN_STAGES)
     if not any(workspace.find_corruption(unit.folder) for unit in source.units):
         return source
     nothing_cleaned = source.model_copy(update={"files": [], "units": []})
-    return FileSubset(frozenset(file.name for file in source.files), source.commit, nothing_cleaned)
+    return FileSubset(frozenset(file.name for file in source.files), source.commit, nothing_cleaned, source.refinement)
 
 
 def _twins(pinned: PreparedSource, remade: PreparedSource) -> dict[str, str]:

@@ -13,7 +13,7 @@ from ...storage.formats.jsonl_log import Sample
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from .. import environment
-from ..data import report
+from ..data import report, report_page
 from ..runs import status
 from . import links, mlflow_store
 
@@ -150,6 +150,8 @@ def send_inputs(client: "MlflowClient", run: Run, run_id: str) -> None:
         inputs.append(DatasetInput(entity, [InputTag("mlflow.data.context", "training")]))
     client.log_inputs(run_id, inputs)
     client.log_text(run_id, report.as_markdown(dataset), "data/report.md")
+    page = report_page.read(dataset, run.recipe().task, Workspace(run.store))
+    client.log_text(run_id, page, "data/report.html")
     client.log_artifact(run_id, str(run.dataset_file), "data")
     client.log_artifact(run_id, str(run.recipe_file))
     client.log_artifacts(run_id, str(run.tokenizer_dir), "tokenizer")

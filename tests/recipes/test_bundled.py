@@ -35,6 +35,7 @@ SHRUNK = {
     "cognet-1b": COGNET,
     "nmt-low-resource": SMALL,
     "multi30k": SMALL,
+    "web": [*DECODER, "data.decontaminate=[]", "eval.benchmarks=[]"],
 }
 
 

@@ -14,8 +14,8 @@ from ....storage.cache import Job, cache_key_of, labelled_inputs
 from ....storage.formats import benchmark
 from ....storage.formats.benchmark import BenchmarkOverlap, OverlapExample
 from ....storage.formats.dataset import Dataset
-from .. import clean
-from ..clean import CleanOutput
+from .. import clean_output
+from ..clean_output import CleanOutput
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, TaskFormat
 from . import search
 from .questions import QuestionsOutput
@@ -41,9 +41,9 @@ def job(
 def _example(
     match: np.void, cleaned: CleanOutput, dataset: Dataset, questions: QuestionsOutput, task_format: TaskFormat
 ) -> OverlapExample:
-    row = clean.read_row(cleaned, int(match["row"]))
+    row = clean_output.read_row(cleaned, int(match["row"]))
     file = next(file for file in dataset.sources[cleaned.job.source].files if file.id == row["file"])
-    name, line = clean.locate(file, row["line"], [cleaned.file(clean.MEMBERS_FILE)])
+    name, line = clean_output.locate(file, row["line"], [cleaned.file(clean_output.MEMBERS_FILE)])
     text = search.plain_text(row["text"], task_format)[match["offset"] :][:EXAMPLE_CHARS]
     question = benchmark.read_questions(questions.file(benchmark.FILE))[match["question"]]
     return OverlapExample(source=cleaned.job.source, file=name, line=line, text=text, question_line=question.line)

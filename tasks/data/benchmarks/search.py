@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ....storage import files
 from ....storage.cache import Job, Output, labelled_inputs
 from ....storage.formats import benchmark
-from .. import clean
-from ..clean import CleanOutput
+from .. import clean_output
+from ..clean_output import CleanOutput
 from ..task_formats.base import TaskFormat
 from .letters import PassageFinder
 from .questions import QuestionsOutput
@@ -79,7 +79,7 @@ def _make(
     finder, owners = _finder(keys, fetchers)
     parts = [np.empty(0, MATCH)]
     first_row = 0
-    for batch in clean.read_batches(cleaned, "text", "hash"):
+    for batch in clean_output.read_batches(cleaned, "text", "hash"):
         found = finder.find([plain_text(stored, task_format) for stored in batch["text"].to_pylist()])
         columns = [first_row + found.texts, batch["hash"].to_numpy()[found.texts], *owners[found.passages].T]
         parts.append(np.rec.fromarrays([*columns, found.offsets], MATCH))

@@ -1,25 +1,22 @@
 """A recipe's benchmarks through the data stage: their questions, the search for those, and the records of both."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ....recipes.benchmarks import BenchmarkConfig
 from ....recipes.schema import Recipe
-from ....storage.cache import Cache, Job, Output, cache_key_of, job_of_existing_output
+from ....storage.cache import Cache, Job, RunJobs, cache_key_of, job_of_existing_output
 from ....storage.formats import benchmark, manifest
 from ....storage.formats.benchmark import BenchmarkOverlap, PackedBenchmark, Question
 from ....storage.formats.dataset import Dataset
 from ....storage.workspace import Workspace
-from ..clean import CleanOutput
+from ..clean_output import CleanOutput
 from ..task_formats.registry import TASK_FORMATS
 from . import overlap, questions, search
 from .questions import QuestionsOutput
 from .search import SearchOutput
-
-RunJobs = Callable[[list[Job[Any]]], list[Output[Any]]]
-"""Looks the jobs up in the cache and, unless it is a dry run, builds those that are missing."""
 
 
 def load_questions(config: BenchmarkConfig, folder: Path, workspace: Workspace) -> list[Question]:

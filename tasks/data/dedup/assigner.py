@@ -11,7 +11,7 @@ from ....recipes.data import DataConfig
 from ....recipes.source import SourceConfig
 from ....recipes.tasks import TaskSpec
 from ....storage.formats.dataset import PreparedSource
-from .. import clean
+from .. import clean_output
 from ..benchmarks.search import read_matches
 from ..task_formats.base import TaskFormat
 from ..workers import Workers
@@ -211,7 +211,7 @@ class Assigner:
         table = self._table
         sides = [table.column(name, np.uint64) for name in ("source_hashes", "target_hashes")]
         for unit, unit_spans in zip(self._units, table.spans, strict=True):
-            for batch, spans in zip(clean.read_batches(unit.cleaned, "text"), unit_spans, strict=True):
+            for batch, spans in zip(clean_output.read_batches(unit.cleaned, "text"), unit_spans, strict=True):
                 texts = (side for pair in batch["text"].to_pylist() for side in task_format.plain_texts(pair))
                 hashes = np.fromiter((xxh3_64_intdigest(text.encode()) for text in texts), np.uint64).reshape(-1, 2)
                 for column, side_hashes in zip(sides, hashes.T, strict=True):

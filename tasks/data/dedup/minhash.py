@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from ....modeling.common import UNSPACED_SCRIPTS
 from ....storage import files
 from ....storage.cache import Job, Output
-from .. import clean
-from ..clean import CleanOutput
+from .. import clean_output
+from ..clean_output import CleanOutput
 from .table import Column
 
 VERSION = 2
@@ -81,7 +81,7 @@ def _make(cleaned: CleanOutput, version: int, out: Path) -> dict[str, int]:
     with (out / _FILE).open("wb") as file:
         files.write_array_header(file, np.uint64, (BANDS, documents))
         offset = file.tell()
-        for batch in clean.read_batches(cleaned, "text"):
+        for batch in clean_output.read_batches(cleaned, "text"):
             bands = np.hstack([signatures(texts, version) for texts in _in_groups(batch["text"].to_pylist())])
             for number, band in enumerate(bands):
                 file.seek(offset + number * documents * band.itemsize)

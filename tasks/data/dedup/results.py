@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ....storage import files
-from .. import clean
+from .. import clean_output
 from ..benchmarks import search
 from ..benchmarks.search import SearchOutput
-from ..clean import CleanOutput
-from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, DropExample, TaskFormat
+from ..clean_output import CleanOutput
+from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, DropExample, Place, TaskFormat
 from .holdout import Mask
 from .table import Table
 from .units import (
@@ -93,7 +93,7 @@ class _UnitCounter:
     def count(self, cleaned: CleanOutput, unit_spans: list[list[range]], assignments_file: IO[bytes]) -> UnitCounts:
         """Count the next unit, and append its assignments to the file."""
         table = self._table
-        all_rejections = clean.read_rejections(cleaned)
+        all_rejections = clean_output.read_rejections(cleaned)
         rows = np.zeros(CODES, np.int64)  # by assignment
         documents = np.zeros(CODES, np.int64)
         dropped: Counter[str] = Counter()
@@ -133,10 +133,10 @@ def _dropped_rows(
     unit: DedupedUnit, searched: SearchOutput | None, reason: str, reasons: dict[int, str], task_format: TaskFormat
 ) -> Iterator[DropExample]:
     """Yield the unit's rows that were dropped for this reason. One that has a benchmark's question is shown from it."""
-    rejections = clean.read_rejections(unit.cleaned)
+    rejections = clean_output.read_rejections(unit.cleaned)
     matches = search.read_matches(searched) if searched else np.empty(0, search.MATCH)
     first_row = 0
-    for batch, assignments in unit.batches("text", "file", "line"):
+    for batch, assignments in unit.batches("text", "file", "line", clean_output.ADDRESS):
         own_rejections = rejections[first_row : first_row + len(batch)]
         for index in np.flatnonzero(_drop_reasons(unit.cleaned, assignments, own_rejections, reasons)[reason]):
             (row,) = batch.slice(index, 1).to_pylist()
@@ -144,5 +144,5 @@ def _dropped_rows(
                 CONTAMINATED + matches["benchmark"] == assignments[index]
             )
             text = search.plain_text(row["text"], task_format)[min(matches["offset"][is_cause], default=0) :]
-            yield DropExample(file=row["file"], line=row["line"], text=text[:EXAMPLE_CHARS])
+            yield Place(row["file"], row["line"], row.get(clean_output.ADDRESS)).example(text[:EXAMPLE_CHARS])
         first_row += len(batch)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .. import clean
+from .. import clean_output
 from .holdout import Rows
 from .units import FILTERED, TRAIN, DedupInput
 
@@ -86,9 +86,9 @@ class Table:
         previous_position = -1
         previous_was_last = True
         for number, unit in enumerate(units):
-            rejections = clean.read_rejections(unit.cleaned)
+            rejections = clean_output.read_rejections(unit.cleaned)
             start = 0
-            batches = clean.read_batches(unit.cleaned, "hash", "bytes", "file", "last")
+            batches = clean_output.read_batches(unit.cleaned, "hash", "bytes", "file", "last")
             for batch, spans in zip(batches, self.spans[number], strict=True):
                 stop = start + len(batch)
                 file_positions, counts = _file_runs(unit, batch["file"].to_numpy())
@@ -142,7 +142,7 @@ def _reading_order(units: list[DedupInput]) -> list[list[list[range]]]:
     runs = []
     spans: list[list[list[range]]] = [[] for _ in units]
     for unit_number, unit in enumerate(units):
-        for batch_number, batch in enumerate(clean.read_batches(unit.cleaned, "file")):
+        for batch_number, batch in enumerate(clean_output.read_batches(unit.cleaned, "file")):
             own = enumerate(zip(*_file_runs(unit, batch["file"].to_numpy()), strict=True))
             runs += [_Run(position, unit_number, batch_number, number, rows) for number, (position, rows) in own]
             spans[unit_number].append([])

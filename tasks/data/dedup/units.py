@@ -10,9 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ....storage.cache import Output
-from .. import clean
+from .. import clean_output
 from ..benchmarks.search import SearchOutput
-from ..clean import CleanOutput
+from ..clean_output import CleanOutput
 from ..task_formats.base import DropCounts
 
 # A row's assignment, as it is stored: its split, or why it is dropped. The clean output has the reason of FILTERED.
@@ -79,7 +79,7 @@ class DedupedUnit:
     def batches(self, *columns: str) -> Iterator[tuple[pa.RecordBatch, Assignments]]:
         """Yield the rows in batches of these columns, each with its assignments."""
         start = self.counts["start"]
-        for batch in clean.read_batches(self.cleaned, *columns):
+        for batch in clean_output.read_batches(self.cleaned, *columns):
             of_all_units = np.load(self.fetch_assignments(), mmap_mode="r")
             yield batch, np.array(of_all_units[start : start + len(batch)])
             start += len(batch)

@@ -32,10 +32,25 @@ def build_filters(source: SourceConfig, recipe_dir: Path) -> list[Filter]:
     return filters + [load_user_filter(name, recipe_dir) for name in source.filters]
 
 
+def first_reason(text: str, chars: int, source: SourceConfig, filters: list[Filter]) -> str | None:
+    """Return the first reason to drop a text: its length, or a filter's. `chars` is the length of its document."""
+    if source.max_chars and len(text) > source.max_chars:
+        return "too long"
+    if not text or text.isspace():
+        return "empty"
+    if chars < source.min_chars:
+        return "too short"
+    for text_filter in filters:
+        if reason := text_filter(text):
+            return reason
+    return None
+
+
 def filter_names(source: SourceConfig) -> list[str]:
     """Return the source's filters that are on, by their recipe keys or the user's own names."""
-    keys = ("min_chars", "max_chars", "language", "quality", "repetition")
-    return [*(key for key in keys if getattr(source, key)), *source.filters]
+    before = ("where", "redact", "min_chars", "max_chars", "language", "quality", "repetition")
+    after = ("line_rules", "boilerplate", "classifier")
+    return [*filter(vars(source).get, before), *source.filters, *filter(vars(source).get, after)]
 
 
 def user_filter_file(name: str, recipe_dir: Path) -> Path:

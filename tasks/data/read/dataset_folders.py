@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import yaml
 
 from ....recipes.source import SourceConfig
-from .endings import describe_ending
+from .endings import WEB_FORMATS, describe_ending
 
 CARD = "README.md"
 UNKNOWN_ENDING = "with no known ending (set `format` to read them)"
+_STRAY_PAGES = "as HTML beside other data (set `extractor` to read them)"
 _METADATA = "as a dataset's card or metadata"
 
 # The words by which `datasets` tells the splits apart.
@@ -51,7 +52,7 @@ class _SplitName(NamedTuple):
 def _split_names(path: str) -> list[_SplitName]:
     """Return each split's word in a data file's path. Documentation, such as `testing/intro.md`, has none."""
     ending = describe_ending(path)
-    if not ending.is_known or ending.suffix in (".md", ".rst"):
+    if not ending.is_known or ending.suffix in (".md", ".rst") or ending.format == "html":
         return []
     path = path.lower().removesuffix(ending.suffix)
     names = []
@@ -79,9 +80,14 @@ def _is_metadata(path: str) -> bool:
     return bool(_DOCUMENTATION.fullmatch(name) or _DATASETS_FILE.fullmatch(name)) or name == "state.json"
 
 
+def _may_be_stray_page(path: str, source: SourceConfig) -> bool:
+    return source.format == source.extractor == "auto" and describe_ending(path).format == "html"
+
+
 def depends_on_others(path: str, source: SourceConfig) -> bool:
     """Whether it takes the other files' names to tell if this one is left out."""
-    return _is_metadata(path) or any(name.split != source.split for name in _split_names(path))
+    is_other_split = any(name.split != source.split for name in _split_names(path))
+    return _is_metadata(path) or is_other_split or _may_be_stray_page(path, source)
 
 
 def has_readable_ending(path: str, source: SourceConfig) -> bool:
@@ -133,6 +139,7 @@ def choose_left_out(paths: Collection[str], source: SourceConfig, card: Card) ->
     """Return the reason for each path that is no data of the source's split.
 
     The paths are relative to the folder. A README is kept among plain text, unless something shows a dataset.
+    HTML is kept where it is at least half of the files, and none is a table.
     """
     left_out = {path: UNKNOWN_ENDING for path in paths if not has_readable_ending(path, source)}
     data = [path for path in paths if path not in left_out and not _is_metadata(path)]
@@ -141,7 +148,11 @@ def choose_left_out(paths: Collection[str], source: SourceConfig, card: Card) ->
         other_splits = {path: f"as not in the card's {source.split} split" for path in data if path not in on_card}
     else:
         other_splits = {path: f"as the {split} split" for path, split in _other_splits(data, source.split).items()}
-    has_tables = source.format != "text" and any(describe_ending(path).format not in (None, "text") for path in data)
+    formats = {describe_ending(path).format for path in data}
+    has_tables = source.format != "text" and not formats <= {None, "text", *WEB_FORMATS}
+    pages = [path for path in data if _may_be_stray_page(path, source)]
+    if has_tables or 2 * len(pages) < len(data):
+        left_out |= dict.fromkeys(pages, _STRAY_PAGES)
     if _read_card(card.text) or other_splits or has_tables:
         left_out |= {path: _METADATA for path in paths if _is_metadata(path)}
     return left_out | other_splits

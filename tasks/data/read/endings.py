@@ -12,12 +12,16 @@ FORMATS: dict[str, FileFormat] = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
     ".tmx": "tmx",
+    ".warc": "warc",
+    ".wet": "wet",
 }
+WEB_FORMATS = ("html", "warc", "wet")
 ARCHIVES: dict[str, ArchiveFormat] = {".zip": "zip", ".tar": "tar"}
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _COMPRESSED_TARS = {".tgz": ".gz", ".tbz2": ".bz2", ".txz": ".xz"}

@@ -5,10 +5,12 @@ from itertools import zip_longest
 
 from ....errors import InputError
 from ....recipes.source import SourceConfig
-from . import archives
-from .formats import columnar, delimited, json_rows, plain_text, tmx
+from . import archives, extraction
+from .endings import WEB_FORMATS
+from .formats import columnar, delimited, html, json_rows, plain_text, tmx, warc
 from .rows import Row, open_text, read_lines
 from .streams import FileSlice, naming_the_file
+from .where import Where
 
 READERS: dict[str, Callable[[FileSlice, SourceConfig, Sequence[str]], Iterator[Row]]] = {
     "jsonl": json_rows.read_json,
@@ -19,16 +21,31 @@ READERS: dict[str, Callable[[FileSlice, SourceConfig, Sequence[str]], Iterator[R
     "arrow": columnar.read_arrow,
     "text": plain_text.read_text,
     "tmx": tmx.read_tmx,
+    "html": html.read_html,
+    "warc": warc.read_warc,
+    "wet": warc.read_warc,
 }
 
 
 def read_rows(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
-    """Yield the file's rows, with at least these columns decoded; given none, with all."""
+    """Yield the file's rows, with at least these columns decoded; given none, with all.
+
+    One that fails the source's `where` comes as dropped, and its page is not extracted.
+    """
+    where = Where(source)
+    has_pages = file.format in WEB_FORMATS or source.extractor != "auto"
+    if has_pages:
+        extraction.require_libraries(file.name)
     with naming_the_file(file):
         if file.target_file:
-            yield from _read_aligned(file, file.target_file, source)
+            rows = _read_aligned(file, file.target_file, source)
         else:
-            yield from READERS[file.format](file, source, columns)
+            rows = READERS[file.format](file, source, [*columns, *where.columns] if columns else [])
+        if source.where:
+            rows = where.applied(rows, file)
+        if has_pages:
+            rows = extraction.with_text(rows, file, source)
+        yield from rows
 
 
 def read_member_rows(

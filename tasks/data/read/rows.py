@@ -12,10 +12,21 @@ from ....recipes.fields import JsonDict
 from ....recipes.source import SourceConfig
 from .streams import FileSlice, open_stream
 
+BAD_ROW = "bad row"
+"""The drop reason of a row that cannot be read."""
+
 MAX_ROW_CHARS = 2**26
 MAX_ROW_VALUES = 2**20  # each becomes a Python object of up to 100 bytes
 
 _ARCHIVE_MAGIC = re.compile(rb"PK\x03\x04|.{257}ustar( {2})?\0", re.S)
+
+
+class Page(NamedTuple):
+    """A web page whose text is still to be extracted."""
+
+    html: bytes
+    charset: str | None
+    """None if it is to be told from the bytes."""
 
 
 class Row(NamedTuple):
@@ -25,12 +36,24 @@ class Row(NamedTuple):
     """The line on which it starts; in a format without lines, the row's number."""
     cells: JsonDict
     problem: str | None = None
-    """Why the row could not be read. Then it has no cells."""
+    """Why the row could not be read, or is not wanted. Then it has no cells."""
     is_first: bool = True
     """A text document too large to hold in memory comes as several rows, from the first to the last."""
     is_last: bool = True
     is_plain_text: bool = False
     """Whether each line break in its text is also one in the file."""
+    reason: str = BAD_ROW
+    """What a row with a `problem` is counted as."""
+    page: Page | None = None
+    address: str | None = None
+    """The URL of a web page."""
+
+    @property
+    def is_bad(self) -> bool:
+        return self.problem is not None and self.reason == BAD_ROW
+
+    def dropped(self, reason: str, problem: str) -> "Row":
+        return self._replace(cells={}, page=None, reason=reason, problem=problem)
 
     def get(self, column: str, missing: Any = None) -> Any:
         """Return the cell in a column that `find_column` finds. `page.text` reaches into the cell `page`."""
@@ -99,7 +122,8 @@ def select_columns(file: FileSlice, wanted: Sequence[str], header: Sequence[str]
 def wrong_encoding_error(file: FileSlice, source: SourceConfig, line: int | None = None) -> InputError:
     return InputError(
         f"{file.name}{f', line {line}' if line else ''}: not {source.encoding} text. "
-        f"Set `encoding` on source {source.name!r} to the file's own, such as cp1252 or utf-16"
+        f"Set `encoding` on source {source.name!r} to the file's own, such as cp1252 or utf-16; "
+        "or save the file as UTF-8"
     )
 
 

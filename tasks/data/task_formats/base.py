@@ -2,9 +2,9 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,10 @@ from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
 from ..filters import language
-from ..read.rows import Row
+from ..filters.redaction import redact
+from ..read.rows import BAD_ROW, Row
 from .batch_encoder import BatchEncoder
 
-BAD_ROW = "bad row"
-"""The drop reason of a row that cannot be read."""
 REFUSED = "refused by the chat template"
 EXPLAINED_REASONS = (BAD_ROW, REFUSED)
 """The drop reasons whose examples say what is wrong, in place of showing the text."""
@@ -59,12 +58,27 @@ class BadRow(Dropped):
         super().__init__(BAD_ROW, problem)
 
 
+class Place(NamedTuple):
+    """Where a document is from: the id of its file, its line and, for a web page, its URL."""
+
+    file: int
+    line: int
+    address: str | None = None
+
+    def example(self, text: str) -> "DropExample":
+        example = DropExample(file=self.file, line=self.line, text=text.encode(errors="replace").decode())
+        if self.address:
+            example["address"] = self.address
+        return example
+
+
 class DropExample(TypedDict):
-    """The start of a dropped document, with the id of its file and its line."""
+    """The start of a dropped document, with its Place."""
 
     file: int
     line: int
     text: str
+    address: NotRequired[str]
 
 
 class DropCounts(TypedDict):
@@ -74,22 +88,31 @@ class DropCounts(TypedDict):
     examples: dict[str, list[DropExample]]
 
 
+def add_up(all_counts: Iterable[DropCounts]) -> DropCounts:
+    """Return the sums of some jobs' counts, with the first examples of each reason."""
+    dropped: Counter[str] = Counter()
+    examples: dict[str, list[DropExample]] = {}
+    for counts in all_counts:
+        dropped.update(counts.get("dropped"))
+        for reason, stored in counts.get("examples", {}).items():
+            examples[reason] = (examples.get(reason, []) + stored)[:EXAMPLES_PER_REASON]
+    return {"dropped": dict(dropped), "examples": examples}
+
+
 class DropLog:
     """Collects a job's DropCounts."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._examples: dict[str, list[DropExample]] = {}
+        self.examples: dict[str, list[DropExample]] = {}
 
-    def add(self, reason: str, file: int, line: int, text: str) -> None:
-        self.counts[reason] += 1
-        if self.counts[reason] <= EXAMPLES_PER_REASON:
-            length = _EXPLANATION_CHARS if reason in EXPLAINED_REASONS else EXAMPLE_CHARS
-            shown = text[:length].encode(errors="replace").decode()
-            self._examples.setdefault(reason, []).append({"file": file, "line": line, "text": shown})
+    def add(self, reason: str, place: Place, text: str, count: int = 1) -> None:
+        self.counts[reason] += count
+        if len(examples := self.examples.setdefault(reason, [])) < EXAMPLES_PER_REASON:
+            examples.append(place.example(text[: _EXPLANATION_CHARS if reason in EXPLAINED_REASONS else EXAMPLE_CHARS]))
 
     def summary(self) -> DropCounts:
-        return {"dropped": dict(self.counts), "examples": self._examples}
+        return {"dropped": dict(self.counts), "examples": self.examples}
 
 
 class AssignedBatch(NamedTuple):
@@ -178,8 +201,10 @@ def decoded(value: Any, column: str, source: SourceConfig) -> Any:
 
 
 def normalise(text: str, source: SourceConfig) -> str:
-    """Apply the source's `nfkc` and `collapse_whitespace`."""
+    """Apply the source's `nfkc`, `collapse_whitespace` and `redact`."""
     text = unicodedata.normalize("NFKC", text) if source.nfkc else text
+    text = " ".join(text.split()) if source.collapse_whitespace else text
+    return redact(text, source.redact) if source.redact else text
     return " ".join(text.split()) if source.collapse_whitespace else text
 
 

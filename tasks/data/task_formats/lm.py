@@ -1,5 +1,6 @@
 """The data of `task: lm`: plain documents, each followed by the end token or a separator."""
 
+import re
 import sys
 from collections.abc import Iterator
 
@@ -26,6 +27,17 @@ from .base import (
     normalise,
 )
 from .batch_encoder import BatchEncoder, EncodedTexts
+
+_MARKUP = re.compile(r"</(?:html|head|title|body|div|p|span|a|li|td|script)>|<(?:!doctype )?html[\s>]", re.I)
+_MARKUP_WARNING = "text with HTML markup, which is trained on; for the pages' text, set `extractor` or `format: html`"
+
+
+def _has_markup(text: str) -> bool:
+    """Whether the text starts as a page does, or has several of a page's tags near its start."""
+    if text.find("<", 0, 2000) < 0:
+        return False
+    tags = _MARKUP.findall(text, 0, 4000)
+    return len(tags) >= (1 if text[:100].lstrip().startswith("<") else 4)
 
 
 def _insert_tokens(encoded: EncodedTexts, tokens: list[int], where: NDArray[np.bool_], *, at_end: bool) -> EncodedTexts:
@@ -64,8 +76,11 @@ class LMFormat(TaskFormat):
             raise Dropped("too long", text)
         line = row.line
         chars = len(text) if row.is_first and ends_here else sys.maxsize
+        was_extracted = row.address is not None or source.extractor != "auto"
+        warnings = [_MARKUP_WARNING] if row.is_first and not was_extracted and _has_markup(text) else []
         for chunk in chunks(text):
-            yield Example(chunk, [chunk], line, chars)
+            yield Example(chunk, [chunk], line, chars, warnings=warnings)
+            warnings = []
             if row.is_plain_text:
                 line += chunk.count("\n")
 

@@ -14,6 +14,7 @@ from ....storage.formats.chat_rendering import ConversationRefused
 from ....storage.formats.chat_template import ChatTemplate, Reply, Span
 from ....storage.formats.conversation import Conversation, ToolCall, Turn
 from ....storage.formats.tokenizer import TextTokenizer
+from ..filters.redaction import redact_all
 from ..read.rows import Row
 from .base import REFUSED, Dropped, EncodeStats, Example, check_language_label, normalise
 from .conversations import read_conversation
@@ -72,6 +73,9 @@ class SFTFormat(StructuredFormat):
                 for turn in conversation.turns
             )
         stored = _dump(conversation)
+        if source.redact:  # of the tools and the calls too
+            stored = dump_json(redact_all(orjson.loads(stored), source.redact))
+            conversation = _load(stored)
         joined = "\n".join(_texts(conversation))
         check_language_label(row, source, joined)
         if not any(turn.learnt and turn.is_reply for turn in conversation.turns):

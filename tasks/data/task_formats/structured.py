@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ....recipes.fields import JsonDict
 from ....storage.formats.tokenizer import TextTokenizer
-from .base import AssignedBatch, BadRow, Dropped, EncodedBatch, EncodeStats, TaskFormat
+from .base import AssignedBatch, BadRow, Dropped, EncodedBatch, EncodeStats, Place, TaskFormat
 from .batch_encoder import BatchEncoder
 
 EncodeExample = Callable[[str, str], JsonDict]
@@ -52,6 +52,6 @@ class StructuredFormat(TaskFormat):
                         rows.append(document | encode_example(document["text"], split))
                     except Dropped as dropped:
                         shown = dropped.text or "\n".join(self.plain_texts(document["text"]))
-                        stats.drops.add(dropped.reason, document["file"], document["line"], shown)
+                        stats.drops.add(dropped.reason, Place(document["file"], document["line"]), shown)
                 if rows:
                     yield EncodedBatch(split, pa.RecordBatch.from_pylist(rows, schema))

@@ -1,6 +1,7 @@
 """Parquet and Arrow. Only the columns that are wanted are decoded."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ from .....errors import InputError
 from .....recipes.source import SourceConfig
 from ..rows import MAX_ROW_VALUES, Row, select_columns
 from ..streams import FileSlice, open_random_access, open_stream
+from ..where import Where
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -86,9 +88,25 @@ def read_parquet(file: FileSlice, source: SourceConfig, columns: Sequence[str]) 
         )
     with open_random_access(file) as stream:
         parquet = pq.ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
-        wanted = _wanted_names(file, columns, parquet.schema_arrow)
-        groups = range(*file.span) if file.span else None
-        yield from _rows_of_batches(parquet.iter_batches(256, groups, wanted, use_threads=False), file)
+        where = Where(source)
+
+        def read(part: FileSlice, names: Sequence[str]) -> Iterator[Row]:
+            groups = range(*part.span) if part.span else None
+            wanted = _wanted_names(file, names, parquet.schema_arrow)
+            return _rows_of_batches(parquet.iter_batches(256, groups, wanted, use_threads=False), part)
+
+        if not where.columns:
+            yield from read(file, columns)
+            return
+        # Of a row group in which no row meets the conditions, only their columns are fetched and decoded.
+        line = file.first_line
+        for group in range(*file.span or [parquet.num_row_groups]):
+            part = replace(file, span=(group, group + 1), first_line=line)
+            if all(where.judged(row).problem for row in read(part, where.columns)):
+                yield from read(part, where.columns)
+            else:
+                yield from read(part, columns)
+            line += parquet.metadata.row_group(group).num_rows
 
 
 def read_arrow(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:

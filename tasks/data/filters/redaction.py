@@ -1,0 +1,136 @@
+"""Replacing e-mail addresses, IP addresses and phone numbers by fixed stand-ins.
+
+Each pattern starts with one character or a class of them, which `re` scans for quickly, and each of its repeats is
+bounded, so the time is linear in the text. What stands before that character is matched backwards.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from ipaddress import IPv6Address
+from typing import Any
+from urllib.parse import unquote
+
+from ....recipes.source import PersonalDetail
+
+STAND_INS: dict[PersonalDetail, str] = {"email": "[EMAIL]", "ip": "[IP]", "phone": "[PHONE]"}
+
+Spans = Iterator[tuple[int, int]]
+
+_LETTER = "A-Za-zÀ-ÖØ-öø-ɏΑ-ωЀ-ӿ"  # not of all scripts: Chinese puts no space beside an address
+_LABEL = f"[{_LETTER}0-9-]{{1,63}}+"
+_DOMAIN = re.compile(rf"@(?:{_LABEL}\.){{1,8}}(?!(?:png|jpe?g|gif|svg|webp)\b)[{_LETTER}]{{2,24}}+")
+_REVERSED_MAILBOX = re.compile(rf"(?:[{_LETTER}0-9_%+-]|['.](?=[{_LETTER}0-9_]))+")
+
+_IPV4 = re.compile(
+    r"[0-9](?<![A-Za-z0-9].)(?<![0-9]\..)[0-9]{0,2}+(?:\.(?:0|[1-9][0-9]{0,2}+)){3}(?!\.?[0-9]|[A-Za-z])"
+)
+_BEFORE_A_VERSION = re.compile(
+    r"(\b(version|ver|v|release|build|firmware|section|chapter)s?\b\W{0,3}|§ ?|[=<>~]= ?)\Z", re.I
+)
+_AFTER_A_SUM = re.compile(r",[0-9]{2}\b(?!\.[0-9])| ?(€|EUR\b|Euro)")
+_IPV6_TAIL = re.compile(r":[0-9A-Fa-f]{0,4}+(?::[0-9A-Fa-f]{0,4}+){1,7}+(?:\.[0-9]{1,3}){0,3}+(?![A-Za-z0-9])")
+_IPV6_HEAD = re.compile(r"(?<![A-Za-z0-9:])[0-9A-Fa-f]{1,4}\Z")
+_UNLIKE_CODE = re.compile(r"[23f]\w{3}:|::ffff:|:*+\w++(?::++\w++){2}", re.I)
+
+_GAP = "[ \u00a0\u202f./\u2011\u2013-]"
+_SEPARATOR = rf"(?:\){_GAP}?|{_GAP}?\(| [/-] |{_GAP})"
+_DIGIT_GROUPS = re.compile(
+    rf"[0-9+(](?<![A-Za-z0-9+].)(?<![0-9][.,].)\+?[0-9]{{0,15}}+(?:{_SEPARATOR}[0-9]{{1,12}}+){{0,7}}"
+)
+_PHONE = re.compile(
+    rf"""\(?(?:\+|00(?=[1-9]))[1-9].*  # with a country code
+    | (?:1[ .-]?)?(?:\([2-9]\d\d\){_GAP}?\d{{3}}{_GAP}|[2-9]\d\d(?P<gap>[.-])\d{{3}}(?P=gap))\d{{4}}  # North America
+    | \(?0[1-9].{{7,}}  # with a trunk prefix""",
+    re.VERBOSE,
+)
+_DATE_OR_SUM = re.compile(r"\d\d([./-])\d\d?\1(\d{4}|\d\d(?!\1))\b.*|.*[ .]000[ .]000|\+\d+\.\d{1,6}|\d\d[./]\d{4}\D.*")
+_PHONE_DIGITS = range(9, 16)
+
+
+def _emails(text: str) -> Spans:
+    for match in _DOMAIN.finditer(text):
+        start = match.start()
+        if mailbox := _REVERSED_MAILBOX.match(text[max(0, start - 64) : start][::-1]):
+            yield start - mailbox.end(), match.end()
+
+
+def _ipv4_addresses(text: str) -> Spans:
+    """Four numbers of one digit each are a version or a section, or at most a public name server."""
+    for match in _IPV4.finditer(text):
+        start, stop = match.span()
+        if 9 < max(map(int, match[0].split("."))) < 256:
+            is_version = _BEFORE_A_VERSION.search(text, max(0, start - 12), start)
+            if not is_version and not _AFTER_A_SUM.match(text, stop):
+                yield start, stop
+
+
+def _ipv6_addresses(text: str) -> Spans:
+    """It takes three groups, or two that start like a real address: `a::b` and `x[1::2]` are code."""
+    for match in _IPV6_TAIL.finditer(text):
+        head = _IPV6_HEAD.search(text, max(0, match.start() - 4), match.start())
+        start = head.start() if head else match.start() + (not match[0].startswith("::"))  # as in `Host:2001:…`
+        address = text[start : match.end()]
+        if address.endswith(":") and not address.endswith("::"):
+            address = address[:-1]
+        if _UNLIKE_CODE.match(address) and re.search("[0-9]", address):
+            with suppress(ValueError):
+                IPv6Address(address)
+                yield start, start + len(address)
+
+
+def _phone_numbers(text: str) -> Spans:
+    """A number that other digits follow, after a space, ends at the last space where it still is one."""
+    for match in _DIGIT_GROUPS.finditer(text):
+        number = match[0]
+        if len(number) < _PHONE_DIGITS.start or _DATE_OR_SUM.fullmatch(number):
+            continue
+        start = match.start()
+        if number.startswith("(") and number.count("(") > number.count(")"):
+            number = number[1:]
+            start += 1
+        while number and not (_PHONE.fullmatch(number) and sum(map(str.isdigit, number)) in _PHONE_DIGITS):
+            number = number.rpartition(" ")[0]
+        if number and not re.match(r"[A-Za-z0-9]|[,:][0-9]", text[start + len(number) : start + len(number) + 2]):
+            yield start, start + len(number)
+
+
+# Each with the digits in a row, but for separators, that a text must have for the search to be worth its time.
+_FINDERS: list[tuple[PersonalDetail, Callable[[str], Spans], int]] = [
+    ("email", _emails, 0),
+    ("ip", _ipv6_addresses, 0),
+    ("ip", _ipv4_addresses, 5),
+    ("phone", _phone_numbers, _PHONE_DIGITS.start),
+]
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_SEPARATOR_BYTES = b" ./()-" + bytes(range(128, 256))
+
+
+def redact(text: str, details: Sequence[PersonalDetail]) -> str:
+    """Return the text with a stand-in for each of these details."""
+    zeros = text.encode(errors="replace").translate(_DIGITS_TO_ZEROS, _SEPARATOR_BYTES)
+    for detail, find, digits in _FINDERS:
+        if detail in details and b"0" * digits in zeros:
+            parts = []
+            position = 0
+            for start, stop in find(text):
+                parts += [text[position:start], STAND_INS[detail]]
+                position = stop
+            if parts:
+                text = "".join([*parts, text[position:]])
+    return text
+
+
+def redact_address(url: str, details: Sequence[PersonalDetail]) -> str:
+    """Return a URL redacted. It is unquoted only if that shows something to replace."""
+    plain = unquote(url)
+    return url if (redacted := redact(plain, details)) == plain else redacted
+
+
+def redact_all(value: Any, details: Sequence[PersonalDetail]) -> Any:
+    """Return a JSON value with each text in it redacted."""
+    if isinstance(value, dict):
+        return {redact(key, details): redact_all(inner, details) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [redact_all(item, details) for item in value]
+    return redact(value, details) if isinstance(value, str) else value

@@ -1,0 +1,114 @@
+"""From rows with web pages to rows with their text, by processes that a pathological page may end."""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from multiprocessing import Pipe
+from pathlib import Path
+
+from ....errors import InputError, KilnError
+from ....recipes.source import Extractor, SourceConfig
+from .endings import WEB_FORMATS
+from .formats.html import MAX_PAGE_BYTES, too_large
+from .rows import Page, Row, find_column
+from .streams import FileSlice
+
+MAX_PAGE_SECONDS = 5.0
+
+_SCRIPT = Path(__file__).with_name("extractor_process.py")
+_CRASHES = (1, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)
+
+
+class _Process:
+    """A running extractor. It ends when its input does, and so with this process."""
+
+    def __init__(self, extractor: Extractor) -> None:
+        self._connection, theirs = Pipe()
+        command = [sys.executable, "-P", str(_SCRIPT), extractor, str(MAX_PAGE_SECONDS)]
+        with theirs:
+            end = theirs.fileno()
+            self._child = subprocess.Popen(
+                command, stdin=end, stdout=end, stderr=subprocess.DEVNULL, start_new_session=True
+            )
+        try:
+            self._connection.recv()
+        except EOFError:
+            self.close()
+            raise KilnError(f"the extractor does not start; see why with: {' '.join(command)}") from None
+
+    def extract(self, page: Page) -> str | None:
+        """Return the page's text, or None if the process has ended."""
+        with suppress(EOFError, ConnectionError):
+            self._connection.send(tuple(page))
+            text: str = self._connection.recv()
+            return text
+        return None
+
+    def close(self) -> int:
+        """Return the exit status."""
+        self._connection.close()
+        return self._child.wait()
+
+
+_idle: defaultdict[Extractor, list[_Process]] = defaultdict(list)
+"""They are kept between jobs, since trafilatura takes as long to import as thirty pages take to extract."""
+
+
+@atexit.register
+def close_idle_processes() -> None:
+    for processes in _idle.values():
+        while processes:
+            processes.pop().close()
+
+
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@cache
+def _has_libraries() -> bool:
+    return all(map(find_spec, ("fastwarc", "resiliparse", "trafilatura")))
+
+
+def require_libraries(what: str) -> None:
+    if not _has_libraries():
+        raise InputError(f"{what} needs the extra `web`: run pip install '.[web]' in lmkiln's folder")
+
+
+def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
+    try:
+        process = _idle[extractor].pop()
+    except IndexError:
+        process = _Process(extractor)
+    if (text := process.extract(page)) is not None:
+        _idle[extractor].append(process)
+        return row._replace(cells=row.cells | {column: text}, page=None)
+    status = process.close()
+    if status == -signal.SIGPROF:
+        return row.dropped("page too slow", f"over the limit of {MAX_PAGE_SECONDS:g} CPU seconds")
+    if status in _CRASHES:
+        return row.dropped("page not extracted", f"the extractor `{extractor}` failed on it")
+    raise KilnError(f"the extractor was ended from outside, with the status {status}; run again")
+
+
+def with_text(rows: Iterator[Row], file: FileSlice, source: SourceConfig) -> Iterator[Row]:
+    """Yield the rows, with each page's text in the source's column. Given an `extractor`, a table's text is a page."""
+    by_format: Extractor = "fast" if file.format == "warc" else "precise"
+    extractor = by_format if source.extractor == "auto" else source.extractor
+    is_table = file.format not in (*WEB_FORMATS, "text")
+    for row in rows:
+        page = row.page
+        if is_table and isinstance(cell := row.get(source.text), str | bytes):
+            page = Page(cell.encode(errors="replace"), "utf-8") if isinstance(cell, str) else Page(cell, None)
+        if page is None:
+            yield row
+        elif len(page.html) > MAX_PAGE_BYTES:
+            yield too_large(row)
+        else:
+            yield _extracted(row, page, extractor, find_column(source.text, row.cells) or source.text)

@@ -1,0 +1,51 @@
+"""The process that extracts pages' text: `extractor_process.py EXTRACTOR SECONDS`, talking over its stdin and stdout.
+
+Both libraries parse in native code, which nothing interrupts. So a page that takes too long ends this process.
+It is run as a script, and imports nothing of lmkiln's.
+"""
+
+import os
+import resource
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+
+_MAX_MEMORY_BYTES = 2**31
+
+
+def load(extractor: str) -> Callable[[str], str | None]:
+    """Return the function from a page to its main text."""
+    if extractor == "precise":
+        from trafilatura import extract
+
+        return partial(extract, include_comments=False, fast=True)
+    from resiliparse.extract.html2text import extract_plain_text
+
+    return partial(extract_plain_text, main_content=True, alt_texts=False, comments=False, list_bullets=False)
+
+
+def main(extractor: str, seconds: str) -> None:
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
+
+    requests = Connection(os.dup(0), writable=False)
+    replies = Connection(os.dup(1), readable=False)
+    os.dup2(2, 1)  # whatever a library prints is no reply
+    warnings.simplefilter("ignore")
+    extract = load(extractor)
+    for limit, value in ((resource.RLIMIT_DATA, _MAX_MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
+        with suppress(ValueError):  # a lower limit stands
+            resource.setrlimit(limit, (value, value))
+    with suppress(EOFError, BrokenPipeError):
+        replies.send("ready")
+        while True:
+            html, charset = requests.recv()
+            signal.setitimer(signal.ITIMER_PROF, float(seconds))  # of CPU time, so a busy machine loses no page
+            replies.send(extract(bytes_to_str(html, charset or str(detect_encoding(html)))) or "")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,158 @@
+"""WARC and WET, the archives of a crawl: a row for each record.
+
+FastWARC parses the records. Its own iterator ends at the first broken one, and takes a wrong length on trust, so
+their bounds are found here.
+"""
+
+import io
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import IO, Any
+
+from .....recipes.source import SourceConfig
+from ..rows import BAD_ROW, Row
+from ..streams import FileSlice, open_stream
+from .html import MAX_PAGE_BYTES, address_cells, page_row, too_large
+
+_BLOCK_BYTES = 2**16
+_MAX_HEADER_BYTES = 2**15
+_GZIP_START = b"\x1f\x8b\x08"
+_RECORD_START = re.compile(rb"WARC/[01]\.\d\d?\r\n")
+_RECORD_END = re.compile(rb"[\r\n]*(WARC/|\Z)")
+_LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r\n", re.I)
+_BROKEN_RECORD = b"WARC/1.0\r\n\r\n"
+_OTHER_KINDS = ("warcinfo", "request", "metadata", "resource", "revisit", "continuation")
+_HTML_TYPES = ("text/html", "application/xhtml+xml")
+
+
+class _Lookahead:
+    """The unread part of a stream of blocks, of which only as much is held as was asked for."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self.data = bytearray()
+
+    def fill(self, size: int) -> bool:
+        """Hold at least so many bytes, or all that are left. Return whether there are any."""
+        while len(self.data) < size and (block := next(self._blocks, None)) is not None:
+            self.data += block
+        return bool(self.data)
+
+    def skip_to(self, pattern: re.Pattern[bytes]) -> None:
+        """Discard at least one byte, and all up to the next match of a short pattern."""
+        while not (match := pattern.search(self.data, 1)):
+            del self.data[:-32]
+            held = len(self.data)
+            self.fill(held + 1)
+            if len(self.data) == held:
+                self.data.clear()
+                return
+        del self.data[: match.start()]
+
+
+def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(stream.read, _BLOCK_BYTES), b"")
+
+
+def _gzip_members(stream: IO[bytes]) -> Iterator[bytes]:
+    """Yield the stream decompressed. Crawlers compress each record alone, so a damaged one gives one broken record.
+
+    A member that is larger than a page may be a whole file, so damage there is an error.
+    """
+    ahead = _Lookahead(_blocks(stream))
+    is_lost = False
+    while ahead.fill(1):
+        member = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        text = bytearray()
+        used = 0
+        is_large = False
+        try:
+            while not member.eof:
+                ahead.fill(used + 1)
+                if not (piece := ahead.data[used : used + 2**13]):
+                    raise zlib.error("it ends too early")
+                text += member.decompress(piece)
+                used += len(piece) - len(member.unused_data)
+                if is_large := is_large or max(used, len(text)) > MAX_PAGE_BYTES:
+                    yield bytes(text)
+                    text.clear()
+                    del ahead.data[:used]
+                    used = 0
+        except zlib.error:
+            if is_large or len(_RECORD_START.findall(text)) > 1:
+                raise
+            if not is_lost:
+                yield _BROKEN_RECORD
+            is_lost = True
+            ahead.skip_to(re.compile(_GZIP_START))
+        else:
+            is_lost = False
+            yield bytes(text)
+            del ahead.data[:used]
+
+
+def _records(blocks: Iterator[bytes]) -> Iterator[bytes | None]:
+    """Yield each record; only the header of one that is too large; and None for one whose length is not as it says."""
+    ahead = _Lookahead(blocks)
+    while ahead.fill(_MAX_HEADER_BYTES):
+        header_size = ahead.data.find(b"\r\n\r\n", 0, _MAX_HEADER_BYTES) + 4
+        length = _LENGTH.search(ahead.data, 0, header_size) if _RECORD_START.match(ahead.data) else None
+        size = header_size + int(length[1]) if length else 0
+        if size > MAX_PAGE_BYTES + 2 * _MAX_HEADER_BYTES:
+            yield bytes(ahead.data[:header_size])
+        else:
+            ahead.fill(size + _MAX_HEADER_BYTES)
+            if 0 < size <= len(ahead.data) and (end := _RECORD_END.match(ahead.data, size)):
+                yield bytes(ahead.data[:size])
+                del ahead.data[: end.start(1)]
+                continue
+            yield None
+        ahead.skip_to(_RECORD_START)
+
+
+def _with_response(row: Row, record: Any, source: SourceConfig) -> Row:
+    record.parse_http(auto_decode="all", quirks_mode=True)
+    status = record.http_headers.status_code
+    if not isinstance(status, int):
+        return row.dropped(BAD_ROW, "the response has no status")
+    if status != 200:
+        return row.dropped(f"warc: status {status}", "not a successful response")
+    media_type = record.http_content_type or record.headers.get("WARC-Identified-Payload-Type") or "no type"
+    if media_type.lower() not in _HTML_TYPES:
+        return row.dropped("warc: not HTML", media_type)
+    return page_row(row, record.reader.read(MAX_PAGE_BYTES + 1), source, record.http_charset)
+
+
+def _row(number: int, data: bytes, source: SourceConfig) -> Row:
+    """Return a response's page, a conversion's text, or why the record is neither."""
+    from fastwarc.warc import ArchiveIterator
+
+    record: Any = next(ArchiveIterator(io.BytesIO(data), parse_http=False, quirks_mode=True, stream_detect=False))
+    headers = record.headers
+    address = headers.get("WARC-Target-URI", "").strip("<>") or None
+    language = headers.get("WARC-Identified-Content-Language")
+    cells = address_cells(address) | {"date": headers.get("WARC-Date"), "language": language}
+    row = Row(number, cells, address=address)
+    kind = headers.get("WARC-Type", "").lower()
+    if kind not in ("response", "conversion"):
+        return row.dropped(f"warc: {kind if kind in _OTHER_KINDS else 'unknown'} record", "not a response")
+    if record.content_length > len(data):
+        return too_large(row)
+    if kind == "conversion":
+        return row._replace(cells={source.text: record.reader.read()} | cells)
+    if not record.is_http:
+        return row.dropped("warc: not HTML", headers.get("Content-Type") or "no type")
+    try:
+        return _with_response(row, record, source)
+    except OSError as error:
+        return row.dropped(BAD_ROW, f"the response cannot be decoded: {error}")
+
+
+def read_warc(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
+    is_gzip = file.compression == ".gz"
+    with open_stream(replace(file, compression="") if is_gzip else file) as stream:
+        for number, data in enumerate(_records(_gzip_members(stream) if is_gzip else _blocks(stream)), 1):
+            yield _row(number, data, source) if data else Row(number, {}, "the WARC record is damaged or cut short")

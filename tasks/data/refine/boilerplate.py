@@ -1,0 +1,186 @@
+"""Boilerplate: the lines that stand in many different documents of a source.
+
+Each unit's lines are hashed, one job counts them all, and each unit is written again without the common ones.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import compress, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from ....errors import InputError
+from ....recipes.fields import JsonDict
+from ....recipes.source import SourceConfig
+from ....storage.cache import Job, Output, labelled_inputs
+from .. import clean_output
+from ..clean_output import CleanCounts, CleanOutput, DocumentWriter
+from ..filters.registry import FilterFailed, build_filters, first_reason
+from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, Place
+from . import rewrite
+
+COMMON_FILE = "common.bin"
+"""The hashes of the common lines, sorted, as little-endian 64-bit numbers."""
+REASON_PREFIX = "boilerplate, then "
+EDIT = "lines removed, boilerplate"
+PARTITION_PAIRS = 2**22
+
+_USUAL_DOCUMENTS = 10
+_PAIRS_FILE = "pairs.bin"
+_HASH = np.dtype("<u8")
+_MAX_TALLIED_LINES = 10_000
+_LETTER = re.compile(r"[^\W\d_]")
+
+Pairs = NDArray[np.uint64]
+"""(pairs, 2): the hash of a line, and that of a document that has it."""
+
+
+def _line_hashes(lines: list[str]) -> list[int]:
+    """Return 0 for a line without letters, such as a rule or a closing brace, which always stays."""
+    return [xxh3_64_intdigest(line.strip().encode()) if _LETTER.search(line) else 0 for line in lines]
+
+
+def _distinct(pairs: Pairs, most: int) -> tuple[Pairs, NDArray[np.intp]]:
+    """Return the pairs sorted, each once and no more than `most` of a line, with each one's rank in its line."""
+    pairs = pairs[np.lexsort((pairs[:, 1], pairs[:, 0]))]
+    is_new = np.ones(len(pairs), bool)
+    is_new[1:] = (pairs[1:] != pairs[:-1]).any(axis=1)
+    pairs = pairs[is_new & (pairs[:, 0] != 0)]
+    ranks = np.arange(len(pairs)) - np.searchsorted(pairs[:, 0], pairs[:, 0])
+    return pairs[ranks < most], ranks[ranks < most]
+
+
+def _most_needed(source: SourceConfig) -> int:
+    return _USUAL_DOCUMENTS if source.boilerplate is True else source.boilerplate
+
+
+def cache_settings(source: SourceConfig) -> JsonDict:
+    return {"boilerplate": source.boilerplate}
+
+
+def hashing_job(cleaned: CleanOutput, source: SourceConfig) -> Job[dict[str, int]]:
+    most = _most_needed(source)
+    make = partial(_hash_lines, cleaned, most)
+    inputs = {"its text": cleaned.job.key}
+    size = rewrite.text_bytes(cleaned)
+    return Job("lines", 1, source.name, cleaned.job.label, inputs, {"boilerplate": most}, make, size)
+
+
+def _hash_lines(cleaned: CleanOutput, most: int, out: Path) -> dict[str, int]:
+    """A document goes by the hash of its first chunk, so its copies count once."""
+    written = 0
+    document = None
+    with (out / _PAIRS_FILE).open("wb") as file:
+        for batch in clean_output.read_batches(cleaned, "text", "hash", "last"):
+            lines: list[int] = []
+            documents: list[int] = []
+            for row in batch.to_pylist():
+                document = document or row["hash"]
+                lines += _line_hashes(row["text"].split("\n"))
+                documents += [document] * (len(lines) - len(documents))
+                document = None if row["last"] else document
+            pairs, _ = _distinct(np.array([lines, documents], _HASH).T, most)
+            file.write(pairs.tobytes())
+            written += len(pairs)
+    return {"pairs": written}
+
+
+def counting_job(
+    source: SourceConfig, hashed: list[Output[dict[str, int]]], documents: int, known: Output[Any] | None
+) -> Job[dict[str, int]]:
+    """Return the job that finds the common lines. `known` is an earlier such output, whose lines stay common.
+
+    `documents` is how many the source has. Of fewer than twenty, half make a line common, but at least three.
+    """
+    needed = min(_USUAL_DOCUMENTS, max(3, (documents + 1) // 2)) if source.boilerplate is True else source.boilerplate
+    inputs = labelled_inputs((output.job.label, output.job.key) for output in (*hashed, *filter(None, [known])))
+    label = f"{source.name}: the common lines"
+    make = partial(_count_lines, hashed, needed, known)
+    return Job("lines", 1, source.name, label, inputs, cache_settings(source), make)
+
+
+def _count_lines(
+    hashed: list[Output[dict[str, int]]], needed: int, known: Output[Any] | None, out: Path
+) -> dict[str, int]:
+    """The pairs are first parted by ranges of the line's hash, so that only one part is in memory at a time."""
+    count = 1 + sum(output.counts["pairs"] for output in hashed) // PARTITION_PAIRS
+    bounds = np.array([2**64 * number // count for number in range(1, count)], np.uint64)
+
+    def split(values: NDArray[np.uint64], hashes: NDArray[np.uint64]) -> list[NDArray[np.uint64]]:
+        return [values[start:stop] for start, stop in pairwise([0, *np.searchsorted(hashes, bounds), len(values)])]
+
+    partitions = [out / f"part-{number}" for number in range(count)]
+    for output in hashed:
+        with output.file(_PAIRS_FILE).open("rb") as file:
+            while len(pairs := np.fromfile(file, _HASH, 2 * PARTITION_PAIRS).reshape(-1, 2)):
+                pairs, _ = _distinct(pairs, needed)
+                for path, part in zip(partitions, split(pairs, pairs[:, 0]), strict=True):
+                    with path.open("ab") as partition:
+                        partition.write(part.tobytes())
+    known_lines = _read_common(known.file(COMMON_FILE)) if known else np.empty(0, _HASH)
+    lines = 0
+    with (out / COMMON_FILE).open("wb") as common:
+        for path, known_part in zip(partitions, split(known_lines, known_lines), strict=True):
+            path.touch()
+            pairs, ranks = _distinct(np.fromfile(path, _HASH).reshape(-1, 2), needed)
+            found = np.union1d(pairs[ranks == needed - 1, 0], known_part)
+            common.write(found.tobytes())
+            lines += len(found)
+            path.unlink()
+    return {"lines": lines}
+
+
+def _read_common(path: Path) -> NDArray[np.uint64]:
+    return np.asarray(np.memmap(path, _HASH, "r")) if path.stat().st_size else np.empty(0, _HASH)
+
+
+def removing_job(cleaned: CleanOutput, common: Output[Any], source: SourceConfig, recipe_dir: Path) -> Job[CleanCounts]:
+    fetch_common = partial(common.store.fetch, f"{common.location}/{COMMON_FILE}")
+    make = partial(_remove_lines, cleaned, fetch_common, source, recipe_dir)
+    job = rewrite.job("boilerplate", cleaned, {"the common lines": common.job.key}, cache_settings(source), make)
+    return replace(job, reads_local_files=bool(source.filters))
+
+
+def _remove_lines(
+    cleaned: CleanOutput, fetch_common: Callable[[], Path], source: SourceConfig, recipe_dir: Path, out: Path
+) -> CleanCounts:
+    """A document that loses lines must pass the source's filters again. The examples are the commonest lines."""
+    common = _read_common(fetch_common())
+    filters = build_filters(source, recipe_dir)
+    tally: Counter[str] = Counter()
+    places: dict[str, Place] = {}
+
+    def revise(writer: DocumentWriter, index: int, text: str, place: Place) -> None:
+        lines = text.split("\n")
+        hashes = np.array(_line_hashes(lines), np.uint64)
+        is_common = np.searchsorted(common, hashes, "right") > np.searchsorted(common, hashes)
+        if not is_common.any():
+            writer.keep(text.encode(), place)
+            return
+        left = re.sub(r"\n{3,}", "\n\n", "\n".join(compress(lines, ~is_common))).strip("\n")
+        reason = first_reason(left, len(left), source, filters) if _LETTER.search(left) else "nothing else"
+        if reason:
+            writer.drop(REASON_PREFIX + reason, place, text[:EXAMPLE_CHARS])
+            return
+        writer.keep((left + text[len(text.rstrip("\n")) :]).encode(), place)
+        writer.edits.counts[EDIT] += int(is_common.sum())
+        for line in compress(lines, is_common):
+            if (shown := line.strip()[:EXAMPLE_CHARS]) in places or len(places) < _MAX_TALLIED_LINES:
+                places.setdefault(shown, place)
+                tally[shown] += 1
+
+    try:
+        counts = rewrite.rewrite(cleaned, revise, out)
+    except FilterFailed as error:
+        raise InputError(f"{cleaned.job.label}: {error}") from None
+    if tally:
+        commonest = tally.most_common(EXAMPLES_PER_REASON)
+        counts["edits"]["examples"][EDIT] = [places[line].example(line) for line, _ in commonest]
+    return counts

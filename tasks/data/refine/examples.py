@@ -1,0 +1,87 @@
+"""What a classifier learns from: samples of its `like` files and of its source, chosen by the texts' hashes."""
+
+import math
+from collections.abc import Iterable, Iterator
+from heapq import heappush, heappushpop
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from ....errors import InputError
+from ....recipes.source import SourceConfig
+from .. import clean_output
+from ..clean_output import CleanOutput
+from ..read import readers
+from ..read.streams import FileSlice
+from ..task_formats.base import BadRow, Dropped
+from ..task_formats.lm import LMFormat
+
+MAX_EXAMPLES = 3000
+MIN_EXAMPLES = 10
+
+_EXAMPLE_CHARS = 4000
+_SEED = 1  # with the seed of the stored hashes, the sample would be the validation split
+_LABEL_WORDS = {"true": 1, "yes": 1, "good": 1, "false": 0, "no": 0, "bad": 0}
+
+Labelled = tuple[str, float]
+
+
+def _sample(examples: Iterable[Labelled], count: int) -> list[Labelled]:
+    """Return the middles of so many different texts, whatever their order."""
+    heap: list[tuple[int, str, float]] = []
+    seen = set()
+    for text, label in examples:
+        key = xxh3_64_intdigest(text.encode(errors="replace"), _SEED)
+        if key not in seen and (len(heap) < count or key > heap[0][0]):
+            seen.add(key)
+            middle = text[max(0, (len(text) - _EXAMPLE_CHARS) // 2) :][:_EXAMPLE_CHARS]
+            (heappush if len(heap) < count else heappushpop)(
+                heap, (key, middle.encode(errors="replace").decode(), label)
+            )
+    return [(text, label) for _, text, label in sorted(heap)]
+
+
+def _label(cell: Any, column: str) -> float:
+    try:
+        label = float(_LABEL_WORDS.get(str(cell).strip().lower(), cell))
+    except (TypeError, ValueError):
+        label = math.nan
+    if not math.isfinite(label):
+        raise BadRow(f"`{column}` is {cell!r:.60}; a label is a number, or one of {', '.join(_LABEL_WORDS)}")
+    return label
+
+
+def _read(files: list[FileSlice], like: SourceConfig, column: str | None) -> Iterator[Labelled]:
+    """Yield each text that is not blank, with its label. A row that cannot be read is an InputError."""
+    for file in files:
+        for member, row in readers.read_member_rows(file, like, [like.text, *filter(None, [column])], []):
+            try:
+                if row.problem:
+                    raise Dropped(row.reason, row.problem)
+                texts = [example.stored for example in LMFormat().parse(row, like) if example.stored.strip()]
+                yield from ((text, _label(row.get(column), column) if column else 1) for text in texts)
+            except Dropped as dropped:
+                if isinstance(dropped, BadRow) or row.is_bad:
+                    raise InputError(f"classifier.like: {member.name}, line {row.line}: {dropped.text}") from None
+
+
+def of_source(outputs: list[CleanOutput]) -> list[str]:
+    batches = (batch for output in outputs for batch in clean_output.read_batches(output, "text"))
+    texts = ((text, 0.0) for batch in batches for text in batch["text"].to_pylist())
+    return [text for text, _ in _sample(texts, MAX_EXAMPLES)]
+
+
+def of_like(files: list[FileSlice], like: SourceConfig, column: str | None) -> tuple[list[str], list[str]]:
+    """Return the good texts and, given a `column` of labels, the bad ones. A label above the mean is good."""
+    examples = _sample(_read(files, like, column), MAX_EXAMPLES * (2 if column else 1))
+    mean = math.fsum(label for _, label in examples) / max(1, len(examples)) if column else 0
+    good = [text for text, label in examples if label > mean]
+    bad = [text for text, label in examples if label <= mean]
+    if len(good) < MIN_EXAMPLES or (column and len(bad) < MIN_EXAMPLES):
+        found = f"{len(good):,} good and {len(bad):,} bad" if column else f"{len(good):,}"
+        hint = ". To cut a text file up, set `classifier.documents: paragraph`" * (files[0].format == "text")
+        raise InputError(
+            f"source {like.name!r}: classifier.like has {found} different document(s), and needs at least "
+            f"{MIN_EXAMPLES}{' of each' * bool(column)}; a few hundred are better{hint}"
+        )
+    return good, bad

@@ -1,0 +1,57 @@
+"""Making a clean output from another. The new one's counts cover both, so later stages need not know."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from shutil import copyfile
+
+from ....recipes.fields import JsonDict
+from ....storage.cache import Job
+from .. import clean_output
+from ..clean_output import ADDRESS, MEMBERS_FILE, CleanCounts, CleanOutput, DocumentWriter
+from ..task_formats.base import Place, add_up
+
+Revise = Callable[[DocumentWriter, int, str, Place], None]
+"""Takes a row's index, text and place, and tells the writer to keep or to drop it."""
+
+
+def job(
+    stage: str, cleaned: CleanOutput, inputs: dict[str, str], settings: JsonDict, make: Callable[[Path], CleanCounts]
+) -> Job[CleanCounts]:
+    """Return the job that revises an output. Its settings include that one's, so that a refresh can compare them."""
+    first = cleaned.job
+    inputs = {"its text": first.key} | inputs
+    return Job(stage, 1, first.source, first.label, inputs, first.settings | settings, make, text_bytes(cleaned))
+
+
+def text_bytes(cleaned: CleanOutput) -> int:
+    return cleaned.counts["bytes"] if cleaned.cached else cleaned.job.size
+
+
+def rewrite(cleaned: CleanOutput, revise: Revise, out: Path) -> CleanCounts:
+    before = cleaned.counts
+    index = 0
+    is_last = not before.get("starts_in_document")
+    previous_file = None
+    with clean_output.writing(out) as writer:
+        for batch in clean_output.read_batches(cleaned, "text", "file", "line", "last", ADDRESS):
+            for row in batch.to_pylist():
+                if is_last or previous_file not in (None, row["file"]):
+                    writer.begin_document()
+                revise(writer, index, row["text"], Place(row["file"], row["line"], row.get(ADDRESS)))
+                index += 1
+                is_last = row["last"]
+                previous_file = row["file"]
+        writer.end_document(goes_on=not is_last)
+        own = writer.finish()
+    if MEMBERS_FILE in cleaned.manifest.files:
+        copyfile(cleaned.file(MEMBERS_FILE), out / MEMBERS_FILE)
+    return {
+        **before,
+        **own,
+        **add_up([before, own]),
+        "edits": add_up([counts["edits"] for counts in (before, own) if "edits" in counts]),
+        "dropped_chunks": dict(Counter(before.get("dropped_chunks")) + Counter(own["dropped_chunks"])),
+        "other_languages": before["other_languages"],
+        "passed_filters": clean_output.passed_filters(before),
+    }

@@ -1,0 +1,101 @@
+import random
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
+
+from lmkiln.errors import InputError
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.prepare import prepare
+from lmkiln.tasks.data.refine.linear_model import LinearModel
+from lmkiln.tasks.manage import gc
+from lmkiln.tasks.runs import refresh, restore
+from support import new_run, prose, read_back, write_jsonl
+from support.training import train
+
+
+def spam(count, seed=0):
+    dice = random.Random(seed)
+    words = ["buy", "cheap", "pills", "now", "click", "here", "win", "free", "casino", "bonus", "the", "and"]
+    return [" ".join(dice.choices(words, k=50)) for _ in range(count)]
+
+
+GOOD = prose(50, seed=1)
+
+
+@pytest.fixture
+def heap(tmp_path):
+    write_jsonl(tmp_path / "good.jsonl", prose(40, seed=2))
+    write_jsonl(tmp_path / "heap/a.jsonl", spam(100) + GOOD[:10])
+    write_jsonl(tmp_path / "heap/b.jsonl", GOOD[10:] + spam(50, seed=1))
+    return tmp_path
+
+
+def test_the_model_is_a_logistic_regression_on_runs_of_four_bytes(tmp_path):
+    texts = prose(30) + spam(60) + prose(5, seed=3) + spam(5, seed=3)
+    counter = CountVectorizer(analyzer="char", ngram_range=(4, 4), lowercase=False, binary=True)
+    matrix = normalize(counter.fit_transform(texts))
+    reference = LogisticRegression(class_weight="balanced", solver="liblinear").fit(matrix[:90], np.arange(90) < 30)
+    LinearModel.fit(texts[:30], texts[30:90]).save(tmp_path)
+    scores = LinearModel.load(tmp_path / "weights.npy").scores(texts[90:])
+    assert scores == pytest.approx(reference.predict_proba(matrix[90:])[:, 1], abs=0.005)
+
+
+def test_it_keeps_the_best_share_and_a_new_share_scores_nothing(heap):
+    made = read_back(heap, "heap", classifier={"like": "good.jsonl", "keep": 0.25})
+    assert (made.texts(), made.source.dropped, made.source.read) == (GOOD, {"classifier": 150}, 200)
+    learnt = made.source.refinement.classifier
+    assert (learnt.good, learnt.others, sum(learnt.histogram), learnt.accuracy > 0.8) == (40, 200, 200, True)
+    assert [each.score >= learnt.threshold for each in learnt.near_the_cut] == [False] * 3 + [True] * 3
+    fewer = read_back(heap, "heap", classifier={"like": "good.jsonl", "keep": 0.1})
+    assert len(fewer.texts()) == 20
+    assert {stage for stage, _ in fewer.work()} == {"select", "dedup", "tokenizer", "pack"}
+
+
+@pytest.mark.parametrize("labels", [(True, False), ("Yes", "no"), (4.5, "1")])
+def test_it_learns_from_labels(heap, labels):
+    rows = [{"body": text, "grade": label} for label, own in zip(labels, (prose(20), spam(20, 5))) for text in own]
+    write_jsonl(heap / "graded.jsonl", rows)
+    made = read_back(heap, "heap", classifier={"like": "graded.jsonl", "label": "grade", "text": "body", "keep": 0.25})
+    assert (made.texts(), made.source.refinement.classifier.accuracy) == (GOOD, 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "message"),
+    [
+        (prose(3), {}, "has 3 different document"),
+        ([{"text": "a", "grade": "fine"}], {"label": "grade"}, "line 1: `grade` is 'fine'; a label is"),
+        ([{"text": text, "grade": 1} for text in prose(20)], {"label": "grade"}, "0 good and 20 bad"),
+        ([{"body": "a"}], {}, "line 1: `text` is null or missing"),
+    ],
+)
+def test_unfit_examples_are_refused(heap, rows, keys, message):
+    write_jsonl(heap / "good.jsonl", rows)
+    with pytest.raises(InputError, match=message):
+        read_back(heap, "heap", classifier={"like": "good.jsonl", **keys})
+
+
+def test_a_run_keeps_what_it_learnt_for_repairs_and_refreshes(heap):
+    for name in ("a", "b"):
+        path = heap / f"heap/{name}.jsonl"
+        path.write_text(path.read_text().replace('"text": "', '"text": "Sign in\\n'))
+    source = {"name": "s", "files": "heap", "boilerplate": True, "classifier": {"like": "good.jsonl", "keep": 0.25}}
+    run = new_run(heap, [source], train={"steps": 2})
+    train(run)
+    workspace = Workspace(run.store)
+    assert [path for path in gc._cache_garbage(workspace) if "datasets" not in path] == []
+
+    (heap / "good.jsonl").unlink()
+    for stage in ("clean", "boilerplate", "select", "pack"):
+        shutil.rmtree(workspace.root / "cache" / stage)
+    restore.restore_shards(run, workspace)
+    assert restore.data_is_intact(run.dataset(), workspace)
+
+    write_jsonl(heap / "heap/c.jsonl", [f"Sign in\n{text}" for text in (*prose(1, seed=7), *spam(1, seed=7))])
+    workspace.champion = lambda name: run
+    plan = refresh.plan_refresh(run.located_recipe(), workspace)
+    new = prepare(plan.recipe, workspace, selections=plan.selections).dataset.sources["s" + refresh.NEW_SUFFIX]
+    assert (new.edits, new.dropped, new.train.documents) == ({"lines removed, boilerplate": 2}, {"classifier": 1}, 1)
