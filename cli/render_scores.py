@@ -65,7 +65,7 @@ def comparison(report: CompareReport) -> str:
     for verdict in report["verdicts"]:
         pair = (verdict["a"], verdict["b"])
         own = [each for each in report["comparisons"] if (each["a"], each["b"]) == pair]
-        rows = [["", *pair, "difference", "95% interval", "better"]]
+        rows = [["", *pair, "first − second", "95% interval", "better"]]
         rows += [_comparison_row(each, report["metrics"]) for each in own]
         parts.append(f"{table(rows, right=(1, 2, 3))}\nVerdict: {verdict['verdict']}.")
     return "\n\n".join(

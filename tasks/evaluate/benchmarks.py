@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +16,10 @@ from ...recipes.benchmarks import BenchmarkConfig, expand_short_form
 from ...recipes.tasks import TASKS
 from ...storage import files
 from ...storage.formats import benchmark
+from ...storage.formats.benchmark import PackedBenchmark, Question
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
+from ..data.benchmarks.report import overlap_sentence
 from ..data.benchmarks.stage import load_questions
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,13 @@ class BenchmarkOptions:
     limit: int | None = None
 
 
+def _stored_questions(packed: PackedBenchmark, workspace: Workspace) -> list[Question]:
+    """Return a run's questions; none if the cache has lost them."""
+    if workspace.find_corruption(packed.folder):
+        return []
+    return benchmark.read_questions(workspace.store.fetch(f"{packed.folder}/{benchmark.FILE}"))
+
+
 def find_benchmarks(options: BenchmarkOptions, runs: Sequence[Run], workspace: Workspace) -> list[Benchmark]:
     """Read each `NAME`, `NAME=FILE` or `FILE`. A bare name is first looked for among the runs' own benchmarks."""
     given = {key: value for key in ("shots", "seed") if (value := getattr(options, key)) is not None}
@@ -45,12 +54,12 @@ def find_benchmarks(options: BenchmarkOptions, runs: Sequence[Run], workspace: W
         try:
             config = BenchmarkConfig.model_validate((packed.config if packed else expand_short_form(text)) | given)
         except ValidationError as error:
-            raise InputError(f"--benchmark: {syntax.explain(error)}") from None
+            hint = f". The run's own are {', '.join(own)}" * bool(own)
+            raise InputError(f"--benchmark: {syntax.explain(error)}{hint}") from None
         if config.name in found:
             raise InputError(f"--benchmark: two are called {config.name!r}; give each as NAME=FILE")
-        if packed and config.shots < packed.questions and not workspace.find_corruption(packed.folder):
-            questions = benchmark.read_questions(workspace.store.fetch(f"{packed.folder}/{benchmark.FILE}"))
-        else:
+        questions = _stored_questions(packed, workspace) if packed else []
+        if config.shots >= len(questions):
             questions = load_questions(config, run.located_recipe().folder if run else Path.cwd(), workspace)
         found[config.name] = Benchmark(config.name, questions, config.shots, config.seed)
     return list(found.values())
@@ -66,6 +75,16 @@ def answer_all(model: TrainedModel, benchmarks: Sequence[Benchmark], limit: int 
         log.info("%s: %s, %s questions", name, each.name, f"{len(each.sample(limit)):,}")
         answers[each.name] = model.answer(each, limit)
     return answers
+
+
+def overlap_warnings(answers: Mapping[str, Answers], run: Run, workspace: Workspace) -> Iterator[str]:
+    """Yield a sentence for each of the run's benchmarks that is in its training text, and was asked under any name."""
+    asked = {tuple(question.options) for own in answers.values() for question in own.questions}
+    for name, packed in run.benchmarks().items():
+        if answers and packed.overlap and packed.overlap.questions:
+            questions = _stored_questions(packed, workspace)
+            if any(tuple(question.options) in asked for question in questions) if questions else name in answers:
+                yield overlap_sentence(name, packed)
 
 
 def write_answers(path: Path, answers: Mapping[str, Answers]) -> None:

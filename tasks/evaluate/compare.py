@@ -17,11 +17,10 @@ from ...recipes.tasks import TASKS
 from ...recipes.training import EvalConfig
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..data.benchmarks.report import overlap_sentence
 from ..data.task_formats.registry import TASK_FORMATS
 from ..runs.restore import restore_shards
 from . import held_out, intervals
-from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks
+from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks, overlap_warnings
 from .differences import differences
 from .held_out import Document, History
 from .intervals import Difference
@@ -274,9 +273,7 @@ def _benchmark_notes(entrant: _Entrant) -> Iterator[str]:
     if cut := [f"{own.is_cut.sum():,} of {name}" for name, own in entrant.answers.items() if own.is_cut.any()]:
         yield f"Questions that are cut to fit the context of {entrant.name}: {', '.join(cut)}."
     for run in entrant.history.runs:
-        for name, packed in run.benchmarks().items():
-            if name in entrant.answers and packed.overlap and packed.overlap.questions:
-                yield f"{run.name}, {overlap_sentence(name, packed)}."
+        yield from (f"{run.name}, {text}." for text in overlap_warnings(entrant.answers, run, Workspace(run.store)))
 
 
 def _test(one: _Entrant, other: _Entrant, references: list[str]) -> Iterator[_Tested]:
@@ -320,6 +317,8 @@ def _verdict(one: str, other: str, tested: list[_Tested]) -> Verdict:
         ((better, count),) = wins.items()
         share = f", by {count} of {len(tested)} measures, and worse by none" if len(tested) > 1 else ""
         verdict = f"{better} is better than {other if better == one else one}{share}"
+        if sum(bool(each.winner(one, other)) for each in tested) > count:
+            verdict += "; among so many, the others that stand out may be chance"
         return {"a": one, "b": other, "better": better, "verdict": verdict}
     verdict = f"cannot tell {one} and {other} apart"
     if wins:

@@ -16,6 +16,8 @@ def _settings(metadata: ExportManifest, run: Run | None) -> JsonDict:
     if run is None:
         return flatten({"task": metadata.task, "model": metadata.model})
     tree = run.recipe().model_dump(mode="json", include=set(EXPERIMENT))
+    if tree["tokenizer"]["path"]:  # the recipe's size then plays no part
+        tree["tokenizer"]["vocab_size"] = run.dataset().vocab_size
     tree["data"]["decontaminate"] = [each["name"] for each in tree["data"]["decontaminate"]]
     tree["data"]["sources"] = sources = {source.pop("name"): source for source in tree["data"]["sources"]}
     for name, prepared in run.dataset().sources.items():

@@ -19,11 +19,10 @@ from ...storage.formats.dataset import Dataset, Split
 from ...storage.run.folder import Run
 from ...storage.store import Store
 from ...storage.workspace import Workspace
-from ..data.benchmarks.report import overlap_sentence
 from ..data.prepare import prepare
 from ..runs.restore import restore_shards
 from .baselines import baselines
-from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks, write_answers
+from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks, overlap_warnings, write_answers
 from .given_text import given_sources
 from .models import run_of
 
@@ -85,9 +84,8 @@ def score(
     benchmark_metrics = {key: value for name in answers for key, value in answers[name].metrics(name).items()}
     if answers_file:
         write_answers(answers_file, answers)
-    for name, packed in run.benchmarks().items() if run else ():
-        if name in answers and packed.overlap and packed.overlap.questions:
-            log.warning("%s", overlap_sentence(name, packed))
+    for warning in overlap_warnings(answers, run, workspace) if run else ():
+        log.warning("%s", warning)
     return {
         "name": weights.name,
         "step": weights.step,

@@ -6,7 +6,10 @@ from ....storage.formats.benchmark import PackedBenchmark
 
 HEADINGS = ("benchmark", "questions", "accuracy", "normalised", "chance", "bits/byte")
 
-LEGEND = "± is one standard error, in points. Normalised divides each choice's log-likelihood by its characters."
+LEGEND = (
+    "± is one standard error, in points. Normalised divides each choice's log-likelihood by its characters.\n"
+    "A question that is cut loses its start, and so first any shots, to fit the context."
+)
 
 
 def table_rows(metrics: Mapping[str, float], totals: Mapping[str, int]) -> list[list[str]]:

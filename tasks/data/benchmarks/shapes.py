@@ -70,6 +70,8 @@ def _answer(row: Row, choices: list[str]) -> dict[str, int]:
             readings["a letter"] = letters.index(text.upper())
         if text in (texts := [choice.strip() for choice in choices]):
             readings["the choice's text"] = texts.index(text)
+        elif not readings and (folded := [each.casefold() for each in texts]).count(text.casefold()) == 1:
+            readings["the choice's text"] = folded.index(text.casefold())  # a spreadsheet saves `True` as `TRUE`
     if not readings:
         raise BadRow(
             f"the answer {text[:40]!r} is none of the {len(choices)} choices: give an index from 0 to "

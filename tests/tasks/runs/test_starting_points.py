@@ -149,4 +149,4 @@ def test_other_validation_text_is_warned_of_by_plan_and_at_the_start_but_another
     assert "If that changes the validation text" in warned("data.sources.0.min_chars=290")[0]
     created(Recipe.load(path, ["data.sources.0.min_chars=290"]), home)
     assert "differs from that of tiny" in caplog.text
-    assert "lmkiln eval tiny --data FILE" in caplog.text
+    assert "lmkiln compare tiny other" in caplog.text
