@@ -142,6 +142,14 @@ def test_eval_gives_the_runs_own_scores_with_chance_and_each_answer(home):
     assert all("questions share a passage with the training text" in shown for shown in (status_text, card))
 
 
+def test_the_warning_of_overlap_follows_the_questions_and_not_their_name(home, caplog):
+    other = write_jsonl(home / "other.jsonl", [{"question": "Up or down?", "choices": ["up", "down"], "answer": 0}])
+    call(home, "eval", "long", "--benchmark", f"quiz={other}")
+    assert "share a passage" not in caplog.text
+    call(home, "eval", "long", "--benchmark", f"mine={home / 'quiz.jsonl'}")
+    assert "share a passage" in caplog.text
+
+
 def test_eval_sets_a_compressor_and_a_unigram_model_beside_bits_per_byte(home):
     texts = prose(60, seed=8)
     report, text = call(home, "eval", "long", "--data", write_jsonl(home / "fresh.jsonl", texts))

@@ -98,6 +98,11 @@ def test_every_format_gives_the_same_questions(tmp_path):
     assert read(tmp_path / "old.csv", encoding="cp1252") == expected
 
 
+def test_an_answer_that_a_spreadsheet_has_capitalised_is_found(tmp_path):
+    row = {"question": "Is it so?", "choices": ["False", "True"], "answer": "TRUE"}
+    assert [answer for _, answer in read(write_jsonl(tmp_path / "q.jsonl", [row]))] == [1]
+
+
 def test_an_answer_that_can_be_read_in_two_ways_goes_by_the_other_rows_or_is_refused(tmp_path):
     sums = [{"question": "1+0?", "choices": ["1", "2"], "answer": "1"}]
     with pytest.raises(InputError, match=r"q\.jsonl, line 1: the answer may be an index or the choice's text"):

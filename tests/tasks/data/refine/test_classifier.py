@@ -57,7 +57,7 @@ def test_it_keeps_the_best_share_and_a_new_share_scores_nothing(heap):
 
 @pytest.mark.parametrize("labels", [(True, False), ("Yes", "no"), (4.5, "1")])
 def test_it_learns_from_labels(heap, labels):
-    rows = [{"body": text, "grade": label} for label, own in zip(labels, (prose(20), spam(20, 5))) for text in own]
+    rows = [{"body": text, "grade": labels[number // 20]} for number, text in enumerate(prose(20) + spam(20, 5))]
     write_jsonl(heap / "graded.jsonl", rows)
     made = read_back(heap, "heap", classifier={"like": "graded.jsonl", "label": "grade", "text": "body", "keep": 0.25})
     assert (made.texts(), made.source.refinement.classifier.accuracy) == (GOOD, 1)
