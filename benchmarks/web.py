@@ -63,8 +63,6 @@ def extractors(folder):
 
 def extraction(folder, copies):
     """The clean stage beside a loop that reads, decodes and extracts. Each is the best of three rounds, in turns."""
-    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
-
     pages = marked_pages() * copies
     paths = [folder / f"pages/{number:03}.html" for number in range(len(pages))]
     paths[0].parent.mkdir(parents=True)
@@ -80,7 +78,7 @@ def extraction(folder, copies):
             ours.append(workers.seconds["clean"])
             began = time.process_time()
             for html in map(Path.read_bytes, paths):
-                extract(bytes_to_str(html, detect_encoding(html)))
+                extract(extractor_process.decode(html, None))
             bare.append(time.process_time() - began)
         batches = (each for out in workers.outputs["clean"] for each in clean_output.read_batches(out, "text", "file"))
         texts = {row["file"]: row["text"] for batch in batches for row in batch.to_pylist()}

@@ -59,6 +59,8 @@ class ClassifierConfig(Section):
     """What makes a document in a plain text file of `like`."""
     encoding: str = "utf-8"
     """The character encoding of `like`."""
+    extractor: Extractor | Auto = "auto"
+    """What finds the text of the pages in `like`. Set it if its text column holds HTML."""
 
 
 class SourceConfig(Section):
@@ -207,10 +209,10 @@ class SourceConfig(Section):
         return [language for language in (self.language, self.source_language, self.target_language) if language]
 
     def like_source(self) -> "SourceConfig | None":
-        """Return the classifier's examples as a source, whose text is extracted and normalised as this one's is."""
+        """Return the classifier's examples as a source, whose text is normalised and redacted as this one's is."""
         if not self.classifier:
             return None
-        own = self.classifier.model_dump(include={"text", "documents", "encoding"})
+        own = self.classifier.model_dump(include={"text", "documents", "encoding", "extractor"})
         shared = self.model_dump(include={"name", "nfkc", "collapse_whitespace", "redact"})
         return SourceConfig(files=self.classifier.like, **own, **shared)
 

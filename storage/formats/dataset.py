@@ -81,6 +81,8 @@ class Classifier(BaseModel):
     """With `good`: how many texts of each class it learnt from."""
     accuracy: float | None
     """Balanced, on a fifth of those that a model of the rest did not see."""
+    warnings: dict[str, int] = {}
+    """About the rows of `like`, and how many each is about."""
     threshold: float
     """The lowest score that is kept."""
     histogram: list[int]

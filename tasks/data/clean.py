@@ -16,7 +16,7 @@ from ...storage import files
 from ...storage.cache import Job
 from .clean_output import LINES_PER_MEMBER, MEMBERS_FILE, REJECTIONS_FILE, CleanCounts, DocumentWriter, writing
 from .filters import language, line_rules
-from .filters.redaction import STAND_INS, redact_address
+from .filters.redaction import STAND_INS, redact_quoted
 from .filters.registry import Filter, FilterFailed, build_filters, first_reason, user_filter_file
 from .read import archives, readers
 from .read.rows import BAD_ROW, Row, missing_column_error
@@ -189,7 +189,7 @@ class _Cleaner:
                 self._count_other_language(dropped.language_label)
 
     def _place(self, row: Row, line: int) -> Place:
-        address = row.address and redact_address(row.address, self._source.redact)[:_MAX_ADDRESS_CHARS]
+        address = row.address and redact_quoted(row.address, self._source.redact)[:_MAX_ADDRESS_CHARS]
         return Place(self._file_id, self._line_offset + line, address)
 
     def _keep_or_drop(self, example: Example, file: FileSlice, place: Place) -> None:
@@ -243,7 +243,7 @@ class _Cleaner:
 
     def _drop(self, reason: str, file: FileSlice, place: Place, text: str) -> None:
         if self._source.redact:  # a row may be dropped before it is normalised
-            text = normalise(text[: 10 * EXAMPLE_CHARS], self._source)
+            text = redact_quoted(normalise(text[: 10 * EXAMPLE_CHARS], self._source), self._source.redact)
         self._writer.drop(reason, place, text[:EXAMPLE_CHARS])
         if reason == BAD_ROW:
             self._bad_rows[self._file_name] += 1

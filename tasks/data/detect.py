@@ -28,6 +28,7 @@ from .read.streams import is_remote
 from .sample import spread_rows
 from .task_formats.base import BadRow, Dropped, decoded
 from .task_formats.conversations import KNOWN_COLUMNS, read_conversation
+from .task_formats.lm import MARKUP_WARNING, has_markup
 from .task_formats.translation import with_languages
 
 _PAIR_COLUMNS = [("source", "target"), ("src", "tgt"), ("src", "trg"), ("source_text", "target_text")]
@@ -86,6 +87,11 @@ class _Table:
         has_pages = any(row.address for _, row in self.rows)  # whose other columns are about them
         prose = (name for name, texts in self.columns.items() if name == "text" or (not has_pages and _is_prose(texts)))
         self.columns = {name: self.columns[name] for name in prose}
+
+    def text_share(self, column: str) -> float:
+        """Return how much of the files is text: all, unless they hold pages."""
+        page_bytes = sum(row.page_bytes for _, row in self.rows)
+        return min(1, sum(map(len, self.columns.get(column, []))) / page_bytes) if page_bytes else 1
 
     @property
     def is_delimited(self) -> bool:
@@ -200,6 +206,8 @@ def _find_text(table: _Table, is_asked: bool) -> tuple[JsonDict, str] | None:
     nested = [name for name, cell in table.rows[0][1].cells.items() if cell and isinstance(cell, list)]
     if others := [name for name in (*columns, *nested) if name != column]:
         table.notes.append(f"text that is not used: {', '.join(f'`{name}`' for name in others[:20])}")
+    if not table.rows[0][1].page_bytes and sum(map(has_markup, columns[column])) > len(columns[column]) / 2:
+        table.notes.append(MARKUP_WARNING)
     where = "" if all(row.is_plain_text for _, row in table.rows) else f" in the column `{column}`"
     keys = {} if find_column("text", [column]) else {"text": column}
     return keys, f"text{where}{_describe_languages(_languages(columns[column]))}"
@@ -245,10 +253,10 @@ def _detect_source(entry: JsonDict, workspace: Workspace, task: str | None) -> D
                 key: int(value) if candidate.entry.get("header") is False else value for key, value in found[0].items()
             }
             detected = Detected(name, candidate.entry | keys, found[1], notes=candidate.notes)
-            detected.text_bytes = sum(file.text_size for file in table.listing.files(workspace))
-            languages = _languages(
-                table.columns.get(found[0].get("text") or find_column("text", table.columns) or "", [])
-            )
+            column = found[0].get("text") or find_column("text", table.columns) or ""
+            file_bytes = sum(file.text_size for file in table.listing.files(workspace))
+            detected.text_bytes = round(file_bytes * table.text_share(column))
+            languages = _languages(table.columns.get(column, []))
             detected.language = next((code for code, n in languages.items() if n >= 0.9 * languages.total()), None)
             return detected
     columns = ", ".join(repr(name) for _, row in table.rows[:1] for name in list(row.flat_cells())[:20])

@@ -327,7 +327,9 @@ def _summarise(
     edits = add_up(counts["edits"] for counts in cleaned if "edits" in counts)
     unused_columns = total("unused_columns")
     refinement = source.refinement.model_copy(deep=True)
+    warnings = report.row_warnings(unused_columns, total("warnings"))
     if classifier := refinement.classifier:
+        warnings += [f"classifier.like: {text}" for text in report.row_warnings({}, classifier.warnings)]
         scored = sorted((pair for counts in cleaned for pair in counts.get("near_the_cut", [])), key=itemgetter(0))
         cut = sum(score < classifier.threshold for score, _ in scored)
         nearest = scored[max(0, cut - EXAMPLES_PER_REASON) : cut + EXAMPLES_PER_REASON]
@@ -352,7 +354,7 @@ def _summarise(
         hosts=dict(total("hosts").most_common(clean_output.TOP_HOSTS)),
         refinement=refinement,
         unused_columns=dict(unused_columns),
-        warnings=[*source.notes, *archive_notes, *report.row_warnings(unused_columns, total("warnings"))],
+        warnings=[*source.notes, *archive_notes, *warnings],
         unknown_tokens=sum(output.counts["unknown_tokens"] for output in packs),
         truncated=sum(output.counts.get("truncated", 0) for output in packs),
         train=split("train"),

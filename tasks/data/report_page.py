@@ -21,6 +21,9 @@ _TEMPLATE = Path(__file__).with_suffix(".html")
 _SAMPLED_UNITS = 8
 _DETECTED_DOCUMENTS = 400
 _SHOWN_LANGUAGES = 10
+# How the reasons to drop a document start, in the order of their steps. A task's and a user's come between the two.
+_EARLY_REASONS = ("bad row", "warc:", "where:", "page ", "too ", "empty", "language", "quality:", "repetition:")
+_LATE_REASONS = ("c4:", "fineweb:", "boilerplate,", "classifier", "max_documents", "duplicate", "near dup", "overlap")
 
 
 class Profile(NamedTuple):
@@ -52,12 +55,17 @@ def _profile(name: str, source: PreparedSource, task: str, workspace: Workspace)
     )
 
 
+def _step(reason: str) -> int:
+    numbered = [*enumerate(_EARLY_REASONS, -len(_EARLY_REASONS)), *enumerate(_LATE_REASONS, 1)]
+    return next((number for number, start in numbered if reason.startswith(start)), 0)
+
+
 def _funnel(source: PreparedSource) -> list[tuple[str, int, int]]:
     """Return each reason to leave training, its documents, and how many are left after it."""
     held_out = {"held out for validation": source.validation.documents, "held out for test": source.test.documents}
     left = source.read
     steps = []
-    for reason, count in (source.dropped | held_out).items():
+    for reason, count in [*sorted(source.dropped.items(), key=lambda item: _step(item[0])), *held_out.items()]:
         if count:
             left -= count
             steps.append((reason, count, left))

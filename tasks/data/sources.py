@@ -19,6 +19,7 @@ from .filters.registry import load_user_filter
 from .read.listing import Listing, list_source
 from .read.rows import Row, missing_column_error
 from .read.work_units import WorkUnit, work_units
+from .refine.examples import check_like
 from .refine.stage import Refiner
 from .sample import first_rows
 from .task_formats.base import BadRow, Dropped, TaskFormat
@@ -113,7 +114,9 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
 
 
 def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> None:
-    """Raise if the first rows of a source all lack the columns that the task needs, or its only file has none."""
+    """Raise if a source's first rows all lack the task's columns, its only file has no rows, or its `like` is unfit."""
+    if source.classifier and (like := source.like_source()):
+        check_like(list_source(like, recipe.folder, workspace).all_files(workspace), like, source.classifier.label)
     task_format = TASK_FORMATS[recipe.task]
     listing = list_source(source, recipe.folder, workspace)
     file = next(listing.files(workspace))
@@ -122,6 +125,8 @@ def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace)
     first = first_rows(file, listing.source, text_column, [])
     if not first and len(listing.urls) == 1:
         raise InputError(f"source {source.name!r} gives no documents from {file.name}: there are none")
+    if len(listing.urls) == 1 and source.max_bad_share < 1 and all(row.is_bad for _, row in first):
+        raise InputError(f"{first[0][0]}, line {first[0][1].line}: {first[0][1].problem}")
     if not (rows := [row for _, row in first if not row.problem]):
         return
     if text_column:

@@ -46,6 +46,7 @@ _PHONE = re.compile(
 )
 _DATE_OR_SUM = re.compile(r"\d\d([./-])\d\d?\1(\d{4}|\d\d(?!\1))\b.*|.*[ .]000[ .]000|\+\d+\.\d{1,6}|\d\d[./]\d{4}\D.*")
 _PHONE_DIGITS = range(9, 16)
+_ESCAPE = re.compile(r"(?:\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}))+")
 
 
 def _emails(text: str) -> Spans:
@@ -121,10 +122,10 @@ def redact(text: str, details: Sequence[PersonalDetail]) -> str:
     return text
 
 
-def redact_address(url: str, details: Sequence[PersonalDetail]) -> str:
-    """Return a URL redacted. It is unquoted only if that shows something to replace."""
-    plain = unquote(url)
-    return url if (redacted := redact(plain, details)) == plain else redacted
+def redact_quoted(text: str, details: Sequence[PersonalDetail]) -> str:
+    """Redact a URL, or a message that quotes a cell. Their escapes are undone only if there is something to replace."""
+    plain = _ESCAPE.sub(" ", unquote(text))
+    return text if (redacted := redact(plain, details)) == plain else redacted
 
 
 def redact_all(value: Any, details: Sequence[PersonalDetail]) -> Any:

@@ -88,7 +88,7 @@ def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
         process = _Process(extractor)
     if (text := process.extract(page)) is not None:
         _idle[extractor].append(process)
-        return row._replace(cells=row.cells | {column: text}, page=None)
+        return row._replace(cells=row.cells | {column: text}, page=None, page_bytes=len(page.html))
     status = process.close()
     if status == -signal.SIGPROF:
         return row.dropped("page too slow", f"over the limit of {MAX_PAGE_SECONDS:g} CPU seconds")

@@ -28,9 +28,15 @@ def load(extractor: str) -> Callable[[str], str | None]:
     return partial(extract_plain_text, main_content=True, alt_texts=False, comments=False, list_bullets=False)
 
 
-def main(extractor: str, seconds: str) -> None:
+def decode(html: bytes, charset: str | None) -> str:
+    """Return a page as text. Detection comes last, since it takes some pages in UTF-8 for something else."""
     from resiliparse.parse.encoding import bytes_to_str, detect_encoding
 
+    others = (str(detect_encoding(html, from_html_meta=from_meta)) for from_meta in (True, False))
+    return bytes_to_str(html, charset or "utf-8", fallback_encodings=others)
+
+
+def main(extractor: str, seconds: str) -> None:
     requests = Connection(os.dup(0), writable=False)
     replies = Connection(os.dup(1), readable=False)
     os.dup2(2, 1)  # whatever a library prints is no reply
@@ -44,7 +50,7 @@ def main(extractor: str, seconds: str) -> None:
         while True:
             html, charset = requests.recv()
             signal.setitimer(signal.ITIMER_PROF, float(seconds))  # of CPU time, so a busy machine loses no page
-            replies.send(extract(bytes_to_str(html, charset or str(detect_encoding(html)))) or "")
+            replies.send(extract(decode(html, charset)) or "")
 
 
 if __name__ == "__main__":

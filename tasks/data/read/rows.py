@@ -45,6 +45,8 @@ class Row(NamedTuple):
     reason: str = BAD_ROW
     """What a row with a `problem` is counted as."""
     page: Page | None = None
+    page_bytes: int = 0
+    """The size of the page that its text was extracted from."""
     address: str | None = None
     """The URL of a web page."""
 

@@ -1,6 +1,7 @@
 """The learnt filter's jobs: train a model, score each unit, find the cut, and write each unit's best documents."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -34,6 +35,7 @@ class ModelCounts(TypedDict):
     good: int
     others: int
     accuracy: float | None
+    warnings: dict[str, int]
 
 
 class CutCounts(TypedDict):
@@ -66,10 +68,12 @@ def training_job(source: SourceConfig, like_files: list[FileSlice], outputs: lis
 def _train(
     like_files: list[FileSlice], like: SourceConfig, label: str | None, sampled: list[CleanOutput], out: Path
 ) -> ModelCounts:
-    good, bad = with_retries("classifier.like", partial(examples.of_like, like_files, like, label))
+    warnings: Counter[str] = Counter()
+    good, bad = with_retries("classifier.like", partial(examples.of_like, like_files, like, label, warnings))
     others = bad or examples.of_source(sampled)
     LinearModel.fit(good, others).save(out)
-    return {"good": len(good), "others": len(others), "accuracy": linear_model.held_out_accuracy(good, others)}
+    accuracy = linear_model.held_out_accuracy(good, others)
+    return {"good": len(good), "others": len(others), "accuracy": accuracy, "warnings": dict(warnings)}
 
 
 def scoring_job(cleaned: CleanOutput, model: Output[ModelCounts]) -> Job[ScoreCounts]:

@@ -1,8 +1,10 @@
 """What a classifier learns from: samples of its `like` files and of its source, chosen by the texts' hashes."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from heapq import heappush, heappushpop
+from itertools import islice
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -12,6 +14,7 @@ from ....recipes.source import SourceConfig
 from .. import clean_output
 from ..clean_output import CleanOutput
 from ..read import readers
+from ..read.rows import missing_column_error
 from ..read.streams import FileSlice
 from ..task_formats.base import BadRow, Dropped
 from ..task_formats.lm import LMFormat
@@ -19,6 +22,7 @@ from ..task_formats.lm import LMFormat
 MAX_EXAMPLES = 3000
 MIN_EXAMPLES = 10
 
+_CHECKED_EXAMPLES = 50
 _EXAMPLE_CHARS = 4000
 _SEED = 1  # with the seed of the stored hashes, the sample would be the validation split
 _LABEL_WORDS = {"true": 1, "yes": 1, "good": 1, "false": 0, "no": 0, "bad": 0}
@@ -51,15 +55,21 @@ def _label(cell: Any, column: str) -> float:
     return label
 
 
-def _read(files: list[FileSlice], like: SourceConfig, column: str | None) -> Iterator[Labelled]:
+def _read(
+    files: Iterable[FileSlice], like: SourceConfig, column: str | None, warnings: Counter[str]
+) -> Iterator[Labelled]:
     """Yield each text that is not blank, with its label. A row that cannot be read is an InputError."""
     for file in files:
         for member, row in readers.read_member_rows(file, like, [like.text, *filter(None, [column])], []):
             try:
                 if row.problem:
                     raise Dropped(row.reason, row.problem)
-                texts = [example.stored for example in LMFormat().parse(row, like) if example.stored.strip()]
-                yield from ((text, _label(row.get(column), column) if column else 1) for text in texts)
+                if column and not row.has(column):
+                    raise missing_column_error(member, column, list(row.flat_cells()))
+                for example in LMFormat().parse(row, like):
+                    warnings.update(example.warnings)
+                    if example.stored.strip():
+                        yield example.stored, _label(row.get(column), column) if column else 1
             except Dropped as dropped:
                 if isinstance(dropped, BadRow) or row.is_bad:
                     raise InputError(f"classifier.like: {member.name}, line {row.line}: {dropped.text}") from None
@@ -71,9 +81,18 @@ def of_source(outputs: list[CleanOutput]) -> list[str]:
     return [text for text, _ in _sample(texts, MAX_EXAMPLES)]
 
 
-def of_like(files: list[FileSlice], like: SourceConfig, column: str | None) -> tuple[list[str], list[str]]:
+def check_like(files: list[FileSlice], like: SourceConfig, column: str | None) -> None:
+    """Raise for the faults that the first examples show."""
+    if len(list(islice(_read(files, like, column, Counter()), _CHECKED_EXAMPLES))) < _CHECKED_EXAMPLES:
+        of_like(files, like, column, Counter())
+
+
+def of_like(
+    files: list[FileSlice], like: SourceConfig, column: str | None, warnings: Counter[str]
+) -> tuple[list[str], list[str]]:
     """Return the good texts and, given a `column` of labels, the bad ones. A label above the mean is good."""
-    examples = _sample(_read(files, like, column), MAX_EXAMPLES * (2 if column else 1))
+    warnings.clear()  # of an attempt that failed
+    examples = _sample(_read(files, like, column, warnings), MAX_EXAMPLES * (2 if column else 1))
     mean = math.fsum(label for _, label in examples) / max(1, len(examples)) if column else 0
     good = [text for text, label in examples if label > mean]
     bad = [text for text, label in examples if label <= mean]

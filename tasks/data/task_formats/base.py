@@ -205,7 +205,6 @@ def normalise(text: str, source: SourceConfig) -> str:
     text = unicodedata.normalize("NFKC", text) if source.nfkc else text
     text = " ".join(text.split()) if source.collapse_whitespace else text
     return redact(text, source.redact) if source.redact else text
-    return " ".join(text.split()) if source.collapse_whitespace else text
 
 
 def check_language_label(row: Row, source: SourceConfig, text: str) -> None:

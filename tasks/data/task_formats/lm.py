@@ -29,10 +29,10 @@ from .base import (
 from .batch_encoder import BatchEncoder, EncodedTexts
 
 _MARKUP = re.compile(r"</(?:html|head|title|body|div|p|span|a|li|td|script)>|<(?:!doctype )?html[\s>]", re.I)
-_MARKUP_WARNING = "text with HTML markup, which is trained on; for the pages' text, set `extractor` or `format: html`"
+MARKUP_WARNING = "text with HTML markup; for the pages' text, set `extractor` on a table, or `format: html` on files"
 
 
-def _has_markup(text: str) -> bool:
+def has_markup(text: str) -> bool:
     """Whether the text starts as a page does, or has several of a page's tags near its start."""
     if text.find("<", 0, 2000) < 0:
         return False
@@ -76,8 +76,8 @@ class LMFormat(TaskFormat):
             raise Dropped("too long", text)
         line = row.line
         chars = len(text) if row.is_first and ends_here else sys.maxsize
-        was_extracted = row.address is not None or source.extractor != "auto"
-        warnings = [_MARKUP_WARNING] if row.is_first and not was_extracted and _has_markup(text) else []
+        was_extracted = row.page_bytes or row.address
+        warnings = [MARKUP_WARNING] if row.is_first and not was_extracted and has_markup(text) else []
         for chunk in chunks(text):
             yield Example(chunk, [chunk], line, chars, warnings=warnings)
             warnings = []

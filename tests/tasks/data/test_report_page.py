@@ -27,6 +27,13 @@ def test_the_page_has_the_funnel_lengths_and_languages(tmp_path):
     assert "{{ 7 * 7 }}&lt;i&gt;" in text and "<b>" not in text
 
 
+def test_the_funnel_follows_the_steps_and_not_the_rows(tmp_path):
+    texts = [*prose(1) * 2, "short", *prose(9, seed=1)]
+    write_jsonl(tmp_path / "a.jsonl", [{"text": text, "n": number} for number, text in enumerate(texts)])
+    made = read_back(tmp_path, "a.jsonl", min_chars=20, where="n < 10")
+    assert report_page._funnel(made.source)[:2] == [("where: n < 10", 2, 10), ("too short", 1, 9)]
+
+
 @pytest.mark.slow
 def test_from_a_crawl_to_a_model_and_its_report(tmp_path, prefect):
     needs(shutil.which("chromium"), "chromium is not installed")

@@ -51,7 +51,8 @@ def _in_microseconds(kind: pa.DataType) -> pa.DataType:
 
 def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     schema = pa.schema(_in_microseconds(pa.struct(batch.schema)))
-    rows: list[dict[str, Any]] = (batch if schema == batch.schema else batch.cast(schema, safe=False)).to_pylist()
+    batch = batch if schema == batch.schema else batch.cast(schema, safe=False)
+    rows: list[dict[str, Any]] = batch.to_pylist(maps_as_pydicts="lossy")
     for name in (field.name for field in batch.schema if _struct_depth(field.type) > 1):
         for row in rows:
             row[name] = _without_null_fields(row[name])

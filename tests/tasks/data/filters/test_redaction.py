@@ -89,6 +89,7 @@ def stored_bytes(made):
 def test_nothing_that_is_stored_holds_them(tmp_path, task):
     texts = [f"{SECRETS} {text}" for text in prose(30, sentences=1)]
     keys = {"files": "a.jsonl", "redact": ALL, "nfkc": True, "where": "keep == true"}
+    keeps = ["at\n203.0.113.77", ["+44\xa020\xa07946 0958"], "http://a.org/?to=zebediah%40quagga.org", *[True] * 27]
     rows = [{"text": text} for text in texts]
     if task == "lm":
         url = "http://203.0.113.77/?to=zebediah%40quagga.org"
@@ -103,7 +104,7 @@ def test_nothing_that_is_stored_holds_them(tmp_path, task):
     if task == "translation":
         rows = [{"a": text, "b": text.upper()} for text in texts]
         keys |= {"source": "a", "target": "b"}
-    write_jsonl(tmp_path / "a.jsonl", [row | {"keep": number > 2} for number, row in enumerate(rows)])
+    write_jsonl(tmp_path / "a.jsonl", [row | {"keep": keep} for row, keep in zip(rows, keeps, strict=True)])
     sources = [{"name": "s", **keys}, *[{"name": "w", "files": "a.warc", "redact": ALL, "nfkc": True}] * (task == "lm")]
     made = Prepared(tmp_path, sources, task=task, tokenizer={"vocab_size": 400}, model={"layers": 1})
     stored = stored_bytes(made).lower()

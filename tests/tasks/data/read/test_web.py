@@ -8,6 +8,7 @@ from web_pages import f1, marked_pages, record
 from lmkiln.errors import InputError
 from lmkiln.recipes.source import SourceConfig
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.detect import detect
 from lmkiln.tasks.data.read import extraction, readers
 from lmkiln.tasks.data.read.formats.html import MAX_PAGE_BYTES
 from lmkiln.tasks.data.read.listing import list_source
@@ -42,6 +43,14 @@ def test_a_page_gives_its_article_however_it_is_saved(tmp_path, extractor):
     rows = rows_of(tmp_path, ".", extractor=extractor)
     assert outcomes(rows) == [paragraphs] * 6
     assert (rows[0].address, rows[0].cells["host"]) == ("https://a.example/x?a=1&b=2", "a.example")
+
+
+def test_utf8_wins_over_the_meta_tag_and_that_over_detection(tmp_path):
+    paragraphs = [*article(0), "The rooms by the sea cost 20 € a night, which is less than anywhere else in the town."]
+    for encoding in ("iso-8859-15", "utf-8"):
+        (tmp_path / f"{encoding}.html").write_bytes(page(paragraphs, '<meta charset="iso-8859-15">').encode(encoding))
+    (tmp_path / "cut.html").write_bytes((page(paragraphs) + "<!-- €").encode()[:-1])
+    assert outcomes(rows_of(tmp_path, ".", extractor="fast")) == [paragraphs] * 3
 
 
 @pytest.mark.parametrize(("extractor", "least"), [("auto", 0.94), ("fast", 0.88)])
@@ -149,6 +158,19 @@ def test_markup_is_warned_of_unless_it_is_extracted(tmp_path):
     assert "HTML markup" in warning and "(1 row)" in warning
     extracted = read_back(tmp_path, "a.jsonl", extractor="fast")
     assert (lines(extracted.texts()[0]), extracted.source.warnings) == (article(0), [])
+
+
+def test_markup_in_a_text_file_is_warned_of_whatever_the_extractor(tmp_path):
+    (tmp_path / "a.txt").write_text(page(article(0)))
+    assert "`format: html` on files" in read_back(tmp_path, "a.txt", extractor="fast").source.warnings[0]
+
+
+def test_init_counts_only_the_text_of_pages_and_notes_markup(tmp_path):
+    (tmp_path / "a.html").write_text(page(article(0), f"<style>{'p {} ' * 50_000}</style>"))
+    write_jsonl(tmp_path / "b.jsonl", [page(article(0))])
+    pages, table = detect([str(tmp_path / "a.html"), str(tmp_path / "b.jsonl")], Workspace(tmp_path / "w"), None)
+    assert pages.text_bytes == pytest.approx(len("\n".join(article(0))), rel=0.05)
+    assert (pages.notes, "HTML markup" in table.notes[0]) == ([], True)
 
 
 def test_stray_pages_in_a_folder_are_left_out_unless_asked_for(tmp_path):

@@ -73,6 +73,12 @@ def test_the_text_of_an_unwanted_row_group_is_never_decoded(tmp_path):
         read_back(tmp_path, "a.parquet", where="score >= 2")
 
 
+def test_a_map_column_is_reached_by_its_keys(tmp_path):
+    tags = pa.array([[("k", 1)], [("k", 2)]], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"text": ["one", "two"], "tags": tags}), tmp_path / "a.parquet")
+    assert read_back(tmp_path, "a.parquet", where="tags.k > 1").texts() == ["two"]
+
+
 def test_a_decimal_comma_is_named(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "score": "3,5"}])
     with pytest.raises(InputError, match="line 1: `score` is '3,5', which is not a number"):

@@ -3,17 +3,21 @@ import shutil
 
 import numpy as np
 import pytest
+from common import write_recipe
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
+from lmkiln import Recipe
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.refine.linear_model import LinearModel
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.runs import refresh, restore
+from lmkiln.tasks.runs.preflight import check_data
 from support import new_run, prose, read_back, write_jsonl
+from support.pages import article, page
 from support.training import train
 
 
@@ -69,6 +73,7 @@ def test_it_learns_from_labels(heap, labels):
         (prose(3), {}, "has 3 different document"),
         ([{"text": "a", "grade": "fine"}], {"label": "grade"}, "line 1: `grade` is 'fine'; a label is"),
         ([{"text": text, "grade": 1} for text in prose(20)], {"label": "grade"}, "0 good and 20 bad"),
+        (prose(60), {"label": "grade"}, "has no column 'grade'; its columns are 'text'"),
         ([{"body": "a"}], {}, "line 1: `text` is null or missing"),
     ],
 )
@@ -76,6 +81,17 @@ def test_unfit_examples_are_refused(heap, rows, keys, message):
     write_jsonl(heap / "good.jsonl", rows)
     with pytest.raises(InputError, match=message):
         read_back(heap, "heap", classifier={"like": "good.jsonl", **keys})
+    source = {"name": "s", "files": "heap", "classifier": {"like": "good.jsonl", **keys}}
+    recipe = Recipe.load(write_recipe(heap, {"name": "a", "data": {"sources": [source]}}))
+    with pytest.raises(InputError, match=message):
+        check_data(recipe, Workspace(heap / "unused"))
+
+
+def test_examples_in_html_are_warned_of_unless_they_are_extracted(heap):
+    write_jsonl(heap / "good.jsonl", [page(article(seed)) for seed in range(12)])
+    (warning,) = read_back(heap, "heap", classifier={"like": "good.jsonl"}).source.warnings
+    assert warning.startswith("classifier.like: text with HTML markup")
+    assert read_back(heap, "heap", classifier={"like": "good.jsonl", "extractor": "fast"}).source.warnings == []
 
 
 def test_a_run_keeps_what_it_learnt_for_repairs_and_refreshes(heap):
