@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from html import unescape
+from itertools import islice
+from typing import IO
 from urllib.parse import urlsplit
 
 from .....recipes.fields import JsonDict
@@ -14,8 +17,14 @@ from ..streams import FileSlice, open_stream
 MAX_PAGE_BYTES = 2**23
 TOO_LARGE = "page too large"
 
+_BLOCK_BYTES = 2**16
 _CANONICAL_LINK = re.compile(rb"<link\s[^<>]{0,2000}?rel=[\"']?canonical[^<>]{0,2000}>")
 _HREF = re.compile(rb"href=[\"']?(https?://[^\s\"'>]+)")
+
+
+def blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    """Yield a stream in pieces. One read of as much as a page may have would allocate all of that."""
+    return iter(partial(stream.read, _BLOCK_BYTES), b"")
 
 
 def host_of(address: str | None) -> str | None:
@@ -40,7 +49,7 @@ def page_row(row: Row, html: bytes, source: SourceConfig, charset: str | None = 
 
 def read_html(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
     with open_stream(file) as stream:
-        html = stream.read(MAX_PAGE_BYTES + 1)
+        html = b"".join(islice(blocks(stream), MAX_PAGE_BYTES // _BLOCK_BYTES + 1))
     link = _CANONICAL_LINK.search(html)
     href = link and _HREF.search(link[0])
     address = unescape(href[1].decode(errors="replace")) if href else None

@@ -9,15 +9,13 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import IO, Any
 
 from .....recipes.source import SourceConfig
 from ..rows import BAD_ROW, Row
 from ..streams import FileSlice, open_stream
-from .html import MAX_PAGE_BYTES, address_cells, page_row, too_large
+from .html import MAX_PAGE_BYTES, address_cells, blocks, page_row, too_large
 
-_BLOCK_BYTES = 2**16
 _MAX_HEADER_BYTES = 2**15
 _GZIP_START = b"\x1f\x8b\x08"
 _RECORD_START = re.compile(rb"WARC/[01]\.\d\d?\r\n")
@@ -31,8 +29,8 @@ _HTML_TYPES = ("text/html", "application/xhtml+xml")
 class _Lookahead:
     """The unread part of a stream of blocks, of which only as much is held as was asked for."""
 
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks = blocks
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._blocks = pieces
         self.data = bytearray()
 
     def fill(self, size: int) -> bool:
@@ -53,16 +51,12 @@ class _Lookahead:
         del self.data[: match.start()]
 
 
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    return iter(partial(stream.read, _BLOCK_BYTES), b"")
-
-
 def _gzip_members(stream: IO[bytes]) -> Iterator[bytes]:
     """Yield the stream decompressed. Crawlers compress each record alone, so a damaged one gives one broken record.
 
     A member that is larger than a page may be a whole file, so damage there is an error.
     """
-    ahead = _Lookahead(_blocks(stream))
+    ahead = _Lookahead(blocks(stream))
     is_lost = False
     while ahead.fill(1):
         member = zlib.decompressobj(zlib.MAX_WBITS | 16)
@@ -94,9 +88,9 @@ def _gzip_members(stream: IO[bytes]) -> Iterator[bytes]:
             del ahead.data[:used]
 
 
-def _records(blocks: Iterator[bytes]) -> Iterator[bytes | None]:
+def _records(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
     """Yield each record; only the header of one that is too large; and None for one whose length is not as it says."""
-    ahead = _Lookahead(blocks)
+    ahead = _Lookahead(pieces)
     while ahead.fill(_MAX_HEADER_BYTES):
         header_size = ahead.data.find(b"\r\n\r\n", 0, _MAX_HEADER_BYTES) + 4
         length = _LENGTH.search(ahead.data, 0, header_size) if _RECORD_START.match(ahead.data) else None
@@ -154,5 +148,5 @@ def _row(number: int, data: bytes, source: SourceConfig) -> Row:
 def read_warc(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
     is_gzip = file.compression == ".gz"
     with open_stream(replace(file, compression="") if is_gzip else file) as stream:
-        for number, data in enumerate(_records(_gzip_members(stream) if is_gzip else _blocks(stream)), 1):
+        for number, data in enumerate(_records(_gzip_members(stream) if is_gzip else blocks(stream)), 1):
             yield _row(number, data, source) if data else Row(number, {}, "the WARC record is damaged or cut short")
