@@ -82,10 +82,10 @@ def judge(run: Run) -> None:
     changes = ", ".join(f"{group} {champion[group]:.4f} -> {challenger[group]:.4f}" for group in champion)
     bounds = "too little text for an interval" if low is None else f"95% interval {low:.4f} to {high:.4f}"
     clauses = [f"validation loss: {changes}", f"a gain of {gain.value:.4f} ({bounds})"]
-    if gain.value > 0 and not improved:
-        clauses.append("that may be chance, and `refresh.promote: lower` would accept it")
-    if improved and forgot:
+    if gain.value > 0 and forgot:
         clauses.append(f"that on the old text rose by more than refresh.tolerance, {recipe.refresh.tolerance:g} of it")
+    elif gain.value > 0 and not improved:
+        clauses.append("that may be chance, and `refresh.promote: lower` would accept it")
     if "new" not in champion:
         clauses.append("no new text was held out, so only the old was scored")
     record_verdict(
