@@ -29,9 +29,8 @@ format: venv
 test: venv
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
 
-# These often wait for a server, so three workers keep two cores busy.
 test-slow: venv
-	$(BIN)/pytest -n 3 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 # These three need no set-up: any Python with the trainer's dependencies will do, as on a GPU node.
 ANY_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
