@@ -1,7 +1,6 @@
 """The learnt filter's jobs: train a model, score each unit, find the cut, and write each unit's best documents."""
 
 import heapq
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
@@ -68,8 +67,7 @@ def training_job(source: SourceConfig, like_files: list[FileSlice], outputs: lis
 def _train(
     like_files: list[FileSlice], like: SourceConfig, label: str | None, sampled: list[CleanOutput], out: Path
 ) -> ModelCounts:
-    warnings: Counter[str] = Counter()
-    good, bad = with_retries("classifier.like", partial(examples.of_like, like_files, like, label, warnings))
+    good, bad, warnings = with_retries("classifier.like", partial(examples.of_like, like_files, like, label))
     others = bad or examples.of_source(sampled)
     LinearModel.fit(good, others).save(out)
     accuracy = linear_model.held_out_accuracy(good, others)

@@ -83,16 +83,25 @@ def of_source(outputs: list[CleanOutput]) -> list[str]:
 
 def check_like(files: list[FileSlice], like: SourceConfig, column: str | None) -> None:
     """Raise for the faults that the first examples show."""
-    if len(list(islice(_read(files, like, column, Counter()), _CHECKED_EXAMPLES))) < _CHECKED_EXAMPLES:
-        of_like(files, like, column, Counter())
+    first = list(islice(_read(files, like, column, Counter()), _CHECKED_EXAMPLES))
+    if len(first) < _CHECKED_EXAMPLES:
+        _classes(first, files, like, column)
 
 
 def of_like(
-    files: list[FileSlice], like: SourceConfig, column: str | None, warnings: Counter[str]
+    files: list[FileSlice], like: SourceConfig, column: str | None
+) -> tuple[list[str], list[str], Counter[str]]:
+    """Return the good texts, the bad ones if there is a `column` of labels, and the rows' warnings."""
+    warnings: Counter[str] = Counter()
+    good, bad = _classes(_read(files, like, column, warnings), files, like, column)
+    return good, bad, warnings
+
+
+def _classes(
+    labelled: Iterable[Labelled], files: list[FileSlice], like: SourceConfig, column: str | None
 ) -> tuple[list[str], list[str]]:
-    """Return the good texts and, given a `column` of labels, the bad ones. A label above the mean is good."""
-    warnings.clear()  # of an attempt that failed
-    examples = _sample(_read(files, like, column, warnings), MAX_EXAMPLES * (2 if column else 1))
+    """Return a sample's good and bad texts, of which too few are an InputError. A label above the mean is good."""
+    examples = _sample(labelled, MAX_EXAMPLES * (2 if column else 1))
     mean = math.fsum(label for _, label in examples) / max(1, len(examples)) if column else 0
     good = [text for text, label in examples if label > mean]
     bad = [text for text, label in examples if label <= mean]
