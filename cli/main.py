@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(number, _raise_interrupted)
     os.environ.update(SHARE_CORES | dict(os.environ))
+    gc.set_threshold(50_000)  # at the usual 700, collections take a fifth of the time of the imports
     atexit.register(gc.freeze)  # or the interpreter spends half a second collecting the libraries' objects
 
     # Standard output is for the result alone, whatever a library, a user's filter or a child process prints.

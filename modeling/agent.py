@@ -1,11 +1,14 @@
-"""One node's torchrun agent, which starts its ranks: `python -m lmkiln.modeling.agent RUN_FOLDER ATTEMPT [NODE]`."""
+"""One node's agent, which starts its ranks: `python -m lmkiln.modeling.agent RUN_FOLDER ATTEMPT [NODE]`."""
 
 import os
 import signal
+import subprocess
 import sys
 
 from ..errors import InputError
+from ..recipes.training import ComputeConfig
 from ..storage.run.folder import FOLDER_VARIABLE, Run
+from .common import importing_quickly
 from .train.heartbeat import STOP_SIGNALS
 
 _RANK_ENVIRONMENT = {
@@ -14,6 +17,17 @@ _RANK_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # each rank sets its own number; this only quiets torchrun
     "TOKENIZERS_PARALLELISM": "false",
 }
+_ONLY_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+
+
+def _count_local_ranks(compute: ComputeConfig) -> int:
+    """Return how many ranks this node starts. A single one checks its own device, which spares an import of torch."""
+    if compute.devices == 1 or (compute.devices == "auto" and compute.device == "cpu"):
+        return 1
+    with importing_quickly():
+        from .distributed.machines import resolve_devices
+
+    return resolve_devices(compute)[1]
 
 
 def main() -> None:
@@ -25,19 +39,20 @@ def main() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: attempt.request_stop(f"the agent got {signal.Signals(number).name}"))
 
-    from torch.distributed import run as torchrun
-
-    from .distributed.machines import resolve_devices
-    from .distributed.network import interface_towards
-
     compute = run.recipe().compute
     try:
-        _, local_ranks = resolve_devices(compute)
+        local_ranks = _count_local_ranks(compute)
     except InputError as error:
         attempt.update(ended="error", message=str(error), bad_input=True)
         sys.exit(error.exit_status)
 
     environment = dict(_RANK_ENVIRONMENT)
+    needs_torchrun = compute.nodes * local_ranks > 1
+    if needs_torchrun:
+        with importing_quickly():
+            from torch.distributed import run as torchrun
+
+            from .distributed.network import interface_towards
     if compute.nodes > 1:
         run.mirror.sync()
         if not attempt.is_current():  # it ended during the imports, and the next one may wait at the same address
@@ -64,6 +79,8 @@ def main() -> None:
     os.environ[FOLDER_VARIABLE] = str(run.folder)  # torchrun would rewrite a `${...}` in an argument
     os.chdir(run.folder)
     rank_command = ["-m", "lmkiln.modeling.rank", str(attempt.number)]
+    if not needs_torchrun:
+        sys.exit(subprocess.call([sys.executable, "-u", *rank_command], env=os.environ | _ONLY_RANK))
     torchrun.main([*sizes, *rendezvous, "--signals-to-handle=SIGQUIT", *rank_command])
 
 

@@ -19,7 +19,7 @@ from ..storage.bucket.lease import LeaseLost
 from ..storage.formats.shards import DamagedShard
 from ..storage.run.attempts import Attempt, Ending, Fault, RankRecord
 from ..storage.run.folder import Run
-from .common import SHARE_CORES
+from .common import SHARE_CORES, importing_quickly
 from .train.heartbeat import Heartbeat
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc", re.I)
@@ -44,11 +44,12 @@ _FAULTS: dict[Fault, re.Pattern[str]] = {
 
 def _train(run: Run, attempt: Attempt, heartbeat: Heartbeat) -> Ending:
     # Imported here: torch takes seconds to load, and the signal handlers must be in place before then.
-    import torch
+    with importing_quickly():
+        import torch
 
-    from .distributed.context import DistContext
-    from .distributed.machines import resolve_devices
-    from .train.trainer import Diverged, Trainer
+        from .distributed.context import DistContext
+        from .distributed.machines import resolve_devices
+        from .train.trainer import Diverged, Trainer
 
     recipe = run.recipe()
     if recipe.compute.deterministic:
@@ -66,7 +67,10 @@ def _train(run: Run, attempt: Attempt, heartbeat: Heartbeat) -> Ending:
 
 def _run_job(run: Run, function: str, heartbeat: Heartbeat) -> Ending:
     """Call a job's function. Its log becomes notes for the supervisor, and any forward pass counts as progress."""
-    import torch
+    with importing_quickly():
+        import torch
+
+        job = resolve_name(function)
 
     class NoteHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -77,7 +81,7 @@ def _run_job(run: Run, function: str, heartbeat: Heartbeat) -> Ending:
     log.addHandler(NoteHandler())
     log.setLevel(logging.INFO)
     torch.nn.modules.module.register_module_forward_hook(lambda *_: heartbeat.mark_progress())
-    resolve_name(function)(run)
+    job(run)
     return Ending("finished")
 
 
@@ -85,7 +89,8 @@ def diagnose(error: Exception, run: Run) -> Ending:
     """Classify an exception from training or from a job. The cause decides whether the supervisor tries again."""
     text = str(error).strip()
     first_line = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
-    if isinstance(error, DamagedShard | Unreachable):
+    lost_its_copy = run.store.is_remote and isinstance(error, FileNotFoundError) and str(run.store.root) in text
+    if lost_its_copy or isinstance(error, DamagedShard | Unreachable):
         return Ending("storage fault", text)
     if isinstance(error, LeaseLost):
         return Ending("cancelled", text)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -7,6 +8,7 @@ import pytest
 from lmkiln.flows.server import processes
 from lmkiln.storage.workspace import Workspace
 
+gc.set_threshold(50_000)  # as the command does
 _OF_THE_USER = ("PREFECT_API", "MLFLOW_TRACKING", "LMKILN_WORKSPACE", "LMKILN_SCRATCH", "AWS_")
 for name in [name for name in os.environ if name.startswith(_OF_THE_USER)]:
     del os.environ[name]

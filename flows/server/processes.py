@@ -14,11 +14,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from ...errors import InputError, KilnError
+from ...modeling.common import importing_quickly
 from ...storage import files
 from ...storage.workspace import Workspace
 from ...tasks.tracking import databases, mlflow_store
 from . import prefect_database
-from .imports import quickly
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
@@ -145,7 +145,7 @@ def prefect_server(
             prefect_database.create(database)
         with _serving(command, env, _url(host, port), "/api/health", folder / "server.log") as server:
             for module in preload:
-                with quickly(), suppress(ImportError):
+                with importing_quickly(), suppress(ImportError):
                     __import__(module)
             try:
                 server.wait_until_up()

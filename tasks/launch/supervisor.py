@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.2
 _REMOTE_POLL_SECONDS = 1
 _SILENT_SECONDS = 10  # without a heartbeat, before a rank counts as gone
 _START_UP_SECONDS = 120  # whatever the stall limit: importing torch from a cold disk takes long
+_WIPE_SECONDS = 60  # that the deletion of a working copy may go on
 
 
 class AttemptEnded(KilnError):
@@ -146,7 +147,7 @@ def _watch(
             if not (agent and agent.poll() is None) and not _any_rank_alive(run, attempt):
                 break
             if agent and attempt.was_wiped():  # torchrun would wait for good for its rendezvous file
-                return Ending("storage fault", "this machine's working copy was deleted")
+                break
             ranks = attempt.ranks()
             if stop := stop or poll_stop():
                 attempt.request_stop(stop.message)
@@ -181,7 +182,7 @@ def _record_ending(
     elif not attempt.ranks() and agent_status and agent_status > 0:
         output = run.log_file(attempt).read_text(errors="replace")
         lines = output.strip().splitlines() or [f"exit status {agent_status}"]
-        ending = Ending("error", f"{'it' if record.job else 'torchrun'} could not start: {lines[-1]}")
+        ending = Ending("error", f"it could not start: {lines[-1]}")
     attempt.update(
         ended=ending.cause,
         message=ending.message,
@@ -192,6 +193,20 @@ def _record_ending(
     if ending.cause in RETRIED and _attempts_without_progress(attempt) > compute.max_retries:
         attempt.update(gave_up=True)
     _tell_other_nodes(run, compute)
+
+
+def _record_wipe(run: Run, attempt: Attempt) -> None:
+    """Bring back a deleted working copy's records, and name that as the cause, whatever the ranks made of it."""
+    deadline = time.monotonic() + _WIPE_SECONDS
+    while True:
+        try:
+            run.mirror.settle()
+            attempt.update(ended="storage fault", message="this machine's working copy was deleted")
+            return
+        except FileNotFoundError:  # it is still being deleted
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_POLL_SECONDS)
 
 
 def _tell_other_nodes(run: Run, compute: ComputeConfig) -> None:
@@ -253,6 +268,8 @@ def _supervise(
         raise
     agent_status = agent.poll()
     _kill_processes(run, attempt, agent)
+    if attempt.was_wiped() and not run.lease.lost():
+        _record_wipe(run, attempt)
     _record_ending(run, attempt, compute, observed, agent_status)
     return attempt
 

@@ -7,8 +7,6 @@ from typing import Any
 
 import mlflow.models
 import mlflow.pyfunc
-import torch
-import transformers
 
 
 class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,misc]
@@ -16,6 +14,9 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
 
     def load_context(self, context: Any) -> None:
         """Load the export with transformers or, for an architecture that it lacks, with the bundled copy of lmkiln."""
+        import torch  # only here, since registering the model runs this file too
+        import transformers
+
         folder = context.artifacts["export"]
         metadata = json.loads(Path(folder, "manifest.json").read_bytes())
         self.task = metadata["task"]
@@ -52,8 +53,10 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
         greedy = params["temperature"] == 0
         if greedy:
             params = {key: params[key] for key in ("max_new_tokens", "repetition_penalty")}
-        tokens = torch.tensor([ids], device=self.model.device)
-        output = self.model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=not greedy, **params)
+        tokens = self._as_batch(ids)
+        output = self.model.generate(
+            tokens, attention_mask=tokens.new_ones(1, len(ids)), do_sample=not greedy, **params
+        )
         # Some decoders drop a text's first space, so decode prompt and output together, and cut off the prompt.
         full_text = self.tokenizer.decode(output[0], skip_special_tokens=True)
         prompt_text = self.tokenizer.decode(ids, skip_special_tokens=True)
@@ -65,9 +68,15 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
         translations = []
         for offset in range(0, len(ids), self.context_length):
             chunk = [*ids[offset : offset + self.context_length], self.tokenizer.eos_token_id]
-            output = self.model.generate(torch.tensor([chunk], device=self.model.device))
+            output = self.model.generate(self._as_batch(chunk))
             translations.append(self.tokenizer.decode(output[0], skip_special_tokens=True))
         return " ".join(translations).strip()
+
+    def _as_batch(self, ids: list[int]) -> Any:
+        """Return the ids as a tensor (1, T) on the model's device."""
+        import torch
+
+        return torch.tensor([ids], device=self.model.device)
 
 
 mlflow.models.set_model(TextGenerator())

@@ -91,8 +91,9 @@ def test_a_run_is_watched_and_stopped_from_elsewhere_and_its_ranks_upload_withou
 
     running = training(2)
     shutil.rmtree(max((tmp_path / "machines").iterdir(), key=lambda scratch: int(scratch.name)), ignore_errors=True)
-    wait_for(lambda: any(rank.layout for rank in run.attempt(3).ranks()), 120, every=0.5)
-    assert run.attempt(2).read().ended in ("storage fault", "killed")
+    wait_for(lambda: running.poll() is not None or any(rank.layout for rank in run.attempt(3).ranks()), 200, every=0.5)
+    assert running.poll() is None, running.stderr.read()
+    assert run.attempt(2).read().ended == "storage fault"
     running.kill()
     running.communicate()
     (rank,) = wait_for(lambda: [rank for rank in run.attempt(3).ranks() if rank.ended], every=0.5)

@@ -48,6 +48,13 @@ def test_the_machines_faults_are_retried_under_their_own_name(tmp_path, error, c
     assert ("the disk is full" in ending.message) == (getattr(error, "errno", 0) == errno.ENOSPC)
 
 
+def test_a_missing_file_is_a_storage_fault_only_in_a_working_copy(shared):
+    run = shared.new_run()
+    inside, outside = (FileNotFoundError(errno.ENOENT, "gone", str(path)) for path in (run.folder, "/usr/bin/g++"))
+    assert diagnose(inside, run).cause == ("storage fault" if run.store.is_remote else "error")
+    assert diagnose(outside, run).cause == "error"
+
+
 def test_a_stale_handle_in_a_save_is_no_full_disk(tmp_path):
     run = new_run(tmp_path)
     with failing(checkpoint, "save_file", times=1), pytest.raises(OSError, match="Stale") as caught:

@@ -16,7 +16,9 @@ from lmkiln.storage.bucket import lease, mirror
 from lmkiln.storage.bucket.client import Unreachable
 from lmkiln.storage.bucket.lease import LeaseLost
 from lmkiln.storage.lease import LeaseHeld
+from lmkiln.storage.run.attempts import RankRecord
 from lmkiln.tasks.evaluate.final_model import export_final_model
+from lmkiln.tasks.launch import supervisor
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.runs import status
 from support import command, journal, new_run, wait_for
@@ -188,6 +190,21 @@ def test_a_working_copy_that_is_wiped_under_a_live_holder_costs_the_bucket_nothi
         assert cloud.objects("runs/tiny/checkpoints") == before
         train(run)
     assert journal(cloud.machine().run("tiny"), "train/loss") == journal(unbroken, "train/loss")
+
+
+def test_a_wipe_is_the_cause_of_an_attempts_end_whatever_error_its_rank_reports(cloud, monkeypatch):
+    run = cloud.new_run()
+
+    def fail_in_a_wipe(run, attempt, prefix):
+        shutil.rmtree(run.store.root, ignore_errors=True)
+        run.mirror.sync()
+        attempt.write_heartbeat(RankRecord(rank=0, host="", pid=0, ended="error", message="no such file"))
+        return subprocess.Popen(["false"], stdin=subprocess.PIPE)
+
+    monkeypatch.setattr(supervisor, "_start_agent", fail_in_a_wipe)
+    with run.lease.hold():
+        record = supervisor.run_attempt(run, run.recipe().compute, lambda: None).read()
+    assert (record.ended, record.message) == ("storage fault", "this machine's working copy was deleted")
 
 
 @pytest.mark.parametrize("step", [9, 11])  # before a save, and after it
