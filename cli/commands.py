@@ -18,7 +18,7 @@ from ..recipes.schema import Recipe
 from ..recipes.training import SamplingConfig
 from ..storage.formats import messages
 from ..storage.workspace import Workspace
-from . import render, render_scores
+from . import render, render_scores, render_studies
 from .parser import build_parser
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def init(args: Namespace, show: Show) -> None:
     if output.exists():
         raise InputError(f"{output} exists; remove it, or give another --output")
     if bool(args.paths) == bool(args.recipe) or (
-        args.recipe and (args.name or args.encoding or args.format or args.base)
+        args.recipe and (args.name or args.encoding or args.format or args.base or args.minutes or args.on)
     ):
         names = ", ".join(init_recipe.bundled_names())
         raise InputError(f"give either files to train on, or --recipe with one of {names}")
@@ -84,6 +84,8 @@ def init(args: Namespace, show: Show) -> None:
             name=args.name,
             task=args.task,
             base=base,
+            minutes=args.minutes,
+            on=args.on,
             **source_keys,
         )
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -144,6 +146,42 @@ def refresh(args: Namespace, show: Show) -> None:
         show(result, render.finished_run(result, args.workspace))
     else:
         show(result, f"the refresh of {recipe.name} was {format_outcome(result['refresh'])}")
+
+
+def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | None:
+    """Deploy `train` on `--pool`, if that is given, and return the deployment's name."""
+    if args.pool is None:
+        if args.image or args.pool_type or args.job_variable:
+            raise InputError("--image, --pool-type and --job-variable go with --pool")
+        return None
+    from ..deployments.deploy import DeployOptions, deploy_for_study
+
+    options = DeployOptions(args.pool, image=args.image, pool_type=args.pool_type, job_variable=args.job_variable)
+    return deploy_for_study(recipe, workspace, options)
+
+
+def sweep(args: Namespace, show: Show) -> None:
+    """Run a sweep, or resume it, and show the ranking."""
+    recipe = _load_recipe(args)
+    output = recipe.folder / (args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml")
+    if output.resolve().parent != recipe.folder.resolve():
+        raise InputError(f"--output: give a file's name. It goes in {recipe.folder}, where the recipe's paths start")
+    from ..flows import api
+
+    workspace = Workspace(args.workspace)
+    report = api.sweep(recipe, workspace, args.over, args.seeds, output, partial(_study_pool, args, recipe, workspace))
+    show(report, render_studies.sweep(report))
+
+
+def forecast(args: Namespace, show: Show) -> int:
+    """Train a ladder, or resume it, and show its forecast. The exit status says whether it supports one."""
+    recipe = _load_recipe(args)
+    from ..flows import api
+
+    workspace = Workspace(args.workspace)
+    report = api.forecast(recipe, workspace, args.share, partial(_study_pool, args, recipe, workspace))
+    show(report, render_studies.forecast(report))
+    return 0 if report["bits_per_byte"] else KilnError.exit_status
 
 
 def deploy(args: Namespace, show: Show) -> None:

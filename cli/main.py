@@ -19,6 +19,7 @@ _FIRST_WORDS = {
     "demo": "writing the demo's text and recipe",
     "init": "looking at the files",
     **dict.fromkeys(("plan", "prepare", "run", "refresh", "deploy"), "checking the recipe and its inputs"),
+    **dict.fromkeys(("sweep", "forecast"), "checking the recipe and its inputs"),
     **dict.fromkeys(("generate", "translate", "eval", "export"), "loading the model"),
     **dict.fromkeys(("batch", "fork"), "opening the run"),
     **dict.fromkeys(("ui", "worker", "repair"), "opening the workspace"),

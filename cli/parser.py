@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy, so that `--help` is quick."""
 
 from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
 
 from ..recipes.tasks import TASKS
 from ..version import __version__
@@ -20,6 +21,15 @@ def _whole_number(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def _number_up_to(limit: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < float(text) <= limit:
+            raise ArgumentTypeError(f"{text!r} is not a number above 0 and up to {limit:,}")
+        return float(text)
+
+    return number
 
 
 def _step_range(text: str) -> tuple[int, int]:
@@ -65,6 +75,8 @@ def build_parser() -> ArgumentParser:
     init.add_argument("--base", metavar="MODEL", help="fine-tune this model: a Hub name, a folder or a run")
     init.add_argument("--lora", action="store_true", help="train adapters, and not the whole base")
     init.add_argument("--quantize", action="store_true", help="train adapters over a base held in four bits")
+    init.add_argument("--minutes", type=_number_up_to(10**6), metavar="M", help="size the model for this much time")
+    init.add_argument("--on", metavar="GPUS", help="size it for other machines, such as 8xH100")
     init.add_argument("--name", help="the run's name")
     init.add_argument("--encoding", help="of the files, if not UTF-8")
     init.add_argument("--format", help="of the files, if their endings do not tell; `text` reads source code")
@@ -138,6 +150,16 @@ def build_parser() -> ArgumentParser:
         scoring.add_argument("--seed", type=_whole_number, help="chooses the shots; default: 0")
         scoring.add_argument("--limit", type=_positive_int, metavar="N", help="score a fixed part of so many questions")
 
+    sweep = command("sweep", "train a run for each setting and seed, and rank the settings", recipe=True)
+    sweep.add_argument(
+        "--over", nargs="+", action="extend", required=True, metavar="KEY=A,B", help="a key and its values; all combine"
+    )
+    sweep.add_argument("--seeds", type=_positive_int, default=1, metavar="N", help="for each setting; default: 1")
+    sweep.add_argument("--output", metavar="NAME", help="the best recipe's file, beside RECIPE; default: its name-best")
+
+    forecast = command("forecast", "train small models, and predict the recipe's bits per byte", recipe=True)
+    forecast.add_argument("--share", type=_number_up_to(1), default=0.1, help="of the run's FLOPs; default: 0.1")
+
     export = command("export", "write a model as a folder that transformers loads", model=True)
     export.add_argument("folder", metavar="DIR")
     export.add_argument("--merge", action="store_true", help="add the adapters into their base, for a whole model")
@@ -173,13 +195,16 @@ def build_parser() -> ArgumentParser:
     deploy.add_argument("--data-pool", metavar="POOL", help="prepare data on this one, so that no GPU waits for it")
     deploy.add_argument("--cron", metavar="SCHEDULE", help="when to refresh, such as '0 2 * * *'")
     deploy.add_argument("--timezone", metavar="ZONE", help="of the schedule, such as Europe/Paris; default: UTC")
-    deploy.add_argument("--image", help="an image with lmkiln, for a Docker or a Kubernetes pool")
-    deploy.add_argument(
-        "--pool-type", choices=("kubernetes", "docker"), help="of a new pool for --image; default: kubernetes"
-    )
-    deploy.add_argument(
-        "--job-variable", action="append", default=[], metavar="NAME=VALUE", help="such as namespace=ml or gpus=8"
-    )
+    for study in (sweep, forecast):
+        study.add_argument("--pool", help="train on this work pool, and not on this machine")
+    for pooled in (deploy, sweep, forecast):
+        pooled.add_argument("--image", help="an image with lmkiln, for a Docker or a Kubernetes pool")
+        pooled.add_argument(
+            "--pool-type", choices=("kubernetes", "docker"), help="of a new pool for --image; default: kubernetes"
+        )
+        pooled.add_argument(
+            "--job-variable", action="append", default=[], metavar="NAME=VALUE", help="such as namespace=ml or gpus=8"
+        )
     deploy.add_argument("--notify", metavar="BLOCK", help="tell this Prefect block of failures and refreshes")
     deploy.add_argument("--now", action="store_true", help="also start a run at once")
 

@@ -19,6 +19,7 @@ from ..recipes.tasks import TASKS
 from ..storage.formats.benchmark import PackedBenchmark
 from ..storage.formats.jsonl_log import sample_text
 from ..storage.run.attempts import ExecutionConfig
+from ..tasks import progress
 from ..tasks.data.benchmarks import report as benchmark_report
 from ..tasks.progress import console, format_duration
 
@@ -56,7 +57,9 @@ class _ConsoleHandler(logging.Handler):
 
 def log_to_terminal() -> None:
     """Send lmkiln's log, from INFO up, to standard error and not to the root logger."""
-    log.addHandler(_ConsoleHandler())
+    handler = _ConsoleHandler()
+    handler.addFilter(progress.is_shown)
+    log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
 
@@ -148,13 +151,14 @@ def plan(report: PlanReport) -> str:
         disk = f"{max(needs['disk'] / 1e9, 0.01):.2f} GB of that disk"
         memory = f"{needs['memory'] / 1e9:.1f} GB of memory, with {needs['workers']} worker(s)"
         rows.append(["data stage", f"about {disk} and {memory}"])
-    unknown = "known once the data is prepared"
+    unknown = f"known once the {'run has measured its speed' if report['minutes'] else 'data is prepared'}"
     epochs = ", ".join(f"{source} {count:.2f}" for source, count in (report["passes"] or {}).items())
     rows.append(["steps", f"{report['steps']:,}" if report["steps"] else unknown])
     rows.append(["passes", epochs or unknown])
     if estimate := report.get("estimate"):
         may_run = estimate["fits"] or not report["problems"]
-        rows.append(["time", _hours(estimate) if may_run else f"it does not fit {estimate['on']}"])
+        duration = f"{report['minutes']:g} minute(s), as train.minutes says" if report["minutes"] else _hours(estimate)
+        rows.append(["time", duration if may_run else f"it does not fit {estimate['on']}"])
     notes = "\n".join(f"note: {warning}" for warning in report["warnings"])
     jobs = _job_table(report["stages"])
     if report["state"] != "new" and not all(job["cached"] for job in report["stages"]):
@@ -237,7 +241,7 @@ def _local_time(timestamp: float) -> str:
 
 def _step_and_eta(status: RunStatus) -> str:
     eta = f", ETA {format_duration(status['eta_seconds'])}" if status["eta_seconds"] is not None else ""
-    return f"{status['step']:,}/{status['steps']:,}{eta}"
+    return f"{status['step']:,}/{status['steps']:,}{eta}" if status["steps"] else "0, not timed yet"
 
 
 def _state(status: RunStatus) -> str:

@@ -2,11 +2,11 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 from uuid import UUID
 
 import yaml
@@ -81,22 +81,16 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
     connection.configured_api(workspace)  # sets the variables that Prefect reads at import
     from prefect import get_client
 
-    from ..flows import pipeline
     from . import automations, notices
-    from .pools import BANNED_IN_NAMES
 
     schedules = _schedules(recipe, options)
-    name = recipe.name
-    if re.search(BANNED_IN_NAMES, name):
-        name = f"{files.slug(name)}-{files.digest(name)[:4]}"
+    name = _deployment_name(recipe)
     deployments: dict[str, Deployment] = {}
     with connection.connected(workspace), get_client(sync_client=True) as client:
         local_paths = _local_paths(recipe) if workspace.store.is_remote else []
         train_pool, data_pool = _find_pools(client, options, needs_local_files=bool(local_paths))
         warnings = _check_local_paths(local_paths, data_pool)
-        known_variables = train_pool.variable_names() | data_pool.variable_names()
-        if unknown := given_variables.keys() - known_variables:
-            raise InputError(f"--job-variable: {min(unknown)} is not one of {', '.join(sorted(known_variables))}")
+        _check_job_variables(given_variables, train_pool.variable_names() | data_pool.variable_names())
         block_id = notices.find_block(client, options.notify) if options.notify else None
 
         stored = store_recipe(path, recipe, workspace)
@@ -104,27 +98,17 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
         for pool in {pool.name: pool for pool in (train_pool, data_pool)}.values():
             pool.save(client)
         for flow_name in ("prepare", "train", "pipeline", "refresh"):
-            flow = getattr(pipeline, flow_name)
             pool = train_pool if flow_name == "train" else data_pool
             trains = pool is train_pool and flow_name != "prepare"
             trains_elsewhere = pool is not train_pool and flow_name != "prepare"
-            schema = flow.parameters.model_dump_for_openapi() | {"definitions": {}}
-            # A deployment takes its recipe as a path, never as a Recipe.
-            schema["properties"]["recipe"] = {"title": "recipe", "type": "string", "position": 0}
-            deployment_id = client.create_deployment(
-                client.create_flow(flow),
+            deployments[flow_name] = _create_deployment(
+                client,
+                flow_name,
                 name,
-                entrypoint=f"{_FLOWS_MODULE}.{flow_name}",
-                description=flow.description,
-                work_pool_name=pool.name,
+                pool,
                 parameters=parameters | ({"train_deployment": f"train/{name}"} if trains_elsewhere else {}),
-                parameter_openapi_schema=schema,
                 schedules=schedules if flow_name == "refresh" else [],
-                tags=[automations.TAG],
                 job_variables=pool.job_variables(options.image, recipe.compute if trains else None, given_variables),
-            )
-            deployments[flow_name] = Deployment(
-                name=f"{flow_name}/{name}", id=str(deployment_id), pool=pool.name, pool_type=pool.kind
             )
         # Where `train` has a pool of its own, the flow run that waits for it fails too, with the same cause.
         watched = [own["id"] for own in deployments.values() if own["pool"] == data_pool.name]
@@ -142,6 +126,62 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
         "flow_run": str(flow_run.id) if flow_run else None,
         "warnings": warnings,
     }
+
+
+def deploy_for_study(recipe: Recipe, workspace: Workspace, options: DeployOptions) -> str:
+    """Deploy `train` alone on the pool, for the runs of the recipe's sweeps and forecasts. Return its name."""
+    _check_image(options, workspace)
+    given_variables = dict(map(_parse_job_variable, options.job_variable))
+    if not connection.server_is_up(workspace):
+        raise InputError("--pool needs the Prefect server of its workers: set PREFECT_API_URL, or start `lmkiln ui`")
+    from prefect import get_client
+
+    from . import automations
+
+    with connection.connected(workspace), get_client(sync_client=True) as client:
+        pool, _ = _find_pools(client, options, needs_local_files=False)
+        _check_job_variables(given_variables, pool.variable_names())
+        pool.save(client)
+        automations.install(client, automations.automations())
+        variables = pool.job_variables(options.image, recipe.compute, given_variables)
+        name = f"{_deployment_name(recipe)} trials"
+        return _create_deployment(client, "train", name, pool, job_variables=variables)["name"]
+
+
+def _deployment_name(recipe: Recipe) -> str:
+    from .pools import BANNED_IN_NAMES
+
+    name = recipe.name
+    return f"{files.slug(name)}-{files.digest(name)[:4]}" if re.search(BANNED_IN_NAMES, name) else name
+
+
+def _create_deployment(
+    client: "SyncPrefectClient", flow_name: str, name: str, pool: "Pool", **settings: Any
+) -> Deployment:
+    """Create or replace one flow's deployment. The `settings` are those of Prefect's `create_deployment`."""
+    from ..flows import pipeline
+    from . import automations
+
+    flow = getattr(pipeline, flow_name)
+    schema = flow.parameters.model_dump_for_openapi() | {"definitions": {}}
+    # A deployment takes its recipe as a path, never as a Recipe.
+    schema["properties"]["recipe"] = {"title": "recipe", "type": "string", "position": 0}
+    deployment_id = client.create_deployment(
+        client.create_flow(flow),
+        name,
+        entrypoint=f"{_FLOWS_MODULE}.{flow_name}",
+        description=flow.description,
+        work_pool_name=pool.name,
+        parameter_openapi_schema=schema,
+        tags=[automations.TAG],
+        **settings,
+    )
+    return Deployment(name=f"{flow_name}/{name}", id=str(deployment_id), pool=pool.name, pool_type=pool.kind)
+
+
+def _check_job_variables(given: Mapping[str, object], known: set[str]) -> None:
+    if unknown := given.keys() - known:
+        raise InputError(f"--job-variable: {min(unknown)} is not one of {', '.join(sorted(known))}")
 
 
 def _check_image(options: DeployOptions, workspace: Workspace) -> None:

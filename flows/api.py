@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import KilnError
 from ..recipes.fields import JsonDict
@@ -33,9 +34,15 @@ from ..tasks.tracking.tracker import catch_up
 from .results import ForkResult, PrepareResult, RefreshResult, prepare_result
 from .server import connection
 
+if TYPE_CHECKING:  # these import torch
+    from ..tasks.studies.forecast import ForecastReport
+    from ..tasks.studies.sweep import SweepReport
+
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
+FindPool = Callable[[], str | None]
+"""Returns the deployment of `train` for a study's runs, or None to train them here. It is called after the checks."""
 
 
 def _dry_run(recipe: Recipe, workspace: Workspace) -> Prepared:
@@ -153,12 +160,46 @@ def fork(
     return {**describe(run), "recipe": str(run.recipe_file)}
 
 
-def _call_flow(name: str, recipe: Recipe, workspace: Workspace, **parameters: object) -> Any:
-    """Connect to Prefect, and return the result of the flow of that name in `pipeline`."""
+def sweep(
+    recipe: Recipe, workspace: Workspace, over: Sequence[str], seeds: int, output: Path, find_pool: FindPool
+) -> "SweepReport":
+    """Check every setting, and then call the `sweep` flow. It writes the best recipe to `output`."""
+    from ..tasks.studies.sweep import grid, require_replaceable
+
+    settings = grid(recipe, over, seeds)
+    require_replaceable(output)
+    for setting in settings:
+        _check_new(setting.recipe, workspace)
+    options = {"over": list(over), "seeds": seeds, "output": str(output), "train_deployment": find_pool()}
+    result: SweepReport = _call_flow("sweep", recipe, workspace, module="studies", **options)
+    return result
+
+
+def forecast(recipe: Recipe, workspace: Workspace, share: float, find_pool: FindPool) -> "ForecastReport":
+    """Check the recipe, and then call the `forecast` flow."""
+    from ..tasks.studies.ladder import check_forecastable
+
+    check_forecastable(recipe)
+    _check_new(recipe, workspace)
+    options = {"share": share, "train_deployment": find_pool()}
+    result: ForecastReport = _call_flow("forecast", recipe, workspace, module="studies", **options)
+    return result
+
+
+def _check_new(recipe: Recipe, workspace: Workspace) -> None:
+    """Refuse a study's recipe whose packages, starting model or files are lacking."""
+    check_requirements(recipe, workspace)
+    completed = with_inherited(recipe, workspace)
+    check_start(completed, workspace)
+    _dry_run(completed, workspace)
+
+
+def _call_flow(name: str, recipe: Recipe, workspace: Workspace, module: str = "pipeline", **parameters: object) -> Any:
+    """Connect to Prefect, and return the result of the flow of that name in a module of this package."""
     workspace.store.check_writable()
     with connection.connected(workspace):
-        from . import pipeline  # only now: Prefect reads its settings when it is imported
+        flows = import_module(f".{module}", __package__)  # only now: Prefect reads its settings when it is imported
         from .deployed import cancelled_as_stopped
 
         with cancelled_as_stopped():
-            return getattr(pipeline, name)(recipe, workspace.location, **parameters)
+            return getattr(flows, name)(recipe, workspace.location, **parameters)

@@ -115,7 +115,8 @@ def showing_progress(run: Run, get_progress: Callable[[], tuple[int, str]]) -> I
         step, text = get_progress()
         artifact_id = artifact_id or publish("progress", run.name, text, 0, "progress")
         with get_client(sync_client=True) as client:
-            client.update_artifact(artifact_id, ArtifactUpdate(data=100 * step / run.total_steps, description=text))
+            percent = 100 * step / max(1, run.total_steps)
+            client.update_artifact(artifact_id, ArtifactUpdate(data=percent, description=text))
 
     with repeating(update):
         yield

@@ -78,7 +78,7 @@ class _RecipeFlow(Flow[..., Any]):
         return super().serialize_parameters(brief)
 
 
-def _flow(body: Callable[P, object]) -> Any:
+def recipe_flow(body: Callable[P, object]) -> Any:
     """Make a Prefect flow of a function, with lmkiln's log in the flow run's.
 
     A flow run that is stopped ends as Cancelled, and its caller gets a CancelledRun. Under a worker, one that finds
@@ -104,7 +104,7 @@ def _flow(body: Callable[P, object]) -> Any:
     return _RecipeFlow(wrapped, name=body.__name__, persist_result=False)
 
 
-@_flow
+@recipe_flow
 def prepare(
     recipe: str | LoadedRecipe, workspace: str | None = None, overrides: list[str] | None = None, rebuild: bool = False
 ) -> PrepareResult:
@@ -116,7 +116,7 @@ def prepare(
     return prepare_result(jobs, dataset, recipe.task, ws)
 
 
-@_flow
+@recipe_flow
 def train(
     recipe: str | LoadedRecipe,
     workspace: str | None = None,
@@ -140,7 +140,7 @@ def train(
     return describe(run)
 
 
-@_flow
+@recipe_flow
 def pipeline(
     recipe: str | LoadedRecipe,
     workspace: str | None = None,
@@ -154,7 +154,7 @@ def pipeline(
         return describe(_train_first_run(recipe, ws, train_deployment))
 
 
-@_flow
+@recipe_flow
 def refresh(
     recipe: str | LoadedRecipe,
     workspace: str | None = None,
@@ -183,7 +183,7 @@ def refresh(
     return {**describe(run), "refresh": outcome}
 
 
-@_flow
+@recipe_flow
 def prepare_fork(recipe: LoadedRecipe, workspace: str, parent: str) -> JsonDict:
     """Prepare a fork's new sources beside its parent's, and return the dataset's record."""
     ws = Workspace(workspace)
@@ -251,18 +251,24 @@ def _call_train(run: Run, recipe: Recipe, workspace: Workspace, deployment: str 
         if deployment is None or run.is_finished():
             train(recipe, workspace.location)
         else:
-            _train_on_pool(run, resumed_recipe(run, recipe), workspace, deployment)
+            child = submit_training(run, resumed_recipe(run, recipe), workspace, deployment)
+            log.info("training as a flow run of %s", deployment)
+            wait_for_training(run, child)
 
 
-def _train_on_pool(run: Run, recipe: Recipe, workspace: Workspace, deployment: str) -> None:
+def submit_training(run: Run, recipe: Recipe, workspace: Workspace, deployment: str) -> Any:
+    """Schedule a flow run of a deployment of `train`, and return it."""
     restore_shards(run, recipe, workspace)  # here, so that no GPU waits for it
     update_benchmarks(run, recipe, workspace)
     run.write_recipe(recipe)
     parameters = {"recipe": f"{run.location}/{run.recipe_file.name}", "workspace": workspace.location, "overrides": []}
     # With this key, a flow run that is restarted after a crash finds its child again.
     idempotency_key = f"{flow_run.id} {run.manifest.uid}"
-    child: Any = run_deployment(deployment, parameters=parameters, timeout=0, idempotency_key=idempotency_key)
-    log.info("training as a flow run of %s", deployment)
+    return run_deployment(deployment, parameters=parameters, timeout=0, idempotency_key=idempotency_key)
+
+
+def wait_for_training(run: Run, child: Any) -> None:
+    """Wait for the flow run of `submit_training`. Raise unless the run has finished."""
     state = child.state
     # An automation restarts a crashed one, or fails it. One that was restarted by mistake is skipped, and trains on.
     while not state.is_final() or state.is_crashed() or (state.name == "Skipped" and run.lease.holder()):

@@ -124,7 +124,7 @@ def _train_and_export(run: Run, recipe: Recipe, workspace: Workspace, tracker: T
     with _polling_for_stops(run) as poll_stop:
         try:
             with tracker.in_background():
-                if not run.is_trained() or _uses_slurm(run, recipe):
+                if not run.is_finished() and (not run.is_trained() or _uses_slurm(run, recipe)):
                     attempt_training(run, recipe, workspace, poll_stop)
                 for job in runner.final_jobs(run):
                     name = supervisor.job_name(job)
@@ -154,7 +154,7 @@ def train_and_register(run: Run, recipe: Recipe, workspace: Workspace) -> None:
     # MLflow keeps its link to the flow run that did the training.
     tracker = Tracker(run, workspace, None if finished else artifacts.flow_run_link())
     with artifacts.linking_to_mlflow(run, workspace, log.info):
-        if not finished:
+        if runner.final_jobs(run):
             _check_stop_request(run)
             _train_and_export(run, recipe, workspace, tracker)
         register_model(run, tracker)

@@ -12,6 +12,8 @@ SOURCE_PAD = -1
 """The padding of the source sentences in a translation batch."""
 UNSPACED_SCRIPTS = r"\p{Line_Break=SA}\p{Han}\p{scx=Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}"
 """The scripts without spaces between words, for a `regex` character class. SA is Thai, Lao, Khmer, Myanmar and Tai."""
+MAX_USEFUL_EPOCHS = 4
+"""Up to so many, repeated text is nearly as good as new (Muennighoff and others, 2023)."""
 SHARE_CORES = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000"}
 """To set before torch is imported. Threads that spin at OpenMP's barriers starve each other beside a busy process.
 

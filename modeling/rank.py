@@ -49,7 +49,8 @@ def _train(run: Run, attempt: Attempt, heartbeat: Heartbeat) -> Ending:
 
         from .distributed.context import DistContext
         from .distributed.machines import resolve_devices
-        from .train.trainer import Diverged, Trainer
+        from .train.rehearsal import build_trainer
+        from .train.trainer import Diverged
 
     recipe = run.recipe()
     if recipe.compute.deterministic:
@@ -58,7 +59,7 @@ def _train(run: Run, attempt: Attempt, heartbeat: Heartbeat) -> Ending:
     device_type, _ = resolve_devices(recipe.compute)
     dist = DistContext.from_torchrun(device_type, attempt.rank_rendezvous_file if recipe.compute.nodes == 1 else None)
     try:
-        if Trainer(run, attempt, recipe, dist, heartbeat).train():
+        if build_trainer(run, attempt, recipe, dist, heartbeat).train():
             return Ending("finished")
     except Diverged as error:
         return Ending("diverged", str(error))

@@ -1,5 +1,6 @@
 """Recipes as text: YAML, `key=value` overrides, flat keys, and messages about faults in them."""
 
+import json
 import re
 from collections.abc import Hashable
 from pathlib import Path
@@ -11,7 +12,8 @@ from pydantic import ValidationError
 from ..errors import InputError
 from .fields import JsonDict
 
-_LENGTHS = ("steps", "tokens", "epochs")
+LENGTH_KEYS = ("steps", "tokens", "epochs", "minutes")
+"""The keys of `train` of which a recipe gives at most one."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -65,13 +67,12 @@ def dump(tree: JsonDict) -> str:
 def override(tree: JsonDict, assignment: str) -> None:
     """Apply `a.b=value` to `tree` in place.
 
-    An item of a list is addressed by its index or its name. Setting one of `train.steps`, `train.tokens` and
-    `train.epochs` removes the other two.
+    An item of a list is addressed by its index or its name. Setting one of the LENGTH_KEYS removes the others.
     """
     key, equals, text = assignment.partition("=")
     if not equals or not key:
         raise InputError(f"--set {assignment}: write it as key=value, such as train.steps=100")
-    *parents, last = key.strip().replace("[", ".").replace("]", "").split(".")
+    *parents, last = key_parts(key)
     node: Any = tree
     structured = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
     value = _parse(text, f"--set {key}") if structured else text
@@ -83,10 +84,31 @@ def override(tree: JsonDict, assignment: str) -> None:
     slot = _slot(node, last, key, adds=isinstance(value, dict))
     if isinstance(node, list) and isinstance(value, dict) and not last.isdecimal():
         value = {"name": last} | value
-    if parents == ["train"] and last in _LENGTHS and value is not None:
-        for length in _LENGTHS:
+    if parents == ["train"] and last in LENGTH_KEYS and value is not None:
+        for length in LENGTH_KEYS:
             node.pop(length, None)
     node[slot] = value
+
+
+def key_parts(key: str) -> list[str]:
+    """Split `a.b[0].c` into its names and indexes."""
+    return key.strip().replace("[", ".").replace("]", "").split(".")
+
+
+def lookup(tree: JsonDict, key: str) -> Any:
+    """Return the value of a key as `override` takes it, or None if the tree lacks it."""
+    node: Any = tree
+    for part in key_parts(key):
+        slot = _slot(node, part, key, adds=False)
+        node = node.get(slot) if isinstance(node, dict) else node[slot]
+        if node is None:
+            break
+    return node
+
+
+def split_values(text: str, origin: str) -> list[str]:
+    """Split `a,b,[c,d]` at its outer commas, into values as `override` takes them."""
+    return [json.dumps(value, ensure_ascii=False) for value in _parse(f"[{text}]", origin)]
 
 
 def _slot(node: Any, part: str, key: str, *, adds: bool) -> Any:

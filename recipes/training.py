@@ -19,6 +19,7 @@ from .fields import (
     Size,
     Texts,
 )
+from .syntax import LENGTH_KEYS
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -88,7 +89,7 @@ class GuardConfig(Section):
 
 
 class TrainConfig(Section):
-    """The length of the run and its updates. Give at most one of `steps`, `tokens` and `epochs`."""
+    """The length of the run and its updates. Give at most one of `steps`, `tokens`, `epochs` and `minutes`."""
 
     steps: Count | None = None
     """Number of global batches."""
@@ -96,6 +97,8 @@ class TrainConfig(Section):
     """Number of tokens, rounded up to whole steps."""
     epochs: Multiple | None = None
     """Multiples of the training tokens (each source's times its `repeat`). The default is 1; for `translation`, 20."""
+    minutes: Annotated[Positive, Field(le=10**6)] | None = None
+    """Time to train for. The run [measures its speed](budget.md#runs-that-end-on-time), and pins its steps."""
     batch_size: Size = 32
     """Sequences in the global batch. It need not divide by the number of devices."""
     batch_tokens: Annotated[Count, Field(le=2**26)] = 2048
@@ -113,7 +116,7 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        given = [f"`{key}`" for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]
+        given = [f"`{key}`" for key in LENGTH_KEYS if getattr(self, key) is not None]
         if len(given) > 1:
             raise ValueError(f"give only one of {' and '.join(given)}")
         return self

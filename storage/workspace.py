@@ -88,7 +88,7 @@ class Workspace:
 
     def champion(self, model_name: str) -> Run | None:
         """Return a model's best run so far: the latest that finished, and was not declined as a refresh."""
-        runs = reversed(self.runs_of(model_name))
+        runs = (run for run in reversed(self.runs_of(model_name)) if not run.manifest.trial)
         return next((run for run in runs if run.is_finished() and not run.is_declined()), None)
 
     def runs(self) -> list[Run]:
@@ -123,6 +123,11 @@ class Workspace:
     def saved_datasets(self) -> list[str]:
         """Return the keys of all that `save_dataset` stored, and of their reports."""
         return self.store.list("cache/datasets", "[!.]*")
+
+    def common_text(self, digest: str) -> JsonRecord:
+        """Return the record of the documents on which a sweep scores its runs."""
+        self.store.path("studies/texts").mkdir(parents=True, exist_ok=True)
+        return JsonRecord(self.store, f"studies/texts/{digest}.json")
 
     def flow_lease(self, recipe_name: str) -> Lease:
         """Return the lease that lets one `pipeline` or `refresh` flow at a time work on a recipe."""

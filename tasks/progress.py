@@ -5,8 +5,10 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -28,8 +30,19 @@ console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
 ETA_SECONDS = 60
 """An ETA follows the pace of about this much of the recent past, so that it adapts when the machine's load changes."""
 
-UpdateBar = Callable[[float, str], None]
-"""Takes how much of the total is done, and a remark to show beside the bar."""
+is_one_of_many = ContextVar("is_one_of_many", default=False)
+"""Whether the current thread trains a run beside others. The terminal then shows their progress together."""
+
+
+class UpdateBar(Protocol):
+    """Takes how much is done, a remark to show beside the bar, and the total if that was not known at first."""
+
+    def __call__(self, done: float, remark: str, total: float | None = None, /) -> None: ...
+
+
+def is_shown(record: logging.LogRecord) -> bool:
+    """The terminal's filter. Of a run that is one of many, it shows only the warnings that are not about a step."""
+    return not is_one_of_many.get() or (record.levelno > logging.INFO and record.module != "progress_reporter")
 
 
 def format_duration(seconds: float) -> str:
@@ -43,7 +56,7 @@ class Eta:
     """The time left, from the recent pace. As text it is `ETA 3m 20s`, or empty while unknown."""
 
     def __init__(self, total: float) -> None:
-        self._total = total
+        self.total = total
         self._history: deque[tuple[float, float]] = deque()  # (time, done)
 
     def update(self, done: float) -> None:
@@ -55,11 +68,11 @@ class Eta:
             self._history.popleft()
 
     def __str__(self) -> str:
-        if len(self._history) < 2 or self._history[-1][1] >= self._total:
+        if len(self._history) < 2 or self._history[-1][1] >= self.total:
             return ""
         first_time, first_done = self._history[0]
         last_time, done = self._history[-1]
-        return f"ETA {format_duration((self._total - done) * (last_time - first_time) / (done - first_done))}"
+        return f"ETA {format_duration((self.total - done) * (last_time - first_time) / (done - first_done))}"
 
 
 @contextmanager
@@ -73,14 +86,15 @@ def bar(title: str, total: float, *, log_every_seconds: float | None = None) -> 
     )
     eta = Eta(total)
     logged_at = time.monotonic()
-    hidden = not console.is_terminal
+    hidden = not console.is_terminal or is_one_of_many.get()
     with Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False) as display:
-        task = display.add_task(title, total=total, remark="")
+        task = display.add_task(title, total=total or None, remark="")
 
-        def update(done: float, remark: str) -> None:
+        def update(done: float, remark: str, total: float | None = None) -> None:
             nonlocal logged_at
+            eta.total = total or eta.total
             eta.update(done)
-            display.update(task, completed=done, remark=f"{remark}  {eta}")
+            display.update(task, completed=done, total=total or None, remark=f"{remark}  {eta}")
             if log_every_seconds and hidden and time.monotonic() - logged_at > log_every_seconds:
                 logged_at = time.monotonic()
                 log.info("%s: %s  %s", title, remark, eta)

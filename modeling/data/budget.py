@@ -36,8 +36,8 @@ class Budget:
     """Turns `train.steps`, `tokens` or `epochs` into steps. It counts in the task's samples: windows, rows or batches.
 
     `phase` is the mixture from step 1 on, `steps` the run's length, `epochs` the number of epochs that was asked
-    for, and `source_epochs` how often each source will in fact be read. A source that is in the `earlier` mixture, of
-    the same run or of its parent, keeps the order that it has there.
+    for, and `source_epochs` how often each source will in fact be read. Under `train.minutes` there are 0 steps, and no
+    such epochs. A source that is in the `earlier` mixture, of the same run or of its parent, keeps its order there.
     """
 
     def __init__(
@@ -65,10 +65,10 @@ class Budget:
         tokens_per_sample = sum(split.tokens for split in splits) / sum(sizes)
         self.epochs = train.epochs or (1 if train.steps or train.tokens else task.defaults.epochs)
         samples = train.tokens / tokens_per_sample if train.tokens else self.epochs * epoch_size
-        self.steps = train.steps or max(1, math.ceil(round(samples / batch_size, 6)))
+        self.steps = 0 if train.minutes else train.steps or max(1, math.ceil(round(samples / batch_size, 6)))
         counts = apportion(self.steps * batch_size, [source.weight for source in weighted])
         self.source_epochs = {
-            source.name: count / size for source, count, size in zip(weighted, counts, sizes, strict=True)
+            source.name: count / size for source, count, size in zip(weighted, counts, sizes, strict=True) if self.steps
         }
 
 

@@ -9,6 +9,7 @@ import torch
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
+from ...recipes.training import Precision
 from ...storage.run.attempts import ExecutionConfig
 from ..common import ceil_div, cpu_count
 from ..models.base import TrainableModel
@@ -156,18 +157,28 @@ class Fit:
 
     def _hours(self, workload: Workload) -> Range:
         machines = self._machines
-        precision = self.execution.precision
         lengths = np.array([workload.row_length])  # of a source too, for a model that has one
         flops = workload.rows * self._model.flop_costs().of(lengths, lengths)
         flops *= 4 / 3 if self.execution.recompute else 1  # a second forward pass
-        if machines.teraflops:  # TF32 has half the speed of bf16
-            peak = machines.ranks * machines.teraflops * 1e12 / (2 if precision == "fp32" else 1)
-        else:  # one measurement takes all the CPU's cores, or one GPU
-            devices = machines.ranks if machines.device == "cuda" else machines.nodes
-            peak = devices * hardware.peak_flops(torch.device(machines.device), precision, cpu_count())
-        peak *= self._busy_ranks() / machines.ranks
+        peak = _peak_flops(machines, self.execution.precision) * self._busy_ranks() / machines.ranks
         mfu = _MFU[machines.device]
         return {"low": flops / peak / mfu["high"] / 3600, "high": flops / peak / mfu["low"] / 3600}
+
+
+def _peak_flops(machines: Machines, precision: Precision) -> float:
+    """Return the FLOP/s of all the machines together."""
+    if machines.teraflops:  # TF32 has half the speed of bf16
+        return machines.ranks * machines.teraflops * 1e12 / (2 if precision == "fp32" else 1)
+    devices = (
+        machines.ranks if machines.device == "cuda" else machines.nodes
+    )  # a measurement takes all cores, or one GPU
+    return devices * hardware.peak_flops(torch.device(machines.device), precision, cpu_count())
+
+
+def usual_flops(machines: Machines) -> float:
+    """Estimate the FLOP/s of training on the machines, cautiously: a run that is sized for them has a small model."""
+    precision: Precision = "fp32" if machines.device == "cpu" else "bf16" if machines.has_bf16 else "fp16"
+    return _MFU[machines.device]["low"] * _peak_flops(machines, precision)
 
 
 def _with_largest_micro_batch(execution: ExecutionConfig, batch_size: int, memory: MemoryModel) -> ExecutionConfig:

@@ -38,7 +38,16 @@ def adamw_lr_scale(role: str, width: int) -> float:
 
 
 def resolve_auto(recipe: Recipe, steps: int) -> Recipe:
-    """Return the recipe with its steps and each `auto` written out, so that later defaults cannot change the run."""
+    """Return the recipe with its steps and each `auto` written out, so that later defaults cannot change the run.
+
+    With 0 steps, as under `train.minutes`, those are left for when the steps are known.
+    """
+    recipe = recipe.model_copy(update={"tokenizer": recipe.tokenizer_in_use})
+    return recipe.with_overrides(auto_settings(recipe, steps) if steps else [])
+
+
+def auto_settings(recipe: Recipe, steps: int) -> list[str]:
+    """Return the steps, and what each `auto` becomes in a run of that length, as `key=value`."""
     train = recipe.train
     task = recipe.task_spec
     muon = recipe.optimizer_kind == "muon"
@@ -61,4 +70,4 @@ def resolve_auto(recipe: Recipe, steps: int) -> Recipe:
     if train.length_warmup and not train.length_warmup.steps:
         warmup = usual_warmup if train.schedule.warmup == "auto" else train.schedule.warmup
         overrides.append(f"train.length_warmup.steps={max(1, warmup)}")
-    return recipe.model_copy(update={"tokenizer": recipe.tokenizer_in_use}).with_overrides(overrides)
+    return overrides

@@ -24,7 +24,7 @@ class RunData:
             objective.eval_sets, run.dataset().validation(), store, recipe.eval.max_tokens
         )
         if isinstance(store, BucketStore):
-            self.batches = ReadAhead(self.dataset, mixture, store, run.total_steps)
+            self.batches = ReadAhead(self.dataset, mixture, store, recipe.train.steps or 0)
             self.batches.start(first_step)
         else:
             self._eval_sets.result()

@@ -52,7 +52,7 @@ class _PendingStep(NamedTuple):
     metrics: LossSums
 
 
-def _eval_interval(recipe: Recipe, total_steps: int) -> int:
+def eval_interval(recipe: Recipe, total_steps: int) -> int:
     """Return `eval.every`, with `auto` resolved."""
     if recipe.eval.every != "auto":
         return recipe.eval.every
@@ -66,18 +66,14 @@ class Trainer:
     def __init__(self, run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext, heartbeat: Heartbeat) -> None:
         self.run = run
         self.attempt = attempt
-        self.recipe = recipe
         self.dist = dist
         self.heartbeat = heartbeat
-        self.total_steps = run.total_steps
-        self.eval_every = _eval_interval(recipe, self.total_steps)
         self.checkpoints_to_average = recipe.checkpoint.average if recipe.task_spec.averages_checkpoints else 0
 
         self.step = dist.from_rank_0(self._find_resume_step() if dist.rank == 0 else 0)
         saved = manifest.require(run.checkpoints.path(self.step), CheckpointManifest) if self.step else None
         self.objective = build_objective(recipe, TextTokenizer(run.tokenizer_dir))
-        self.data = RunData(run, recipe, self.objective, self.step + 1)
-        self.benchmarks = RunBenchmarks(run, recipe, self.objective, self.eval_every)
+        self._follow(recipe)
         self.execution, self.model = self._build_model()
         self.optimizer = Optimizer(self.model, recipe.train, scale_loss=self.execution.precision == "fp16")
         self.checkpoint_writer = checkpoint.CheckpointWriter(run, attempt, dist)
@@ -91,6 +87,27 @@ class Trainer:
         self._fit_to_device(saved.layout if saved else None)
         self._report_ready()
         self.meter = ThroughputMeter(dist, self.execution, self.model.model.flop_costs(), run.folder)
+        self.saved_at = time.monotonic()
+
+    def _follow(self, recipe: Recipe) -> None:
+        """Take the length, the batches and the evaluations from a recipe whose `train` section is resolved."""
+        assert recipe.train.steps is not None
+        self.recipe = recipe
+        self.total_steps = recipe.train.steps
+        self.eval_every = eval_interval(recipe, self.total_steps)
+        self.data = RunData(self.run, recipe, self.objective, self.step + 1)
+        self.benchmarks = RunBenchmarks(self.run, recipe, self.objective, self.eval_every)
+
+    def start_over(self, recipe: Recipe) -> None:
+        """Forget the steps so far, all but their effect on the weights, and follow a recipe with another `train`."""
+        self.data.close()
+        self.step = 0
+        self._follow(recipe)
+        del self.optimizer  # first, so that the device never holds two
+        self.optimizer = Optimizer(self.model, recipe.train, scale_loss=self.execution.precision == "fp16")
+        self.state = TrainerState()
+        self.pending = []
+        self.meter = ThroughputMeter(self.dist, self.execution, self.model.model.flop_costs(), self.run.folder)
         self.saved_at = time.monotonic()
 
     def train(self) -> bool:
@@ -111,6 +128,7 @@ class Trainer:
                 with self.meter.timing("data"):
                     batch, micro_batches = loader.get(self.step)
                 self.train_step(batch, micro_batches)
+                self.heartbeat.record.step = self.step
 
                 self.checkpoint_writer.raise_if_failed()
                 overdue = self.dist.any_rank(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
@@ -158,7 +176,6 @@ class Trainer:
         metrics = self.optimizer.step(local_metrics, self.lr_at(self.step))
         self.pending.append(_PendingStep(self.step, self.state.tokens, metrics))
         self.state.evaluated = False
-        self.heartbeat.record.step = self.step
 
     def flush_metrics(self) -> None:
         """Copy the pending steps' metrics to the host, log them, and count skipped steps. This waits for the device."""

@@ -42,6 +42,13 @@ class Parent(Record):
     step: int
 
 
+class Trial(Record):
+    """A run's place in a study."""
+
+    study: str
+    """The name of the sweep or the forecast that created it."""
+
+
 class Provenance(Record):
     """Where a run comes from, if it does not start from scratch."""
 
@@ -58,6 +65,8 @@ class Provenance(Record):
     """For a refresh: the run that it starts from and has to beat."""
     new: dict[str, str] = {}  # noqa: RUF012
     """For a refresh: the content hash of each new file, by name."""
+    trial: Trial | None = None
+    """For a run of a sweep or a forecast, which is never registered."""
 
 
 class RunManifest(Manifest, Provenance):
@@ -66,6 +75,7 @@ class RunManifest(Manifest, Provenance):
     kind: str = "run"
     uid: str = Field(default_factory=lambda: uuid.uuid4().hex)
     steps: int
+    """0 under `train.minutes`, where the run's `length` has them."""
     given: JsonDict = {}  # noqa: RUF012
     """The experiment's flat keys as the user's recipe had them, before any `auto` was resolved."""
     written: list[str] = []  # noqa: RUF012
@@ -89,6 +99,9 @@ class Run:
         self.metrics = JsonlLog(store, f"{key}/metrics.jsonl")
         self.samples = JsonlLog(store, f"{key}/samples.jsonl")
         self.verdict = JsonRecord(store, f"{key}/verdict.json")  # whether a refresh was promoted
+        self.length = JsonRecord(store, f"{key}/length.json")  # the `steps` and `settings` that `train.minutes` became
+        self.common_text = JsonRecord(store, f"{key}/common-text.json")  # the digest of what its sweep scores it on
+        self.scores = JsonRecord(store, f"{key}/scores.json")  # on that `text`: each document's `bits` and `bytes`
         self.tracking = JsonRecord(store, f"{key}/tracking.json")  # what has been sent to MLflow
         # Each working copy of a bucket has an MLflow database of its own.
         self.own_tracking = JsonRecord(store, f"{key}/.tracking.json") if store.is_remote else self.tracking
@@ -186,7 +199,8 @@ class Run:
 
     @property
     def total_steps(self) -> int:
-        return self.manifest.steps
+        """The run's length; 0 while it has yet to measure its speed."""
+        return self.manifest.steps or int(self.length.read({"steps": 0})["steps"])
 
     def recipe(self) -> Recipe:
         """Return the stored recipe. A key that is newer than the run gets the value that the run was trained with."""
@@ -195,6 +209,8 @@ class Run:
         recipe = Recipe.checked(tree, (), path.resolve().parent, origin=str(path))
         absent = syntax.flatten(recipe.model_dump()).keys() - syntax.flatten(tree).keys()
         overrides = [f"{key}={value}" for key, value in _VALUES_BEFORE_KEY_EXISTED.items() if key in absent]
+        if recipe.train.minutes:
+            overrides += self.length.read({"settings": []})["settings"]
         return recipe.with_overrides(overrides) if overrides else recipe
 
     def located_recipe(self) -> Recipe:
@@ -302,6 +318,11 @@ class Run:
     def is_finished(self) -> bool:
         """Whether the run has its export, which is written last."""
         return is_export(self.export_path)
+
+    def lacks_scores(self) -> bool:
+        """Whether a sweep wants the run scored on a text, and it has not been."""
+        wanted = self.common_text.read() if self.manifest.trial else None
+        return wanted is not None and wanted != self.scores.read({}).get("text")
 
     def delete(self) -> None:
         self.store.delete(self.key)

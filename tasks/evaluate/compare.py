@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import numpy as np
 
 from ...errors import InputError
-from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
 from ...modeling.objectives.benchmark import Answers
 from ...modeling.objectives.translation import bleu_chrf
@@ -26,7 +25,7 @@ from .held_out import Document, History
 from .intervals import Difference
 from .models import plain_text_task, run_of
 from .paired_bleu import paired_test
-from .text_scores import DocumentBits, document_bits, in_stretches
+from .text_scores import DocumentBits, document_bits, in_stretches, stretches_note
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +150,7 @@ def compare(
         references = _translate(entrants, documents, reverses=not paths)
         text = {"documents": len(documents), "bytes": len("".join(references).encode()), "left_out": left_out}
     elif documents:
-        count = int(_numbered(documents).max()) + 1
+        count = int(held_out.numbered(documents).max()) + 1
         text = {"documents": count, "bytes": _score_text(entrants, documents, notes), "left_out": left_out}
     for each in entrants:
         each.answers = answer_all(each.model, benchmarks, options.limit)
@@ -182,10 +181,6 @@ def _shared_benchmarks(runs: list[Run]) -> list[str]:
     return sorted(name for name, _ in first.intersection(*others))
 
 
-def _numbered(documents: list[Document]) -> Array:
-    return intervals.document_numbers(*np.array([[each.file, each.line] for each in documents], np.uint64).T)
-
-
 def _common_text(
     entrants: list[_Entrant], paths: Sequence[str], max_tokens: int, notes: list[str]
 ) -> tuple[list[Document], int]:
@@ -205,7 +200,7 @@ def _common_text(
     is_unlearnt = np.ones(len(documents), bool)
     for each in entrants:
         for run in each.history.runs:
-            is_unlearnt &= held_out.is_unlearnt(documents, run)
+            is_unlearnt &= held_out.is_unlearnt(documents, run.dataset(), run.store)
         if not each.history.is_whole:
             notes.append(f"lmkiln cannot know all that {each.name} was trained on, which may include this text.")
         each.model = each.model.for_task(task)
@@ -214,22 +209,16 @@ def _common_text(
         notes.append(
             f"{left_out:,} of {len(documents):,} documents are left out, since a run trained on them, or on their file."
         )
-    documents = list(compress(documents, is_unlearnt))
-    hashes = np.array([document.hash for document in documents], np.uint64)
-    sizes = np.array([len(document.text.encode()) for document in documents], np.int64)
-    return [documents[index] for index in held_out.lowest_hashes(hashes, sizes, max_tokens)], left_out
+    return held_out.fair_sample(list(compress(documents, is_unlearnt)), max_tokens), left_out
 
 
 def _score_text(entrants: list[_Entrant], documents: list[Document], notes: list[str]) -> int:
     """Give each entrant its `bits`, and return the bytes that they are of."""
-    count = _numbered(documents).max() + 1
+    count = held_out.numbered(documents).max() + 1
     are_whole = count >= intervals.FEW_DOCUMENTS or not entrants[0].model.objective.continues_prompt
     if not are_whole:
         documents = in_stretches(documents)
-        notes.append(
-            f"The text has only {count} document(s), so {len(documents):,} stretches of it are paired. "
-            "The interval does not cover other documents."
-        )
+        notes.append(stretches_note(count, len(documents)))
     scored = []
     for each in entrants:
         log.info("%s: the held-out text", each.name)
@@ -241,7 +230,7 @@ def _score_text(entrants: list[_Entrant], documents: list[Document], notes: list
         notes.append(
             f"{(sizes == 0).sum():,} conversations are left out, since a model's context or template cuts them."
         )
-    owners = _numbered(list(compress(documents, sizes)))
+    owners = held_out.numbered(list(compress(documents, sizes)))
     for each, own in zip(entrants, scored, strict=True):
         each.bits = own._replace(
             bits=np.bincount(owners, own.bits[sizes > 0]), bytes=np.bincount(owners, sizes[sizes > 0])

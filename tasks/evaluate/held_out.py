@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,15 +18,17 @@ from ...recipes.tasks import TASKS
 from ...storage.bucket.shards import among_hashes
 from ...storage.cache import Cache, Job, Output
 from ...storage.formats import manifest, shards
-from ...storage.formats.dataset import InputFile, PreparedSource, Split
+from ...storage.formats.dataset import Dataset, InputFile, PreparedSource, Split
 from ...storage.formats.export import ExportManifest
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
+from ...storage.store import Store
 from ...storage.workspace import Workspace
 from ..data import clean_output
 from ..data.clean_output import CleanCounts, CleanOutput
 from ..data.read.endings import describe_ending
 from ..data.sources import clean_sources, existing_outputs, require_documents
+from . import intervals
 from .given_text import given_sources
 from .models import run_of
 
@@ -112,32 +114,40 @@ def _decoded(row: JsonDict, tokenizer: TextTokenizer) -> Document | None:
     )
 
 
-def _documents_of(split: Split, name: str, source: PreparedSource, run: Run, max_tokens: int) -> list[Document]:
-    """Return a sample of a held-out split."""
-    workspace = Workspace(run.store)
-    tokenizer = TextTokenizer(run.tokenizer_dir)
-    rows = select_rows(split, run.store, max_tokens)
+def _documents_of(
+    split: Split, name: str, source: PreparedSource, tokenizer: TextTokenizer, workspace: Workspace, max_tokens: int
+) -> list[Document]:
+    """Return a sample of one source's held-out split."""
+    rows = select_rows(split, workspace.store, max_tokens)
     lines = dict(zip(rows["hash"].to_pylist(), document_lines(rows, source).tolist(), strict=True))
     documents = [document for row in rows.to_pylist() if (document := _decoded(row, tokenizer))]
     lacking = np.array(list(lines.keys() - {document.hash for document in documents}), np.uint64)
     if len(lacking) and any(workspace.find_corruption(unit.folder) for unit in source.units):
-        log.warning("the cleaned text of %s is gone, and with it %d of its held-out documents", run.name, len(lacking))
+        log.warning("the cleaned text of %s is gone, and with it %d of its held-out documents", name, len(lacking))
     elif len(lacking):
         outputs = existing_outputs(source, name, workspace, lambda jobs: _lookup(workspace, jobs, build=False))
         documents += _read_clean(outputs, lacking)
     return [document._replace(line=lines[document.hash]) for document in documents]
 
 
-def held_out_by(run: Run, max_tokens: int) -> list[Document]:
-    """Return a sample of what a run holds out: its test split or, lacking one, its validation split."""
-    sources = run.dataset().sources
-    which = "test" if any(source.test.tokens for source in sources.values()) else "validation"
-    splits = {name: source.splits[which] for name, source in sources.items() if source.splits[which].tokens}
+def sample_of(
+    splits: Mapping[str, Split], dataset: Dataset, tokenizer: TextTokenizer, workspace: Workspace, max_tokens: int
+) -> list[Document]:
+    """Return a sample of each of these held-out splits, which are given by their sources' names."""
     return [
         document
         for name, split in splits.items()
-        for document in _documents_of(split, name, sources[name], run, max_tokens)
+        if split.tokens
+        for document in _documents_of(split, name, dataset.sources[name], tokenizer, workspace, max_tokens)
     ]
+
+
+def held_out_by(run: Run, max_tokens: int) -> list[Document]:
+    """Return a sample of what a run holds out: its test split or, lacking one, its validation split."""
+    dataset = run.dataset()
+    which = "test" if any(source.test.tokens for source in dataset.sources.values()) else "validation"
+    splits = {name: source.splits[which] for name, source in dataset.sources.items()}
+    return sample_of(splits, dataset, TextTokenizer(run.tokenizer_dir), Workspace(run.store), max_tokens)
 
 
 def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, list[Document]]:
@@ -173,20 +183,30 @@ def lowest_hashes(hashes: Array, sizes: Array, max_tokens: int) -> Array:
     return order[: max(1, int((sizes[order].cumsum() <= BYTES_PER_TOKEN * max_tokens).sum()))]
 
 
-def is_unlearnt(documents: Sequence[Document], run: Run) -> Array:
-    """Return whether the run surely did not train on each document.
+def fair_sample(documents: Sequence[Document], max_tokens: int) -> list[Document]:
+    """Return the documents that `lowest_hashes` takes."""
+    hashes = np.array([document.hash for document in documents], np.uint64)
+    sizes = np.array([len(document.text.encode()) for document in documents], np.int64)
+    return [documents[index] for index in lowest_hashes(hashes, sizes, max_tokens)]
+
+
+def numbered(documents: Sequence[Document]) -> Array:
+    """Number the documents. The chunks of a long one get the same number."""
+    return intervals.document_numbers(*np.array([[each.file, each.line] for each in documents], np.uint64).T)
+
+
+def is_unlearnt(documents: Sequence[Document], dataset: Dataset, store: Store) -> Array:
+    """Return whether a run on this dataset surely did not train on each document.
 
     One from a file that the run has read counts only if the run held it out, since it may have cut or normalised the
     same text in another way.
     """
     hashes = np.array([document.hash for document in documents], np.uint64)
-    dataset = run.dataset()
     sources = dataset.sources.values()
     read_files = {file.id for source in sources if source.train.shards for file in source.files}
     held_out = [shard for source in sources for split in (source.validation, source.test) for shard in split.shards]
     was_read = np.array([document.file in read_files for document in documents], bool)
     is_held_out, is_trained_on = (
-        among_hashes(hashes, shards.existing(own, run.store), run.store)
-        for own in (held_out, dataset.training_shards())
+        among_hashes(hashes, shards.existing(own, store), store) for own in (held_out, dataset.training_shards())
     )
     return np.asarray(~is_trained_on & (is_held_out | ~was_read))

@@ -51,6 +51,21 @@ def of_ratios(one: Array, other: Array, sizes: Array) -> Difference:
     return Difference(value, value, stderr, max(1, equal_documents - 1))
 
 
+def of_settings(one: Array, other: Array, sizes: Array) -> Difference:
+    """Like `of_ratios`, for the means over some runs of each side: both are (seeds, documents).
+
+    The variance is the documents' and, given several seeds, each side's. Its degrees of freedom are Welch's.
+    """
+    by_document = of_ratios(one.mean(0), other.mean(0), sizes)
+    if len(one) < 2 or by_document.degrees_of_freedom < 1:
+        return by_document
+    parts = [(by_document.stderr**2, by_document.degrees_of_freedom)]
+    parts += [(float((side.sum(1) / sizes.sum()).var(ddof=1)) / len(side), len(side) - 1) for side in (one, other)]
+    variance = sum(part for part, _ in parts)
+    freedom = variance**2 / sum(part**2 / own for part, own in parts) if variance else math.inf
+    return by_document._replace(stderr=math.sqrt(variance), degrees_of_freedom=max(1, freedom))
+
+
 def of_accuracies(one: Array, other: Array) -> Difference:
     """Return the difference of two accuracies, from whether each question was right (Agresti and Min, 2005).
 

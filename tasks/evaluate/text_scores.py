@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
+from ...modeling.objectives.base import never_stop
+from ...recipes.tasks import TASKS
 from ...storage.formats import shards
 from ..data import clean_output
 from ..data.read.chunking import last_boundary
@@ -45,10 +48,32 @@ def in_stretches(documents: Sequence[Document]) -> list[Document]:
     return stretches
 
 
-def document_bits(model: TrainedModel, documents: Sequence[Document], *, are_whole: bool) -> DocumentBits:
-    """Score them as validation does, packed end to end. Only documents that `are_whole` get an end token."""
+def stretches_note(documents: int, stretches: int) -> str:
+    return (
+        f"The text has only {documents} document(s), so {stretches:,} stretches of it are paired. "
+        "The interval does not cover other documents."
+    )
+
+
+@torch.no_grad()
+def _pair_bits(model: TrainedModel, table: pa.Table) -> Array:
+    """Return the bits of each pair's target side."""
+    sets = {
+        str(index): model.objective.make_eval_set(table.slice(index, 1), _ALL_TOKENS) for index in range(len(table))
+    }
+    metrics = model.objective.evaluate_loss(model.parallel, sets, model.eval_batch_size, never_stop)
+    return np.array([metrics[f"val/{name}/loss"] * own.targets / log(2) for name, own in sets.items()])
+
+
+def document_bits(
+    model: TrainedModel, documents: Sequence[Document], *, are_whole: bool, reverse: bool = False
+) -> DocumentBits:
+    """Score them as validation does, packed end to end. Only documents that `are_whole` get an end token.
+
+    Of a pair, the target side is scored or, with `reverse`, the source side.
+    """
     context = model.config.context
-    settings = {"eos": are_whole, "separator": "", "context": context, "loss_on": "replies"}
+    settings = {"eos": are_whole, "separator": "", "context": context, "loss_on": "replies", "reverse": reverse}
     rows = [  # `line` becomes the document's index
         each._asdict() | {"bytes": len(each.text.encode()), "line": index, "last": are_whole}
         for index, each in enumerate(documents)
@@ -73,9 +98,12 @@ def document_bits(model: TrainedModel, documents: Sequence[Document], *, are_who
             order = lengths.argsort(kind="stable")
             table = table.take(order[lengths[order] <= context] if stats.truncated else order)
         if len(table):
-            eval_set = model.objective.make_eval_set(table, _ALL_TOKENS)
             indexes = table["line"].to_numpy()
-            bits[indexes] = intervals.sums_by_length(model.target_nats(eval_set), eval_set.row_targets) / log(2)
+            if TASKS[model.metadata.task].reads_pairs:
+                bits[indexes] = _pair_bits(model, table)
+            else:
+                eval_set = model.objective.make_eval_set(table, _ALL_TOKENS)
+                bits[indexes] = intervals.sums_by_length(model.target_nats(eval_set), eval_set.row_targets) / log(2)
             sizes[indexes] = table["bytes"].to_numpy()
             if model.tokenizer.unk not in (None, model.tokenizer.eos):
                 unknown_tokens += int((table["tokens"].chunk(0).flatten().to_numpy() == model.tokenizer.unk).sum())

@@ -55,6 +55,7 @@ class ProgressReporter:
 
     def poll(self) -> None:
         """Report what is new since the last call."""
+        self._eta.total = self._run.total_steps
         for attempt, rank in self._latest_heartbeats():
             for note in rank.notes[self._notes_shown.get(attempt.folder, 0) :]:
                 log.info("%s: %s", title(attempt), note)
@@ -62,7 +63,7 @@ class ProgressReporter:
             if rank.layout:
                 self.step = rank.step
                 self._eta.update(rank.step)
-                self._update_bar(rank.step, f"step {rank.step:,}  {self._loss_text}")
+                self._update_bar(rank.step, f"step {rank.step:,}  {self._loss_text}", self._eta.total)
         for jsonl_log in self._offsets:
             for entry, offset in jsonl_log.read(self._offsets[jsonl_log]):
                 self._offsets[jsonl_log] = offset

@@ -15,10 +15,14 @@ log = logging.getLogger(__name__)
 
 JUDGE = "lmkiln.tasks.evaluate.judge:judge"
 EXPORT = "lmkiln.tasks.evaluate.final_model:export_final_model"
+SCORE = "lmkiln.tasks.studies.common_text:score_trial"
+"""It exports the run too, which spares a process."""
 
 
 def final_jobs(run: Run) -> list[str]:
     """Return the jobs that a trained run still needs. The export is last, since it marks the run as finished."""
+    if run.lacks_scores():
+        return [SCORE]
     if run.is_finished():
         return []
     return [JUDGE, EXPORT] if run.manifest.champion and run.verdict.read() is None else [EXPORT]

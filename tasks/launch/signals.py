@@ -32,13 +32,19 @@ def requested_stop(run: Run) -> Ending | None:
     return Ending("cancelled", request["reason"]) if request else None
 
 
+_main_requests: list[StopRequest] = []  # of the `deferred` blocks that the main thread is in
+
+
 @contextmanager
 def deferred() -> Iterator[StopRequest]:
-    """Record a stop signal, and deliver it to its previous handler when the block ends."""
-    request = StopRequest()
-    if threading.current_thread() is not threading.main_thread():  # only the main thread may handle signals
-        yield request
+    """Record a stop signal, and deliver it to its previous handler when the block ends.
+
+    Only the main thread may handle signals. Any other gets the request of the block that that one is in.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield _main_requests[-1] if _main_requests else StopRequest()
         return
+    request = StopRequest()
 
     def record_signal(number: int, _: object) -> None:
         request.received = request.received or signal.Signals(number)
@@ -46,9 +52,11 @@ def deferred() -> Iterator[StopRequest]:
     # Under nohup, a hang-up stays ignored.
     handled = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
     previous_handlers = {number: signal.signal(number, record_signal) for number in handled}
+    _main_requests.append(request)
     try:
         yield request
     finally:
+        _main_requests.pop()
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
         if request.received:

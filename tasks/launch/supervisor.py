@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,9 @@ log = logging.getLogger(__name__)
 
 PollStop = Callable[[], Ending | None]
 """Called a few times a second while a job runs. To stop the job, it returns the Ending to record."""
+
+visible_gpus: ContextVar[str | None] = ContextVar("visible_gpus", default=None)
+"""CUDA_VISIBLE_DEVICES for the processes that the current thread starts, if they share the machine with other runs."""
 
 _POLL_SECONDS = 0.2
 _REMOTE_POLL_SECONDS = 1
@@ -55,6 +59,7 @@ def _start(command: list[str], run: Run, log_file: Path) -> subprocess.Popen[byt
 
     Its standard input is a pipe from this process. When that closes, the ranks save and stop.
     """
+    gpus = {"CUDA_VISIBLE_DEVICES": ids} if (ids := visible_gpus.get()) else {}
     with log_file.open("ab") as output:
         return subprocess.Popen(
             command,
@@ -63,7 +68,7 @@ def _start(command: list[str], run: Run, log_file: Path) -> subprocess.Popen[byt
             stderr=output,
             start_new_session=True,
             cwd=run.folder,
-            env=os.environ | {LIFELINE: "1", FOLDER_VARIABLE: str(run.folder)},
+            env=os.environ | gpus | {LIFELINE: "1", FOLDER_VARIABLE: str(run.folder)},
         )
 
 

@@ -15,7 +15,7 @@ def _predecessor(recipe: Recipe, workspace: Workspace) -> Run | None:
     """Return the latest other run of the same task that has a source of the same name, and validation text."""
     names = {source.name for source in recipe.data.sources}
     for run in sorted(workspace.runs(), key=lambda run: -run.manifest.created):
-        if run.name != recipe.name and run.manifest.given["task"] == recipe.task:
+        if run.name != recipe.name and not run.manifest.trial and run.manifest.given["task"] == recipe.task:
             validation = run.dataset().validation()
             if names & validation.keys() and any(split.tokens for split in validation.values()):
                 return run

@@ -59,8 +59,8 @@ def create_run(
             provenance = provenance.model_copy(update={"base": base})
         if isinstance(config, GPTConfig):  # Muon's learning rates depend on how the weights were first initialised
             config = config.model_copy(update={"init": manifest.require(init_dir, ExportManifest).model["init"]})
-    messages = warnings(recipe, dataset, budget)
-    if not provenance.champion:
+    messages = [] if provenance.trial else warnings(recipe, dataset, budget)  # a study gives each of them once
+    if not (provenance.champion or provenance.trial):
         messages += comparability.warnings(recipe, dataset, workspace)
     resolved = recipe.model_copy(update={"model": config})
     write_run(run, given, resolved, dataset, budget.steps, [budget.phase], provenance, tokenizer_dir)
@@ -111,7 +111,8 @@ def warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]:
     if recipe.train.optimizer.kind == "auto" and recipe.optimizer_kind == "muon" and defaults.peak_lr(recipe) < 2e-3:
         messages.append("Muon's usual rate is 0.02; for so low a one, set train.optimizer.kind: adamw")
     if recipe.data.validation and all(source.split != "validation" for source in recipe.data.sources):
-        unscored = [name for name in source_epochs if not dataset.sources[name].validation.tokens]
+        names = (source.name for source in budget.phase.sources)
+        unscored = [name for name in names if not dataset.sources[name].validation.tokens]
         messages += [f"source {name!r} is too small for any of it to be held out" for name in unscored]
     for name, source in dataset.sources.items() if recipe.task_spec.sample_unit == "window" else ():
         ends_documents = any(config.name == name and config.eos for config in recipe.data.sources)

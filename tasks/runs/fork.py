@@ -68,6 +68,8 @@ def plan_fork(
         raise InputError(
             f"a fork goes on from its parent's weights, optimizer and shards, so it cannot change {forbidden[0]}"
         )
+    if recipe.train.minutes:
+        raise InputError("train.minutes is for a new run; give a fork's length as train.steps")
     dropped_names = parent.dataset().sources.keys() - {source.name for source in parent_recipe.data.sources}
     if reused := dropped_names & {source.name for source in recipe.data.sources}:
         raise InputError(f"data.sources: an earlier fork dropped a source called {min(reused)!r}; use another name")

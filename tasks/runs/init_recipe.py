@@ -9,44 +9,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import InputError
-from ...modeling.common import cpu_count
 from ...modeling.hf.folder import max_positions
+from ...modeling.optim import sizing
 from ...recipes import syntax
 from ...recipes.fields import JsonDict
 from ...recipes.model import LoRAConfig
 from ...recipes.schema import Recipe
 from ...recipes.tasks import TASKS
+from ...recipes.training import ComputeConfig
 from ...storage import files
 from ...storage.formats.chat_template import BUILTIN, USE_BUILTIN
 from ...storage.workspace import Workspace
 from ..data.detect import Detected, detect, source_name
 from ..data.read.streams import is_remote
 from ..data.sample import Sample, SampleEncoder, take_sample
+from ..progress import format_duration
 from .init_model import find_init_model
 
-
-class _ModelSize(NamedTuple):
-    """A GPT's dimensions, with a batch size that suits it."""
-
-    width: int
-    layers: int
-    vocab_size: int
-    context: int
-    batch_size: int
-
-
-_MODEL_SIZES = [
-    _ModelSize(128, 4, 4096, 256, 8),
-    _ModelSize(256, 6, 8192, 256, 32),
-    _ModelSize(512, 8, 16384, 512, 64),
-    _ModelSize(768, 12, 32768, 1024, 128),
-    _ModelSize(1536, 24, 32768, 2048, 256),
-]
-# The compute budget of a first run.
-_FLOPS_PER_CORE = 2e13  # about five minutes
-_FLOPS_PER_GPU = 1e18  # about an hour on an H100
-_TOKENS_PER_PARAMETER = 20  # Chinchilla's ratio
-_BYTES_PER_TOKEN = 4
+_FIRST_RUN_MINUTES = {"cpu": 5, "cuda": 60}
 # The context of a task whose examples have their own lengths.
 _SAMPLE_SCALE = 50  # up to 50,000 rows of each source
 _TRIED_EXAMPLES = 200
@@ -91,11 +71,14 @@ def for_files(
     name: str | None = None,
     task: str | None = None,
     base: JsonDict | None = None,
+    minutes: float | None = None,
+    on: str | None = None,
     **settings: Any,
 ) -> NewRecipe:
     """Return a recipe in `folder` for these files. `base` is the `model` section of a model to fine-tune.
 
-    Each source gets `settings`. With no `task`, the files decide it.
+    Each source gets `settings`. With no `task`, the files decide it. A new model of plain text is sized for so many
+    `minutes` on the machines that `on` names, or on this one.
     """
     sources = detect(paths, workspace, task, **settings)
     task = sources[0].task
@@ -124,8 +107,13 @@ def for_files(
         sections["model"]["context"] = min(recipe.model.context, limit)
     else:
         text_bytes = sum(source.text_bytes for source in sources)
-        sections = _pretraining_sections(text_bytes)
-        heading = [f"# Sized for about {text_bytes / 1e6:,.1f} MB of text, and for this machine."]
+        sections, purpose = _pretraining_sections(text_bytes, minutes, on, findings)
+        heading = [f"# Sized for about {text_bytes / 1e6:,.1f} MB of text, and for {purpose}."]
+    if not heading:
+        if on:
+            raise InputError("--on sizes a new model of plain text; for any other recipe, see `lmkiln plan --on`")
+        if minutes:
+            sections["train"] = {"minutes": minutes} | sections.get("train", {})
     if base and Path(base["path"]).exists():
         sections["model"]["path"] = _relative_to(folder, base["path"])
 
@@ -187,36 +175,38 @@ def _fit_context(recipe: Recipe, workspace: Workspace, sample: Sample, limit: in
     return context
 
 
-def _pretraining_sections(text_bytes: int) -> JsonDict:
-    """Return a tokenizer, a model and a length that suit the text and this machine."""
-    size, steps = _choose_size(text_bytes // _BYTES_PER_TOKEN)
+def _pretraining_sections(
+    text_bytes: int, minutes: float | None, on: str | None, findings: list[str]
+) -> tuple[JsonDict, str]:
+    """Return a tokenizer, a model and a length that suit the text and the machines; and those machines, in words."""
+    from ...modeling.distributed.estimate import usual_flops
+    from ...modeling.distributed.machines import named_machines, these_machines
+
+    machines = these_machines(ComputeConfig()) if on is None else named_machines(on, 1)
+    time = minutes or _FIRST_RUN_MINUTES[machines.device]
+    size, batch_size, steps, share = sizing.choose(60 * time * usual_flops(machines), text_bytes, machines.ranks)
+    if minutes and share < 1:
+        findings.append(
+            f"this text lasts for about {format_duration(60 * minutes * share)}. More would only repeat it, "
+            "so the recipe has train.steps, and not train.minutes"
+        )
+    length = {"minutes": minutes} if minutes and share == 1 else {"steps": steps}
     interval = min(max(10, round(steps // 5, -1)), 1000)
-    return {
+    sections: JsonDict = {
         "tokenizer": {"kind": "bpe", "vocab_size": size.vocab_size},
         "model": {"kind": "gpt", "width": size.width, "layers": size.layers, "context": size.context},
-        "train": {"steps": steps, "batch_size": size.batch_size},
-        "eval": {"every": interval, "max_tokens": 50 * size.batch_size * size.context},
+        "train": {**length, "batch_size": batch_size},
+        "eval": {"every": interval, "max_tokens": 50 * batch_size * size.context},
         "checkpoint": {"every": interval, "keep": 3},
     }
+    if machines.nodes > 1:
+        sections["compute"] = {"nodes": machines.nodes}
+    return sections, f"{time:g} minute(s) on {machines}"
 
 
 def _relative_to(folder: Path, path: str) -> str:
     """Return a path from the command line as a recipe in `folder` must write it."""
     return path if is_remote(path) or Path(path).is_absolute() else os.path.relpath(path, folder)
-
-
-def _choose_size(tokens: int) -> tuple[_ModelSize, int]:
-    """Return the largest model that four epochs and this machine can train well, or the smallest; and its steps."""
-    import torch
-
-    flops = torch.cuda.device_count() * _FLOPS_PER_GPU or cpu_count() * _FLOPS_PER_CORE
-    for size in reversed(_MODEL_SIZES):
-        parameters = 16 * size.width**2 * size.layers + size.vocab_size * size.width
-        affordable_tokens = min(4 * tokens, flops / (6 * parameters))
-        if affordable_tokens >= _TOKENS_PER_PARAMETER * parameters:
-            break
-    training_tokens = min(affordable_tokens, max(tokens, _TOKENS_PER_PARAMETER * parameters))
-    return size, max(20, round(int(training_tokens) // (size.batch_size * size.context), -1))
 
 
 def write_demo(folder: Path) -> Path:

@@ -72,6 +72,8 @@ class PlanReport(TypedDict):
     """The errors that would stop the run."""
     warnings: list[str]
     steps: int | None
+    minutes: float | None
+    """`train.minutes`, until the run has turned them into steps."""
     passes: dict[str, float] | None
     """The epochs over each source. None until the data is prepared."""
     parameters: ParameterCounts | None
@@ -144,8 +146,9 @@ def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanRep
         "stages": prepared.stages,
         "problems": problems,
         "warnings": warnings,
-        "steps": budget.steps if budget else recipe.train.steps,
-        "passes": budget.source_epochs if budget else None,
+        "steps": (budget.steps or None) if budget else recipe.train.steps,
+        "minutes": recipe.train.minutes,
+        "passes": (budget.source_epochs or None) if budget else None,
         "parameters": None,
         "optimizer": {"kind": recipe.optimizer_kind, "lr": defaults.peak_lr(recipe)},
     }
@@ -157,11 +160,12 @@ def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanRep
     vocab_size = dataset.vocab_size if dataset else prepared.vocab_size
     if to_clean and not dataset:
         _plan_data_stage(recipe, data_needs(recipe, prepared, to_clean), report)
-    workload = (
-        _workload(recipe, dataset, budget)
-        if dataset and budget
-        else _guessed_workload(recipe, whole_text(prepared, to_clean), bytes_per_token(recipe, prepared))
-    )
+    if recipe.train.minutes:
+        workload = None
+    elif dataset and budget:
+        workload = _workload(recipe, dataset, budget)
+    else:
+        workload = _guessed_workload(recipe, whole_text(prepared, to_clean), bytes_per_token(recipe, prepared))
     _plan_model(recipe, workspace, vocab_size, machines, workload, report)
     return report
 
@@ -284,6 +288,8 @@ def _check_memory(fit: Fit, workload: Workload | None, report: PlanReport) -> No
     report["hardware"] = fit.execution.model_dump()
     report["memory"] = {"needed": fit.needed, "available": fit.available}
     report["estimate"] = fit.estimate(workload)
+    if minutes := report["minutes"]:
+        report["estimate"]["hours"] = {"low": minutes / 60, "high": minutes / 60}
     report["warnings"] += fit.warnings()
     if not fit.fits:
         if fit.surely_overflows or not fit.supposes_full_rows:

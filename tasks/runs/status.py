@@ -34,6 +34,10 @@ class TrackingRecord(TypedDict, total=False):
     attempts: str
     """The summary of the attempts, as it was last sent."""
     translations: bool
+    scores: str
+    """The digest of the common text whose score is there, for a sweep's run."""
+    forecast: str
+    """The digest of the forecast that the run is shown against."""
     version: int
     """The registered model's version."""
     behind: list[str]
@@ -87,6 +91,7 @@ class RunStatus(TypedDict):
     """Of its registered model."""
     step: int
     steps: int
+    """0 until a run of `train.minutes` has measured its speed."""
     eta_seconds: float | None
     parent: JsonDict | None
     """For a fork: the `name`, `uid` and `step` that it branches from."""

@@ -47,24 +47,29 @@ def find(client: "MlflowClient", uid: str, known_id: str | None) -> "RunInfo | N
 
 
 def create(client: "MlflowClient", run: Run, workspace: Workspace) -> "RunInfo":
-    """Create the MLflow run, and its experiment if need be. It is timed from the run's first attempt."""
-    name = run.recipe().tracking.experiment
-    experiment = client.get_experiment_by_name(name)
+    """Create a run's MLflow run. It is timed from the first attempt."""
+    started = next((attempt.read().started for attempt in run.attempts()), 0) or time.time()
+    return create_named(client, run.name, run.manifest.uid, run.recipe().tracking.experiment, started, workspace)
+
+
+def create_named(
+    client: "MlflowClient", title: str, uid: str, experiment_name: str, started: float, workspace: Workspace
+) -> "RunInfo":
+    """Create an MLflow run, and its experiment if need be."""
+    experiment = client.get_experiment_by_name(experiment_name)
     if experiment and experiment.lifecycle_stage != "active":
         raise KilnError(
-            f"the experiment {name!r} is deleted in MLflow: restore it there, or run with --set tracking.experiment=NEW"
+            f"the experiment {experiment_name!r} is deleted in MLflow: restore it there, "
+            "or run with --set tracking.experiment=NEW"
         )
     if experiment:
         experiment_id = experiment.experiment_id
     else:
         location = None if environment.external_mlflow_uri() else mlflow_store.artifact_root(workspace)
         tags = {"mlflow.experimentKind": "custom_model_development"}
-        experiment_id = client.create_experiment(name, location, tags)
+        experiment_id = client.create_experiment(experiment_name, location, tags)
     save_runs_view(client, experiment_id)
-    started = next((attempt.read().started for attempt in run.attempts()), 0) or time.time()
-    info: RunInfo = client.create_run(
-        experiment_id, int(started * 1000), {"lmkiln.uid": run.manifest.uid}, run.name
-    ).info
+    info: RunInfo = client.create_run(experiment_id, int(started * 1000), {"lmkiln.uid": uid}, title).info
     return info
 
 

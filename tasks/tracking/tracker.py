@@ -14,11 +14,12 @@ from ...recipes.fields import JsonDict
 from ...storage import files, threads
 from ...storage.formats.jsonl_log import STAMP_KEYS
 from ...storage.run.folder import Run
+from ...storage.run.study import Study
 from ...storage.workspace import Workspace
 from .. import environment
 from ..runs import status
 from ..runs.status import TrackingRecord
-from . import databases, links, mlflow_run, mlflow_store, registry
+from . import databases, links, mlflow_run, mlflow_store, registry, studies
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -90,6 +91,8 @@ class Tracker:
 
         `give_up` is asked between two calls to MLflow.
         """
+        if state == "running" and not self._run.total_steps:  # its params are not settled yet
+            return False
         try:
             with FileLock(self._run.tracking_lock, timeout=60):
                 self._sent = status.tracking_record(self._run)
@@ -132,13 +135,17 @@ class Tracker:
             tracking = status.tracking_file(self._run)
             tracking.write(tracking.read({}) | {environment.mlflow_store_name(): self._sent})
 
+    def _has_model(self) -> bool:
+        """Whether there is a model to register."""
+        return self._run.is_finished() and not self._run.manifest.trial
+
     @contextmanager
     def _registering(self) -> Iterator[None]:
         """Record any error of the block but an outage as the failure of a finished run that is not yet registered."""
         try:
             yield
         except Exception as error:
-            if self._run.is_finished() and "version" not in self._sent and not mlflow_store.is_outage(error):
+            if self._has_model() and "version" not in self._sent and not mlflow_store.is_outage(error):
                 failure = f"{self._run.name} is exported, but could not be registered: {self._reason(error)}"
                 self._mark_sent(failure=failure, behind=["the model"])
             raise
@@ -149,8 +156,8 @@ class Tracker:
             client = self._client = self._client or mlflow_store.connect(self._workspace)
             run_id = self._run_id = self._run_id or self._open_run(client)
         parts = {"the metrics": self._send_metrics, "the artifacts": self._send_artifacts}
-        if state != "running" and self._run.is_finished():  # first, since a backlog of metrics may take minutes
-            parts = {"the model": self._send_model} | parts
+        if state != "running" and self._has_model():  # first, since a backlog of metrics may take minutes
+            parts = {"the model": self._send_model} | parts | {"its forecast": self._send_forecast}
         behind = []
         for part, send in parts.items():
             try:
@@ -187,6 +194,10 @@ class Tracker:
             self._sent = TrackingRecord()
         self._mark_sent(run_id=info.run_id, experiment_id=info.experiment_id)
         mlflow_run.send_params(client, run, info.run_id, self._flow_run)
+        if (trial := run.manifest.trial) and (
+            parent_id := studies.open_study(client, Study(run.store, trial.study), self._workspace)
+        ):
+            client.set_tag(info.run_id, "mlflow.parentRunId", parent_id)
         if self._flow_run:
             self._mark_sent(prefect_url=self._flow_run[1])
         self._seen_steps = {}
@@ -199,6 +210,12 @@ class Tracker:
         if "version" not in self._sent:
             with self._registering():
                 self._mark_sent(version=registry.register(client, self._run, run_id), failure=None)
+            yield
+
+    def _send_forecast(self, client: "MlflowClient", run_id: str) -> Iterator[None]:
+        if (report := studies.forecast_of(self._run)) and self._sent.get("forecast") != files.digest(report):
+            studies.send_forecast(client, self._run, run_id, report)
+            self._mark_sent(forecast=files.digest(report))
             yield
 
     def _send_artifacts(self, client: "MlflowClient", run_id: str) -> Iterator[None]:
@@ -227,6 +244,11 @@ class Tracker:
         if attempts != self._sent.get("attempts"):
             client.set_tag(run_id, "lmkiln.attempts", attempts)
             self._mark_sent(attempts=attempts)
+
+        if run.manifest.trial and (scores := run.scores.read()) and scores["text"] != self._sent.get("scores"):
+            bits_per_byte = sum(scores["bits"]) / max(1, sum(scores["bytes"]))
+            client.log_metric(run_id, "sweep/bits_per_byte", bits_per_byte, step=run.total_steps)
+            self._mark_sent(scores=scores["text"])
 
         sent_offset = self._sent.get("metrics", 0)
         batch = [] if "metrics" in self._sent else self._branching_point()

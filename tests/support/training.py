@@ -12,7 +12,8 @@ from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.distributed.machines import resolve_devices
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.train.heartbeat import Heartbeat
-from lmkiln.modeling.train.trainer import Diverged, Trainer
+from lmkiln.modeling.train.rehearsal import build_trainer
+from lmkiln.modeling.train.trainer import Diverged
 from lmkiln.storage.run.attempts import Ending, RankRecord
 from lmkiln.storage.run.folder import Run
 from lmkiln.tasks.launch.supervisor import free_port
@@ -26,7 +27,7 @@ def trainer(run, dist=None, attempt=None):
     recipe = run.recipe()
     dist = dist or DistContext(torch.device(resolve_devices(recipe.compute)[0]))
     attempt = attempt or run.new_attempt()
-    return Trainer(run, attempt, recipe, dist, Heartbeat(attempt, RankRecord(rank=dist.rank, host="", pid=0)))
+    return build_trainer(run, attempt, recipe, dist, Heartbeat(attempt, RankRecord(rank=dist.rank, host="", pid=0)))
 
 
 def train(run, dist=None, attempt=None, *, stop_at=None, crash_at=None, poison=(), poisoned_rank=0):

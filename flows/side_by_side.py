@@ -1,0 +1,99 @@
+"""Training a study's runs at the same time: in threads that share this machine, or on a work pool."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+
+from ..errors import KilnError, Stopped
+from ..storage.workspace import Workspace
+from ..tasks import progress
+from ..tasks.launch import signals, supervisor
+from ..tasks.studies import slots
+from ..tasks.studies.trials import TrialRun
+from ..tasks.tracking.tracker import catch_up
+from . import pipeline
+from .deployed import cancelled_as_stopped
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1
+
+
+def train_all(trials: Sequence[TrialRun], workspace: Workspace, deployment: str | None) -> dict[str, str]:
+    """Train the runs that have work left. One that fails stops no other; return the errors, by run.
+
+    One that is stopped lets the others end too, and then stops the study.
+    """
+    to_do = [trial for trial in trials if trial.has_work_left()]
+    log.info("%d runs, of which %d are done already", len(trials), len(trials) - len(to_do))
+    errors: dict[str, KilnError] = {}
+    ended: list[TrialRun] = []
+
+    def attend(trial: TrialRun, train: Callable[[], object]) -> None:
+        try:
+            with cancelled_as_stopped():
+                copy_context().run(_as_one_of_many, train)
+        except KilnError as error:
+            errors[trial.run.name] = error
+        ended.append(trial)
+        log.info("%d/%d: %s", len(ended), len(to_do), errors.get(trial.run.name) or trial.summary())
+
+    if to_do and deployment:
+        _on_pool(to_do, workspace, deployment, attend)
+    elif to_do:
+        _on_this_machine(to_do, slots.share_this_machine(trials), workspace, attend)
+    if stop := next((error for error in errors.values() if isinstance(error, Stopped)), None):
+        raise stop
+    catch_up([trial.run for trial in trials], workspace)
+    return {name: str(error) for name, error in errors.items()}
+
+
+def _as_one_of_many(train: Callable[[], object]) -> None:
+    progress.is_one_of_many.set(True)
+    train()
+
+
+_Attend = Callable[[TrialRun, Callable[[], object]], None]
+
+
+def _on_pool(trials: list[TrialRun], workspace: Workspace, deployment: str, attend: _Attend) -> None:
+    """Queue them all, and wait for each in turn. They go on if this process ends."""
+    children = [pipeline.submit_training(trial.run, trial.recipe(), workspace, deployment) for trial in trials]
+    log.info("they are queued as flow runs of %s, for the workers of its pool", deployment)
+    for trial, child in zip(trials, children, strict=True):
+        attend(trial, partial(pipeline.wait_for_training, trial.run, child))
+
+
+def _on_this_machine(trials: list[TrialRun], share: slots.Share, workspace: Workspace, attend: _Attend) -> None:
+    """Run a `train` subflow for each, as many at once as there are slots. A stop signal saves all that are running."""
+    free_slots: SimpleQueue[str | None] = SimpleQueue()
+    for gpus in share.slots:
+        free_slots.put(gpus)
+    log.info("training %d at a time", min(len(trials), len(share.slots)))
+
+    def train(trial: TrialRun) -> None:
+        if request.received:
+            return
+        gpus = free_slots.get()
+        supervisor.visible_gpus.set(gpus)
+        try:
+            attend(trial, partial(pipeline.train, share.apply(trial.recipe()), workspace.location))
+        finally:
+            free_slots.put(gpus)
+
+    with (
+        signals.deferred() as request,
+        progress.bar("runs", len(trials)) as update_bar,
+        ThreadPoolExecutor(len(share.slots)) as threads,
+    ):
+        futures = {threads.submit(copy_context().run, train, trial): trial for trial in trials}
+        while wait(futures, _POLL_SECONDS).not_done:
+            with suppress(OSError):  # a network file system may fail for a moment
+                done = sum(trial.share_done() if own.running() else own.done() for own, trial in futures.items())
+                update_bar(done, "")
+    for future in futures:
+        future.result()

@@ -1,0 +1,122 @@
+"""`train.minutes`: a rehearsal times some steps and a part of an evaluation, and the run pins the steps that fit.
+
+The rehearsal's steps are then undone, so the run is bit for bit one that was given that number as `train.steps`.
+"""
+
+import time
+from bisect import bisect_right
+from contextlib import closing
+
+import torch
+
+from ...recipes.schema import Recipe
+from ...storage.run.attempts import Attempt
+from ...storage.run.folder import Run
+from ..common import MAX_USEFUL_EPOCHS, ceil_div
+from ..data.loader import Prefetcher
+from ..distributed.context import DistContext
+from ..optim import defaults
+from .heartbeat import Heartbeat
+from .trainer import Trainer, eval_interval
+
+_SHARE = 0.05  # of the run's time, for the timed steps
+_MAX_SECONDS = 60
+_UNTIMED_STEPS = 3  # which compile, and allocate
+_MIN_TIMED_STEPS = 3
+_EVALUATION_SHARE = 0.1  # of the validation text
+_PROVISIONAL_STEPS = 10_000  # decides only the learning rates of the rehearsal
+_MAX_STEPS = 2**40
+
+
+def build_trainer(run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext, heartbeat: Heartbeat) -> Trainer:
+    """Return the Trainer of an attempt. If the run has no steps yet, find and pin them first."""
+    minutes = recipe.train.minutes
+    if minutes is None:
+        return Trainer(run, attempt, recipe, dist, heartbeat)
+    provisional = defaults.resolve_auto(recipe.with_overrides(["train.length_warmup=null"]), _PROVISIONAL_STEPS)
+    trainer = Trainer(run, attempt, provisional, dist, heartbeat)
+    weights = trainer.model.model_state()
+    first_weights = {name: shard.tensor.to("cpu", copy=True) for name, shard in weights.items()}
+
+    began = time.monotonic()
+    step_seconds = _time_steps(trainer, min(_MAX_SECONDS, _SHARE * 60 * minutes))
+    evaluation_seconds = _time_evaluation(trainer)
+    for name, shard in trainer.model.model_state().items():
+        shard.tensor.copy_(first_weights[name])
+    if trainer.stopping:
+        trainer.start_over(provisional)
+        return trainer
+
+    seconds_left = 60 * minutes - (time.monotonic() - began)
+    steps = dist.from_rank_0(steps_that_fit(recipe, seconds_left, step_seconds, evaluation_seconds))
+    settings = defaults.auto_settings(recipe, steps)
+    if dist.rank == 0:
+        run.length.write({"steps": steps, "settings": settings})
+    trainer.start_over(recipe.with_overrides(settings))
+    heartbeat.add_note(
+        f"a step takes {step_seconds:.3g} s and an evaluation {evaluation_seconds:.3g} s, "
+        f"so {minutes:g} minute(s) are {steps:,} steps{_remark_on_repeats(trainer)}"
+    )
+    return trainer
+
+
+def steps_that_fit(recipe: Recipe, seconds: float, step_seconds: float, evaluation_seconds: float) -> int:
+    """Return the most steps that take no longer with their evaluations, and at least one."""
+
+    def duration(steps: int) -> float:
+        return steps * step_seconds + ceil_div(steps, eval_interval(recipe, steps)) * evaluation_seconds
+
+    return max(1, bisect_right(range(1, _MAX_STEPS), seconds, key=duration))
+
+
+def _now(trainer: Trainer) -> float:
+    """Return the time at which the device has done all that it was given."""
+    if trainer.dist.device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.monotonic()
+
+
+def _time_steps(trainer: Trainer, seconds: float) -> float:
+    """Train for about that long, and return the mean seconds of a step."""
+    with closing(Prefetcher(trainer.data.batches, trainer.execution.micro_batch_size, trainer.dist)) as loader:
+
+        def step() -> None:
+            trainer.step += 1
+            trainer.train_step(*loader.get(trainer.step))
+            trainer.pending.clear()
+
+        while trainer.step < _UNTIMED_STEPS and trainer.should_continue():
+            step()
+        began = _now(trainer)
+        count = 0
+        while trainer.should_continue():
+            if not trainer.dist.any_rank(count < _MIN_TIMED_STEPS or time.monotonic() - began < seconds):
+                break
+            step()
+            count += 1
+        return (_now(trainer) - began) / max(1, count)
+
+
+def _time_evaluation(trainer: Trainer) -> float:
+    """Return the seconds of an evaluation, from those of a part of the validation text, and of the samples."""
+    objective = trainer.objective
+    config = trainer.recipe.eval
+    all_targets = sum(eval_set.targets for eval_set in trainer.data.eval_sets.values())
+    part_tokens = max(1, int(_EVALUATION_SHARE * all_targets))
+    part = objective.eval_sets(trainer.run.dataset().validation(), trainer.run.store, part_tokens)
+    scale = all_targets / max(1, sum(eval_set.targets for eval_set in part.values()))
+    with trainer.model.evaluating():
+        began = _now(trainer)
+        objective.evaluate(trainer.model, part, trainer.execution.micro_batch_size, trainer.should_continue)
+        scored = _now(trainer)
+        objective.samples(trainer.model, config, trainer.should_continue)
+    return scale * (scored - began) + _now(trainer) - scored
+
+
+def _remark_on_repeats(trainer: Trainer) -> str:
+    """Return the end of a sentence, if the steps read a run of plain text often."""
+    recipe = trainer.recipe
+    tokens = trainer.total_steps * recipe.train.batch_size * recipe.model.context
+    epochs = tokens / sum(shard.tokens for shard in trainer.run.dataset().training_shards())
+    is_often = recipe.task_spec.sample_unit == "window" and epochs > MAX_USEFUL_EPOCHS
+    return f". They read the text {epochs:.1f} times, so watch the validation loss" if is_often else ""

@@ -1,0 +1,7 @@
+"""x"""
+
+
+class Forecast: ...
+
+
+class ForecastReport: ...

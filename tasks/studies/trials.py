@@ -1,0 +1,64 @@
+"""A study's runs. Each is named by a hash of its experiment, so any study that needs the same one finds it."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from ...recipes.fields import JsonDict
+from ...recipes.schema import Recipe
+from ...storage.formats.dataset import Dataset
+from ...storage.run.folder import Provenance, Run, Trial
+from ...storage.run.study import Study, experiment_id
+from ...storage.workspace import Workspace
+from ..launch import runner
+from ..runs.create import create_run, experiment_settings
+from ..runs.resume import with_experiment_of
+
+_MAX_NAME_BYTES = 150
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    """A run of a study. `given` is its recipe as the study has it today."""
+
+    run: Run
+    given: Recipe
+    label: str
+
+    def recipe(self) -> Recipe:
+        """Return the recipe to train it with."""
+        return with_experiment_of(self.run, self.given)
+
+    def divergence(self) -> str | None:
+        """Return how it diverged, if it did. Another attempt would do the same."""
+        attempt = self.run.last_attempt()
+        return record.message if attempt and (record := attempt.read()).ended == "diverged" else None
+
+    def has_work_left(self) -> bool:
+        return bool(runner.final_jobs(self.run)) and not self.divergence()
+
+    def share_done(self) -> float:
+        attempt = self.run.last_attempt()
+        step = max((rank.step for rank in attempt.ranks()), default=0) if attempt else 0
+        return step / max(1, self.run.total_steps)
+
+    def summary(self) -> str:
+        score = self.run.latest_metrics().get("val/bits_per_byte")
+        return f"{self.label} finished" + (f", at {score:.3f} bits per byte on its validation text" if score else "")
+
+
+def find_or_create(
+    recipe: Recipe, label: str, dataset: Dataset, study: Study, workspace: Workspace, varied: JsonDict | None = None
+) -> TrialRun:
+    """Return the run of this experiment. `varied` has any settings outside the experiment that set it apart."""
+    identity = experiment_id(experiment_settings(recipe, only_written=True) | (varied or {}), dataset)
+    existing = (Run(workspace.store, key) for key in workspace.store.list("runs", f"[!.]*-{identity}"))
+    run = next((run for run in existing if run.exists()), None)
+    stem = re.sub(r"[^\w.=]+", "-", f"{recipe.name} {label}").lstrip(".-").encode()[:_MAX_NAME_BYTES]
+    name = run.name if run else f"{stem.decode(errors='ignore')}-{identity}"
+    recipe = recipe.with_overrides([f"name={json.dumps(name, ensure_ascii=False)}", "checkpoint.keep=1"])
+    if run is None:
+        run = workspace.run(name)
+        with run.lease.hold():
+            create_run(run, recipe, dataset, workspace, Provenance(trial=Trial(study=study.name)))
+    return TrialRun(run, recipe, label)
