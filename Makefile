@@ -27,10 +27,10 @@ format: venv
 	$(BIN)/ruff check --fix .
 
 test: venv
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
 
 test-slow: venv
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder -m slow
 
 # These three need no set-up: any Python with the trainer's dependencies will do, as on a GPU node.
 ANY_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))

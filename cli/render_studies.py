@@ -36,7 +36,7 @@ def _ranking_row(each: Ranked) -> list[str]:
 
 def sweep(report: SweepReport) -> str:
     """Return the ranking, the verdict, the warnings and failures, and where the files are."""
-    rows = [["setting", "bits/byte", "to the best", "95% interval", "by seed"], *map(_ranking_row, report["ranking"])]
+    rows = [["setting", "bits/byte", "to the best", "97.5% interval", "by seed"], *map(_ranking_row, report["ranking"])]
     text = f"Scored on {decimal(report['text']['bytes'])} that no run trained on."
     failures = [each["failure"] for each in report["ranking"] if each["failure"]]
     places = [["best recipe", f"lmkiln run {shlex.quote(report['recipe'])}"], ["chart", report["chart"]]]

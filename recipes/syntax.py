@@ -108,7 +108,8 @@ def lookup(tree: JsonDict, key: str) -> Any:
 
 def split_values(text: str, origin: str) -> list[str]:
     """Split `a,b,[c,d]` at its outer commas, into values as `override` takes them."""
-    return [json.dumps(value, ensure_ascii=False) for value in _parse(f"[{text}]", origin)]
+    values = _parse(f"[{text}\n]", origin)  # on a line of its own, no `#` can hide the bracket
+    return [json.dumps(value, ensure_ascii=False, default=str) for value in values]
 
 
 def _slot(node: Any, part: str, key: str, *, adds: bool) -> Any:

@@ -87,6 +87,19 @@ def shared(request, tmp_path):
     return request.getfixturevalue("cloud") if request.param == "bucket" else Shared(tmp_path)
 
 
+_LONGEST_FIRST = ("deployments", "simulated_gpu", "test_project.py", "flows")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Give a worker whole files, and all of `deployments`, which share servers. Long ones must not start last."""
+    paths = {item: item.path.relative_to(config.rootpath / "tests") for item in items}
+    for item, path in paths.items():
+        item.add_marker(pytest.mark.xdist_group("deployments" if path.parts[0] == "deployments" else str(path)))
+    order = {name: index for index, name in enumerate(_LONGEST_FIRST)}
+    items.sort(key=lambda item: order.get(paths[item].parts[0], len(order)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -15,6 +15,7 @@ import pytest
 
 from lmkiln import Recipe
 from lmkiln.cli.parser import build_parser
+from lmkiln.storage.workspace import Workspace
 from support import ROOT, command, command_json, dialogues, pairs, prose, quiz, write_jsonl, write_recipe
 from support.families import write_base
 
@@ -46,7 +47,7 @@ def test_the_manuals_commands_parse(line):
 
 @pytest.mark.slow
 def test_the_manuals_commands_run(tmp_path, prefect):
-    """In order, on a few documents. Those that serve until they are interrupted have tests of their own."""
+    """In order, on a few documents. Those that serve or train many runs have tests of their own."""
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(40))
     write_jsonl(tmp_path / "chats.jsonl", dialogues(40))
     write_jsonl(tmp_path / "quiz.jsonl", quiz(20))
@@ -54,8 +55,11 @@ def test_the_manuals_commands_run(tmp_path, prefect):
         (tmp_path / f"train.{suffix}").write_text("".join(pair[side] + "\n" for pair in pairs(40)))
     write_base(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     for line in COMMANDS:
-        words = shlex.split(line.replace("2000", "20").replace("2100", "22"), comments=True)[1:]
-        if words[0] not in ("ui", "worker"):
+        if "--step 2000" in line:
+            last = Workspace(tmp_path / "workspace").run("novels").total_steps
+            line = line.replace("2000", str(last)).replace("2100", str(last + 2))
+        words = shlex.split(line, comments=True)[1:]
+        if words[0] not in ("ui", "worker", "sweep", "forecast"):
             command(tmp_path, *words)
     states = {run["name"]: run["state"] for run in command_json(tmp_path, "status")["runs"]}
     assert states == dict.fromkeys(("novels", "faster", "gentler", "chat", "de-en"), "finished")

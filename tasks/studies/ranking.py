@@ -7,6 +7,9 @@ from ...modeling.data.batch import Array
 from ...recipes.fields import JsonDict
 from ..evaluate import intervals
 
+_CAUTION = 2
+"""Halves the 5% that an interval may miss. With two or three seeds, Welch's misses up to a fifth more than it should."""
+
 
 class Scored(NamedTuple):
     """A setting, with its runs' bits (seeds, documents); or with why one of them has none."""
@@ -25,7 +28,7 @@ class Ranked(TypedDict):
     """The mean over the seeds."""
     by_seed: list[float]
     difference: float | None
-    """To the best setting. `low` and `high` are its 95% interval, which the best itself lacks."""
+    """To the best setting. `low` and `high` are its 97.5% interval, which the best itself lacks."""
     low: float | None
     high: float | None
     diverged: bool
@@ -39,7 +42,7 @@ def rank(results: Sequence[Scored], sizes: Array) -> list[Ranked]:
     ranking: list[Ranked] = []
     for each, bits in scored:
         difference = intervals.of_settings(bits, scored[0][1], sizes)
-        low, high = difference.interval() if ranking else (None, None)
+        low, high = difference.interval(_CAUTION) if ranking else (None, None)
         by_seed = bits.sum(1) / sizes.sum()
         entry = _entry(each)
         entry.update({"bits_per_byte": float(by_seed.mean()), "by_seed": by_seed.tolist()})
@@ -65,7 +68,7 @@ def _entry(each: Scored) -> Ranked:
 def rivals(ranking: Sequence[Ranked]) -> list[Ranked]:
     """Return the settings that the best one has not surely beaten.
 
-    It must beat each by an ordinary interval. That needs no allowance for their number, nor for having picked the best:
+    It must beat each by that one's interval. That needs no allowance for their number, nor for having picked the best:
     the claim fails if any one of them does (Hung and Fithian, 2019).
     """
     return [each for each in ranking[1:] if not each["diverged"] and not (each["low"] or 0) > 0]

@@ -21,3 +21,9 @@ def effective_tokens(tokens: float, epochs: float) -> float:
     if epochs <= 1:
         return tokens
     return float(tokens / epochs * (1 + _REPEAT_SCALE * (1 - np.exp(-(epochs - 1) / _REPEAT_SCALE))))
+
+
+class Unsupported(Exception): ...
+
+
+class Law: ...

@@ -45,7 +45,7 @@ def ranking(title: str, ranked: Sequence[_Report]) -> bytes:
     seeds = [(value, row) for row, each in scored for value in each["by_seed"]]
     spans = [(row, best + each["low"], best + each["high"]) for row, each in scored if each["low"] is not None]
     if spans:
-        axes.hlines(*zip(*spans, strict=True), linewidth=6, alpha=0.3, label="95% interval, against the best")
+        axes.hlines(*zip(*spans, strict=True), linewidth=6, alpha=0.3, label="97.5% interval, to the best")
     axes.plot(*zip(*seeds, strict=True), "|", color="black", markersize=10, label="one seed")
     axes.plot([each["bits_per_byte"] for _, each in scored], [row for row, _ in scored], "o", label="mean")
     endings = [" (diverged)" if each["diverged"] else " (failed)" if each["failure"] else "" for each in ranked]

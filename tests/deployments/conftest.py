@@ -1,16 +1,26 @@
 import os
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 
 from support import LMKILN
 from support import stack as stacks
 
+_running = ExitStack()
+
 
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
-    with stacks.stack(tmp_path_factory.mktemp("stack")) as running:
-        yield running
+    with _running:
+        yield _running.enter_context(stacks.stack(tmp_path_factory.mktemp("stack")))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """End the servers after this folder's last test, since even idle ones take from the others' cores."""
+    if nextitem is None or nextitem.path.parent != item.path.parent:
+        _running.close()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import status
-from support import ROOT, command, command_json, needs, new_run, wait_for, write_recipe
+from support import ROOT, command, command_json, finish, needs, new_run, start, wait_for, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +95,16 @@ def test_a_stop_reaches_a_run_that_waits_for_a_worker(tmp_path, stack, worker):
     worker("late")
     stack.wait_for_state(flow_run, "Cancelled")
     assert run.attempts() == []
+
+
+def test_a_sweep_trains_on_a_pool(tmp_path, stack, worker):
+    write_recipe(tmp_path, name="pooled")
+    sweeping = start(tmp_path, "sweep", "--over", "train.steps=2,20", "--pool", "sweeping", "--json")
+    worker("sweeping", "--limit", "2")
+    report = json.loads(finish(sweeping).stdout)
+    flow_runs = stack.api("flow_runs/filter", {"work_pools": {"name": {"any_": ["sweeping"]}}})
+    assert {own["name"] for own in flow_runs} == {own["name"] for own in report["runs"]}
+    assert (report["best"], [own["state"] for own in report["runs"]]) == ({"train.steps": 20}, ["finished"] * 2)
 
 
 def test_a_pool_that_lmkiln_cannot_serve_is_refused_and_left_as_it_is(tmp_path, stack):
