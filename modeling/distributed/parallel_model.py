@@ -118,7 +118,8 @@ class ParallelModel:
         if self._uses_fsdp:
             self.model.to_empty(device=device)
         else:  # the same, but `empty_like` of a meta tensor would import sympy, which takes a second
-            self.model._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
+            module: Any = self.model
+            module._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
         for name, values in buffers.items():
             if not values.is_meta:  # as is peft's copy of the rows that it trains, which only unmerging reads
                 self.model.get_buffer(name).copy_(values)

@@ -62,7 +62,7 @@ SIZES = [
 
 def batch_tokens(tokens: float) -> float:
     """Return the tokens of a step that suit a run of so many: 2,048 for 5 million, and 2**19 for 10 billion."""
-    return 2048 * (tokens / 5e6) ** 0.73
+    return 2048 * math.pow(tokens / 5e6, 0.73)
 
 
 def choose(flops: float, text_bytes: int, ranks: int = 1) -> Sizing:

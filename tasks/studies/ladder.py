@@ -15,6 +15,7 @@ _RUNGS = [(1, 1), (1 / 2, 1), (1 / 4, 1), (1 / 8, 1), (1 / 16, 1), (1 / 4, 2), (
 _DEPTH_EXPONENT = 0.7  # of the width
 _BATCH_EXPONENT = 0.5  # of the tokens
 _MIN_WIDTH = 16
+_MIN_LAYERS = 4  # among fewer, each one changes what a model can learn
 _MAX_GROWTH = 3  # of the width
 MIN_STEPS = 30
 
@@ -72,7 +73,7 @@ def _resized(config: GPTConfig, width: int) -> GPTConfig:
 
     sizes = {"width": width, "heads": heads, "kv_heads": heads // group, "ffn_width": scaled(config.hidden_width)}
     moe = config.moe and config.moe.model_copy(update={"expert_width": scaled(config.expert_width)})
-    layers = max(1, round(config.layers * scale**_DEPTH_EXPONENT))
+    layers = max(min(config.layers, _MIN_LAYERS), round(config.layers * scale**_DEPTH_EXPONENT))
     return config.model_copy(update={**sizes, "layers": layers, "moe": moe})
 
 

@@ -8,7 +8,7 @@ from ...recipes.fields import JsonDict
 from ..evaluate import intervals
 
 _CAUTION = 2
-"""Halves the 5% that an interval may miss. With two or three seeds, Welch's misses up to a fifth more than it should."""
+"""Halves the 5% that an interval may miss. With two or three seeds, Welch's misses more often than it should."""
 
 
 class Scored(NamedTuple):

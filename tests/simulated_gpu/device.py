@@ -27,7 +27,8 @@ aten = torch.ops.aten
 
 
 def gpu_tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, fake_tensor.FakeTensor) and leaf.is_cuda]
+    fakes = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, fake_tensor.FakeTensor))
+    return [fake for fake in fakes if fake.fake_device.type == "cuda"]  # `is_cuda` would go through the dispatcher
 
 
 def bytes_sent(op, args):
@@ -88,7 +89,8 @@ class Meter(TorchDispatchMode):
         result = op(*args, **kwargs)
         for tensor in gpu_tensors(result):
             self.track(tensor.untyped_storage())
-        if not gpu_tensors(args):
+        is_counted = packet in (aten._to_copy, aten.copy_, aten._grouped_mm) or packet in flop_registry
+        if not ((is_counted or op in collective_ops) and gpu_tensors(args)):
             return result
         if packet in (aten._to_copy, aten.copy_):
             self.counts["waits"] += not result.is_cuda

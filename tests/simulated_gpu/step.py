@@ -4,7 +4,10 @@ LIBRARY is `pretend_cuda.cpp`, compiled. It prints each case's counts, and what 
 """
 
 import ctypes
+import gc
 import sys
+
+gc.set_threshold(50_000)  # as the command does
 
 ctypes.CDLL(sys.argv[1])
 
