@@ -79,9 +79,10 @@ def _resized(config: GPTConfig, width: int) -> GPTConfig:
 
 def family(config: GPTConfig) -> list[Shape]:
     """Return the model, and others from the narrowest to some times its width. Wide ones keep its size of head."""
-    fine = range(_MIN_WIDTH, 3 * config.head_dim, 8)
-    coarse = range(3 * config.head_dim, _MAX_GROWTH * config.width + 1, config.head_dim)
-    widths = sorted(width for width in {*fine, *coarse} - {config.width} if width <= _MAX_GROWTH * config.width)
+    widest = _MAX_GROWTH * max(_MIN_WIDTH, config.width)
+    fine = range(_MIN_WIDTH, min(widest, max(64, 3 * config.head_dim)), 8)
+    coarse = range(fine.stop + -fine.stop % config.head_dim, widest + 1, config.head_dim)
+    widths = sorted({*fine, *coarse} - {config.width})
     return [shape_of(config), *(shape_of(_resized(config, width)) for width in widths)]
 
 
@@ -95,13 +96,13 @@ def rung_for(shape: Shape, flops: float, target: Rung) -> Rung:
 def design(target: Rung, shapes: list[Shape], share: float) -> list[Rung]:
     """Return the rungs, the largest first. Refuse a share that leaves some of them too short to say anything."""
     top_flops = share * target.flops / sum(part for part, _ in _RUNGS)
-    rungs = []
+    rungs: list[Rung] = []
     for part, factor in _RUNGS:
         flops = part * top_flops
         wanted = factor * target.shape.token_flops * math.sqrt(flops / target.flops)
-        shape = min(shapes, key=lambda shape: abs(math.log(shape.token_flops / wanted)))
-        if (rung := rung_for(shape, flops, target)) not in rungs:
-            rungs.append(rung)
+        # Near the narrowest model, the one that is wanted may be taken.
+        options = (rung for shape in shapes if (rung := rung_for(shape, flops, target)) not in rungs)
+        rungs.append(min(options, key=lambda rung: abs(math.log(rung.shape.token_flops / wanted))))
     if (steps := min(rung.steps for rung in rungs)) < MIN_STEPS:
         raise InputError(
             f"a ladder for {share:.0%} of this run's FLOPs cannot support a forecast: its shortest run would have "
