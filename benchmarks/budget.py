@@ -73,7 +73,7 @@ def sizes(folder, minutes="5"):
     lmkiln(folder, "init", *map(corpus, NOVELS), "--name", "run", "--minutes", minutes)
     width = Recipe.load(folder / "recipe.yaml").model.width
     over = f"model.width={width // 2},{width},{2 * width}"
-    report = lmkiln(folder, "sweep", "--over", over, "--set", f"compute.threads={len(os.sched_getaffinity(0))}")
+    report = lmkiln(folder, "sweep", "--over", over)
     return {"picked": width, **{own["setting"]["model.width"]: own["bits_per_byte"] for own in report["runs"]}}
 
 

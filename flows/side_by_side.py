@@ -29,7 +29,7 @@ def train_all(trials: Sequence[TrialRun], workspace: Workspace, deployment: str 
     One that is stopped lets the others end too, and then stops the study.
     """
     to_do = [trial for trial in trials if trial.has_work_left()]
-    log.info("%d runs, of which %d are done already", len(trials), len(trials) - len(to_do))
+    log.info("runs: %d done already, %d to do", len(trials) - len(to_do), len(to_do))
     errors: dict[str, KilnError] = {}
     ended: list[TrialRun] = []
 

@@ -57,6 +57,8 @@ def build_trainer(run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext,
         f"a step takes {step_seconds:.3g} s and an evaluation {evaluation_seconds:.3g} s, "
         f"so {minutes:g} minute(s) are {steps:,} steps{_remark_on_repeats(trainer)}"
     )
+    if (warmup := int(trainer.recipe.train.schedule.warmup)) > steps / 2:
+        heartbeat.add_note(f"train.schedule.warmup is {warmup:,} steps, which is too long for that; `auto` would fit")
     return trainer
 
 

@@ -187,8 +187,8 @@ def _pretraining_sections(
     size, batch_size, steps, share = sizing.choose(60 * time * usual_flops(machines), text_bytes, machines.ranks)
     if minutes and share < 1:
         findings.append(
-            f"this text lasts for about {format_duration(60 * minutes * share)}. More would only repeat it, "
-            "so the recipe has train.steps, and not train.minutes"
+            f"this text lasts for about {format_duration(max(1, 60 * minutes * share))} on {machines}. "
+            "More would only repeat it, so the recipe has train.steps, and not train.minutes"
         )
     length = {"minutes": minutes} if minutes and share == 1 else {"steps": steps}
     interval = min(max(10, round(steps // 5, -1)), 1000)
@@ -201,7 +201,7 @@ def _pretraining_sections(
     }
     if machines.nodes > 1:
         sections["compute"] = {"nodes": machines.nodes}
-    return sections, f"{time:g} minute(s) on {machines}"
+    return sections, f"{'under ' * (share < 1)}{time:g} minute(s) on {machines}"
 
 
 def _relative_to(folder: Path, path: str) -> str:

@@ -101,11 +101,11 @@ def design(target: Rung, shapes: list[Shape], share: float) -> list[Rung]:
         flops = part * top_flops
         wanted = factor * target.shape.token_flops * math.sqrt(flops / target.flops)
         # Near the narrowest model, the one that is wanted may be taken.
-        options = (rung for shape in shapes if (rung := rung_for(shape, flops, target)) not in rungs)
-        rungs.append(min(options, key=lambda rung: abs(math.log(rung.shape.token_flops / wanted))))
+        options = (rung_for(shape, flops, target) for shape in shapes)
+        rungs.append(min(options, key=lambda rung: (rung in rungs, abs(math.log(rung.shape.token_flops / wanted)))))
     if (steps := min(rung.steps for rung in rungs)) < MIN_STEPS:
         raise InputError(
-            f"a ladder for {share:.0%} of this run's FLOPs cannot support a forecast: its shortest run would have "
+            f"a ladder for {100 * share:g}% of this run's FLOPs cannot support a forecast: its shortest run would have "
             f"{steps} steps, and needs {MIN_STEPS}. Give a larger --share, or simply train so small a run"
         )
     return rungs

@@ -19,7 +19,7 @@ _REPEAT_SCALE = 15.4  # epochs after which a repetition is worth 1/e of new text
 _FLOOR_SHARES = {14: 0, 18: 0.5, 22: 0.75}
 _HELD_BACK = 2  # of the largest runs, to test the law on
 _MIN_POINTS = 7
-_MIN_MARGIN = 0.012  # for each factor of e in compute beyond the ladder: two runs may be predicted well by luck
+_MIN_MARGIN = 0.028  # for each factor of e in compute beyond the ladder, which shows nothing of what is learnt later
 _MAX_MARGIN = 0.2
 
 

@@ -38,6 +38,8 @@ def share_this_machine(trials: Sequence[TrialRun]) -> Share:
         return Share([None] * _MAX_QUEUED_JOBS, {})
     if any(compute.nodes > 1 for compute in computes):
         raise InputError("compute.nodes: without Slurm, each run of a study has one machine; set it to 1")
+    if any(recipe.train.minutes for recipe in recipes):  # what they learn in that time depends on their share
+        return Share([None], {})
     models = [build_model(own.model, trial.run.init_model_dir) for own, trial in zip(recipes, trials, strict=True)]
 
     def fits(machines: Machines) -> list[Fit]:

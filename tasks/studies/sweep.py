@@ -34,6 +34,7 @@ _HEADING = "# Written by `lmkiln sweep`, which replaces this file while this lin
 _UNSWEEPABLE = {
     "seed": "use --seeds",
     "name": "each run gets its own",
+    "checkpoint.keep": "each run keeps one",
     "task": "the runs would have no text in common",
     "data.reverse": "the runs would have no text in common",
 }
@@ -84,7 +85,7 @@ def _parse_over(over: Sequence[str]) -> dict[str, list[str]]:
             raise InputError(f"--over {key}: {_UNSWEEPABLE[key]}")
         if key in values:
             raise InputError(f"--over {key} stands twice; give all of its values at once")
-        values[key] = syntax.split_values(text, f"--over {key}")
+        values[key] = syntax.split_values(text, f"--over {key} (a value with * or other signs goes in quotes)")
         if not (key and values[key]):
             raise InputError(f"--over {argument}: write it as KEY=A,B, such as train.optimizer.lr=0.01,0.02")
     return values
@@ -223,7 +224,9 @@ class Sweep:
     def _write_recipe(recipe: Recipe, output: Path) -> None:
         """Write it under a name of its own, since the recipe's may be taken by a run with other settings."""
         require_replaceable(output)
-        name = json.dumps(f"{recipe.name.encode()[:195].decode(errors='ignore')}-best", ensure_ascii=False)
+        stem = recipe.name.encode()[:190].decode(errors="ignore")
+        suffix = files.digest(create.experiment_settings(recipe, only_written=True))[:4]
+        name = json.dumps(f"{stem}-best-{suffix}", ensure_ascii=False)
         tree = recipe.with_overrides([f"name={name}"]).model_dump(mode="json", exclude_unset=True)
         files.write_text(output, f"{_HEADING}\n{syntax.dump(tree)}")
 
@@ -240,5 +243,8 @@ def _verdict(ranked: Sequence[Ranked]) -> str:
             f"{best} is ahead, but one seed cannot be decisive: the intervals cover only the choice of documents. "
             "--seeds 3 adds the runs that would tell"
         )
+    if all(each["failure"] for each in rivals):
+        return f"not decisive: {best} is ahead, but some runs failed. The same command tries them again"
+    rivals = [each for each in rivals if not each["failure"]]
     others = "; ".join(charts.describe(each["setting"]) for each in rivals[:3]) + ("; and more" * (len(rivals) > 3))
     return f"not decisive: {best} is ahead, but cannot be told from {others}"

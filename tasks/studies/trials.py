@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ...recipes.syntax import flatten
 from ...storage.formats.dataset import Dataset
 from ...storage.run.folder import Provenance, Run, Trial
 from ...storage.run.study import Study, experiment_id
 from ...storage.workspace import Workspace
 from ..launch import runner
 from ..runs.create import create_run, experiment_settings
+from ..runs.init_model import find_init_model
 from ..runs.resume import with_experiment_of
 
 _MAX_NAME_BYTES = 150
@@ -32,7 +34,8 @@ class TrialRun:
     def divergence(self) -> str | None:
         """Return how it diverged, if it did. Another attempt would do the same."""
         attempt = self.run.last_attempt()
-        return record.message if attempt and (record := attempt.read()).ended == "diverged" else None
+        record = attempt.read() if attempt else None
+        return record.message.partition(". Try ")[0] if record and record.ended == "diverged" else None
 
     def has_work_left(self) -> bool:
         return bool(runner.final_jobs(self.run)) and not self.divergence()
@@ -47,11 +50,22 @@ class TrialRun:
         return f"{self.label} finished" + (f", at {score:.3f} bits per byte on its validation text" if score else "")
 
 
+def _what_decides_the_weights(recipe: Recipe, workspace: Workspace) -> JsonDict:
+    """Return the experiment, what else of the recipe changes a result, and the hashes of any starting weights."""
+    written = flatten(recipe.model_dump(mode="json", exclude_unset=True))
+    prefixes = ("compute.", "eval.") if recipe.train.minutes else ("compute.precision", "checkpoint.average")
+    settings = experiment_settings(recipe, only_written=True)
+    settings |= {key: value for key, value in written.items() if key.startswith(prefixes)}
+    if init_dir := find_init_model(recipe, workspace):
+        settings["weights"] = [workspace.stat_cache.sha256(path) for path in sorted(init_dir.glob("*.safetensors"))]
+    return settings
+
+
 def find_or_create(
     recipe: Recipe, label: str, dataset: Dataset, study: Study, workspace: Workspace, varied: JsonDict | None = None
 ) -> TrialRun:
     """Return the run of this experiment. `varied` has any settings outside the experiment that set it apart."""
-    identity = experiment_id(experiment_settings(recipe, only_written=True) | (varied or {}), dataset)
+    identity = experiment_id(_what_decides_the_weights(recipe, workspace) | (varied or {}), dataset)
     existing = (Run(workspace.store, key) for key in workspace.store.list("runs", f"[!.]*-{identity}"))
     run = next((run for run in existing if run.exists()), None)
     stem = re.sub(r"[^\w.=]+", "-", f"{recipe.name} {label}").lstrip(".-").encode()[:_MAX_NAME_BYTES]

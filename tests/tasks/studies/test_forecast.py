@@ -61,7 +61,7 @@ def test_a_ladder_that_misses_its_own_largest_runs_gives_a_wider_interval_and_th
     def margin(surprise):
         return scaling_law.fit_with_margin([points[0]._replace(loss=points[0].loss * surprise), *points[1:]], real)[1]
 
-    assert margin(0.97) > 2 * margin(1)
+    assert margin(0.95) > 1.2 * margin(1)
     with pytest.raises(Unsupported, match="so badly"):
         margin(0.9)
     with pytest.raises(Unsupported, match="do not get better"):
@@ -84,7 +84,12 @@ def test_every_model_of_a_family_is_valid(sizes):
 
 @pytest.mark.parametrize(
     ("sections", "said"),
-    [({"task": "sft"}, "fine-tuning"), ({"train": {"steps": None, "minutes": 1}}, "length"), ({}, "cannot support")],
+    [
+        ({"task": "sft"}, "fine-tuning"),
+        ({"train": {"steps": None, "minutes": 1}}, "length"),
+        ({}, "cannot support"),
+        ({"model": {"width": 16}}, "cannot support"),
+    ],
 )
 def test_what_cannot_be_forecast_is_refused_before_any_run(tmp_path, sections, said):
     recipe, home = Recipe.load(write_recipe(tmp_path, **sections)), Workspace(tmp_path / "workspace")

@@ -14,6 +14,7 @@ from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.studies import slots, sweep
 from lmkiln.tasks.studies.common_text import score_trial
 from support import prose, write_jsonl, write_recipe
+from support.families import write_base
 from support.training import train
 
 QUICK = {"train": {"steps": 4}, "checkpoint": {"every": 99}}
@@ -86,6 +87,21 @@ def test_more_values_and_keys_reuse_the_runs_and_new_text_does_not(shared):
     assert [own["by_seed"] for own in wider["ranking"][::2]] == [own["by_seed"] for own in report["ranking"]]
     write_jsonl(folder / "prose.jsonl", prose(130))
     assert planned(folder, ["train.steps=2"], 1, shared.machine())[1][0].has_work_left()
+
+
+def test_another_base_or_precision_gives_other_runs_and_timed_ones_go_one_at_a_time(tmp_path):
+    def trials(**sections):
+        write_recipe(tmp_path, model={"kind": "pretrained", "path": "base"}, **sections)
+        return planned(tmp_path, ["train.batch_size=2,4"])[1]
+
+    write_base(tmp_path / "base")
+    names = [trials()[0].run.name, trials(compute={"threads": 2})[0].run.name]
+    names.append(trials(compute={"precision": "bf16"})[0].run.name)
+    (tmp_path / "base").rename(tmp_path / "earlier")
+    write_base(tmp_path / "base", num_hidden_layers=1)
+    names.append(trials()[0].run.name)
+    assert [names.index(name) for name in names] == [0, 0, 2, 3]
+    assert slots.share_this_machine(trials(train={"steps": None, "minutes": 1})) == ([None], {})
 
 
 @pytest.mark.parametrize("task", ["sft", "translation"])
