@@ -124,9 +124,12 @@ class Tenure:
         return in_background(renew, join_seconds=0)
 
     def release(self) -> None:
-        """Try a few times. Failing that, the lease goes stale by itself."""
+        """Try a few times, unless work is unsent. Otherwise the lease goes stale by itself.
+
+        It waits for a renewal that is under way, which would later pass for a sign of life.
+        """
         with self._lock:
-            for _ in range(_RELEASE_TRIES):
+            for _ in range(0 if self.has_unsent else _RELEASE_TRIES):
                 with suppress(KilnError):
                     self._renew(released=True)
                     break
@@ -240,5 +243,4 @@ class BucketLease(Lease):
                 raise
             finally:
                 self._tenure = None
-                if not tenure.has_unsent:
-                    tenure.release()
+                tenure.release()

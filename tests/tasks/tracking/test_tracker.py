@@ -65,6 +65,7 @@ def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow
     assert Path(unquote(urlsplit(version.source).path)).is_relative_to(workspace.root)
 
 
+@pytest.mark.slow
 def test_the_registered_model_generates_where_lmkiln_cannot_be_imported(tmp_path):
     run = new_run(tmp_path)
     train(run)
@@ -210,6 +211,7 @@ def test_sqlite_on_a_network_file_system_is_recognised(monkeypatch):
 
 
 @pytest.mark.parametrize("start", [0, 8192])
+@pytest.mark.slow
 def test_a_corrupt_store_is_named_and_repair_fills_a_new_one(home, start):
     database = home.dashboards.mlflow_database
     database.write_bytes(database.read_bytes()[:start] + b"\xa5" * (database.stat().st_size - start))

@@ -230,6 +230,7 @@ def test_a_split_file_reads_as_the_whole_one_does(tmp_path, monkeypatch, kind):
     assert len(ends[0]) == 1 if kind == "file" else ends[0] == ends[1]
 
 
+@pytest.mark.slow
 def test_many_small_files_make_few_jobs_and_a_new_one_disturbs_one(tmp_path):
     (tmp_path / "many").mkdir()
     for number in range(20_000):

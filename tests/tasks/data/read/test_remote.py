@@ -115,6 +115,7 @@ def api_calls_to_prepare(folder, hub, source):
     return len(hub.api_calls) - before, result["sources"]["s"]["read"]
 
 
+@pytest.mark.slow
 def test_the_hubs_api_is_called_as_often_for_many_files_as_for_few_and_its_limit_is_waited_for(tmp_path, hub):
     for name, count in (("few", 2), ("many", 20)):
         hub.repos[f"us/{name}"] = [{f"data/{n} #.jsonl": jsonl(prose(5, n)) for n in range(count)}]
