@@ -108,10 +108,10 @@ def test_a_sweep_trains_on_a_pool(tmp_path, stack, worker):
 
 
 def test_a_pool_that_lmkiln_cannot_serve_is_refused_and_left_as_it_is(tmp_path, stack):
-    write_recipe(tmp_path, name="boxed")
+    write_recipe(tmp_path, name="unserved")
     stack.api("work_pools/", {"name": "pods", "type": "kubernetes"})
     assert "is of type kubernetes" in command(tmp_path, "deploy", "--pool", "pods", status=2).stderr
-    assert stack.api("deployments/filter", {"deployments": {"name": {"any_": ["boxed"]}}}) == []
+    assert stack.api("deployments/filter", {"deployments": {"name": {"any_": ["unserved"]}}}) == []
 
 
 def test_docker_compose_accepts_the_stack_and_it_publishes_on_loopback_only(tmp_path):
