@@ -31,3 +31,4 @@ def stop_run(run: Run) -> None:
         if run.stop_request.read() is None:  # it was only just starting, and took this for an old request
             run.stop_request.write(request)
         time.sleep(_POLL_SECONDS)
+    run.mirror.settle()  # what was pulled a moment ago may lack the last checkpoint
