@@ -9,8 +9,9 @@ venv: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,dask,docker,kubernetes,postgres,quantize,s3,web]'
-	$(BIN)/python -m compileall -q -x '/(\.|tests/|workspace/)' .  # as pip does for all but an editable install
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,dask,docker,kubernetes,postgres,quantize,s3,web]'
+	$(BIN)/python -m compileall -q -x '/(\.|tests/|workspace/)' .
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true  # as pip would, but on all cores; some files are for other Pythons
 	touch $@
 
 demo: venv
@@ -19,7 +20,7 @@ demo: venv
 lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(LINKED) cd "$$links" && "$(CURDIR)/$(BIN)/mypy" --config-file lmkiln/pyproject.toml --cache-dir lmkiln/.mypy_cache -p lmkiln
+	$(LINKED) cd "$$links" && "$(CURDIR)/$(BIN)/mypy" --num-workers 2 --config-file lmkiln/pyproject.toml --cache-dir lmkiln/.mypy_cache -p lmkiln
 	$(LINKED) PYTHONPATH="$$links" $(BIN)/lint-imports --no-cache
 
 format: venv

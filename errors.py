@@ -29,3 +29,13 @@ class Stopped(KilnError):
 
 class Interrupted(BaseException):
     """A signal asked the command to stop. It is no `Exception`, so that no handler on the way out swallows it."""
+
+
+def how_to_install(extra: str) -> str:
+    """Return the advice on installing an extra, for the end of a message."""
+    pip = "pip install --no-build-isolation" if extra == "flash" else "pip install"
+    return f"run {pip} '.[{extra}]' in lmkiln's folder, or {pip} 'lmkiln[{extra}] @ git+URL'"
+
+
+def missing_extra(feature: str, extra: str) -> InputError:
+    return InputError(f"{feature} needs the extra `{extra}`: {how_to_install(extra)}")

@@ -16,6 +16,7 @@ from pathlib import Path
 from common import LMKILN, corpus, documents, last_json, timed, write_jsonl, write_recipe
 
 from lmkiln import Recipe
+from lmkiln.modeling.optim.defaults import muon_lr
 from lmkiln.storage.workspace import Workspace
 
 NOVELS = ("en-novels.jsonl.gz", "fr-novels.jsonl.gz", "de-novels.jsonl.gz")
@@ -25,6 +26,8 @@ FORECASTS = {  # corpus, vocabulary, width, layers, steps
     "french": ("fr-novels.jsonl.gz", 2048, 96, 4, 1000),
     "arabic": ("ar-wikipedia.jsonl.gz", 1024, 80, 2, 800),
 }
+
+MUON_SIZES = {"narrow": (32, 2, 1200, 8), "middle": (64, 2, 150, 32), "wide": (128, 2, 300, 8)}  # …, steps, batch
 
 
 def lmkiln(folder, *arguments):
@@ -114,7 +117,26 @@ def forecast(folder, name):
     return result
 
 
+def muon_fit(folder, size):
+    """Muon's rate, as a multiple of that of a long run, and its weight decay, on the English novels."""
+    width, *dimensions = MUON_SIZES[size]
+    write_recipe(folder, recipe(corpus(NOVELS[0]), 1024, width, *dimensions))
+    rates = ",".join(f"{factor * muon_lr(width):.3f}" for factor in (1, 2, 3))
+    overs = [f"train.optimizer.lr={rates}", "train.optimizer.weight_decay=0.01,0.05"]
+    report = lmkiln(folder, "sweep", "--over", *overs)
+    return [[*own["setting"].values(), own["bits_per_byte"]] for own in report["runs"]]
+
+
+def muon_check(folder):
+    """A size and a language that the fit never saw: the defaults on 90% of the steps, against a long run's on all."""
+    write_recipe(folder, recipe(corpus(NOVELS[2]), 1024, 96, 2, 300, 16))
+    fixed = json.dumps({"lr": muon_lr(96), "betas": [0.9, 0.95]})
+    settings = {"fixed, 300 steps": f"train.optimizer={fixed}", "auto, 270 steps": "train.steps=270"}
+    reports = {name: lmkiln(folder, "sweep", "--over", over, "--seeds", "3") for name, over in settings.items()}
+    return {name: report["ranking"][0]["by_seed"] for name, report in reports.items()}
+
+
 if __name__ == "__main__":
-    what = {function.__name__: function for function in (on_time, sizes, junk, overhead, forecast)}[sys.argv[1]]
+    what = {own.__name__: own for own in (on_time, sizes, junk, overhead, forecast, muon_fit, muon_check)}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as scratch:
         print(json.dumps(what(Path(scratch), *sys.argv[2:])))

@@ -12,7 +12,7 @@ from common import LMKILN, corpus, last_json
 import lmkiln
 from lmkiln.storage.formats import shards
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.runs import init_recipe
+from lmkiln.tasks import init_recipe
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -17,8 +17,9 @@ from lmkiln import Recipe
 from lmkiln.modeling.data.budget import Budget
 from lmkiln.modeling.hf.adapter_base import fingerprint
 from lmkiln.modeling.optim import defaults
+from lmkiln.recipes.data import ROLE_TOKENS
 from lmkiln.storage.formats import shards, tokenizer
-from lmkiln.storage.formats.chat_template import BUILTIN_TEMPLATE, ROLE_TOKENS
+from lmkiln.storage.formats.chat_template import BUILTIN_TEMPLATE
 from lmkiln.storage.formats.dataset import Dataset
 from lmkiln.storage.formats.export import BaseModelRef
 from lmkiln.storage.run.folder import Run, RunManifest

@@ -52,7 +52,7 @@ def _load_model(args: Namespace, device: str | None = None) -> "TrainedModel":
 
 def demo(args: Namespace, show: Show) -> None:
     """Write the demo's text and recipe into the workspace, and run it."""
-    from ..tasks.runs.init_recipe import write_demo
+    from ..tasks.init_recipe import write_demo
 
     args.recipe = write_demo(Workspace(args.workspace).demo_dir)
     run(args, show)
@@ -60,7 +60,7 @@ def demo(args: Namespace, show: Show) -> None:
 
 def init(args: Namespace, show: Show) -> None:
     """Write a recipe file: a bundled one, or one for the given files."""
-    from ..tasks.runs import init_recipe
+    from ..tasks import init_recipe
 
     output = Path(args.output)
     if output.exists():
@@ -124,28 +124,31 @@ def run(args: Namespace, show: Show) -> None:
     """Run the pipeline, or resume it. Under `--json`, a failure prints the run's status too."""
     recipe = _load_recipe(args)
     from ..flows import api
-    from ..tasks.runs.status import describe
+    from ..flows.results import run_result
 
     try:
         result = api.run(recipe, args.workspace)
     except BaseException:
-        if args.json and (failed_run := Workspace(args.workspace).run(recipe.name)).exists():
-            args.context = describe(failed_run)
+        runs = (Workspace(args.workspace).run(stage.name) for stage in (recipe, *recipe.later_stages()))
+        if args.json and (begun := [run for run in runs if run.exists()]):
+            args.context = run_result(begun)
         raise
-    show(result, render.finished_run(result, args.workspace))
+    show(result, render.finished_run(result, args.workspace, result["earlier"]))
 
 
 def refresh(args: Namespace, show: Show) -> None:
     """Continue training on new files, and show the new model, or why there is none."""
     recipe = _load_recipe(args)
     from ..flows import api
-    from ..tasks.runs.refresh import format_outcome
+    from ..tasks.runs.lineage import format_outcome
 
     result = api.refresh(recipe, args.workspace)
     if result["refresh"]["outcome"] in ("first", "promoted"):
-        show(result, render.finished_run(result, args.workspace))
+        *earlier, last = [result, *result["then"]]
+        show(result, render.finished_run(last, args.workspace, earlier))
     else:
-        show(result, f"the refresh of {recipe.name} was {format_outcome(result['refresh'])}")
+        stages = "".join(f"\n{stage['name']} has {stage['state']}" for stage in result["then"])
+        show(result, f"the refresh of {recipe.name} was {format_outcome(result['refresh'])}{stages}")
 
 
 def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | None:
@@ -163,9 +166,7 @@ def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | 
 def sweep(args: Namespace, show: Show) -> None:
     """Run a sweep, or resume it, and show the ranking."""
     recipe = _load_recipe(args)
-    output = recipe.folder / (args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml")
-    if output.resolve().parent != recipe.folder.resolve():
-        raise InputError(f"--output: give a file's name. It goes in {recipe.folder}, where the recipe's paths start")
+    output = args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml"
     from ..flows import api
 
     workspace = Workspace(args.workspace)
@@ -232,10 +233,10 @@ def logs(args: Namespace, show: Show) -> None:
 
 def stop(args: Namespace, show: Show) -> None:
     """Have a run save and stop, and show where it stands."""
-    from ..tasks.manage.stop import stop_run
+    from ..tasks.manage.stop import run_to_stop, stop_run
     from ..tasks.runs.status import describe
 
-    run = Workspace(args.workspace).existing_run(args.run)
+    run = run_to_stop(args.run, Workspace(args.workspace))
     stop_run(run)
     result = describe(run)
     show(result, f"{run.name}: {result['state']} at step {result['step']:,}")
@@ -267,15 +268,29 @@ def _read_tools(argument: str) -> list[JsonDict]:
         raise InputError(f"--tools: give a JSON list of functions; {error}") from None
 
 
+def _sampling(args: Namespace) -> JsonDict:
+    return {key: value for key in SamplingConfig.model_fields if (value := getattr(args, key)) is not None}
+
+
+def chat(args: Namespace, show: Show) -> None:
+    """Hold a conversation. Under `--json`, the replies stream to standard error, and the turns are shown at the end."""
+    from ..modeling.chat import ChatSession
+    from .chat import converse
+
+    session = ChatSession(_load_model(args), args.system, _sampling(args))
+    converse(session, sys.stderr if args.json else args.stdout)
+    if args.json:
+        show({"turns": [turn.message() for turn in session.turns]}, "")
+
+
 def generate(args: Namespace, show: Show) -> None:
     """Show a model's continuation of the prompt, or its reply."""
     if args.prompt == "-" and not sys.stdin.isatty():  # with nothing there, the dash itself is the prompt
         args.prompt = _read_input("-").replace("\r\n", "\n").removesuffix("\n") or "-"
-    sampling = {key: value for key in SamplingConfig.model_fields if (value := getattr(args, key)) is not None}
     turns = [{"role": "system", "content": args.system}, {"role": "user", "content": args.prompt}]
     tools = _read_tools(args.tools) if args.tools else None
     model = _load_model(args)
-    completion = model.generate(args.prompt if args.system is None else turns, tools=tools, **sampling)
+    completion = model.generate(args.prompt if args.system is None else turns, tools=tools, **_sampling(args))
     text = args.prompt + completion if model.objective.continues_prompt else completion
     calls = [{"name": call.name, "arguments": call.arguments} for call in messages.find_calls(completion) if tools]
     show({"prompt": args.prompt, "completion": completion, "text": text, "tool_calls": calls}, text)
@@ -321,19 +336,32 @@ def compare(args: Namespace, show: Show) -> None:
 
 
 def export(args: Namespace, show: Show) -> None:
-    """Write a model as a folder that transformers loads."""
+    """Write a model as a folder that transformers loads, or as GGUF, and upload it if asked."""
     if "://" in args.folder:
         raise InputError("export writes a folder of this machine, and not a URL; upload that folder afterwards")
-    from ..tasks.export.huggingface import export
-
-    model = _load_model(args, "cpu")
+    if args.public and not args.push:
+        raise InputError("--public goes with --push")
+    if args.dtype == "q8_0" and args.format != "gguf":
+        raise InputError("--dtype q8_0 goes with --format gguf")
     folder = Path(args.folder).resolve()
     if folder.is_relative_to(Workspace(args.workspace).runs_dir.resolve()):
         raise InputError(f"{folder} is among the runs' own folders; give another")
-    export(model, folder, merge=args.merge)
+    from ..tasks.export import huggingface, push
+
+    repo = push.Repo(args.push, public=args.public) if args.push else None
+    model = _load_model(args, "cpu")
+    if args.format == "gguf":
+        from ..tasks.export import gguf
+
+        paths = gguf.export(model, folder, args.dtype or "fp16")
+    else:
+        huggingface.export(model, folder, merge=args.merge, dtype=args.dtype)
+        paths = sorted(folder.iterdir())
     weights = model.metadata.run
-    result = {"export": str(folder), **weights.model_dump(exclude_unset=True)}
-    show(result, f"{weights.name} at step {weights.step:,} is in {folder}")
+    args.context = {"export": str(folder), "files": list(map(str, paths)), **weights.model_dump(exclude_unset=True)}
+    text = f"{weights.name} at step {weights.step:,} is in {paths[0] if args.format == 'gguf' else folder}"
+    url = repo.upload(paths, f"{weights.name} at step {weights.step}") if repo else None
+    show(args.context | {"url": url}, f"{text}, and at {url}" if url else text)
 
 
 def batch(args: Namespace, show: Show) -> None:

@@ -20,7 +20,7 @@ _FIRST_WORDS = {
     "init": "looking at the files",
     **dict.fromkeys(("plan", "prepare", "run", "refresh", "deploy"), "checking the recipe and its inputs"),
     **dict.fromkeys(("sweep", "forecast"), "checking the recipe and its inputs"),
-    **dict.fromkeys(("generate", "translate", "eval", "export"), "loading the model"),
+    **dict.fromkeys(("generate", "chat", "translate", "eval", "export"), "loading the model"),
     **dict.fromkeys(("batch", "fork"), "opening the run"),
     **dict.fromkeys(("ui", "worker", "repair"), "opening the workspace"),
 }
@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     # Standard output is for the result alone, whatever a library, a user's filter or a child process prints.
     stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
+    args.stdout = stdout  # for a result that streams
 
     def show(result: Mapping[str, object], text: str) -> None:
         print(json.dumps(result) if args.json else render.printable(text), file=stdout, flush=True)

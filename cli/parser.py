@@ -32,6 +32,12 @@ def _number_up_to(limit: float) -> Callable[[str], float]:
     return number
 
 
+def _dtype(text: str) -> str:
+    """Take GGUF's and torch's spellings too."""
+    spellings = {"f32": "fp32", "float32": "fp32", "f16": "fp16", "float16": "fp16", "bfloat16": "bf16"}
+    return spellings.get(text.lower(), text.lower())
+
+
 def _step_range(text: str) -> tuple[int, int]:
     """Parse `A:B` into its first and last step."""
     first, _, last = text.partition(":")
@@ -106,14 +112,18 @@ def build_parser() -> ArgumentParser:
 
     generate = command("generate", "continue a prompt, or reply to it", model=True)
     generate.add_argument("prompt", metavar="PROMPT", help="the text, or - to read it from standard input")
-    generate.add_argument("--system", metavar="TEXT", help="a system message, for a model trained on conversations")
     generate.add_argument("--tools", metavar="FILE", help="a JSON list of the functions that it may call; or that list")
-    generate.add_argument("--max-new-tokens", "--max-tokens", type=_positive_int, metavar="N", help="default: 64")
-    generate.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token; default: 0.8")
-    generate.add_argument("--top-k", type=int, metavar="K", help="0 for all; default: 50")
-    generate.add_argument("--top-p", type=float, metavar="P", help="default: 1")
-    generate.add_argument("--repetition-penalty", type=float, metavar="R", help="default: 1, which is none")
-    generate.add_argument("--seed", type=int, help="default: 0")
+    chat = command("chat", "talk with a model; Ctrl-C ends a reply, and Ctrl-D the conversation", model=True)
+    for sampling, length_help in ((generate, "default: 64"), (chat, "of a reply; default: what the context holds")):
+        sampling.add_argument("--system", metavar="TEXT", help="a system message, for a model trained on conversations")
+        sampling.add_argument("--max-new-tokens", "--max-tokens", type=_positive_int, metavar="N", help=length_help)
+        sampling.add_argument(
+            "--temperature", type=float, metavar="T", help="0 takes the likeliest token; default: 0.8"
+        )
+        sampling.add_argument("--top-k", type=int, metavar="K", help="0 for all; default: 50")
+        sampling.add_argument("--top-p", type=float, metavar="P", help="default: 1")
+        sampling.add_argument("--repetition-penalty", type=float, metavar="R", help="default: 1, which is none")
+        sampling.add_argument("--seed", type=int, help="default: 0")
 
     translate = command("translate", "write a translation for each line of a file or of standard input", model=True)
     translate.add_argument("file", nargs="?", default="-", metavar="FILE", help="UTF-8; default: standard input")
@@ -160,9 +170,15 @@ def build_parser() -> ArgumentParser:
     forecast = command("forecast", "train small models, and predict the recipe's bits per byte", recipe=True)
     forecast.add_argument("--share", type=_number_up_to(1), default=0.1, help="of the run's FLOPs; default: 0.1")
 
-    export = command("export", "write a model as a folder that transformers loads", model=True)
+    export = command("export", "write a model for transformers, or for llama.cpp", model=True)
     export.add_argument("folder", metavar="DIR")
     export.add_argument("--merge", action="store_true", help="add the adapters into their base, for a whole model")
+    export.add_argument("--format", choices=("transformers", "gguf"), default="transformers", help="gguf merges too")
+    export.add_argument(
+        "--dtype", type=_dtype, choices=(*_PRECISIONS, "q8_0"), help="default: as trained, or fp16 for gguf"
+    )
+    export.add_argument("--push", metavar="REPO", help="also upload it to this repository on the Hub, such as me/model")
+    export.add_argument("--public", action="store_true", help="let everyone see that repository")
 
     batch = command("batch", "print a step's text, with the source, file and line of each piece")
     batch.add_argument("run", metavar="RUN")

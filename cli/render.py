@@ -164,7 +164,7 @@ def plan(report: PlanReport) -> str:
     if report["state"] != "new" and not all(job["cached"] for job in report["stages"]):
         jobs = f"The run keeps the data that it has. Under a new name, the data stage would be:\n{jobs}"
     example = _example(report["example"]) if "example" in report else ""
-    return "\n\n".join(filter(None, [table(rows), jobs, example, notes]))
+    return "\n\n".join(filter(None, [table(rows), jobs, example, notes, *map(plan, report.get("then", []))]))
 
 
 def data_report(result: PrepareResult) -> str:
@@ -194,12 +194,12 @@ def _main_metrics(metrics: dict[str, float]) -> str:
         labels["final/val/bleu"] = "the export's validation BLEU"
     else:
         labels["val/bleu"] = "BLEU"
-    labels |= {"test/bleu": "test BLEU", "test/chrf": "test chrF"}
+    labels |= {"val/preference_accuracy": "preference accuracy", "test/bleu": "test BLEU", "test/chrf": "test chrF"}
     return ", ".join(f"{label} {metrics[name]:.3f}" for name, label in labels.items() if name in metrics)
 
 
 def _overlaps(benchmarks: Mapping[str, JsonDict]) -> list[str]:
-    return [benchmark_report.overlap_sentence(name, PackedBenchmark(**own)) for name, own in benchmarks.items()]
+    return [benchmark_report.overlap_sentence(name, PackedBenchmark(**record)) for name, record in benchmarks.items()]
 
 
 def benchmark_table(metrics: Mapping[str, float], totals: Mapping[str, int]) -> str:
@@ -211,7 +211,7 @@ def benchmark_table(metrics: Mapping[str, float], totals: Mapping[str, int]) -> 
 def _run_benchmarks(status: RunStatus) -> list[str]:
     """Return the lines of a run's latest scores, and of its benchmarks' overlap with the training text."""
     benchmarks = status["benchmarks"]
-    scores = benchmark_table(status["metrics"], {name: own["questions"] for name, own in benchmarks.items()})
+    scores = benchmark_table(status["metrics"], {name: record["questions"] for name, record in benchmarks.items()})
     return ["", *filter(None, [scores]), *_overlaps(benchmarks)] if benchmarks else []
 
 
@@ -220,10 +220,13 @@ def _workspace_flag(workspace: str | None) -> str:
     return f" --workspace {shlex.quote(workspace)}" if workspace else ""
 
 
-def finished_run(status: RunStatus, workspace: str | None) -> str:
+def finished_run(status: RunStatus, workspace: str | None, earlier: Sequence[RunStatus] = ()) -> str:
     """Return a finished run's metrics and samples, where its model is, and how to try it."""
     flag = _workspace_flag(workspace)
-    lines = [f"{status['name']} finished at step {status['step']:,}: {_main_metrics(status['metrics'])}"]
+    lines = [
+        f"{stage['name']} finished at step {stage['step']:,}: {_main_metrics(stage['metrics'])}"
+        for stage in (*earlier, status)
+    ]
     lines += _run_benchmarks(status)
     lines += [f"\n{sample_text(sample)}" for sample in status["samples"]]
     rows = [
@@ -300,8 +303,12 @@ def deployments(result: DeployResult) -> str:
     """Return a table of the deployments, and the command that starts a worker for each work pool."""
     schedule = f"at {result['cron']} ({result['timezone'] or 'UTC'})" if result["cron"] else ""
     rows = [
-        [own["name"], f"on {own['pool_type']} pool {own['pool']}", schedule if flow_name == "refresh" else ""]
-        for flow_name, own in result["deployments"].items()
+        [
+            deployment["name"],
+            f"on {deployment['pool_type']} pool {deployment['pool']}",
+            schedule if flow_name == "refresh" else "",
+        ]
+        for flow_name, deployment in result["deployments"].items()
     ]
     pools = sorted({deployment["pool"] for deployment in result["deployments"].values()})
     hints = [f"Start a worker: lmkiln worker --pool {shlex.quote(pool)}" for pool in pools]

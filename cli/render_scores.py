@@ -64,9 +64,9 @@ def comparison(report: CompareReport) -> str:
         parts.append(f"Held-out text: {decimal(text['bytes'])}, from {text['documents']:,} document(s).")
     for verdict in report["verdicts"]:
         pair = (verdict["a"], verdict["b"])
-        own = [each for each in report["comparisons"] if (each["a"], each["b"]) == pair]
+        measures = [measure for measure in report["comparisons"] if (measure["a"], measure["b"]) == pair]
         rows = [["", *pair, "first − second", "95% interval", "better"]]
-        rows += [_comparison_row(each, report["metrics"]) for each in own]
+        rows += [_comparison_row(measure, report["metrics"]) for measure in measures]
         parts.append(f"{table(rows, right=(1, 2, 3))}\nVerdict: {verdict['verdict']}.")
     return "\n\n".join(
         [*parts, "\n".join(textwrap.fill(note, 120, subsequent_indent="  ") for note in report["notes"])]

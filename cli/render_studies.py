@@ -19,18 +19,20 @@ if TYPE_CHECKING:
 
 
 def _paragraphs(sentences: Sequence[str]) -> str:
-    return "\n".join(textwrap.fill(each, 120, subsequent_indent="  ", break_on_hyphens=False) for each in sentences)
+    return "\n".join(
+        textwrap.fill(sentence, 120, subsequent_indent="  ", break_on_hyphens=False) for sentence in sentences
+    )
 
 
-def _ranking_row(each: Ranked) -> list[str]:
-    if each["failure"]:
-        return [describe(each["setting"]), "diverged" if each["diverged"] else "failed", "", "", ""]
+def _ranking_row(entry: Ranked) -> list[str]:
+    if entry["failure"]:
+        return [describe(entry["setting"]), "diverged" if entry["diverged"] else "failed", "", "", ""]
     return [
-        describe(each["setting"]),
-        f"{each['bits_per_byte']:.4f}",
-        f"{each['difference']:+.4f}",
-        "" if each["low"] is None else f"{each['low']:+.4f} to {each['high']:+.4f}",
-        " ".join(f"{value:.4f}" for value in each["by_seed"]),
+        describe(entry["setting"]),
+        f"{entry['bits_per_byte']:.4f}",
+        f"{entry['difference']:+.4f}",
+        "" if entry["low"] is None else f"{entry['low']:+.4f} to {entry['high']:+.4f}",
+        " ".join(f"{value:.4f}" for value in entry["by_seed"]),
     ]
 
 
@@ -38,7 +40,7 @@ def sweep(report: SweepReport) -> str:
     """Return the ranking, the verdict, the warnings and failures, and where the files are."""
     rows = [["setting", "bits/byte", "to the best", "97.5% interval", "by seed"], *map(_ranking_row, report["ranking"])]
     text = f"Scored on {decimal(report['text']['bytes'])} that no run trained on."
-    failures = [each["failure"] for each in report["ranking"] if each["failure"]]
+    failures = [entry["failure"] for entry in report["ranking"] if entry["failure"]]
     places = [["best recipe", f"lmkiln run {shlex.quote(report['recipe'])}"], ["chart", report["chart"]]]
     notes = _paragraphs([f"Verdict: {report['verdict']}.", text, *report["warnings"], *failures])
     return "\n\n".join([table(rows, right=(1, 2)), notes, table(places)])

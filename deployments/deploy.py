@@ -77,6 +77,11 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
     recipe = Recipe.load(path, overrides)
     _check_image(options, workspace)
     given_variables = dict(map(_parse_job_variable, options.job_variable))
+    devices = {stage.compute.devices for stage in (recipe, *recipe.later_stages())}
+    if options.image and len(devices) > 1 and "gpus" not in given_variables:
+        raise InputError(
+            "the stages differ in compute.devices, and their containers are alike: give --job-variable gpus=N"
+        )
     workspace.store.check_writable()
     connection.configured_api(workspace)  # sets the variables that Prefect reads at import
     from prefect import get_client
@@ -87,7 +92,8 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
     name = _deployment_name(recipe)
     deployments: dict[str, Deployment] = {}
     with connection.connected(workspace), get_client(sync_client=True) as client:
-        local_paths = _local_paths(recipe) if workspace.store.is_remote else []
+        stages = (recipe, *recipe.later_stages()) if workspace.store.is_remote else ()
+        local_paths = [path for stage in stages for path in _local_paths(stage, is_first=stage is recipe)]
         train_pool, data_pool = _find_pools(client, options, needs_local_files=bool(local_paths))
         warnings = _check_local_paths(local_paths, data_pool)
         _check_job_variables(given_variables, train_pool.variable_names() | data_pool.variable_names())
@@ -111,7 +117,7 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
                 job_variables=pool.job_variables(options.image, recipe.compute if trains else None, given_variables),
             )
         # Where `train` has a pool of its own, the flow run that waits for it fails too, with the same cause.
-        watched = [own["id"] for own in deployments.values() if own["pool"] == data_pool.name]
+        watched = [deployment["id"] for deployment in deployments.values() if deployment["pool"] == data_pool.name]
         names = automations.install(client, automations.automations())
         names += notices.install(client, name, block_id, watched)
         first_flow = deployments["refresh" if options.cron else "pipeline"]
@@ -244,7 +250,7 @@ def _find_pools(client: "SyncPrefectClient", options: DeployOptions, needs_local
     return train_pool, data_pool
 
 
-def _local_paths(recipe: Recipe) -> list[Path]:
+def _local_paths(recipe: Recipe, *, is_first: bool) -> list[Path]:
     """Return the files and folders of this machine that preparing the recipe's data and creating its run read."""
     patterns = [pattern for source in recipe.input_sources for pattern in source.files]
     patterns += [
@@ -253,8 +259,9 @@ def _local_paths(recipe: Recipe) -> list[Path]:
         if source.is_aligned_files
         for side in (source.source, source.target)
     ]
-    model_paths = (recipe.tokenizer.path, recipe.model.init_from, getattr(recipe.model, "path", None))
-    patterns += [path for path in model_paths if path and recipe.locate(path).exists()]  # or a run's or a Hub name
+    if is_first:  # a later stage starts from a run
+        model_paths = (recipe.tokenizer.path, recipe.model.init_from, getattr(recipe.model, "path", None))
+        patterns += [path for path in model_paths if path and recipe.locate(path).exists()]  # or a run's or a Hub name
     return [recipe.locate(pattern) for pattern in patterns if not is_remote(pattern)]
 
 

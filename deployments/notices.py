@@ -50,7 +50,7 @@ def install(client: SyncPrefectClient, name: str, block_id: str | None, deployme
             "expect": expected,
             "match": {"prefect.resource.id": "prefect.flow-run.*"},
             "match_related": {
-                "prefect.resource.id": [f"prefect.deployment.{each}" for each in deployment_ids],
+                "prefect.resource.id": [f"prefect.deployment.{deployment_id}" for deployment_id in deployment_ids],
                 "prefect.resource.role": "deployment",
             },
             "for_each": ["prefect.resource.id"],

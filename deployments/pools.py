@@ -10,7 +10,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
 from prefect.exceptions import ObjectNotFound
 
-from ..errors import InputError
+from ..errors import InputError, missing_extra
 from ..recipes.fields import JsonDict
 from ..recipes.training import ComputeConfig
 from ..tasks.environment import NO_TELEMETRY
@@ -38,7 +38,7 @@ _POD_VOLUMES = {"shm": ("/dev/shm", {"medium": "Memory"}), "scratch": (_SCRATCH_
 def require_worker(kind: str) -> None:
     """Refuse a type of pool whose worker is not installed."""
     if not find_spec(re.split("[.:]", _WORKERS[kind])[0]):
-        raise InputError(f"a {kind} pool needs the extra `{kind}`: run pip install '.[{kind}]' in lmkiln's folder")
+        raise missing_extra(f"a {kind} pool", kind)
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,16 @@ class Pool:
                 f"Prefect takes no work pool called {name!r}: it may not hold / % & > < or start with `prefect`"
             )
         try:
-            found = client.read_work_pool(name)
+            work_pool = client.read_work_pool(name)
         except ObjectNotFound:
             require_worker(kind_if_new)
             return cls(name, kind_if_new, resolve_name(_WORKERS[kind_if_new]).get_default_base_job_template(), False)
-        if found.type not in _WORKERS:
+        if work_pool.type not in _WORKERS:
             raise InputError(
-                f"the work pool {name!r} is of type {found.type}, and lmkiln's deployments run on process pools, "
+                f"the work pool {name!r} is of type {work_pool.type}, and lmkiln's deployments run on process pools, "
                 "or with --image on Docker and Kubernetes pools"
             )
-        return cls(name, found.type, found.base_job_template, True)
+        return cls(name, work_pool.type, work_pool.base_job_template, True)
 
     @property
     def runs_containers(self) -> bool:
@@ -102,9 +102,10 @@ class Pool:
 
     def variable_names(self) -> set[str]:
         """Return the job variables that a user may give."""
-        own = {"kubernetes": {"secret"}, "docker": {"gpus"}}.get(self.kind, set())
+        extras = {"kubernetes": {"secret"}, "docker": {"gpus"}}.get(self.kind, set())
         names = self.completed_template().get("variables", {}).get("properties", {})
-        return own | {name for name in names if not name.startswith("lmkiln_")} - {"backoff_limit", "command", "image"}
+        public = {name for name in names if not name.startswith("lmkiln_")}
+        return extras | public - {"backoff_limit", "command", "image"}
 
     def job_variables(self, image: str | None, compute: ComputeConfig | None, given: JsonDict) -> JsonDict:
         """Return a deployment's. `compute` is None unless it trains; `given` are the user's own."""

@@ -49,10 +49,10 @@ def _type_of(pool: str, workspace: Workspace) -> str:
     while True:
         try:
             with connection.connected(workspace), get_client(sync_client=True) as client:
-                found = Pool.find(client, pool, "process")
-            if found.exists:
-                require_worker(found.kind)
-                return found.kind
+                work_pool = Pool.find(client, pool, "process")
+            if work_pool.exists:
+                require_worker(work_pool.kind)
+                return work_pool.kind
             obstacle = f"there is no work pool {pool!r} yet; `lmkiln deploy` creates it"
         except connection.ServerError as error:
             obstacle = str(error)

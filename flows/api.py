@@ -7,31 +7,26 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import KilnError
+from ..errors import InputError, KilnError
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
 from ..storage.cache_lock import using_cache
 from ..storage.formats.dataset import Dataset
+from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from ..tasks.data.prepare import Prepared
 from ..tasks.data.sources import check_sources
 from ..tasks.data.workers import starting_early
-from ..tasks.runs import lineage, status
+from ..tasks.runs import chain, lineage, status
 from ..tasks.runs.fork import create_fork, plan_fork
 from ..tasks.runs.init_model import with_inherited
+from ..tasks.runs.lineage import format_outcome, record_outcome, recording_failure
 from ..tasks.runs.preflight import check_data, check_memory, check_requirements, check_start
-from ..tasks.runs.refresh import (
-    check_refreshable,
-    format_outcome,
-    plan_refresh,
-    record_outcome,
-    recording_failure,
-    skipped_outcome,
-)
+from ..tasks.runs.refresh import check_refreshable, plan_refresh, skipped_outcome
 from ..tasks.runs.resume import resumed_recipe, warn_of_changed_inputs
-from ..tasks.runs.status import RunStatus, describe
+from ..tasks.runs.status import describe
 from ..tasks.tracking.tracker import catch_up
-from .results import ForkResult, PrepareResult, RefreshResult, prepare_result
+from .results import ForkResult, PrepareResult, RefreshResult, RunResult, prepare_result, run_result
 from .server import connection
 
 if TYPE_CHECKING:  # these import torch
@@ -74,46 +69,71 @@ def prepare(
 
 def run(
     recipe: PathLike | Recipe | JsonDict, workspace: PathLike | None = None, overrides: Sequence[str] = ()
-) -> RunStatus:
+) -> RunResult:
     """Prepare, train, export and register, or resume doing so. Return what `lmkiln run --json` prints."""
     return _run_pipeline(Recipe.given(recipe, overrides), Workspace(workspace))
 
 
-def _run_pipeline(recipe: Recipe, workspace: Workspace) -> RunStatus:
-    """Check the recipe, then call the `pipeline` flow, unless the run has finished already."""
+def _run_pipeline(recipe: Recipe, workspace: Workspace) -> RunResult:
+    """Check every stage, then call the `pipeline` flow, unless all have finished already."""
+    stages = [recipe, *recipe.later_stages()]
+    runs = [workspace.run(stage.name) for stage in stages]
+    _check_run(recipe, workspace)
+    _check_later_stages(recipe, workspace)
+    if all(run.is_finished() for run in runs):
+        log.info("%s has finished; there is nothing to do", runs[-1].name)
+        lineage.upload_unsent(runs)
+        catch_up(runs, workspace)
+        for run, stage in zip(runs, stages, strict=True):
+            warn_of_changed_inputs(run, resumed_recipe(run, stage), workspace)
+            if failure := status.tracking_record(run).get("failure"):
+                raise KilnError(failure)
+        _ = runs[-1].export_dir  # which fetches it, since its path is in the result
+        return run_result(runs)
+    try:
+        result: RunResult = _call_flow("pipeline", recipe, workspace)
+    except connection.ServerError:
+        if not all(run.is_finished() for run in runs):
+            raise
+        log.warning("the Prefect server stopped answering, and its record of this run is not complete")
+        return run_result(runs)
+    return result
+
+
+def _check_run(recipe: Recipe, workspace: Workspace, stand_in: Recipe | None = None) -> None:
+    """Refuse a run that could not start or resume. A `stand_in` is for a stage that has no starting model yet."""
     run = workspace.run(recipe.name)
     check_requirements(recipe, workspace)
     if run.exists():
-        resumed = resumed_recipe(run, recipe)
+        completed = resumed_recipe(run, recipe)
         if run.is_finished():
-            log.info("%s has finished; there is nothing to do", run.name)
             if new := {benchmark.name for benchmark in recipe.eval.benchmarks} - run.benchmarks().keys():
                 log.warning("it was not scored on %s; `lmkiln eval --benchmark` does that", ", ".join(sorted(new)))
-            warn_of_changed_inputs(run, resumed, workspace)
-            lineage.upload_unsent([run])
-            catch_up([run], workspace)
-            if failure := status.tracking_record(run).get("failure"):
-                raise KilnError(failure)
-            run.store.fetch(f"{run.key}/{run.export_path.name}")  # whose path is in the result
-            return describe(run)
+            return
         run.lease.require_free()
-        completed = resumed
         base_dir: Path | None = run.init_model_dir
-        vocab_size = resumed.model.vocab_size
+        vocab_size = completed.model.vocab_size
     else:
-        completed = with_inherited(recipe, workspace)
-        base_dir = check_start(completed, workspace)
-        vocab_size = _dry_run(completed, workspace).vocab_size
+        completed, base_dir, vocab_size = _check_new(stand_in or recipe, workspace)
     if not recipe.compute.slurm:  # whose nodes are not this machine
         check_memory(completed, base_dir, vocab_size)
-    try:
-        result: RunStatus = _call_flow("pipeline", recipe, workspace)
-    except connection.ServerError:
-        if not run.is_finished():
-            raise
-        log.warning("the Prefect server stopped answering, and its record of this run is not complete")
-        return describe(run)
-    return result
+
+
+def _check_later_stages(recipe: Recipe, workspace: Workspace, first_run: Run | None = None) -> bool:
+    """Refuse any stage of `then` that could not run. Return whether all have finished."""
+    stages = list(chain.later_stages(recipe, workspace, first_run))
+    for stage in stages:
+        stage.require_current()
+        compute = stage.recipe.compute
+        if compute.nodes > 1 and not compute.slurm and not stage.run.is_finished():
+            log.warning(
+                "each stage is joined by its own name: the other nodes need `lmkiln join %s` too", stage.run.name
+            )
+        try:
+            _check_run(stage.recipe, workspace, stage.stand_in)
+        except InputError as error:
+            raise InputError(f"then.{stage.provenance.stage}: {error}") from None
+    return all(stage.run.is_finished() for stage in stages)
 
 
 def refresh(
@@ -131,11 +151,14 @@ def refresh(
             check_sources(recipe, ws)
         elif lineage.unfinished(recipe.name, ws) is None:
             plan = plan_refresh(recipe, ws)
-    if plan and not plan.new_files:
-        catch_up(ws.runs_of(recipe.name), ws)
+    has_all_stages = _check_later_stages(recipe, ws, ws.champion(recipe.name))
+    if plan and not plan.new_files and has_all_stages:
+        later = [stage.run for stage in chain.later_stages(recipe, ws, plan.champion)]
+        lineage.upload_unsent(later)
+        catch_up([*ws.runs_of(recipe.name), *later], ws)
         outcome = skipped_outcome(plan)
         record_outcome(recipe.name, ws, "skipped", format_outcome(outcome))
-        return {**describe(plan.champion), "refresh": outcome}
+        return {**describe(plan.champion), "refresh": outcome, "then": [describe(run) for run in later]}
     result: RefreshResult = _call_flow("refresh", recipe, ws)
     return result
 
@@ -161,16 +184,17 @@ def fork(
 
 
 def sweep(
-    recipe: Recipe, workspace: Workspace, over: Sequence[str], seeds: int, output: Path, find_pool: FindPool
+    recipe: Recipe, workspace: Workspace, over: Sequence[str], seeds: int, output: str, find_pool: FindPool
 ) -> "SweepReport":
-    """Check every setting, and then call the `sweep` flow. It writes the best recipe to `output`."""
-    from ..tasks.studies.sweep import grid, require_replaceable
+    """Check every setting, and then call the `sweep` flow. `output` names the file of the best recipe."""
+    from ..tasks.studies.sweep import best_recipe_file, grid
 
     settings = grid(recipe, over, seeds)
-    require_replaceable(output)
+    output_file = best_recipe_file(recipe, output)
     for setting in settings:
+        check_requirements(setting.recipe, workspace)
         _check_new(setting.recipe, workspace)
-    options = {"over": list(over), "seeds": seeds, "output": str(output), "train_deployment": find_pool()}
+    options = {"over": list(over), "seeds": seeds, "output": str(output_file), "train_deployment": find_pool()}
     result: SweepReport = _call_flow("sweep", recipe, workspace, module="studies", **options)
     return result
 
@@ -180,18 +204,21 @@ def forecast(recipe: Recipe, workspace: Workspace, share: float, find_pool: Find
     from ..tasks.studies.ladder import check_forecastable
 
     check_forecastable(recipe)
+    check_requirements(recipe, workspace)
     _check_new(recipe, workspace)
     options = {"share": share, "train_deployment": find_pool()}
     result: ForecastReport = _call_flow("forecast", recipe, workspace, module="studies", **options)
     return result
 
 
-def _check_new(recipe: Recipe, workspace: Workspace) -> None:
-    """Refuse a study's recipe whose packages, starting model or files are lacking."""
-    check_requirements(recipe, workspace)
+def _check_new(recipe: Recipe, workspace: Workspace) -> tuple[Recipe, Path | None, int | None]:
+    """Refuse a new run whose starting model or files are lacking.
+
+    Return its recipe with what it inherits, that model's folder, and the vocabulary's size if it is known yet.
+    """
     completed = with_inherited(recipe, workspace)
-    check_start(completed, workspace)
-    _dry_run(completed, workspace)
+    base_dir = check_start(completed, workspace)
+    return completed, base_dir, _dry_run(completed, workspace).vocab_size
 
 
 def _call_flow(name: str, recipe: Recipe, workspace: Workspace, module: str = "pipeline", **parameters: object) -> Any:

@@ -1,6 +1,5 @@
 """Guards for flows that a worker runs: no overlap, no backlog of scheduled runs, and no endless restarts."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -21,8 +20,6 @@ from ..storage.cache import STAGES, Cache
 from ..storage.workspace import Workspace
 from ..tasks.runs import lineage
 from .artifacts import name_flow_run
-
-log = logging.getLogger(__name__)
 
 root_flow_run: ContextVar[FlowRun | None] = ContextVar("root_flow_run", default=None)
 """The flow run that a worker started, also inside its subflows. It is the one that a user cancels."""
@@ -73,7 +70,8 @@ def _check_restart(flow_run: FlowRun, recipe: Recipe, workspace: Workspace) -> N
     """Record this start of a flow run. Raise if it is a restart after a cancel, or one too many without progress."""
     if flow_run.run_count > 1 and is_cancelled(flow_run.id):
         raise CancelledRun("it had been cancelled before its machine vanished")
-    runs = workspace.runs_of(recipe.name)
+    names = [stage.name for stage in (recipe, *recipe.later_stages())]
+    runs = sorted((run for name in names for run in workspace.runs_of(name)), key=lambda run: run.manifest.created)
     if not runs and workspace.run(recipe.name).exists():  # the recipe is a refresh's own, as `train` may be given
         runs = [workspace.run(recipe.name)]
     is_training = bool(runs and lineage.unfinished(runs[-1].model_name, workspace))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from prefect.events import emit_event
 
-from ..tasks.runs.refresh import RefreshOutcome, format_outcome
+from ..tasks.runs.lineage import RefreshOutcome, format_outcome
 from .artifacts import repeating
 from .deployed import deployed_flow_run
 

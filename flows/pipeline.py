@@ -28,24 +28,20 @@ from ..recipes.schema import Recipe
 from ..storage.bucket.lease import LeaseLost
 from ..storage.cache_lock import using_cache
 from ..storage.lease import LeaseHeld
-from ..storage.run.folder import Run
+from ..storage.run.folder import Provenance, Run
 from ..storage.workspace import Workspace
 from ..tasks.data import report
-from ..tasks.runs import lineage
+from ..tasks.runs import chain, lineage
 from ..tasks.runs.create import create_run
-from ..tasks.runs.refresh import (
+from ..tasks.runs.lineage import (
     RefreshOutcome,
-    RefreshPlan,
-    create_refresh,
     format_outcome,
     outcome_of,
-    plan_refresh,
     record_outcome,
     record_verdict,
     recording_failure,
-    set_aside,
-    skipped_outcome,
 )
+from ..tasks.runs.refresh import RefreshPlan, create_refresh, plan_refresh, set_aside, skipped_outcome
 from ..tasks.runs.resume import resumed_recipe, warn_of_changed_inputs, with_experiment_of
 from ..tasks.runs.status import RunStatus, describe
 from ..tasks.tracking.tracker import catch_up
@@ -54,7 +50,7 @@ from .artifacts import linking_to_mlflow, name_flow_run, publish
 from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_benchmarks
 from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard
 from .prefect_log import logging_to_prefect
-from .results import PrepareResult, RefreshResult, prepare_result
+from .results import PrepareResult, RefreshResult, RunResult, prepare_result, run_result
 from .stored_recipe import given_recipe
 from .train_tasks import train_and_register
 
@@ -146,12 +142,13 @@ def pipeline(
     workspace: str | None = None,
     overrides: list[str] | None = None,
     train_deployment: str | None = None,
-) -> RunStatus:
-    """Prepare, train, export and register. A run that exists keeps to the data that it started with."""
+) -> RunResult:
+    """Prepare, train, export and register, stage by stage. A run that exists keeps to the data that it started with."""
     ws = Workspace(workspace)
     recipe = given_recipe(recipe, overrides, ws)
     with flow_guard(recipe, ws, exclusive=True):
-        return describe(_train_first_run(recipe, ws, train_deployment))
+        first_run = _train_run(recipe, ws, train_deployment)
+        return run_result([first_run, *_train_later_stages(recipe, first_run, ws, train_deployment)])
 
 
 @recipe_flow
@@ -163,24 +160,15 @@ def refresh(
 ) -> RefreshResult:
     """Continue training the champion (the best model so far) on new files, and promote the result if it is better.
 
-    While there is no champion, this does what `pipeline` does.
+    Any later stages are trained again from a new champion. While there is none, this does what `pipeline` does.
     """
     ws = Workspace(workspace)
     recipe = given_recipe(recipe, overrides, ws)
-    with flow_guard(recipe, ws, exclusive=True), recording_failure(recipe.name, ws):
-        lineage.upload_unsent(ws.runs_of(recipe.name))
-        catch_up(ws.runs_of(recipe.name), ws)
-        if ws.champion(recipe.name) is None:
-            run = _train_first_run(recipe, ws, train_deployment)
-            outcome = outcome_of(run)
-        else:
-            run, outcome = _train_challenger(recipe, ws, train_deployment)
-        summary = format_outcome(outcome)
-        log.info("%s", summary)
-        record_outcome(recipe.name, ws, outcome["outcome"], summary)
-        publish("refresh", recipe.name, "Refresh", report.escape_markdown(summary))
-        events.announce_refresh(run.name, outcome)
-    return {**describe(run), "refresh": outcome}
+    with flow_guard(recipe, ws, exclusive=True):
+        with recording_failure(recipe.name, ws):
+            run, outcome = _refresh_first_stage(recipe, ws, train_deployment)
+        later_runs = _train_later_stages(recipe, ws.champion(recipe.name) or run, ws, train_deployment)
+    return {**describe(run), "refresh": outcome, "then": [describe(later) for later in later_runs]}
 
 
 @recipe_flow
@@ -192,7 +180,36 @@ def prepare_fork(recipe: LoadedRecipe, workspace: str, parent: str) -> JsonDict:
     return dataset.model_dump()
 
 
-def _train_first_run(recipe: Recipe, workspace: Workspace, train_deployment: str | None) -> Run:
+def _refresh_first_stage(recipe: Recipe, workspace: Workspace, deployment: str | None) -> tuple[Run, RefreshOutcome]:
+    """Train the first run or a challenger, and record and announce the outcome."""
+    lineage.upload_unsent(workspace.runs_of(recipe.name))
+    catch_up(workspace.runs_of(recipe.name), workspace)
+    if workspace.champion(recipe.name) is None:
+        run = _train_run(recipe, workspace, deployment)
+        outcome = outcome_of(run)
+    else:
+        run, outcome = _train_challenger(recipe, workspace, deployment)
+    summary = format_outcome(outcome)
+    log.info("%s", summary)
+    record_outcome(recipe.name, workspace, outcome["outcome"], summary)
+    publish("refresh", recipe.name, "Refresh", report.escape_markdown(summary))
+    events.announce_refresh(run.name, outcome)
+    return run, outcome
+
+
+def _train_later_stages(recipe: Recipe, first_run: Run, workspace: Workspace, deployment: str | None) -> list[Run]:
+    """Train each stage of `then` that has not finished, and return all their runs."""
+    runs = []
+    for stage in chain.later_stages(recipe, workspace, first_run):
+        stage.require_current()
+        log.info("stage %s: %s", stage.provenance.stage, stage.run.name)
+        runs.append(_train_run(stage.recipe, workspace, deployment, None if stage.run.exists() else stage.start()))
+    return runs
+
+
+def _train_run(
+    recipe: Recipe, workspace: Workspace, train_deployment: str | None, provenance: Provenance | None = None
+) -> Run:
     """Train the run that has the recipe's name, and return it. If it is new, prepare its data and create it first."""
     run = workspace.run(recipe.name)
     if run.exists():
@@ -205,7 +222,7 @@ def _train_first_run(recipe: Recipe, workspace: Workspace, train_deployment: str
             dataset = prepared_dataset(recipe, workspace, digest)
             with run.lease.hold():
                 if not run.exists():
-                    create_run(run, recipe, dataset, workspace)
+                    create_run(run, recipe, dataset, workspace, provenance)
     _call_train(run, recipe, workspace, train_deployment)
     return run
 

@@ -1,12 +1,13 @@
 """The TypedDicts that flows return, where that is more than a run's status. Commands print them under `--json`."""
 
 from ..storage.formats.dataset import Dataset
+from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from ..tasks.data import report, report_page
 from ..tasks.data.prepare import JobStatus
 from ..tasks.data.report import DataReport
-from ..tasks.runs.refresh import RefreshOutcome
-from ..tasks.runs.status import RunStatus
+from ..tasks.runs.lineage import RefreshOutcome
+from ..tasks.runs.status import RunStatus, describe
 
 
 class PrepareResult(DataReport):
@@ -28,10 +29,23 @@ def prepare_result(jobs: list[JobStatus], dataset: Dataset, task: str, workspace
     }
 
 
+class RunResult(RunStatus):
+    """The status of the last stage's run."""
+
+    earlier: list[RunStatus]
+    """Those of the stages before it."""
+
+
+def run_result(runs: list[Run]) -> RunResult:
+    return {**describe(runs[-1]), "earlier": [describe(run) for run in runs[:-1]]}
+
+
 class RefreshResult(RunStatus):
     """A refresh's outcome, with the status of the new run or, if none was started, of the model's best run so far."""
 
     refresh: RefreshOutcome
+    then: list[RunStatus]
+    """Those of the later stages that start from the champion."""
 
 
 class ForkResult(RunStatus):

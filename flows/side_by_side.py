@@ -93,7 +93,7 @@ def _on_this_machine(trials: list[TrialRun], share: slots.Share, workspace: Work
         futures = {threads.submit(copy_context().run, train, trial): trial for trial in trials}
         while wait(futures, _POLL_SECONDS).not_done:
             with suppress(OSError):  # a network file system may fail for a moment
-                done = sum(trial.share_done() if own.running() else own.done() for own, trial in futures.items())
+                done = sum(trial.share_done() if job.running() else job.done() for job, trial in futures.items())
                 update_bar(done, "")
     for future in futures:
         future.result()

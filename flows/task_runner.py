@@ -75,7 +75,7 @@ def cut_into_batches(outputs: list[Output[Any]], workers: int) -> list[Batch]:
     left = _cost(*outputs)
     room = 0.0
     largest_first = sorted(outputs, key=lambda output: -output.job.size)
-    for output in (output for own in _by_source(largest_first) for output in own):
+    for output in (output for group in _by_source(largest_first) for output in group):
         if _cost(output) > room or output.job.source != batches[-1][0].job.source:
             batches.append([])
             room = min(_MAX_BATCH_BYTES, max(_MIN_BATCH_BYTES, left / (2 * workers - 1)))

@@ -50,11 +50,7 @@ def attempt_training(run: Run, recipe: Recipe, workspace: Workspace, poll_stop: 
     restore_shards(run, recipe, workspace)
     with progress.bar(run.name, run.total_steps) as update_bar:
         reporter = ProgressReporter(run, update_bar)
-
-        def report_and_poll_stop() -> Ending | None:
-            reporter.poll()
-            return poll_stop()
-
+        report_and_poll_stop = partial(_report_and_poll, reporter, poll_stop)
         with artifacts.showing_progress(run, lambda: (reporter.step, reporter.summary())):
             if _uses_slurm(run, recipe):
                 slurm.train(run, recipe.compute, report_and_poll_stop)
@@ -67,6 +63,11 @@ def attempt_training(run: Run, recipe: Recipe, workspace: Workspace, poll_stop: 
     supervisor.require_finished(run, attempt)
 
 
+def _report_and_poll(reporter: ProgressReporter, poll_stop: PollStop) -> Ending | None:
+    reporter.poll()
+    return poll_stop()
+
+
 def _uses_slurm(run: Run, recipe: Recipe) -> bool:
     return bool(recipe.compute.slurm or slurm.queued_job(run))
 
@@ -75,12 +76,7 @@ def _uses_slurm(run: Run, recipe: Recipe) -> bool:
 @remembered
 def run_final_job(job: str, run: Run, recipe: Recipe, workspace: Workspace, poll_stop: PollStop) -> None:
     """Judge a refresh against the model that it started from, or write the run's export."""
-    reporter = ProgressReporter(run, lambda *_: None)
-
-    def report_and_poll_stop() -> Ending | None:
-        reporter.poll()
-        return poll_stop()
-
+    report_and_poll_stop = partial(_report_and_poll, ProgressReporter(run, lambda *_: None), poll_stop)
     restore = partial(restore_shards, run, recipe, workspace)
     runner.SupervisedRunner(recipe.compute, restore).run(job, run, report_and_poll_stop)
 

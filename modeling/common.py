@@ -14,6 +14,8 @@ UNSPACED_SCRIPTS = r"\p{Line_Break=SA}\p{Han}\p{scx=Hiragana}\p{Katakana}\p{Tibe
 """The scripts without spaces between words, for a `regex` character class. SA is Thai, Lao, Khmer, Myanmar and Tai."""
 MAX_USEFUL_EPOCHS = 4
 """Up to so many, repeated text is nearly as good as new (Muennighoff and others, 2023)."""
+BYTES_PER_TOKEN = 4
+"""What to suppose where no tokenizer is at hand."""
 SHARE_CORES = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000"}
 """To set before torch is imported. Threads that spin at OpenMP's barriers starve each other beside a busy process.
 
@@ -24,6 +26,12 @@ But to sleep at once costs a run that is alone about 8%, so they spin briefly fi
 def derive_seed(*parts: int | str) -> int:
     """Return a 63-bit seed for these parts. It hashes their `repr`, so pass no enum and no NumPy integer."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def shared_length(one: list[int], other: list[int]) -> int:
+    """Return the length of the start that they have in common."""
+    differing = (index for index, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
+    return next(differing, min(len(one), len(other)))
 
 
 def even_slice(count: int, index: int, parts: int) -> slice:

@@ -37,7 +37,7 @@ from .distributed.machines import gpu_has_bf16
 from .distributed.parallel_model import DTYPES, ParallelModel
 from .hf import adapter_base, convert
 from .hf.folder import is_transformers_model, max_positions
-from .models.pretrained import Loading
+from .models.loading import Loading
 from .models.registry import build_model
 from .objectives.base import EvalSet, never_stop, target_nats
 from .objectives.benchmark import Answers, Benchmark
@@ -59,6 +59,20 @@ def _read_prompt(prompt: Any, tools: Tools) -> Conversation:
         )
     except messages.Malformed as error:
         raise InputError(f"give a text, or a list of turns with `role` and `content`: {error}") from None
+
+
+def sampling_config(settings: JsonDict) -> SamplingConfig:
+    try:
+        return SamplingConfig(**settings)
+    except ValidationError as error:
+        raise InputError(syntax.explain(error)) from None
+
+
+def check_prompt(prompt: object) -> None:
+    try:
+        json.dumps(prompt, ensure_ascii=False, default=str).encode()
+    except UnicodeError:
+        raise InputError("the prompt is not valid Unicode text") from None
 
 
 class TrainedModel:
@@ -195,14 +209,8 @@ class TrainedModel:
             return [self.generate(item, tools=tools, **sampling) for item in prompt]
         if tools or not isinstance(prompt, str):
             prompt = _read_prompt(prompt, tools)
-        try:
-            config = SamplingConfig(**sampling)
-            json.dumps(prompt, ensure_ascii=False, default=str).encode()
-        except ValidationError as error:
-            raise InputError(syntax.explain(error)) from None
-        except UnicodeError:
-            raise InputError("the prompt is not valid Unicode text") from None
-        return self.objective.respond(self.parallel, prompt, config, never_stop)
+        check_prompt(prompt)
+        return self.objective.respond(self.parallel, prompt, sampling_config(sampling), never_stop)
 
     @torch.no_grad()
     def translate(

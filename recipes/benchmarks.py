@@ -80,11 +80,6 @@ class BenchmarkConfig(Section):
             raise ValueError("should be up to 60 letters, digits, dots, dashes and underscores")
         return name
 
-    @field_validator("hub", mode="before")
-    @classmethod
-    def _short_hub(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
     @model_validator(mode="after")
     def _can_be_read(self) -> Self:
         if not (self.files or self.hub or self.name in BUILT_IN):

@@ -8,6 +8,9 @@ from .benchmarks import Benchmarks
 from .fields import Auto, BelowOne, Count, Section, Vocabulary
 from .source import SourceConfig
 
+ROLE_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>"]
+"""The special tokens of lmkiln's own chat template."""
+
 
 class DataConfig(Section):
     """Where the text comes from, and what is kept of it."""
@@ -65,7 +68,7 @@ class TokenizerConfig(Section):
     add_tokens: list[Annotated[str, Field(min_length=1)]] = []  # noqa: RUF012
     """Further special tokens."""
     chat_template: str | None = None
-    """For `sft`: a Jinja template in place of the tokenizer's own, or `builtin` for lmkiln's."""
+    """For conversations: a Jinja template in place of the tokenizer's own, or `builtin` for lmkiln's."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

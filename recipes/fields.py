@@ -48,7 +48,8 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Texts = Annotated[list[str], BeforeValidator(_listed)]
+OneOrMany = BeforeValidator(_listed)
+Texts = Annotated[list[str], OneOrMany]
 
 
 class Section(BaseModel):

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import PrivateAttr, ValidationError, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from ..errors import InputError
 from . import syntax
 from .benchmarks import with_scored_files
-from .data import DataConfig, TokenizerConfig
+from .data import ROLE_TOKENS, DataConfig, TokenizerConfig
 from .fields import CountOrZero, JsonDict, Section
 from .model import GPTConfig, ModelConfig, PretrainedConfig
 from .source import SourceConfig
+from .stages import StageConfig
 from .tasks import TASKS, TaskName, TaskSpec
 from .training import CheckpointConfig, ComputeConfig, EvalConfig, RefreshConfig, TrackingConfig, TrainConfig
 
@@ -29,7 +30,7 @@ class Recipe(Section):
     name: str
     """Names the run's folder and the registered model."""
     task: TaskName = "lm"
-    """What the model learns: to continue text, to reply in conversations, or to translate."""
+    """What the model learns: to continue text, to reply, to prefer the better of two replies, or to translate."""
     seed: CountOrZero = 0
     """Seeds the initial weights, the order of the data and dropout."""
     data: DataConfig
@@ -41,6 +42,7 @@ class Recipe(Section):
     tracking: TrackingConfig = TrackingConfig()
     compute: ComputeConfig = ComputeConfig()
     refresh: RefreshConfig = RefreshConfig()
+    then: Annotated[list[StageConfig], Field(max_length=20)] = []  # noqa: RUF012
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
     _code_folder: Path | None = PrivateAttr(default=None)
@@ -86,6 +88,11 @@ class Recipe(Section):
         trains_tokenizer = "kind" in self.tokenizer.model_fields_set and self.tokenizer.kind != "pretrained"
         if isinstance(self.model, PretrainedConfig) and trains_tokenizer:
             raise ValueError("tokenizer.kind: a pretrained model needs its own tokenizer; leave this key out")
+        stage_names = [stage.name for stage in self.then]
+        if twice := [name for name in stage_names if stage_names.count(name) > 1]:
+            raise ValueError(f"then: two stages are called {twice[0]!r}")
+        if taken := [name for name in stage_names if re.sub(r"-\d+$", "", name) in set(stage_names) - {name}]:
+            raise ValueError(f"then: a refresh gives a stage the name {taken[0]!r}; call this one something else")
         if self.compute.attention == "flash" and not isinstance(self.model, GPTConfig):
             raise ValueError("compute.attention: `flash` is for `model.kind: gpt`")
         if self.train.optimizer.embedding_decay not in ("auto", 0) and self.optimizer_kind != "muon":
@@ -98,11 +105,26 @@ class Recipe(Section):
     def task_spec(self) -> TaskSpec:
         return TASKS[self.task]
 
+    def later_stages(self, first_run: str | None = None, generation: int = 1) -> list["Recipe"]:
+        """Return the recipes of `then`. After a refresh, they start from its run, and are of its generation."""
+        tree = self.model_dump(mode="json", exclude_unset=True) | {"name": first_run or self.name}
+        stages = []
+        for stage in self.then:
+            tree = stage.after(tree, f"{self.name}.{stage.name}" + f"-{generation}" * (generation > 1))
+            recipe = Recipe.checked(tree, origin=f"then.{stage.name}")
+            stages.append(recipe.moved_to(self._folder, self._code_folder))
+        return stages
+
+    @property
+    def row_length(self) -> int:
+        """The most tokens in a row of a batch."""
+        return self.task_spec.texts_per_sample * self.model.context
+
     @property
     def input_sources(self) -> list[SourceConfig]:
         """All that the data stage reads: the sources and, as sources, the classifiers' examples and the benchmarks."""
         examples = filter(None, (source.like_source() for source in self.data.sources))
-        benchmarks = (each.source() for each in (*self.data.decontaminate, *self.eval.benchmarks))
+        benchmarks = (config.source() for config in (*self.data.decontaminate, *self.eval.benchmarks))
         return [*self.data.sources, *examples, *benchmarks]
 
     @property
@@ -114,13 +136,18 @@ class Recipe(Section):
 
     @property
     def tokenizer_in_use(self) -> TokenizerConfig:
-        """The `tokenizer` section, with the defaults that a pretrained model or the task implies."""
+        """The `tokenizer` section, with the defaults that a pretrained model, the task or a later stage implies."""
         if isinstance(self.model, PretrainedConfig) and self.tokenizer.path is None:
             return self.tokenizer.model_copy(update={"kind": "pretrained", "path": self.model.path})
+        config = self.tokenizer
         vocab_size = self.task_spec.defaults.vocab_size
-        if vocab_size and "vocab_size" not in self.tokenizer.model_fields_set:
-            return self.tokenizer.model_copy(update={"vocab_size": vocab_size})
-        return self.tokenizer
+        if vocab_size and "vocab_size" not in config.model_fields_set:
+            config = config.model_copy(update={"vocab_size": vocab_size})
+        is_new = not (self.model.init_from or isinstance(self.model, PretrainedConfig))
+        chats_later = any(TASKS[stage.task].is_chat for stage in self.then if stage.task)
+        if is_new and chats_later and not self.task_spec.is_chat and config.chat_template in (None, "builtin"):
+            config = config.model_copy(update={"add_tokens": list(dict.fromkeys(ROLE_TOKENS + config.add_tokens))})
+        return config
 
     @classmethod
     def load(cls, path: str | PathLike[str], overrides: Sequence[str] = ()) -> Self:
@@ -154,6 +181,7 @@ class Recipe(Section):
         except ValidationError as error:
             raise InputError(f"{origin}: {syntax.explain(error)}") from None
         recipe._folder = folder or Path.cwd()
+        recipe.later_stages()
         return recipe
 
     @property

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from .conditions import Condition
-from .fields import Auto, Count, CountOrZero, Multiple, Positive, Section, Share, Texts
+from .fields import Auto, Count, CountOrZero, Multiple, OneOrMany, Positive, Section, Share, Texts
 
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "tmx", "html", "warc", "wet"]
 Extractor = Literal["precise", "fast"]
@@ -14,6 +14,10 @@ PersonalDetail = Literal["email", "ip", "phone"]
 LineRules = Literal["c4", "fineweb"]
 
 _SECRET_IN_URL = re.compile(r"^https?://[^/]*@|://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", re.I)
+
+
+COLUMN_KEYS = ("text", "messages", "prompt", "response", "rejected", "source", "target")
+"""The keys of a source that name a column, or give its number."""
 
 
 class HubConfig(Section):
@@ -31,6 +35,11 @@ class HubConfig(Section):
     """Read only this folder of the dataset."""
     revision: str | None = None
     """A branch, tag or commit. A run pins the commit that it first saw."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
 
 
 class LanguageConfig(Section):
@@ -85,11 +94,13 @@ class SourceConfig(Section):
     text: str = "text"
     """The column that holds the text; `page.text` for a nested one. Case is ignored unless it tells two apart."""
     messages: str | None = None
-    """For `sft`: the column with each conversation's list of turns. The usual columns are found by themselves."""
+    """For `sft` and `dpo`: the column with each conversation's turns. The usual columns are found by themselves."""
     prompt: str | None = None
-    """For `sft`, with `response`: the column with what the user says."""
+    """With `response`: the column with what the user says."""
     response: str | None = None
-    """For `sft`, with `prompt`: the column with the reply."""
+    """With `prompt`: the column with the reply; for `dpo`, with the chosen one."""
+    rejected: str | None = None
+    """For `dpo`: the column with the rejected reply."""
     source: str | None = None
     """For `translation`: a file with a sentence on each line; or, beside `files` or `hub`, a column."""
     target: str | None = None
@@ -112,7 +123,7 @@ class SourceConfig(Section):
     """Normalise to Unicode NFKC."""
     collapse_whitespace: bool = False
     """Turn each run of white space, line breaks too, into one space."""
-    redact: list[PersonalDetail] = []  # noqa: RUF012
+    redact: Annotated[list[PersonalDetail], OneOrMany] = []  # noqa: RUF012
     """[Replace](web.md#redaction) e-mail addresses, IP addresses or phone numbers before any text is stored."""
     truncate: Annotated[Count, Field(le=1_000_000)] | None = None
     """Cut each document to this many characters."""
@@ -132,7 +143,7 @@ class SourceConfig(Section):
     """Drop what repeats itself, by the Gopher repetition rules."""
     filters: Texts = []  # noqa: RUF012
     """Your own filters, as `module:function`: text in, a reason to drop it or None out."""
-    line_rules: list[LineRules] = []  # noqa: RUF012
+    line_rules: Annotated[list[LineRules], OneOrMany] = []  # noqa: RUF012
     """Apply the [line rules](web.md#line-rules) of C4, of FineWeb, or of both."""
     boilerplate: bool | Annotated[int, Field(ge=2, le=1000)] = False
     """Remove the [lines that recur](web.md#boilerplate) across documents: in ten of them, or in this many."""
@@ -154,17 +165,12 @@ class SourceConfig(Section):
     def _short_language(cls, value: Any) -> Any:
         return {"keep": value} if isinstance(value, str | list) else value
 
-    @field_validator("text", "messages", "prompt", "response", "source", "target", mode="before")
+    @field_validator(*COLUMN_KEYS, mode="before")
     @classmethod
     def _column_number(cls, value: Any) -> Any:
         if type(value) is int and value < 1:
             raise ValueError("columns are numbered from 1")
         return str(value) if type(value) is int else value
-
-    @field_validator("redact", "line_rules", mode="before")
-    @classmethod
-    def _short_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("redact", "line_rules")
     @classmethod
@@ -175,11 +181,6 @@ class SourceConfig(Section):
     @classmethod
     def _valid_conditions(cls, conditions: list[str]) -> list[str]:
         return [Condition.parse(condition).written for condition in conditions]
-
-    @field_validator("hub", mode="before")
-    @classmethod
-    def _short_hub(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
 
     @field_validator("encoding")
     @classmethod
@@ -212,9 +213,9 @@ class SourceConfig(Section):
         """Return the classifier's examples as a source, whose text is normalised and redacted as this one's is."""
         if not self.classifier:
             return None
-        own = self.classifier.model_dump(include={"text", "documents", "encoding", "extractor"})
+        reading_keys = self.classifier.model_dump(include={"text", "documents", "encoding", "extractor"})
         shared = self.model_dump(include={"name", "nfkc", "collapse_whitespace", "redact"})
-        return SourceConfig(files=self.classifier.like, **own, **shared)
+        return SourceConfig(files=self.classifier.like, **reading_keys, **shared)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

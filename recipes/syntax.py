@@ -84,7 +84,7 @@ def override(tree: JsonDict, assignment: str) -> None:
     slot = _slot(node, last, key, adds=isinstance(value, dict))
     if isinstance(node, list) and isinstance(value, dict) and not last.isdecimal():
         value = {"name": last} | value
-    if parents == ["train"] and last in LENGTH_KEYS and value is not None:
+    if parents[-1:] == ["train"] and last in LENGTH_KEYS and value is not None:
         for length in LENGTH_KEYS:
             node.pop(length, None)
     node[slot] = value

@@ -6,7 +6,7 @@ The other two parts of a task are its `TaskFormat` in the data stage and its `Ob
 from dataclasses import dataclass
 from typing import Literal
 
-TaskName = Literal["lm", "sft", "translation"]
+TaskName = Literal["lm", "sft", "dpo", "translation"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class TaskDefaults:
     epochs: int = 1
     evaluations: int | None = None
     """How many evaluations to spread over a run. None for one every 200 steps."""
+    lr_share: float = 1
+    """Of the learning rate that the model would get in another task."""
     muon_weight_decay: float = 0.01
     muon_embedding_decay: float = 0
 
@@ -32,6 +34,10 @@ class TaskSpec:
     model_kinds: frozenset[str]
     sample_unit: Literal["window", "row", "batch"]
     """What the sampler draws from a source: a window of packed tokens, a row of a shard, or a whole batch."""
+    texts_per_sample: int = 1
+    """How many texts, each of up to `model.context` tokens, one sample puts through the model."""
+    needs_reference: bool = False
+    """Whether its loss compares with the model that the run starts from, so that there must be one."""
     static_shapes: bool = False
     """Whether all batches have one shape, so that `torch.compile` needs one graph."""
     refreshable: bool = False
@@ -55,12 +61,18 @@ class TaskSpec:
         return "benchmarks" in self.keys
 
     @property
+    def is_chat(self) -> bool:
+        """Whether its examples are conversations, which a chat template renders."""
+        return "messages" in self.keys
+
+    @property
     def reads_pairs(self) -> bool:
         """Whether each source names two files or columns, `source` and `target`."""
         return "target" in self.keys
 
 
 _CAUSAL_MODELS = frozenset({"gpt", "cognet", "pretrained"})
+_CHAT_KEYS = frozenset({"messages", "prompt", "response", "language", "bos", "batch_size", "benchmarks"})
 
 TASKS: dict[str, TaskSpec] = {
     "lm": TaskSpec(
@@ -75,9 +87,19 @@ TASKS: dict[str, TaskSpec] = {
         refreshable=True,
     ),
     "sft": TaskSpec(
-        keys=frozenset({"messages", "prompt", "response", "language", "bos", "loss_on", "batch_size", "benchmarks"}),
+        keys=_CHAT_KEYS | {"loss_on"},
         model_kinds=_CAUSAL_MODELS,
         sample_unit="row",
+        try_it="lmkiln chat {}",
+    ),
+    "dpo": TaskSpec(
+        keys=_CHAT_KEYS | {"rejected", "beta", "sft_weight"},
+        model_kinds=_CAUSAL_MODELS,
+        sample_unit="row",
+        texts_per_sample=2,
+        needs_reference=True,
+        try_it="lmkiln chat {}",
+        defaults=TaskDefaults(lr_share=0.05),
     ),
     "translation": TaskSpec(
         keys=frozenset(

@@ -35,14 +35,19 @@ class OptimizerConfig(Section):
     """Weight decay on matrices (Muon: the blocks' only). `auto` is 0.1, or 0.01 for Muon outside `translation`."""
     embedding_decay: NonNegative | Auto = "auto"
     """Under Muon: AdamW's weight decay on the embedding and the head. `auto` is 0, or 0.5 for `translation`."""
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """Adam's two decay rates."""
+    betas: tuple[BelowOne, BelowOne] | Auto = "auto"
+    """Adam's two decay rates. `auto` is 0.9 and 0.95, or 0.6 and 0.99 in the pretraining of a `gpt` under Muon."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
     momentum: BelowOne | Auto = "auto"
     """Muon's momentum. `auto` is 0.95, or 0.9 in a run of under 1,000 steps."""
     paged: bool = False
     """For `adamw8bit`: let CUDA move its state to host memory when the GPU is full. On CPU it is there already."""
+
+    @property
+    def resolved_betas(self) -> tuple[float, float]:
+        assert self.betas != "auto"
+        return self.betas
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -105,6 +110,10 @@ class TrainConfig(Section):
     """For `translation`: the most tokens on either side of a global batch, padding included."""
     label_smoothing: BelowOne = 0.1
     """For `translation`: the share of each target that is spread over the vocabulary."""
+    beta: Positive = 0.1
+    """For `dpo`: the scale of the rewards. A larger one keeps the model nearer to the one that it starts from."""
+    sft_weight: NonNegative = 0.0
+    """For `dpo`: add this multiple of the chosen replies' cross-entropy to the loss."""
     clip: Positive | None = 1.0
     """Largest norm of the gradient; `null` for no clipping."""
     max_skipped: Count = 25

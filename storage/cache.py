@@ -20,7 +20,18 @@ from .workspace import Workspace
 
 CLEAN_STAGES = ("clean", "boilerplate", "select")
 """The stages whose outputs hold a source's documents."""
-STAGES = (*CLEAN_STAGES, "lines", "classifier", "score", "dedup", "tokenizer", "pack", "benchmark", "overlap")
+STAGES = (
+    *CLEAN_STAGES,
+    "lines",
+    "classifier",
+    "score",
+    "dedup",
+    "tokenizer",
+    "pack",
+    "benchmark",
+    "overlap",
+    "reference",
+)
 
 Counts = TypeVar("Counts")
 """What a stage reports of one output, as JSON. Each stage has its own TypedDict."""
@@ -237,8 +248,9 @@ def labelled_inputs(digests: Iterable[tuple[str, str]]) -> dict[str, str]:
     return inputs
 
 
-def job_of_existing_output(folder: Path, source: str) -> Job[Any]:
+def job_of_existing_output(store: Store, location: str, source: str) -> Job[Any]:
     """Rebuild a job from an intact output's manifest. The job finds that output, but cannot make it again."""
+    folder = manifest.fetch(store, location)
     made = manifest.require(folder, StageManifest)
 
     def make(_: Path) -> NoReturn:

@@ -131,10 +131,12 @@ def read_json(path: Path, default: Any = None) -> Any:
     return decode_json(read_bytes(path), default)
 
 
-def remove(folder: Path) -> None:
-    """Delete a folder atomically: it is renamed first, so that nobody sees a part of it under its name."""
-    if folder.exists():
-        shutil.rmtree(folder.rename(folder.with_name(f".removed-{secrets.token_hex(4)}")), ignore_errors=True)
+def remove(path: Path) -> None:
+    """Delete a file or a folder atomically. A folder is renamed first, so that nobody sees a part of it."""
+    if path.is_dir():
+        shutil.rmtree(path.rename(path.with_name(f".removed-{secrets.token_hex(4)}")), ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def remove_hidden_folders(parent: Path) -> None:

@@ -38,6 +38,15 @@ class Holder(TypedDict):
     beat: float
 
 
+def is_locked(lock: FileLock) -> bool:
+    """Whether somebody holds the lock. It waits a moment, since another process may be asking too."""
+    try:
+        with lock.acquire(timeout=0.1, poll_interval=0.02):
+            return False
+    except Timeout:
+        return True
+
+
 class Lease:
     """The right to write one folder. The constructor acquires nothing: call `hold`."""
 
@@ -58,11 +67,7 @@ class Lease:
             return None
         if record["host"] != socket.gethostname():
             return record if time.time() - record["beat"] < STALE_SECONDS else None
-        try:
-            with self._host_lock().acquire(timeout=0.1, poll_interval=0.02):
-                return None
-        except Timeout:
-            return record
+        return record if is_locked(self._host_lock()) else None
 
     def require_free(self) -> None:
         """Raise LeaseHeld, naming the holder, if there is one."""

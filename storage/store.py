@@ -12,14 +12,18 @@ from . import files
 from .lease import Lease
 
 
-class Mirror(Protocol):
-    """The way of a run's local folder to the store's record of it. A process that holds the run's lease is attached."""
+class Mirror:
+    """The way of a run's local folder to the store's record of it. A process that holds the run's lease is attached.
+
+    This class is that of a folder which is the record itself, and so has nothing to do.
+    """
 
     def attach(self) -> None:
         """Use the local folder alone from now on, as a process that the lease's holder or a further node started."""
 
     def joined(self) -> AbstractContextManager[None]:
         """Be attached for the block, as a further node of the attempt that is running."""
+        return nullcontext()
 
     def sync(self) -> None:
         """Try once to exchange the small files now, and not within a few seconds."""
@@ -32,33 +36,10 @@ class Mirror(Protocol):
 
     def has_unsent(self) -> bool:
         """Whether a holder on this machine has left a checkpoint or an export that the record lacks."""
+        return False
 
     def stored_bytes(self, name: str) -> int | None:
         """Return how much of a journal the record has, or None if it always has all."""
-
-
-class NoMirror:
-    """The Mirror of a folder that is the record itself."""
-
-    def attach(self) -> None:
-        pass
-
-    def joined(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def sync(self) -> None:
-        pass
-
-    def flush(self, *, in_haste: bool = False) -> None:
-        pass
-
-    def settle(self) -> None:
-        pass
-
-    def has_unsent(self) -> bool:
-        return False
-
-    def stored_bytes(self, name: str) -> None:
         return None
 
 
@@ -192,11 +173,7 @@ class LocalStore:
         files.replace_dir(staging_dir, self.path(key))
 
     def delete(self, key: str) -> None:
-        path = self.path(key)
-        if path.is_dir():
-            files.remove(path)
-        else:
-            path.unlink(missing_ok=True)
+        files.remove(self.path(key))
 
     def lease(self, key: str) -> Lease:
         return Lease(self.path(key))
@@ -205,7 +182,7 @@ class LocalStore:
         return FileLock(self.path(key))
 
     def mirror(self, key: str) -> Mirror:
-        return NoMirror()
+        return Mirror()
 
     def check_writable(self) -> None:
         pass

@@ -1,9 +1,7 @@
 """The package and its manual."""
 
 import os
-import re
 import runpy
-import shlex
 import shutil
 import subprocess
 import sys
@@ -16,14 +14,9 @@ import pytest
 from lmkiln import Recipe
 from lmkiln.cli.parser import build_parser
 from lmkiln.storage.workspace import Workspace
-from support import ROOT, command, command_json, dialogues, pairs, prose, quiz, write_jsonl, write_recipe
+from support import LMKILN, ROOT, command, command_json, dialogues, pairs, prose, quiz, write_jsonl, write_recipe
 from support.families import write_base
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(language):
-    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+from support.manual import blocks, commands
 
 
 def test_the_recipe_reference_is_current():
@@ -37,32 +30,31 @@ def test_the_manuals_recipes_are_valid(tmp_path, block):
     assert Recipe.load(tmp_path / "r.yaml").name
 
 
-COMMANDS = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("lmkiln ")]
-
-
-@pytest.mark.parametrize("line", COMMANDS)
-def test_the_manuals_commands_parse(line):
-    assert build_parser().parse_args(shlex.split(line, comments=True)[1:]).command
+@pytest.mark.parametrize("words", commands("sh") + commands("bash"), ids=" ".join)
+def test_the_manuals_commands_parse(words):
+    assert build_parser().parse_args(words).command
 
 
 @pytest.mark.slow
 def test_the_manuals_commands_run(tmp_path, prefect):
-    """In order, on a few documents. Those that serve or train many runs have tests of their own."""
+    """In order, on a few documents. The third walk, and what serves or trains many runs, have tests of their own."""
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(40))
     write_jsonl(tmp_path / "chats.jsonl", dialogues(40))
     write_jsonl(tmp_path / "quiz.jsonl", quiz(20))
     for side, suffix in (("from", "de"), ("to", "en")):
         (tmp_path / f"train.{suffix}").write_text("".join(pair[side] + "\n" for pair in pairs(40)))
     write_base(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    for line in COMMANDS:
-        if "--step 2000" in line:
+    for words in commands("sh"):
+        if words[0] == "fork":
             last = Workspace(tmp_path / "workspace").run("novels").total_steps
-            line = line.replace("2000", str(last)).replace("2100", str(last + 2))
-        words = shlex.split(line, comments=True)[1:]
-        if words[0] not in ("ui", "worker", "sweep", "forecast"):
+            words = [word.replace("2100", str(last + 2)).replace("2000", str(last)) for word in words]
+        if words[0] == "chat":
+            assert subprocess.check_output([LMKILN, *words], cwd=tmp_path, input=b"Why?\n").strip()
+        elif words[0] not in ("ui", "worker", "sweep", "forecast"):
             command(tmp_path, *words)
     states = {run["name"]: run["state"] for run in command_json(tmp_path, "status")["runs"]}
-    assert states == dict.fromkeys(("novels", "faster", "gentler", "chat", "de-en"), "finished")
+    assert states == dict.fromkeys(("novels", "faster", "gentler", "helper", "de-en"), "finished")
+    assert (tmp_path / "out/helper.Q8_0.gguf").exists()
 
 
 @pytest.fixture(scope="module")
@@ -104,4 +96,5 @@ def test_it_runs_when_installed_elsewhere_beside_a_users_own_flows_and_tasks(tmp
         (project / name).write_text("raise SystemExit('shadowed')")
     where = subprocess.check_output([home / "bin/python", "-c", "import lmkiln; print(lmkiln.__file__)"], **alone)
     assert where.startswith(str(site))
-    assert "tiny finished at step 20" in subprocess.check_output([home / "bin/lmkiln", "run"], **alone)
+    action, said = ("run", "tiny finished at step 20") if way == "wheel" else ("plan", "tokenizer")
+    assert said in subprocess.check_output([home / "bin/lmkiln", action], **alone)

@@ -43,12 +43,12 @@ def configured_api(workspace: Workspace) -> str | None:
     environment.set_defaults(
         {
             "PREFECT_PROFILES_PATH": str(user_prefect_home / "profiles.toml"),
-            "PREFECT_HOME": str(processes.prefect_home(workspace)),
+            "PREFECT_HOME": str(workspace.dashboards.prefect_home),
             "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # or each message would be shown twice
             "PREFECT_LOGGING_TO_API_BATCH_INTERVAL": "0.5",
         }
     )
-    processes.prefect_home(workspace).mkdir(parents=True, exist_ok=True)
+    workspace.dashboards.prefect_home.mkdir(parents=True, exist_ok=True)
     if not _may_be_configured():
         return None
     from prefect.settings import get_current_settings

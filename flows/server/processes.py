@@ -16,6 +16,7 @@ from filelock import FileLock
 from ...errors import InputError, KilnError
 from ...modeling.common import importing_quickly
 from ...storage import files
+from ...storage.lease import is_locked
 from ...storage.workspace import Workspace
 from ...tasks.tracking import databases, mlflow_store
 from . import prefect_database
@@ -97,11 +98,6 @@ def usual_url(name: str) -> str:
     return _url(LOOPBACK, USUAL_PORTS[name])
 
 
-def prefect_home(workspace: Workspace) -> Path:
-    """Return the folder with the database and the log of the workspace's Prefect server."""
-    return workspace.dashboards.prefect_home
-
-
 @contextmanager
 def prefect_server(
     workspace: Workspace, host: str, port: int, *, ui: bool, preload: Sequence[str] = ()
@@ -110,7 +106,7 @@ def prefect_server(
 
     `ui` turns on the web UI and the services that workers need. `preload` has modules to import during the wait.
     """
-    folder = prefect_home(workspace)
+    folder = workspace.dashboards.prefect_home
     folder.mkdir(parents=True, exist_ok=True)
     env = {
         "PREFECT_HOME": str(folder),
@@ -190,11 +186,8 @@ def running_uis(workspace: Workspace) -> dict[str, str]:
     record = files.read_json(workspace.dashboards.ui_record, {})
     if record.get("host") != socket.gethostname() or record.get("workspace") != files.digest(str(workspace.root)):
         return {}
-    try:
-        with FileLock(workspace.dashboards.ui_lock, timeout=0):
-            return {}  # the lock is free, so `lmkiln ui` was killed, and other programs may have its ports
-    except TimeoutError:
-        return dict(record["urls"])
+    # If the lock is free, `lmkiln ui` was killed, and other programs may have its ports.
+    return dict(record["urls"]) if is_locked(FileLock(workspace.dashboards.ui_lock)) else {}
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class Batch:
     global_targets: int
     """The number of targets on all ranks, by which the loss is divided."""
     extras: dict[str, Array] = field(default_factory=dict)
-    """Further keyword arguments of the model, each (B, ...): `documents` or `source`."""
+    """Further inputs of the objective's loss, each (B, ...), such as `documents` or `source`."""
     row_length: int | None = None
     """During length warm-up: the loader cuts the rows into pieces of this length."""
     lengths: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -72,7 +72,7 @@ class BatchDataset(Protocol):
         """Return the pieces that make up each row of the step's global batch."""
 
 
-def pad_rows(rows: Sequence[Sequence[int]], padding: int) -> Array:
+def pad_rows(rows: Sequence[Sequence[int] | Array], padding: int) -> Array:
     """Stack rows of different lengths into (B, longest), padded on the right."""
     array = np.full((len(rows), max(map(len, rows))), padding, np.int64)
     for index, row in enumerate(rows):

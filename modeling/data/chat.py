@@ -10,9 +10,17 @@ from ..common import IGNORE_INDEX
 from .batch import Array, Batch, TracedPiece, pad_rows
 from .pools import PoolOrder, row_pools
 from .rows import Row, RowTable
-from .sampler import SampleIndex, samples_at
+from .sampler import samples_at
 
 _BATCHES_SORTED_TOGETHER = 32
+
+
+def targets_of(tokens: list[int], spans: list[int]) -> Array:
+    """Return the next token at each position but the last, (T - 1,), or IGNORE_INDEX outside the spans."""
+    targets = np.full(len(tokens), IGNORE_INDEX)
+    for start, stop in zip(spans[::2], spans[1::2], strict=True):
+        targets[start:stop] = tokens[start:stop]
+    return targets[1:]
 
 
 def collate(rows: list[Row]) -> Batch:
@@ -23,12 +31,9 @@ def collate(rows: list[Row]) -> Batch:
     """
     rows = sorted(rows, key=lambda row: len(row["tokens"]))
     tokens = pad_rows([row["tokens"] for row in rows], 0)
-    targets = np.full_like(tokens, IGNORE_INDEX)
-    for index, row in enumerate(rows):
-        for start, stop in zip(row["spans"][::2], row["spans"][1::2], strict=True):
-            targets[index, start:stop] = tokens[index, start:stop]
+    targets = pad_rows([targets_of(row["tokens"], row["spans"]) for row in rows], IGNORE_INDEX)
     lengths = np.array([len(row["tokens"]) - 1 for row in rows])
-    return Batch(tokens[:, :-1], targets[:, 1:], len(rows), int((targets != IGNORE_INDEX).sum()), lengths=lengths)
+    return Batch(tokens[:, :-1], targets, len(rows), int((targets != IGNORE_INDEX).sum()), lengths=lengths)
 
 
 class _Conversations:
@@ -58,9 +63,9 @@ class _Conversations:
         return table, order
 
     def row(self, sample_number: int) -> Row:
-        found = self.order.find(sample_number)
-        table, order = self._open(found.pool, found.seed, sample_number - found.index_in_pool)
-        return table.take([order[found.index_in_pool]])[0]
+        position = self.order.find(sample_number)
+        table, order = self._open(position.pool, position.seed, sample_number - position.index_in_pool)
+        return table.take([order[position.index_in_pool]])[0]
 
 
 class ChatDataset:
@@ -71,16 +76,20 @@ class ChatDataset:
         sources = (source for phase in mixture for source in phase.sources)
         self.sources = {id(source): _Conversations(source, store, seed, mixture[0].batch_size) for source in sources}
 
-    def _row(self, sample: SampleIndex) -> Row:
-        return self.sources[id(sample.source)].row(sample.number)
+    def rows(self, step: int) -> list[tuple[str, Row]]:
+        """Return the rows of a step's global batch, each with its source's name."""
+        samples = samples_at(self._mixture, step)
+        return [(sample.source.name, self.sources[id(sample.source)].row(sample.number)) for sample in samples]
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        return collate([self._row(sample) for sample in samples_at(self._mixture, step)]).for_rank(rank, world_size)
+        return collate([row for _, row in self.rows(step)]).for_rank(rank, world_size)
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
-        pieces = []
-        for sample in samples_at(self._mixture, step):
-            row = self._row(sample)
-            loss_mask = [False, *(collate([row]).targets[0] != IGNORE_INDEX).tolist()]
-            pieces.append(TracedPiece(sample.source.name, row["file"], row["line"], row["tokens"], loss_mask))
+        pieces = (traced(source, row, row["tokens"], row["spans"]) for source, row in self.rows(step))
         return [[piece] for piece in sorted(pieces, key=lambda piece: len(piece.tokens))]
+
+
+def traced(source: str, row: Row, tokens: list[int], spans: list[int]) -> TracedPiece:
+    """Describe a conversation of this row."""
+    loss_mask = [False, *(targets_of(tokens, spans) != IGNORE_INDEX).tolist()]
+    return TracedPiece(source, row["file"], row["line"], tokens, loss_mask)

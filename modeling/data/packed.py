@@ -56,8 +56,8 @@ class _Windows:
         self.order = PoolOrder(source, [[stop - start] for start, stop in pairwise(self._firsts)], seed)
 
     def window_of(self, sample_number: int) -> int:
-        found = self.order.find(sample_number)
-        return self._firsts[found.pool] + self.order.shuffled_index(found)
+        position = self.order.find(sample_number)
+        return self._firsts[position.pool] + self.order.shuffled_index(position)
 
 
 class PackedDataset:
@@ -90,8 +90,8 @@ class PackedDataset:
     def readers(self, step: int, rank: int, world_size: int) -> list[Callable[[], Window]]:
         """Return a function for each of a rank's rows, which any thread may call."""
         samples = samples_at(self._mixture, step)
-        own = samples[even_slice(len(samples), rank, world_size)]
-        return [partial(self._read, *self.locate(sample)) for sample in own]
+        rank_samples = samples[even_slice(len(samples), rank, world_size)]
+        return [partial(self._read, *self.locate(sample)) for sample in rank_samples]
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         return self.collate(step, [read() for read in self.readers(step, rank, world_size)])

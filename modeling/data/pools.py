@@ -87,7 +87,7 @@ class PoolOrder:
         self._name = source.name
         self._seed = seed
         self._set_starts = [0, *accumulate(map(len, sizes))]
-        self.sizes = [size for own in sizes for size in own]
+        self.sizes = [size for set_sizes in sizes for size in set_sizes]
         self._epoch_size = sum(self.sizes)
         self._schedule = lru_cache(maxsize=2)(self._compute_schedule)
 
@@ -115,10 +115,10 @@ class PoolOrder:
 
     def pools_ahead(self, sample_number: int, stop: int) -> list[int]:
         """Return a sample's pool, and the next one too if it begins before sample `stop`."""
-        found = self.find(sample_number)
-        next_start = sample_number - found.index_in_pool + self.sizes[found.pool]
-        return [found.pool, self.find(next_start).pool] if next_start < stop else [found.pool]
+        position = self.find(sample_number)
+        next_start = sample_number - position.index_in_pool + self.sizes[position.pool]
+        return [position.pool, self.find(next_start).pool] if next_start < stop else [position.pool]
 
-    def shuffled_index(self, found: PoolIndex) -> int:
+    def shuffled_index(self, position: PoolIndex) -> int:
         """Return which of its pool's items a sample is."""
-        return permute_index(found.index_in_pool, self.sizes[found.pool], found.seed)
+        return permute_index(position.index_in_pool, self.sizes[position.pool], position.seed)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..common import shared_length
 from .batch import Array, pad_rows
 
 
@@ -33,18 +34,13 @@ class Tree:
         return self.depths[-1] != len(self) - 1
 
 
-def _shared_length(one: list[int], other: list[int]) -> int:
-    differing = (index for index, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs)
-    return next(differing, min(len(one), len(other)))
-
-
 def grow_trees(requests: dict[int, Request], max_nodes: int) -> Iterator[Tree]:
     """Yield the trees of these numbered requests. A tree that has one takes another only within `max_nodes`."""
     tree = Tree()
     path: list[int] = []  # the nodes of the request before
     for number, request in sorted(requests.items(), key=lambda item: item[1].tokens[:-1]):
         inputs = request.tokens[:-1]
-        shared = _shared_length([tree.tokens[node] for node in path], inputs)
+        shared = shared_length([tree.tokens[node] for node in path], inputs)
         if tree and len(tree) + len(inputs) - shared > max_nodes:
             yield tree
             tree = Tree()

@@ -82,16 +82,16 @@ class _Pairs:
 
     def __init__(self, source: MixtureSource, store: Store, seed: int, max_tokens: int) -> None:
         sets = row_pools(source.shards, source.pool_limits)
-        self.pools = [pool for own in sets for pool in own]
+        self.pools = [pool for pool_set in sets for pool in pool_set]
         counts = iter(source.pool_batches or count_batches(source.shards, source.pool_limits, store, max_tokens))
-        self.order = PoolOrder(source, [list(islice(counts, len(own))) for own in sets], seed)
+        self.order = PoolOrder(source, [list(islice(counts, len(pool_set))) for pool_set in sets], seed)
         self._open = lru_cache(maxsize=1)(
             lambda pool, pool_seed: LengthBuckets(RowTable(self.pools[pool], store), max_tokens, pool_seed)
         )
 
     def batch(self, sample_number: int) -> list[Row]:
-        found = self.order.find(sample_number)
-        return self._open(found.pool, found.seed).batch(self.order.shuffled_index(found))
+        position = self.order.find(sample_number)
+        return self._open(position.pool, position.seed).batch(self.order.shuffled_index(position))
 
 
 class TranslationDataset:

@@ -151,7 +151,10 @@ class CheckpointWriter:
 
     def wait_for_all_nodes(self) -> None:
         """Wait until every node can read the checkpoints."""
-        self.wait_for_upload() if self._has_other_nodes else self.wait()
+        if self._has_other_nodes:
+            self.wait_for_upload()
+        else:
+            self.wait()
 
     @property
     def _has_other_nodes(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
-from ...recipes.training import Precision
+from ...recipes.training import ComputeConfig, Precision
 from ...storage.run.attempts import ExecutionConfig
 from ..common import ceil_div, cpu_count
 from ..models.base import TrainableModel
@@ -65,8 +65,7 @@ class Fit:
         self._machines = machines
         memory = MemoryModel(recipe, model)
         execution = hardware.resolve_execution(recipe, machines, memory)
-        is_searched = recipe.compute.micro_batch_size == "auto" and recipe.task_spec.sample_unit != "batch"
-        if is_searched and machines.device == "cuda":
+        if hardware.searches_micro_batch(recipe, execution):
             execution = _with_largest_micro_batch(execution, recipe.train.batch_size, memory)
         self.execution = execution
         self.needed = memory.peak(execution)
@@ -169,15 +168,14 @@ def _peak_flops(machines: Machines, precision: Precision) -> float:
     """Return the FLOP/s of all the machines together."""
     if machines.teraflops:  # TF32 has half the speed of bf16
         return machines.ranks * machines.teraflops * 1e12 / (2 if precision == "fp32" else 1)
-    devices = (
-        machines.ranks if machines.device == "cuda" else machines.nodes
-    )  # a measurement takes all cores, or one GPU
+    # A measurement takes one GPU, or all of a machine's cores.
+    devices = machines.ranks if machines.device == "cuda" else machines.nodes
     return devices * hardware.peak_flops(torch.device(machines.device), precision, cpu_count())
 
 
 def usual_flops(machines: Machines) -> float:
     """Estimate the FLOP/s of training on the machines, cautiously: a run that is sized for them has a small model."""
-    precision: Precision = "fp32" if machines.device == "cpu" else "bf16" if machines.has_bf16 else "fp16"
+    precision = hardware.resolve_precision(ComputeConfig(), machines)
     return _MFU[machines.device]["low"] * _peak_flops(machines, precision)
 
 

@@ -10,7 +10,7 @@ from importlib import import_module
 
 import torch
 
-from ...errors import InputError
+from ...errors import InputError, how_to_install
 from ...recipes.model import GPTConfig, ModelConfig, masks_documents
 from ...recipes.schema import Recipe
 from ...recipes.training import ComputeConfig, Precision
@@ -81,11 +81,11 @@ def _why_no_flash(machines: Machines, precision: Precision, recipe: Recipe) -> s
     try:  # flash-attn 4 installs under the same name, without this function
         import_module("flash_attn").flash_attn_func  # noqa: B018
     except (ImportError, AttributeError):
-        return "flash-attn 2 is not installed: run pip install --no-build-isolation '.[flash]' in lmkiln's folder"
+        return f"flash-attn 2 is not installed: {how_to_install('flash')}"
     return None
 
 
-def _resolve_precision(compute: ComputeConfig, machines: Machines) -> Precision:
+def resolve_precision(compute: ComputeConfig, machines: Machines) -> Precision:
     if machines.device == "cpu":
         return "fp32" if compute.precision == "auto" else compute.precision
     if compute.precision == "bf16" and not machines.has_bf16:
@@ -106,7 +106,7 @@ def resolve_execution(recipe: Recipe, machines: Machines, memory: MemoryModel) -
     config = recipe.model
     device = machines.device
     ranks = machines.ranks
-    precision = _resolve_precision(compute, machines)
+    precision = resolve_precision(compute, machines)
     compilable = _compiles_whole(config, precision) and recipe.task_spec.static_shapes
     choices = {
         "precision": precision,
@@ -163,3 +163,9 @@ def _shard_counts(compute: ComputeConfig, machines: Machines) -> list[int]:
     if machines.ranks % compute.shards:
         raise InputError(f"compute.shards: {compute.shards} does not divide the {machines.ranks} rank(s)")
     return [compute.shards]
+
+
+def searches_micro_batch(recipe: Recipe, execution: ExecutionConfig) -> bool:
+    """Whether the micro-batch is the largest that fits the device, and not the one that `resolve_execution` gives."""
+    is_free = recipe.compute.micro_batch_size == "auto" and recipe.task_spec.sample_unit != "batch"
+    return is_free and execution.device == "cuda"

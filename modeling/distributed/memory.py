@@ -54,18 +54,18 @@ class MemoryModel:
         """Return the bytes of the weights and the optimizer's state, which are there between steps too."""
         model = self._model
         shards = execution.shards
-        own = _Counts.of(model.parameters(), shards)
-        moments = 8 * own.trained
+        rank_counts = _Counts.of(model.parameters(), shards)
+        moments = 8 * rank_counts.trained
         if self._recipe.optimizer_kind == "muon":
             matrices = (p for name, p in model.named_parameters() if model.parameter_role(name, p) == "matrix")
             moments -= 4 * _Counts.of(matrices, shards).trained
         elif self._recipe.optimizer_kind == "adamw8bit":
-            moments = 2 * own.trained
-        frozen: float = own.frozen * DTYPES[execution.precision].itemsize
+            moments = 2 * rank_counts.trained
+        frozen: float = rank_counts.frozen * DTYPES[execution.precision].itemsize
         if self._is_quantised:  # its four-bit weights are not sharded, and the others are fp32
             unquantised = self._outside_blocks.frozen
             frozen = _NF4_BYTES * (self._all.frozen - unquantised) + 4 * unquantised / shards
-        return 4 * own.trained + moments + frozen
+        return 4 * rank_counts.trained + moments + frozen
 
     def gradients(self, execution: ExecutionConfig) -> int:
         return 4 * _Counts.of(self._model.parameters(), execution.shards).trained
@@ -75,7 +75,7 @@ class MemoryModel:
         recipe = self._recipe
         model = self._model
         itemsize = DTYPES[execution.precision].itemsize
-        tokens = execution.micro_batch_size * recipe.model.context
+        tokens = execution.micro_batch_size * recipe.row_length
         accumulates = execution.micro_batch_size * execution.ranks < recipe.train.batch_size
         if recipe.task_spec.sample_unit == "batch":
             tokens = ceil_div(recipe.train.batch_tokens, execution.ranks)

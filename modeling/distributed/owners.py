@@ -16,11 +16,11 @@ def map_on_owners(model: ParallelModel, stack: Tensor, function: Callable[[Tenso
     """
     replica = model.dist.rank // model.shard_count
     parts = stack.tensor_split(model.replica_count)
-    if len(own := parts[replica]):
+    if len(replica_part := parts[replica]):
         if sharded and model.shard_count > 1:
-            _map_across_shards(model, own, function)
+            _map_across_shards(model, replica_part, function)
         else:
-            own.copy_(function(own))
+            replica_part.copy_(function(replica_part))
     for index, part in enumerate(parts):
         if len(part) and len(parts) > 1:
             torch.distributed.broadcast(part, group=model.replica_group, group_src=index)

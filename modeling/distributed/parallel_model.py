@@ -204,3 +204,6 @@ class ParallelModel:
                 yield
         finally:
             self.model.train()
+            if self._uses_fsdp:  # or the root would keep its gathered weights, and miss any that are loaded next
+                root: Any = self.model
+                root.reshard()

@@ -46,12 +46,12 @@ def beam_search(
         finished_scores = torch.cat((finished_scores, ending_scores), dim=1).topk(beams).values
 
         # The best K that do not end go on, in the sentences that can still improve.
-        scores, chosen = top_scores.masked_fill(tokens == eos, -torch.inf).topk(min(beams, top_scores.shape[1]))
+        scores, live_indexes = top_scores.masked_fill(tokens == eos, -torch.inf).topk(min(beams, top_scores.shape[1]))
         unfinished = ((scores[:, 0] / length > finished_scores[:, -1]) & ~must_end).nonzero()[:, 0]
-        survivors = (parents.gather(1, chosen)[unfinished] + unfinished[:, None] * hypotheses.shape[1]).flatten()
+        survivors = (parents.gather(1, live_indexes)[unfinished] + unfinished[:, None] * hypotheses.shape[1]).flatten()
         cache.reorder(unfinished, survivors)
         hypotheses = hypotheses.flatten(0, 1)[survivors].view(len(unfinished), scores.shape[1], length)
-        hypotheses = torch.cat((hypotheses, tokens.gather(1, chosen)[unfinished, :, None]), dim=2)
+        hypotheses = torch.cat((hypotheses, tokens.gather(1, live_indexes)[unfinished, :, None]), dim=2)
         sentence_ids = sentence_ids[unfinished]
         max_lengths = max_lengths[unfinished]
         finished_scores = finished_scores[unfinished]

@@ -1,11 +1,13 @@
 """Sampling from a causal model, one token at a time, with a KV cache where the model has one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...recipes.training import SamplingConfig
+from ..common import shared_length
 from ..distributed.parallel_model import ParallelModel
 
 
@@ -26,37 +28,48 @@ def process_logits(logits: Tensor, previous_ids: list[int], sampling: SamplingCo
     return logits
 
 
-def generate(
-    model: ParallelModel,
-    prompt: list[int],
-    sampling: SamplingConfig,
-    vocab_size: int,
-    stop_ids: list[int],
-    should_continue: Callable[[], bool],
-) -> list[int]:
-    """Return the tokens that follow the prompt, without the stop token. Ids from `vocab_size` on are never chosen.
+class Decoder:
+    """A model with its KV cache. Of each text, it reads only what differs from the one before."""
 
-    It samples from a generator of its own, so that generating during training does not change the training.
-    """
-    context = model.model.config.context
-    generator = torch.Generator().manual_seed(sampling.seed)
-    ids = list(prompt)
-    to_feed = prompt[-context:]
-    caches = model.model.new_caches()
-    cached_length = 0
-    while len(ids) - len(prompt) < sampling.max_new_tokens and should_continue():
-        if caches is None:
-            to_feed = ids[-context:]
-        elif cached_length + len(to_feed) > context:  # the model never saw later positions: slide the window on
-            to_feed = ids[-max(1, context * 3 // 4) :]
-            caches = model.model.new_caches()
-            cached_length = 0
-        logits = model(torch.tensor([to_feed], device=model.dist.device), **({"caches": caches} if caches else {}))
-        probs = process_logits(logits[0, -1, :vocab_size].cpu(), ids, sampling).softmax(-1)
-        token = model.dist.from_rank_0(int(torch.multinomial(probs, 1, generator=generator)))
-        if token in stop_ids:
-            break
-        ids.append(token)
-        cached_length += len(to_feed)
-        to_feed = [token]
-    return ids[len(prompt) :]
+    def __init__(self, model: ParallelModel) -> None:
+        self._model = model
+        self._caches: Any = model.model.new_caches()
+        self._cached: list[int] = []
+
+    def _next_logits(self, ids: list[int]) -> Tensor:
+        """Return the logits (V,) of the token after these, which fit the context."""
+        module = self._model.model
+        kept = len(self._cached) if ids[:-1] == self._cached else shared_length(self._cached, ids[:-1])
+        if kept < len(self._cached) and not (kept and module.drop_cached(self._caches, len(self._cached) - kept)):
+            self._caches = module.new_caches()
+            kept = 0
+        tokens = torch.tensor([ids[kept:]], device=self._model.dist.device)
+        logits: Tensor = self._model(tokens, **({"caches": self._caches} if self._caches else {}))
+        self._cached = list(ids) if self._caches else []
+        return logits[0, -1]
+
+    def sample(
+        self,
+        prompt: list[int],
+        sampling: SamplingConfig,
+        vocab_size: int,
+        stop_ids: list[int],
+        should_continue: Callable[[], bool],
+    ) -> Iterator[int]:
+        """Yield the tokens that follow the prompt, without the stop token. Ids from `vocab_size` on are never chosen.
+
+        It samples from a generator of its own, so that generating during training does not change the training.
+        """
+        context = self._model.model.config.context
+        generator = torch.Generator().manual_seed(sampling.seed)
+        ids = list(prompt)
+        start = max(0, len(ids) - context)
+        while len(ids) - len(prompt) < sampling.max_new_tokens and should_continue():
+            if len(ids) - start > context:  # the model never saw later positions: slide the window on
+                start = len(ids) - (max(1, context * 3 // 4) if self._caches else context)
+            probs = process_logits(self._next_logits(ids[start:])[:vocab_size].cpu(), ids, sampling).softmax(-1)
+            token = self._model.dist.from_rank_0(int(torch.multinomial(probs, 1, generator=generator)))
+            if token in stop_ids:
+                return
+            ids.append(token)
+            yield token

@@ -108,7 +108,7 @@ def hf_config(config: ModelConfig) -> JsonDict:
     return fields
 
 
-def save(folder: Path, model: TrainableModel, token_ids: Mapping[str, int | None]) -> None:
+def save(folder: Path, model: TrainableModel, token_ids: Mapping[str, int | None], dtype: torch.dtype) -> None:
     """Write the weights, and `config.json` with the special `token_ids` in it.
 
     Fused projections and stacked experts are split into their parts: (E, 2F, D) becomes 2E matrices (F, D).
@@ -117,7 +117,7 @@ def save(folder: Path, model: TrainableModel, token_ids: Mapping[str, int | None
     tensors: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         names = _hf_names(name, config)
-        weight = parameter.detach().cpu()
+        weight = parameter.detach().to("cpu", dtype)
         if isinstance(config, GPTConfig) and name.endswith("qkv") and len(names) > 1:
             kv_width = config.n_kv_heads * config.head_dim
             parts = weight.split([config.width, kv_width, kv_width])
@@ -129,7 +129,9 @@ def save(folder: Path, model: TrainableModel, token_ids: Mapping[str, int | None
     if noise := {name: tensors.pop(name) for name in list(tensors) if name.endswith(".noise")}:
         save_file(noise, folder / _TRAINING_ONLY_FILE)
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    files.write_json(folder / "config.json", {**hf_config(config), **token_ids})
+    files.write_json(
+        folder / "config.json", {**hf_config(config), **token_ids, "dtype": str(dtype).removeprefix("torch.")}
+    )
 
 
 def load_weights(folder: Path, model: ParallelModel) -> None:

@@ -8,7 +8,8 @@ import torch
 from safetensors import safe_open
 
 from ..distributed.parallel_model import ParallelModel
-from ..models.pretrained import HFCausalLM, read_pretrained
+from ..models.loading import read_pretrained
+from ..models.pretrained import HFCausalLM
 from .folder import stored_dtype
 
 

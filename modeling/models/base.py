@@ -64,6 +64,9 @@ class TrainableModel(nn.Module):
     def set_activation_checkpointing(self, enabled: bool) -> None:
         self.activation_checkpointing = enabled
 
+    def disable_own_dropout(self) -> None:
+        """Switch off any dropout that the recipe did not ask for."""
+
     def get_blocks(self) -> Iterable[nn.Module]:
         """Return the blocks. Each is compiled and sharded as a unit."""
         raise NotImplementedError
@@ -74,6 +77,10 @@ class TrainableModel(nn.Module):
 
     def new_caches(self) -> Any:
         """Return empty KV caches, to pass to `forward` as `caches`; or None if the model generates without any."""
+
+    def drop_cached(self, caches: Any, count: int) -> bool:
+        """Take the last positions out of the caches. Return False, and change nothing, if this model cannot."""
+        return False
 
     def widths(self) -> tuple[int, int]:
         """Return D, and the feed-forward hidden width F that one token passes through in a block."""

@@ -86,6 +86,8 @@ class GPT(TrainableModel):
         rope = rope_cos_sin(first_position, tokens.shape[1], config.head_dim, config.rope_base, tokens.device)
         if scoring and scoring.positions is not None:
             inputs = AttentionInputs.for_trees(rope, scoring.positions, scoring.attention_mask())
+        elif first_position and tokens.shape[1] > 1:
+            inputs = AttentionInputs.after_cache(rope, first_position)
         else:
             inputs = AttentionInputs.build(rope, documents, self.use_flash)
         x = self.dropout(F.embedding(tokens, self.embedding).float())
@@ -108,6 +110,11 @@ class GPT(TrainableModel):
 
     def new_caches(self) -> list[KVCache]:
         return [KVCache(self.config.context) for _ in self.blocks]
+
+    def drop_cached(self, caches: list[KVCache], count: int) -> bool:
+        for cache in caches:
+            cache.length -= count
+        return True
 
     def get_blocks(self) -> Iterable[nn.Module]:
         return self.blocks

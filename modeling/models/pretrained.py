@@ -1,11 +1,9 @@
 """A causal model that transformers loads (`kind: pretrained`), fine-tuned in full or through peft's LoRA adapters."""
 
-import json
-import logging
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,139 +15,13 @@ from ..common import IGNORE_INDEX
 from ..nn.loss import LossSums, chunked_loss_bytes
 from ..nn.scoring import Scoring, TokenScores
 from .base import FlopCosts, ParameterCounts, ParameterRole, TrainableModel
+from .loading import Loading, add_lora, add_token_rows, freeze_all_but_text, load_hf_model
 
 PLAIN_HEADS = frozenset(
     {"gemma", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo", "olmo2", "phi3"}
     | {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"}
 )
 """The model types whose logits are just the head's product, unless their configuration caps them."""
-
-
-class Loading(NamedTuple):
-    """How a pretrained model gets its weights."""
-
-    device: torch.device
-    dtype: torch.dtype
-    """That of the computation, and of the weights that are not trained."""
-    purpose: Literal["training", "shards", "inference"]
-    """For `shards`, the weights stay on the meta device, to be read once they are sharded. Four-bit ones do not."""
-
-
-def _read_hf_config(folder: Path, config: PretrainedConfig) -> Any:
-    """Return transformers' configuration of the model, which must be a causal one."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    try:
-        hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"model.path: transformers cannot load {config.path}: {str(error).splitlines()[0]}") from None
-    if hf_config.is_encoder_decoder or type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"model.path: {config.path} is a {hf_config.model_type}, which is not a causal model")
-    return hf_config
-
-
-def read_pretrained(folder: Path, config: PretrainedConfig, **options: Any) -> Any:
-    """Return transformers' model with all its weights. The options are those of `from_pretrained`."""
-    import transformers
-
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
-    )
-    model, report = loaded
-    if report["missing_keys"]:
-        raise InputError(f"model.path: {config.path} lacks {min(report['missing_keys'])}, which would start at random")
-    return model
-
-
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
-    """A hook that moves each new parameter to the meta device. Buffers, which no file has, are computed as usual."""
-    if parameter is None or parameter.is_meta:
-        return None
-    return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-
-
-def _load(folder: Path, config: PretrainedConfig, loading: Loading | None) -> Any:
-    """Return transformers' model, quantised if the recipe asks. Without `loading`, it is all on the meta device."""
-    import transformers
-
-    hf_config = _read_hf_config(folder, config)
-    if loading is None:
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(hf_config)
-    device, dtype, purpose = loading
-    # Trained weights are fp32. So is a base that is quantised, so that its four bits do not depend on the precision.
-    is_fp32 = config.quantize or not (config.lora or purpose == "inference")
-    options: dict[str, Any] = {"dtype": torch.float32 if is_fp32 else dtype}
-    if purpose == "shards" and not config.quantize:
-        with nn.modules.module.register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
-            return transformers.AutoModelForCausalLM.from_config(hf_config, **options)
-    options["device_map"] = {"": device}  # each tensor goes there as it is read
-    if config.quantize:
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of an optional CPU kernel
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-    model = read_pretrained(folder, config, **options)
-    for module in model.modules():
-        # Otherwise bitsandbytes would repack the weights for inference at the first evaluation, for good.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    return model
-
-
-def _add_token_rows(model: Any, folder: Path, config: PretrainedConfig) -> range:
-    """Give the tokens that the run adds to the base's vocabulary the mean embedding, and return their ids."""
-    base_vocab_size = embedding_rows = model.get_input_embeddings().num_embeddings
-    if (folder / "tokenizer.json").exists():  # an embedding is often padded beyond its tokenizer
-        tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-        added_ends = (token["id"] + 1 for token in tokenizer["added_tokens"])
-        base_vocab_size = max([len(tokenizer["model"]["vocab"]), *added_ends])
-    new_ids = range(min(base_vocab_size, embedding_rows), config.vocab_size or 0)
-    if new_ids.stop > embedding_rows:
-        model.resize_token_embeddings(new_ids.stop, mean_resizing=False)
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()) if new_ids else ():
-        table.weight.data[new_ids.start : new_ids.stop] = table.weight.data[: new_ids.start].mean(0)
-    return new_ids
-
-
-def _add_lora(model: Any, config: PretrainedConfig, new_ids: range) -> Any:
-    """Freeze the model and wrap it in peft's. The adapters and the embeddings of `new_ids` are trained, in fp32."""
-    import peft
-
-    assert config.lora is not None
-    names = {module: name for name, module in model.named_modules()}
-    linear_names = {
-        name for module, name in names.items() if isinstance(module, nn.Linear) or "Conv1D" in type(module).__name__
-    }
-    for target in config.lora.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in linear_names):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear_names}))
-            raise InputError(f"model.lora.targets: {config.path} has no map called {target!r}; it has {known}")
-    embedding = model.get_input_embeddings()
-    head = model.get_output_embeddings()
-    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
-    lora_config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.lora.rank,
-        lora_alpha=config.lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=config.lora.dropout,
-        target_modules=config.lora.targets or "all-linear",
-        trainable_token_indices={names[table]: list(new_ids) for table in tables} if new_ids else None,
-    )
-    peft_model = peft.get_peft_model(model, lora_config)
-    for parameter in peft_model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    return peft_model
-
-
-def _freeze_all_but_text(model: Any) -> None:
-    """Freeze an image or audio tower. It would never get a gradient, which DDP and Muon do not allow."""
-    if model.config.get_text_config() is not model.config:
-        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
-        for parameter in set(model.parameters()) - text:
-            parameter.requires_grad_(False)
 
 
 class _CacheHolder:
@@ -167,18 +39,18 @@ class HFCausalLM(TrainableModel):
     def __init__(self, config: PretrainedConfig, folder: Path, loading: Loading | None) -> None:
         super().__init__()
         self.config = config
-        model = _load(folder, config, loading)
+        model = load_hf_model(folder, config, loading)
         self._hf_config = model.config.get_text_config()
         self._block_classes = model._no_split_modules or ()
         positions = getattr(self._hf_config, "max_position_embeddings", None) or config.context
         if config.context > positions:
             raise InputError(f"model.context: {config.path} has {positions:,} positions; set it to at most that")
-        self.new_ids = _add_token_rows(model, folder, config)
+        self.new_ids = add_token_rows(model, folder, config)
         base_names = {parameter: name for name, parameter in model.named_parameters() if parameter.is_meta}
-        self.inner = _add_lora(model, config, self.new_ids) if config.lora else model
+        self.inner = add_lora(model, config, self.new_ids) if config.lora else model
         self.unread_weights = {name: base_names[p] for name, p in self.named_parameters() if p in base_names}
         """For each weight of the base that was left on the meta device, its name there."""
-        _freeze_all_but_text(model)
+        freeze_all_but_text(model)
         head = model.get_output_embeddings()
         self._has_plain_head = (
             model.config.model_type in PLAIN_HEADS
@@ -202,6 +74,14 @@ class HFCausalLM(TrainableModel):
     def set_activation_checkpointing(self, enabled: bool) -> None:
         if enabled:
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def disable_own_dropout(self) -> None:
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
+                module.p = 0
+            for key, value in vars(module).items():  # some models call `F.dropout` with a rate that they keep
+                if key.endswith(("dropout", "layerdrop")) and isinstance(value, float):
+                    setattr(module, key, 0.0)
 
     def forward(
         self,
@@ -238,6 +118,12 @@ class HFCausalLM(TrainableModel):
     def new_caches(self) -> _CacheHolder | None:
         """A recurrent model keeps its state under other names, so it gets none and is fed the whole text each time."""
         return None if getattr(self.inner, "_is_stateful", False) else _CacheHolder()
+
+    def drop_cached(self, caches: _CacheHolder, count: int) -> bool:
+        """Only the plain models: the cache of a sliding window has forgotten what would come back into it."""
+        if self.scores_trees:
+            next(iter(caches.arguments.values())).crop(-count)
+        return self.scores_trees
 
     def get_blocks(self) -> Iterable[nn.Module]:
         """The outermost, of the text model only: FSDP fails on an image tower's, which never run."""

@@ -10,7 +10,8 @@ from ...recipes.model import ModelConfig, PretrainedConfig
 from .base import TrainableModel
 from .cognet import CogNet
 from .gpt import GPT
-from .pretrained import HFCausalLM, Loading
+from .loading import Loading
+from .pretrained import HFCausalLM
 from .seq2seq import Seq2SeqTransformer
 
 MODELS: dict[str, Callable[[Any], TrainableModel]] = {"gpt": GPT, "cognet": CogNet, "seq2seq": Seq2SeqTransformer}

@@ -31,7 +31,7 @@ class KVCache:
 
 @dataclass(frozen=True)
 class AttentionInputs:
-    """Attention inputs shared by all layers. Only documents and prefix trees set `mask` or `cu_seqlens`."""
+    """Attention inputs shared by all layers. Plain causal attention has no `mask` or `cu_seqlens`."""
 
     rope: CosSin
     """cos and sin, each (T, 1, head_dim / 2), or with B before that."""
@@ -52,7 +52,7 @@ class AttentionInputs:
         # Only the GPU kernels for half precision from Ampere on take grouped heads, and not all of them with a mask.
         in_half = torch.is_autocast_enabled("cuda")
         groups_heads = not cos.is_cuda or (in_half and documents is None and _is_ampere_or_later(cos.device))
-        if documents is None:  # after the prompt, a cache is fed one position, which may attend to all before it
+        if documents is None:  # a single position, as a cache is fed, may attend to all before it
             return cls(rope, len(cos) > 1, groups_heads, use_flash)
         if not use_flash:
             mask = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
@@ -60,6 +60,13 @@ class AttentionInputs:
         is_start = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
         cu_seqlens = F.pad(is_start, (0, 1), value=True).nonzero().flatten().int()
         return cls(rope, True, groups_heads, use_flash, cu_seqlens=cu_seqlens)
+
+    @classmethod
+    def after_cache(cls, rope: CosSin, cached: int) -> "AttentionInputs":
+        """For several new positions after so many cached ones. SDPA's own causal mask would start at the first key."""
+        cos = rope[0]
+        mask = torch.ones(len(cos), cached + len(cos), dtype=torch.bool, device=cos.device).tril(cached)
+        return cls(rope, False, not cos.is_cuda, mask=mask)
 
     @classmethod
     def for_trees(cls, rope: CosSin, positions: Tensor, mask: Tensor | None) -> "AttentionInputs":

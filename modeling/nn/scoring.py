@@ -1,10 +1,12 @@
 """The log-probabilities of chosen tokens, with the output layer run only where they are predicted."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .loss import chunk_rows
 
@@ -47,11 +49,18 @@ class Scoring(NamedTuple):
         log_probs = torch.zeros(len(self.targets), device=hidden.device)
         likeliest = torch.empty_like(self.places)
         chunk_size = chunk_rows(hidden.shape[1] if head is None else len(head), hidden.device.type)
-        for start in range(0, len(self.places), chunk_size):
-            x = hidden[self.places[start : start + chunk_size]]
-            logits = (x if head is None else F.linear(x, head)).float()
-            likeliest[start : start + len(x)] = logits.argmax(-1)
-            rows = (self.picks - start).clamp(0, len(x) - 1)
-            picked = torch.log_softmax(logits, dim=-1, out=logits)[rows, self.targets]
+        score_chunk = self._score_chunk
+        if torch.is_grad_enabled() and len(self.places) > chunk_size:  # or all chunks' logits would be kept
+            score_chunk = partial(checkpoint, score_chunk, use_reentrant=False)
+        for index, x in enumerate(hidden[self.places].split(chunk_size)):
+            start = index * chunk_size
+            picked, likeliest[start : start + len(x)] = score_chunk(x, head, start)
             log_probs = torch.where(self.picks >= start, picked, log_probs)  # those of later chunks are replaced
         return TokenScores(log_probs, likeliest[self.picks] == self.targets)
+
+    def _score_chunk(self, x: Tensor, head: Tensor | None, start: int) -> tuple[Tensor, Tensor]:
+        """`x` (C, D) is at the places from `start` on. Return the targets' log-probabilities (N,), and argmax (C,)."""
+        logits = (x if head is None else F.linear(x, head)).float()
+        likeliest = logits.argmax(-1)
+        log_probs = logits.log_softmax(-1) if logits.requires_grad else torch.log_softmax(logits, -1, out=logits)
+        return log_probs[(self.picks - start).clamp(0, len(x) - 1), self.targets], likeliest

@@ -22,6 +22,7 @@ from ..common import IGNORE_INDEX
 from ..data.batch import Array, Batch, BatchDataset
 from ..data.loader import Inputs, micro_batches
 from ..distributed.parallel_model import ParallelModel
+from ..models.base import TrainableModel
 from ..nn.loss import LossSums
 from ..nn.scoring import Scoring
 
@@ -85,7 +86,7 @@ def select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
     order = np.concatenate(hashes).argsort(kind="stable")
     selected = np.zeros(len(order), bool)
     selected[order[: max(1, int((np.concatenate(lengths)[order].cumsum() <= max_tokens).sum()))]] = True
-    all_masks = zip(keys, np.split(selected, np.cumsum([len(own) for own in hashes])[:-1]), strict=True)
+    all_masks = zip(keys, np.split(selected, np.cumsum([len(part) for part in hashes])[:-1]), strict=True)
     masks = [(key, mask) for key, mask in all_masks if mask.any()]
     tables = zip(shards.read_each([key for key, _ in masks], store), masks, strict=True)
     return pa.concat_tables(table.filter(mask) for table, (_, mask) in tables).combine_chunks()
@@ -105,6 +106,8 @@ class Objective:
         self.start_token = start_token
         self.beam = beam
         self.stop_ids = [tokenizer.eos]
+        self.reference: dict[int, Array] = {}
+        """For a task that needs one: what `score_rows` gave for each row, by its hash."""
 
     @classmethod
     def find_start_token(cls, recipe: Recipe, tokenizer: TextTokenizer) -> int:
@@ -138,10 +141,20 @@ class Objective:
         """Return the model's continuation, reply or translation. A prompt of the wrong type is an InputError."""
         raise NotImplementedError
 
-    def loss(self, model: ParallelModel, inputs: Inputs, batch: Batch) -> tuple[Tensor, LossSums]:
-        """Run one micro-batch of `batch`. Return its share of the mean loss, to backpropagate, and its sums, to log."""
+    def configure(self, model: TrainableModel, recipe: Recipe) -> None:
+        """Take the settings of the loss from the recipe, before a model is trained."""
+
+    def loss(self, model: ParallelModel, inputs: Inputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Run one micro-batch of `batch`. Return its share of the mean loss, to backpropagate, and of each metric."""
         sums: LossSums = model(**inputs)
-        return (sums["loss"] + sums.get("penalty", 0)) / batch.global_targets, sums
+        metrics = {name: total.detach() / batch.global_targets for name, total in sums.items()}
+        return (sums["loss"] + sums.get("penalty", 0)) / batch.global_targets, metrics
+
+    def score_rows(
+        self, model: ParallelModel, rows: pa.Table, micro_batch_size: int, beat: Callable[[], None]
+    ) -> Array:
+        """Return, on all ranks, what a loss with a reference needs to know of the starting model, (N, ...)."""
+        raise NotImplementedError
 
     def eval_sets(self, splits: dict[str, Split], store: Store, max_tokens: int) -> dict[str, EvalSet]:
         """Return an EvalSet for each source that has held-out text, each with an equal share of `max_tokens`."""

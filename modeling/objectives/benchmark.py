@@ -35,7 +35,7 @@ class Answers:
     def bits(self) -> Array:
         """What the right answers cost."""
         pairs = zip(self.questions, self.log_likelihoods, strict=True)
-        return np.array([-own[question.answer] / math.log(2) for question, own in pairs])
+        return np.array([-scores[question.answer] / math.log(2) for question, scores in pairs])
 
     @property
     def bytes(self) -> Array:

@@ -15,7 +15,7 @@ from ...storage.store import Store
 from ..data.batch import Batch, cut_rows
 from ..data.packed import PackedDataset
 from ..distributed.parallel_model import ParallelModel
-from ..generate.sampling import generate
+from ..generate.sampling import Decoder
 from .base import EvalSet, ExportSettings, Objective, ShouldContinue
 
 
@@ -55,7 +55,7 @@ class LMObjective(Objective):
         ids = tokenizer.encode(prompt)
         if not ids or self._starts_with_bos:
             ids = [self.start_token, *ids]
-        new_ids = generate(model, ids, sampling, tokenizer.vocab_size, self.stop_ids, should_continue)
+        new_ids = list(Decoder(model).sample(ids, sampling, tokenizer.vocab_size, self.stop_ids, should_continue))
         # Some decoders drop a text's first space, so decode prompt and output together, and cut off the prompt.
         return tokenizer.decode(ids + new_ids)[len(tokenizer.decode(ids)) :]
 

@@ -16,7 +16,7 @@ from ...storage.store import Store
 from ..common import IGNORE_INDEX
 from ..data.chat import ChatDataset, collate
 from ..distributed.parallel_model import ParallelModel
-from ..generate.sampling import generate
+from ..generate.sampling import Decoder
 from .base import EvalSet, Objective, ShouldContinue
 
 
@@ -43,5 +43,5 @@ class SFTObjective(Objective):
         if conversation.tools and not self._template.shows_tools:
             raise InputError("tools: this model's chat template cannot show them")
         ids = self._template.encode_prompt(conversation)
-        reply = generate(model, ids, sampling, self.tokenizer.vocab_size, self.stop_ids, should_continue)
+        reply = list(Decoder(model).sample(ids, sampling, self.tokenizer.vocab_size, self.stop_ids, should_continue))
         return self.tokenizer.decode(reply)

@@ -19,6 +19,7 @@ from ..data.batch import pad_rows
 from ..data.translation import TranslationDataset, batch_boundaries, collate
 from ..distributed.parallel_model import ParallelModel
 from ..generate.beam_search import beam_search
+from ..models.base import TrainableModel
 from .base import EvalSet, ExportSettings, Objective, ShouldContinue
 
 SEARCH_BATCH_SIZE = 64
@@ -84,6 +85,9 @@ class TranslationObjective(Objective):
     def find_start_token(cls, recipe: Recipe, tokenizer: TextTokenizer) -> int:
         """Return the decoder's first input."""
         return tokenizer.eos if tokenizer.bos is None else tokenizer.bos
+
+    def configure(self, model: TrainableModel, recipe: Recipe) -> None:
+        model.label_smoothing = recipe.train.label_smoothing
 
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> TranslationDataset:
         return TranslationDataset(mixture, store, recipe.seed, recipe.train.batch_tokens, self.start_token)

@@ -48,8 +48,8 @@ class AdamW:
             grad_scale=args.grad_divisor,
             found_inf=args.skip.float(),
             amsgrad=False,
-            beta1=self._config.betas[0],
-            beta2=self._config.betas[1],
+            beta1=self._config.resolved_betas[0],
+            beta2=self._config.resolved_betas[1],
             lr=args.lr * self._lr_scale,
             weight_decay=self._weight_decay,
             eps=self._config.eps,
@@ -72,7 +72,9 @@ class AdamW8bit:
         self._lr_scale = lr_scale
         self._parameters = {name: model.parameters[name] for name in names}
         kind: Any = optim.PagedAdamW8bit if config.paged and model.dist.device.type == "cuda" else optim.AdamW8bit
-        self._inner = kind(self._parameters.values(), betas=config.betas, eps=config.eps, weight_decay=weight_decay)
+        self._inner = kind(
+            self._parameters.values(), betas=config.resolved_betas, eps=config.eps, weight_decay=weight_decay
+        )
         for index, parameter in enumerate(self._parameters.values()):  # now, so that a checkpoint can load into it
             self._inner.init_state(self._inner.param_groups[0], parameter, 0, index)
         self._step_counts = {name: torch.zeros((), dtype=torch.int64) for name in self._parameters}

@@ -6,18 +6,37 @@ from ...recipes.model import GPTConfig, PretrainedConfig
 from ...recipes.schema import Recipe
 from ...recipes.syntax import flatten
 
+VERSION = 2
+"""To be raised when an `auto` changes, so that no study ranks its new runs against those of other defaults."""
 _NOAM_WARMUP = 400
+_LONG_RUN_STEPS = 1200  # a shorter run gains from a higher rate
+_MAX_BOOST = 2
 
 
 def muon_lr(width: int) -> float:
-    """Return Muon's default learning rate. One rate suits any width, except that narrow models gain from more."""
+    """Return Muon's learning rate in a long run. One rate suits any width, except that narrow models gain from more.
+
+    AdamW's rates in stored runs are multiples of this, so it must never change.
+    """
     return 0.02 * math.sqrt(256 / min(256, max(64, width)))
 
 
-def peak_lr(recipe: Recipe) -> float:
-    """Return `train.optimizer.lr`, with `auto` resolved."""
+def _pretrains_under_muon(recipe: Recipe) -> bool:
+    is_new_gpt = isinstance(recipe.model, GPTConfig) and not recipe.model.init_from
+    return is_new_gpt and recipe.optimizer_kind == "muon" and recipe.task_spec.sample_unit == "window"
+
+
+def peak_lr(recipe: Recipe, steps: int | None = None) -> float:
+    """Return `train.optimizer.lr`, with `auto` resolved for a run of so many steps, or else for a long one."""
     if (lr := recipe.train.optimizer.lr) != "auto":
         return lr
+    lr = recipe.task_spec.defaults.lr_share * _model_lr(recipe)
+    if steps and _pretrains_under_muon(recipe):
+        lr *= min(_MAX_BOOST, math.sqrt(max(1, _LONG_RUN_STEPS / steps)))
+    return lr
+
+
+def _model_lr(recipe: Recipe) -> float:
     config = recipe.model
     if isinstance(config, PretrainedConfig):
         adamw_lr = 2e-4 if config.lora else 2e-5
@@ -54,7 +73,8 @@ def auto_settings(recipe: Recipe, steps: int) -> list[str]:
     usual_warmup = min(2000, steps // 20)
     choices: dict[str, object] = {
         "train.optimizer.kind": recipe.optimizer_kind,
-        "train.optimizer.lr": peak_lr(recipe),
+        "train.optimizer.lr": peak_lr(recipe, steps),
+        "train.optimizer.betas": [0.6, 0.99] if _pretrains_under_muon(recipe) else [0.9, 0.95],
         "train.optimizer.weight_decay": task.defaults.muon_weight_decay if muon else 0.1,
         "train.optimizer.embedding_decay": task.defaults.muon_embedding_decay if muon else 0,
         "train.optimizer.momentum": 0.9 if steps < 1000 else 0.95,

@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
-from ..common import MAX_USEFUL_EPOCHS, ceil_div
+from ..common import BYTES_PER_TOKEN, MAX_USEFUL_EPOCHS, ceil_div
 
 _TOKENS_PER_WEIGHT = 15  # where a run under Muon does best for its FLOPs
 _MIN_TOKENS_PER_WEIGHT = 4  # where the text is used up, and time is left for a larger model
 _MAX_EPOCHS = 2 * MAX_USEFUL_EPOCHS
-_BYTES_PER_TOKEN = 4
 
 
 class ModelSize(NamedTuple):
@@ -67,7 +66,7 @@ def batch_tokens(tokens: float) -> float:
 
 def choose(flops: float, text_bytes: int, ranks: int = 1) -> Sizing:
     """Return the run that should do best for these FLOPs on so much text."""
-    text_tokens = max(1, text_bytes // _BYTES_PER_TOKEN)
+    text_tokens = max(1, text_bytes // BYTES_PER_TOKEN)
     best = min(SIZES, key=lambda size: abs(math.log(flops / size.token_flops / size.weights / _TOKENS_PER_WEIGHT)))
     useful_tokens = MAX_USEFUL_EPOCHS * text_tokens
     if flops / best.token_flops > useful_tokens:  # the text is the limit

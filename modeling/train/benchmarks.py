@@ -31,13 +31,15 @@ class RunBenchmarks:
 
     @cached_property
     def _benchmarks(self) -> list[Benchmark]:
-        found = []
+        benchmarks = []
         for name, packed in self._run.benchmarks().items():
             path = self._run.store.fetch(f"{packed.folder}/{benchmark.FILE}")
             if not path.exists():
                 raise KilnError(f"the questions of {name} are gone from the cache; run again, and they are read anew")
-            found.append(Benchmark(name, benchmark.read_questions(path), packed.config["shots"], packed.config["seed"]))
-        return found
+            benchmarks.append(
+                Benchmark(name, benchmark.read_questions(path), packed.config["shots"], packed.config["seed"])
+            )
+        return benchmarks
 
     def __bool__(self) -> bool:
         return bool(self._benchmarks)

@@ -1,6 +1,8 @@
 """Finding the largest micro-batch that fits a GPU, by measuring dry runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from ..data.loader import micro_batches
 from ..distributed.context import DistContext
 from ..distributed.memory import USABLE_SHARE
 from ..distributed.parallel_model import ParallelModel
+from ..objectives.base import Objective
 
 
 def largest_fitting(measure_peak: Callable[[int], float], idle: float, budget: float, max_size: int) -> int:
@@ -34,29 +37,32 @@ def largest_fitting(measure_peak: Callable[[int], float], idle: float, budget: f
     return best
 
 
-def dry_run_step(model: ParallelModel, template: Batch, rows: int, context: int) -> None:
+def dry_run_step(model: ParallelModel, objective: Objective, template: Batch, rows: int, length: int) -> None:
     """Run forward and backward on two full micro-batches with the inputs of `template`, and change no state."""
     device = model.dist.device
 
     def dummy(array: Array) -> Array:
-        return np.ones((2 * rows, context), array.dtype)
+        return np.ones((2 * rows, length), array.dtype)
 
     extras = {name: dummy(array) for name, array in template.extras.items()}
-    batch = Batch(dummy(template.tokens), dummy(template.targets), 2 * rows, 1, extras)
+    arrays: dict[str, Any] = {"tokens": dummy(template.tokens), "targets": dummy(template.targets), "extras": extras}
+    batch = replace(template, **arrays, global_rows=2 * rows, row_length=None)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for index, inputs in enumerate(micro_batches(batch, rows, DistContext(device))):
             with model.micro_batch(is_last=index == 1, has_fixed_shapes=False):
-                model(**inputs)["loss"].backward()
+                objective.loss(model, inputs, batch)[0].backward()
     model.zero_grad()
 
 
-def find_micro_batch_size(model: ParallelModel, template: Batch, context: int, gpu_bytes: int) -> int:
+def find_micro_batch_size(
+    model: ParallelModel, objective: Objective, template: Batch, length: int, gpu_bytes: int
+) -> int:
     """Return the most rows that fit every rank's GPU at once. All ranks must call it."""
     dist = model.dist
 
     def measure_peak(rows: int) -> float:
         torch.cuda.reset_peak_memory_stats()
-        dry_run_step(model, template, rows, context)
+        dry_run_step(model, objective, template, rows, length)
         return max(dist.all_gather_object(torch.cuda.max_memory_allocated() / gpu_bytes))
 
     max_rows = ceil_div(template.global_rows, dist.world_size)

@@ -26,7 +26,8 @@ from ..distributed.memory import MemoryModel
 from ..distributed.parallel_model import DTYPES, ParallelModel, TensorShard
 from ..hf import convert
 from ..hf.sharded_base import read_base_into_shards
-from ..models.pretrained import HFCausalLM, Loading
+from ..models.loading import Loading
+from ..models.pretrained import HFCausalLM
 from ..models.registry import build_model
 from ..nn.loss import LossSums
 from ..objectives.registry import build_objective
@@ -38,6 +39,7 @@ from .data import RunData
 from .heartbeat import Heartbeat
 from .metrics import Profiler, ThroughputMeter
 from .micro_batch_search import find_micro_batch_size
+from .reference import Reference
 
 
 class Diverged(KilnError):
@@ -83,8 +85,14 @@ class Trainer:
         self.best_score = min(run.checkpoints.scores().values(), default=math.inf)
         self.pending: list[_PendingStep] = []
         self.stopping = False
-        self._load_or_init_weights()
+        reference = Reference(run, recipe, self.execution, dist)
+        self._load_or_init_weights(0 if reference.lacking else self.step)
         self._fit_to_device(saved.layout if saved else None)
+        if reference.lacking:
+            heartbeat.add_note("scoring the examples with the starting model, as the reference")
+        reference.fill(self.objective, self.model, self.execution.micro_batch_size, heartbeat.mark_progress)
+        if reference.lacking and self.step:
+            self._load(self.step)
         self._report_ready()
         self.meter = ThroughputMeter(dist, self.execution, self.model.model.flop_costs(), run.folder)
         self.saved_at = time.monotonic()
@@ -166,10 +174,10 @@ class Trainer:
         has_fixed_shapes = self.recipe.task_spec.static_shapes and not batch.row_length and len(shapes) == 1
         for inputs in micro_batches:
             with self.model.micro_batch(is_last=inputs is micro_batches[-1], has_fixed_shapes=has_fixed_shapes):
-                loss, sums = self.objective.loss(self.model, inputs, batch)
+                loss, shares = self.objective.loss(self.model, inputs, batch)
                 self.optimizer.backward(loss)
-            for name, total in sums.items():
-                local_metrics[name] = local_metrics.get(name, 0) + total.detach() / batch.global_targets
+            for name, share in shares.items():
+                local_metrics[name] = local_metrics.get(name, 0) + share
             self.heartbeat.mark_progress()
         self.state.tokens += batch.global_targets
         self.meter.add(batch)
@@ -337,15 +345,15 @@ class Trainer:
         )
         model = build_model(recipe.model, base_dir, loading)
         model.set_activation_checkpointing(recipe.compute.activation_checkpointing)
-        model.label_smoothing = recipe.train.label_smoothing if "label_smoothing" in recipe.task_spec.keys else 0
+        self.objective.configure(model, recipe)
         is_asked = recipe.compute.strategy != "auto" and torch.distributed.is_initialized()
         return execution, ParallelModel(model, self.dist, execution, wrap_one_rank=is_asked)
 
-    def _load_or_init_weights(self) -> None:
+    def _load_or_init_weights(self, step: int) -> None:
         if isinstance(model := self.model.model, HFCausalLM) and model.unread_weights:
-            read_base_into_shards(model, self.run.init_model_dir, self.model, frozen_only=bool(self.step))
-        if self.step:
-            self._load(self.step)
+            read_base_into_shards(model, self.run.init_model_dir, self.model, frozen_only=bool(step))
+        if step:
+            self._load(step)
         elif self.recipe.model.init_from:
             convert.load_weights(self.run.init_model_dir, self.model)
         else:
@@ -355,12 +363,12 @@ class Trainer:
         """Search for the micro-batch size on a GPU, unless the previous attempt's still holds; then compile."""
         recipe = self.recipe
         execution = self.execution
-        searchable = recipe.compute.micro_batch_size == "auto" and recipe.task_spec.sample_unit != "batch"
-        if execution.device == "cuda" and searchable and previous and execution.uses_memory_like(previous):
+        is_searched = hardware.searches_micro_batch(recipe, execution)
+        if is_searched and previous and execution.uses_memory_like(previous):
             execution.micro_batch_size = previous.micro_batch_size  # a search may vary, and the size affects rounding
-        elif execution.device == "cuda" and searchable:
+        elif is_searched:
             template = self.data.dataset.batch(1, self.dist.rank, self.dist.world_size)
-            size = find_micro_batch_size(self.model, template, recipe.model.context, execution.gpu_bytes)
+            size = find_micro_batch_size(self.model, self.objective, template, recipe.row_length, execution.gpu_bytes)
             execution.micro_batch_size = size
         if execution.compile:
             self.model.compile()

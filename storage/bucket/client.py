@@ -16,7 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
-from ...errors import InputError, KilnError
+from ...errors import InputError, KilnError, missing_extra
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +73,7 @@ def checked_url(url: str) -> str:
     if not re.fullmatch(r"[\w.-]+", name, re.A) or (prefix and not is_valid_key("/".join(prefix))):
         raise InputError(f"write the workspace {url} as {scheme}://BUCKET/PATH")
     if not find_spec("obstore") or (scheme == "s3" and not find_spec("botocore")):
-        raise InputError(
-            f"a workspace at {scheme}:// needs the extra `{scheme}`: run pip install '.[{scheme}]' in lmkiln's folder"
-        )
+        raise missing_extra(f"a workspace at {scheme}://", scheme)
     return "/".join([f"{scheme}://{name}", *prefix])
 
 

@@ -18,7 +18,7 @@ from filelock import Timeout
 
 from ...errors import InputError, KilnError, Stopped
 from .. import files
-from ..lease import BEAT_SECONDS, Holder, Lease, LeaseHeld
+from ..lease import BEAT_SECONDS, Holder, Lease, LeaseHeld, is_locked
 from ..lease import STALE_SECONDS as _STALE_BY_ANY_CLOCK
 from ..threads import in_background
 from .client import Bucket, Conflict, Unreachable
@@ -73,7 +73,8 @@ def require_conditional_writes(bucket: Bucket) -> None:
 def _seconds_since_written(bucket: Bucket, key: str) -> float:
     """Return an object's age by the server's own clock, which is read from an object that is written for that."""
     bucket.put(_CLOCK, secrets.token_hex(8).encode())
-    now, then = bucket.get(_CLOCK), bucket.get(key)
+    now = bucket.get(_CLOCK)
+    then = bucket.get(key)
     return now.modified - then.modified if now and then else 0
 
 
@@ -176,7 +177,7 @@ class BucketLease(Lease):
     def _is_live(self, record: BucketHolder) -> bool:
         if record.get("copy") != self._copy.id:
             return time.time() - record["beat"] < _STALE_BY_ANY_CLOCK
-        return self._copy.is_locked(f"lease {self._key}")
+        return is_locked(self._copy.lock(f"lease {self._key}"))
 
     def holder(self) -> Holder | None:
         record, _ = read_holder(self._bucket, self._key)

@@ -18,7 +18,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from ...errors import KilnError
 from .. import files
 from ..formats.manifest import FileEntry
-from ..lease import LeaseHeld
+from ..lease import LeaseHeld, is_locked
+from ..store import Mirror
 from ..threads import in_background
 from . import sealed
 from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable, back_off
@@ -37,7 +38,7 @@ _SLOW_UPLOAD_SECONDS = 120
 _CLAIM = "claim.json"
 
 
-class BucketMirror:
+class BucketMirror(Mirror):
     """The Mirror of the run at `key`. A `name` is a path inside the run's folder."""
 
     def __init__(self, bucket: Bucket, copy: WorkingCopy, key: str) -> None:
@@ -168,7 +169,7 @@ class BucketMirror:
             except (KilnError, OSError) as error:  # which must not hide the cause
                 log.warning("%s", error)
             else:  # ranks that are left behind save by themselves, and need the lease to upload that
-                tenure.has_unsent = self._copy.is_locked(f"attached {self.key}")
+                tenure.has_unsent = is_locked(self._copy.lock(f"attached {self.key}"))
             raise
         else:
             self.flush()

@@ -44,12 +44,12 @@ class MultipartUploads:
         folder = f"{self._bucket.path(key)}/".lstrip("/")
         with self._explaining():
             for page in self._client.get_paginator("list_multipart_uploads").paginate(Bucket=name, Prefix=folder):
-                for found in page.get("Uploads", []):
+                for upload in page.get("Uploads", []):
                     pages = self._client.get_paginator("list_parts").paginate(
-                        Bucket=name, Key=found["Key"], UploadId=found["UploadId"]
+                        Bucket=name, Key=upload["Key"], UploadId=upload["UploadId"]
                     )
                     size = sum(part["Size"] for parts in pages for part in parts.get("Parts", []))
-                    yield Upload(found["Key"].removeprefix(prefix), found["UploadId"], size)
+                    yield Upload(upload["Key"].removeprefix(prefix), upload["UploadId"], size)
 
     def abort(self, upload: Upload) -> None:
         with self._explaining():

@@ -21,8 +21,8 @@ _VERSION_FILE = ".version"
 
 def listed_files(folder: Path) -> dict[str, FileEntry]:
     """Return the files in a local folder's manifest; none if that is missing or damaged."""
-    found = manifest.read(folder, Manifest)
-    return found.files if found else {}
+    stored = manifest.read(folder, Manifest)
+    return stored.files if stored else {}
 
 
 def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
@@ -31,8 +31,8 @@ def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
     earlier = bucket.list(key)
     if manifest.NAME in earlier and (stored := bucket.get(f"{key}/{manifest.NAME}")):
         # Two machines may build one output. It then stays whole for its readers, as each file gets the same bytes.
-        own = files.read_json(folder / manifest.NAME, {})
-        if files.decode_json(stored.data, {}).get("files") != own.get("files"):
+        local_manifest = files.read_json(folder / manifest.NAME, {})
+        if files.decode_json(stored.data, {}).get("files") != local_manifest.get("files"):
             bucket.delete([f"{key}/{manifest.NAME}"])
     bucket.delete([f"{key}/{name}" for name in earlier if name not in names])
 
@@ -101,7 +101,7 @@ class SealedFolders:
         for path, entry in self._bucket.list(parent).items():
             name, _, file_name = path.partition("/")
             listed.setdefault(f"{parent}/{name}", {})[file_name] = entry
-        listed = {key: own for key, own in listed.items() if manifest.NAME in own and "/." not in key}
+        listed = {key: entries for key, entries in listed.items() if manifest.NAME in entries and "/." not in key}
 
         def is_current(key: str) -> bool:
             version = files.read_bytes(self._copy.root / key / _VERSION_FILE)
@@ -112,7 +112,8 @@ class SealedFolders:
             with suppress(FileNotFoundError):
                 if f"{parent}/{folder.name}" not in listed and folder.stat().st_mtime < began:
                     self.forget(f"{parent}/{folder.name}")
-        self._listed = {key: own for key, own in self._listed.items() if not key.startswith(f"{parent}/")} | listed
+        elsewhere = {key: entries for key, entries in self._listed.items() if not key.startswith(f"{parent}/")}
+        self._listed = elsewhere | listed
         self._trusted |= listed.keys()
         self._entries = {}
         return sorted(listed)

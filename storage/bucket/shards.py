@@ -149,8 +149,8 @@ def _remote_hashes(shards: Sequence[Shard], store: BucketStore) -> Iterator[IntA
 
 def among_hashes(wanted: IntArray, shards: Sequence[Shard], store: Store) -> NDArray[np.bool_]:
     """Return whether each text hash is that of a row of the shards, in any kind of store."""
-    found = np.zeros(len(wanted), bool)
+    is_present = np.zeros(len(wanted), bool)
     if len(wanted):
-        for own in _remote_hashes(shards, store) if isinstance(store, BucketStore) else hashes(shards, store):
-            found |= np.isin(wanted, own)
-    return found
+        for shard_hashes in _remote_hashes(shards, store) if isinstance(store, BucketStore) else hashes(shards, store):
+            is_present |= np.isin(wanted, shard_hashes)
+    return is_present

@@ -20,7 +20,7 @@ from .. import files
 from ..formats import manifest
 from ..formats.manifest import FileEntry
 from ..lease import Lease, LeaseHeld
-from ..store import LocalStore, Mirror, NoMirror, Store
+from ..store import LocalStore, Mirror, Store
 from . import sealed, working_copy
 from .client import Bucket, checked_url, in_parallel, is_valid_key
 from .lease import BucketLease, require_conditional_writes
@@ -89,7 +89,7 @@ class BucketStore:
 
     def mirror(self, key: str) -> Mirror:
         in_run = self._in_run(key)
-        return in_run[0] if in_run else NoMirror()
+        return in_run[0] if in_run else Mirror()
 
     def check_writable(self) -> None:
         if not self._is_checked:
@@ -214,7 +214,10 @@ class BucketStore:
             mirror, name = self._attached_mirror(key)
             with files.atomic_dir(self.path(key)) as staging_dir:
                 yield staging_dir
-            mirror.publish_init_model() if name == INIT_MODEL else mirror.flush()
+            if name == INIT_MODEL:
+                mirror.publish_init_model()
+            else:
+                mirror.flush()
             return
         staging_dir = self.sealed.staging_dir(key)
         try:

@@ -12,7 +12,7 @@ from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from ...errors import InputError
 from .. import files
@@ -78,13 +78,6 @@ class WorkingCopy:
     def share_lock(self, name: str) -> None:
         """Hold a lock for as long as this process lives, together with any others that do so."""
         fcntl.flock(os.open(self.lock(name).lock_file, os.O_RDWR | os.O_CREAT), fcntl.LOCK_SH)
-
-    def is_locked(self, name: str) -> bool:
-        try:
-            with self.lock(name).acquire(timeout=0.1, poll_interval=0.02):  # another process may be asking too
-                return False
-        except Timeout:
-            return True
 
     @cached_property
     def limit(self) -> int:
@@ -159,6 +152,4 @@ class WorkingCopy:
         path = self.root / key
         if path.is_dir():
             self.forget(key)
-            files.remove(path)
-        else:
-            path.unlink(missing_ok=True)
+        files.remove(path)

@@ -18,7 +18,6 @@ Span = tuple[int, int]
 
 BUILTIN = "builtin"
 """The value of `tokenizer.chat_template` that stands for BUILTIN_TEMPLATE."""
-ROLE_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>"]
 # Tools and reasoning are tagged in plain text, so that they need no further special tokens.
 BUILTIN_TEMPLATE = r"""
 {%- if tools %}

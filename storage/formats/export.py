@@ -49,5 +49,5 @@ class ExportManifest(Manifest):
 
 
 def is_export(folder: Path) -> bool:
-    found = manifest.read(folder, Manifest)
-    return found is not None and found.kind == "export"
+    stored = manifest.read(folder, Manifest)
+    return stored is not None and stored.kind == "export"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from ...recipes.fields import JsonDict
+from .. import files
 from ..store import Store
 
 STAMP_KEYS = ("step", "attempt", "time")
@@ -90,8 +91,5 @@ class JsonlLog:
 
 def _parse(line: bytes) -> JsonDict | None:
     """Return the line's entry, or None if it is unfinished or broken."""
-    try:
-        entry: JsonDict = json.loads(line)
-    except ValueError:  # a machine that lost power can leave a line of zeros
-        return None
+    entry: JsonDict | None = files.decode_json(line)  # a machine that lost power can leave a line of zeros
     return entry if line.endswith(b"\n") else None

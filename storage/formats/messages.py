@@ -190,7 +190,8 @@ def _read_message(message: Any, unused: set[str], any_role: bool) -> list[Turn]:
         weight = _pop_first(fields, _LEARNT_KEYS)
         if isinstance(weight, int | float) and weight not in (0, 1):
             unused.add("weight")
-        details = [part for part in fields.pop("train_detail", ()) if isinstance(part, dict)]
+        marks = fields.pop("train_detail", None)
+        details = [part for part in marks if isinstance(part, dict)] if isinstance(marks, list | tuple) else []
         turn = turn._replace(
             reasoning=as_text(_pop_first(fields, REASONING_KEYS)) or turn.reasoning,
             calls=(*turn.calls, *read_calls(fields.pop("tool_calls", None) or fields.pop(_CALL, None) or [])),

@@ -139,9 +139,6 @@ class TokenStream:
         self._offsets = [0, *accumulate(part.size for part in slices)]
         self._open = lru_cache(maxsize=max_open)(lambda key: _MappedShard(store.fetch(key)))
 
-    def __len__(self) -> int:
-        return self._offsets[-1]
-
     def _shard(self, key: str) -> TokenShard:
         return self._open(key)
 

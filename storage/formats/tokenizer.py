@@ -12,8 +12,7 @@ from .. import files
 MODEL_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
 FILES = (MODEL_FILE, CONFIG_FILE)
-SPECIAL_ROLES = ("pad", "bos", "eos", "unk")
-SPECIAL_TOKENS = {role: f"<{role}>" for role in SPECIAL_ROLES}
+SPECIAL_TOKENS = {role: f"<{role}>" for role in ("pad", "bos", "eos", "unk")}
 """How the tokenizers that lmkiln trains spell them."""
 
 
@@ -27,7 +26,7 @@ class TextTokenizer:
         config = files.read_json(folder / CONFIG_FILE)
         self.chat_template: str | None = config.get("chat_template")
         self.special_tokens: dict[str, str] = {
-            role: config[f"{role}_token"] for role in SPECIAL_ROLES if f"{role}_token" in config
+            role: config[f"{role}_token"] for role in SPECIAL_TOKENS if f"{role}_token" in config
         }
         ids: dict[str, Any] = {role: self.backend.token_to_id(token) for role, token in self.special_tokens.items()}
         self.eos: int = ids["eos"]

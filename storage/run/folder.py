@@ -35,7 +35,7 @@ FOLDER_VARIABLE = "LMKILN_RUN_FOLDER"
 
 
 class Parent(Record):
-    """The run and the step that a fork branches from."""
+    """The run and the step that a fork branches from, or that a stage starts from."""
 
     name: str
     uid: str
@@ -58,13 +58,17 @@ class Provenance(Record):
     remixed_at: int | None = None
     """The step after which a fork changes its parent's mixture."""
     model_name: str | None = None
-    """For a refresh: the registered model that it continues. Any other run registers under its own name."""
+    """For a refresh or a stage: the registered model that it belongs to. Any other run registers under its own name."""
     generation: int = 1
     """The run's place among those of one registered model."""
     champion: str | None = None
     """For a refresh: the run that it starts from and has to beat."""
     new: dict[str, str] = {}  # noqa: RUF012
     """For a refresh: the content hash of each new file, by name."""
+    stage: str | None = None
+    """Its name in the `then` of a recipe."""
+    after: Parent | None = None
+    """For such a stage: the run before it."""
     trial: Trial | None = None
     """For a run of a sweep or a forecast, which is never registered."""
 
@@ -145,8 +149,16 @@ class Run:
         """The run's copy of the model that `model.init_from` or `model.path` named."""
         return self._fetch("origin")
 
+    @property
+    def init_model_path(self) -> Path:
+        """Where `init_model_dir` is, or would be. Only its manifest is asked for."""
+        return manifest.fetch(self.store, f"{self.key}/origin")
+
     def has_init_model(self) -> bool:
         return self.store.exists(f"{self.key}/origin")
+
+    def has_adapters(self) -> bool:
+        return bool(getattr(self.recipe().model, "lora", None))
 
     @property
     def export_dir(self) -> Path:
@@ -218,7 +230,9 @@ class Run:
         return self.recipe().moved_to(self.store.root / self.manifest.folder)
 
     def write_recipe(self, recipe: Recipe) -> None:
-        self.store.write(f"{self.key}/recipe.yaml", syntax.dump(recipe.model_dump(mode="json")).encode())
+        """Store it without its later stages, which are runs of their own."""
+        tree = recipe.model_dump(mode="json", exclude={"then"})
+        self.store.write(f"{self.key}/recipe.yaml", syntax.dump(tree).encode())
 
     def dataset(self) -> Dataset:
         return Dataset.model_validate_json(self.dataset_file.read_bytes())

@@ -19,7 +19,7 @@ from .filters import language, line_rules
 from .filters.redaction import STAND_INS, redact_quoted
 from .filters.registry import Filter, FilterFailed, build_filters, first_reason, user_filter_file
 from .read import archives, readers
-from .read.rows import BAD_ROW, Row, missing_column_error
+from .read.rows import BAD_ROW, TOLERATED_BAD_ROWS, Row, missing_column_error
 from .read.streams import FileSlice, file_stamp, is_remote, with_retries
 from .read.work_units import WorkUnit
 from .task_formats.base import EXAMPLE_CHARS, Dropped, Example, Place, TaskFormat, normalise
@@ -28,7 +28,6 @@ from .task_formats.registry import TASK_FORMATS
 VERSION = 2
 _MAX_UNUSED_COLUMNS = 50
 _MAX_ADDRESS_CHARS = 2000
-_TOLERATED_BAD_ROWS = 5
 _EARLY_CHECK_ROWS = 1000
 _KEYS_OF_OTHER_STAGES = {"name", "files", "hub", "format", "eos", "separator", "weight", "repeat"}
 _KEYS_OF_OTHER_STAGES |= {"boilerplate", "classifier"}
@@ -253,7 +252,7 @@ class _Cleaner:
     def _check_bad_rows(self, max_share: float) -> None:
         """Refuse the input if all rows so far are bad, or more than `max_share` of them and more than a few."""
         bad = self._writer.drops.counts[BAD_ROW]
-        too_many = bad == self._rows_read or bad > max(_TOLERATED_BAD_ROWS, max_share * self._rows_read)
+        too_many = bad == self._rows_read or bad > max(TOLERATED_BAD_ROWS, max_share * self._rows_read)
         if max_share < 1 and bad and too_many:
             worst_file = self._bad_rows.most_common(1)[0][0]
             raise BadFile(

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice, permutations
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 from ...errors import InputError
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
-from ...recipes.source import SourceConfig
 from ...recipes.tasks import TASKS
 from ...storage import files
 from ...storage.formats.messages import parse_literal
@@ -23,11 +23,11 @@ from .read.dataset_folders import describe_held_out_names, describe_left_out, sp
 from .read.endings import describe_ending
 from .read.formats.delimited import LooksQuoted
 from .read.listing import Listing, list_source
-from .read.rows import Row, find_column
+from .read.rows import TOLERATED_BAD_ROWS, Row, find_column
 from .read.streams import is_remote
 from .sample import spread_rows
-from .task_formats.base import BadRow, Dropped, decoded
-from .task_formats.conversations import KNOWN_COLUMNS, read_conversation
+from .task_formats.base import BadRow, Dropped, decoded, why_bad
+from .task_formats.conversations import KNOWN_COLUMNS, preference_columns, read_conversation
 from .task_formats.lm import MARKUP_WARNING, has_markup
 from .task_formats.translation import with_languages
 
@@ -75,7 +75,8 @@ class _Table:
         self.source = self.listing.source
         self.rows = [(name, row) for name, row in named_rows if not row.problem]
         problems = [f"{name}, line {row.line}: {row.problem}" for name, row in named_rows if row.is_bad]
-        if problems and (not self.rows or len(problems) > max(5, self.source.max_bad_share * len(named_rows))):
+        tolerated = max(TOLERATED_BAD_ROWS, self.source.max_bad_share * len(named_rows))
+        if problems and (not self.rows or len(problems) > tolerated):
             raise InputError(problems[0])
         self.columns: dict[str, list[str]] = {}
         """The texts of each column that holds prose, and not ids, addresses or JSON."""
@@ -145,23 +146,17 @@ def _describe_languages(languages: Counter[str | None]) -> str:
     return f", in {', '.join(named)}" if named else ""
 
 
-def _why_no_conversation(row: Row, source: SourceConfig) -> str | None:
-    try:
-        read_conversation(row, source)
-    except Dropped as dropped:
-        return dropped.text if isinstance(dropped, BadRow) else None
-    return None
-
-
 def _find_conversations(table: _Table, is_asked: bool) -> tuple[JsonDict, str] | None:
-    problems = [_why_no_conversation(row, table.source) for _, row in table.rows]
+    problems = [why_bad(partial(read_conversation, row, table.source)) for _, row in table.rows]
     readable = [row for (_, row), problem in zip(table.rows, problems, strict=True) if not problem]
     if len(readable) > len(table.rows) / 2:
         texts = []
         for row in readable[:_LANGUAGE_ROWS]:
             with suppress(Dropped):
                 texts.append(" ".join(turn.text for turn in read_conversation(row, table.source)[0].turns))
-        columns = ", ".join(f"`{name}`" for name in list(readable[0].cells)[:8])
+        if not is_asked and _has_preferences(table):
+            table.notes.append("it has rejected replies too, which `--task dpo --base MODEL` learns from")
+        columns = _column_names(readable[0])
         return {}, f"conversations in the columns {columns}{_describe_languages(_languages(texts))}"
     for (name, row), problem in zip(table.rows, problems, strict=True):
         if problem and problem.startswith(("`messages`", "`conversations`")):  # it is meant as one
@@ -170,6 +165,27 @@ def _find_conversations(table: _Table, is_asked: bool) -> tuple[JsonDict, str] |
         prompt, response = table.columns
         return {"prompt": prompt, "response": response}, f"prompts in `{prompt}`, and replies in `{response}`"
     return None
+
+
+def _find_preferences(table: _Table, is_asked: bool) -> tuple[JsonDict, str] | None:
+    """Only if asked: they make instruction data too, and need a model to start from."""
+    if is_asked and _has_preferences(table):
+        return {}, f"chosen and rejected replies, in the columns {_column_names(table.rows[0][1])}"
+    return None
+
+
+def _has_preferences(table: _Table) -> bool:
+    readable = 0
+    for _, row in table.rows:
+        with suppress(Dropped):
+            readable += all(
+                read_conversation(row, table.source, side) for side in preference_columns(row, table.source)
+            )
+    return readable > len(table.rows) / 2
+
+
+def _column_names(row: Row) -> str:
+    return ", ".join(f"`{name}`" for name in list(row.cells)[:8])
 
 
 def _find_pairs(table: _Table, is_asked: bool) -> tuple[JsonDict, str] | None:
@@ -217,6 +233,7 @@ def _find_text(table: _Table, is_asked: bool) -> tuple[JsonDict, str] | None:
 # source's keys and a summary.
 _FINDERS: dict[str, Callable[[_Table, bool], tuple[JsonDict, str] | None]] = {
     "sft": _find_conversations,
+    "dpo": _find_preferences,
     "translation": _find_pairs,
     "lm": _find_text,
 }
@@ -248,12 +265,12 @@ def _detect_source(entry: JsonDict, workspace: Workspace, task: str | None) -> D
     table = _read_table(entry, workspace)
     for name in [task] if task else _FINDERS:
         candidate = table if "text" in TASKS[name].keys else _as_tab_separated(table, workspace) or table
-        if candidate.rows and (found := _FINDERS[name](candidate, task is not None)):
+        if candidate.rows and (guess := _FINDERS[name](candidate, task is not None)):
             keys = {
-                key: int(value) if candidate.entry.get("header") is False else value for key, value in found[0].items()
+                key: int(value) if candidate.entry.get("header") is False else value for key, value in guess[0].items()
             }
-            detected = Detected(name, candidate.entry | keys, found[1], notes=candidate.notes)
-            column = found[0].get("text") or find_column("text", table.columns) or ""
+            detected = Detected(name, candidate.entry | keys, guess[1], notes=candidate.notes)
+            column = guess[0].get("text") or find_column("text", table.columns) or ""
             file_bytes = sum(file.text_size for file in table.listing.files(workspace))
             detected.text_bytes = round(file_bytes * table.text_share(column))
             languages = _languages(table.columns.get(column, []))
@@ -300,26 +317,28 @@ def _aligned_by_ending(paths: Sequence[str], workspace: Workspace, settings: Jso
         if language.is_language_code(match[2]) and not describe_ending(match[0]).is_known:
             by_stem.setdefault(match[1], {})[match[2]] = match[0]
     codes = list(next(iter(by_stem.values()), {}))
-    pairs = {stem: [own[code] for code in codes] for stem, own in by_stem.items() if sorted(own) == sorted(codes)}
+    pairs = {
+        stem: [by_code[code] for code in codes] for stem, by_code in by_stem.items() if sorted(by_code) == sorted(codes)
+    }
     others = set(names).difference(*pairs.values())
     if len(codes) != 2 or (others and not in_folder) or len(others) > 2 * len(pairs):
         return []
     splits = {stem: split_of(Path(stem).name) or "train" for stem in pairs}
-    found = []
+    sources = []
     for stem, (source, target) in pairs.items():
         split = {"split": splits[stem]} if splits[stem] != "train" and "train" in splits.values() else {}
         name = files.slug(Path(stem).name) if len(pairs) > 1 else "pairs"
-        found.append(_aligned(name, source, target, workspace, settings | split)[0])
-    found[0].notes += describe_left_out(paths[0], dict.fromkeys(others, "as not one of two aligned files"))
-    return found
+        sources.append(_aligned(name, source, target, workspace, settings | split)[0])
+    sources[0].notes += describe_left_out(paths[0], dict.fromkeys(others, "as not one of two aligned files"))
+    return sources
 
 
 def _detect_aligned(paths: Sequence[str], workspace: Workspace, is_asked: bool, settings: JsonDict) -> list[Detected]:
     """Return the sources, if the paths are line-aligned files."""
     if "format" in settings and not is_asked:  # such as source code, where `.pl` and `.cs` are no languages
         return []
-    if found := _aligned_by_ending(paths, workspace, settings):
-        return found
+    if sources := _aligned_by_ending(paths, workspace, settings):
+        return sources
     endings = list(map(describe_ending, paths))
     if len(paths) != 2 or any(ending.archive or ending.format not in (None, "text") for ending in endings):
         return []
@@ -328,25 +347,25 @@ def _detect_aligned(paths: Sequence[str], workspace: Workspace, is_asked: bool, 
     if all(Path(path).is_file() for path in paths):
         with suppress(InputError):
             detected, is_parallel = _aligned("pairs", paths[0], paths[1], workspace, settings)
-            return [detected] * is_parallel
+            return [detected] if is_parallel else []
     return []
 
 
 def detect(paths: Sequence[str], workspace: Workspace, task: str | None, **settings: Any) -> list[Detected]:
     """Return a source for each path, or for each two aligned files, with `settings` added. All are of one task."""
-    if (not task or TASKS[task].reads_pairs) and (found := _detect_aligned(paths, workspace, bool(task), settings)):
-        return found
-    found = []
+    if (not task or TASKS[task].reads_pairs) and (sources := _detect_aligned(paths, workspace, bool(task), settings)):
+        return sources
+    sources = []
     for path in chain.from_iterable(map(_split_by_language, paths)):
         name = source_name(path)
-        if any(other.entry["name"] == name for other in found):
-            name = f"{name}-{len(found) + 1}"
-        found.append(_detect_source({"name": name, "files": path, **settings}, workspace, task))
-    found[0].notes += describe_held_out_names(paths, "train")
-    for one, other in permutations(found, 2):
+        if any(other.entry["name"] == name for other in sources):
+            name = f"{name}-{len(sources) + 1}"
+        sources.append(_detect_source({"name": name, "files": path, **settings}, workspace, task))
+    sources[0].notes += describe_held_out_names(paths, "train")
+    for one, other in permutations(sources, 2):
         if one.task != other.task:
             raise InputError(
                 f"{one.entry['files']} holds {one.summary}, and {other.entry['files']} {other.summary}. "
                 "A recipe has one task: give the files of one, or --task"
             )
-    return found
+    return sources

@@ -160,7 +160,7 @@ def data_needs(recipe: Recipe, dry_run: Prepared, to_clean: dict[str, TextSize])
     new = total_size(to_clean.values())
 
     def text_for(stage: str, suffix: str = "") -> TextSize:
-        cleaned = (item for own in dry_run.cleaned.values() for item in own.items())
+        cleaned = (item for sizes in dry_run.cleaned.values() for item in sizes.items())
         return total_size([new, *(size for label, size in cleaned if (stage, label + suffix) in pending)])
 
     whole = whole_text(dry_run, to_clean)

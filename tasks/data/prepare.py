@@ -74,11 +74,6 @@ class Prepared:
     grouped_bytes: int = 0
     """How much of `input_bytes` is in groups of small files, which are cleaned whatever `max_documents` says."""
 
-    @property
-    def has_work(self) -> bool:
-        """Whether some job was not cached."""
-        return not all(job["cached"] for job in self.stages)
-
 
 def prepare(
     recipe: Recipe,
@@ -104,7 +99,8 @@ def prepare(
         if workers:
             workspace.stat_cache.save()
     input_bytes = {
-        name: sum(output.job.size for output in own.unrefined if not output.cached) for name, own in sources.items()
+        name: sum(output.job.size for output in source.unrefined if not output.cached)
+        for name, source in sources.items()
     }
     notes = [note for source in sources.values() for note in source.notes]
     cleaned = {name: _cleaned_text(source) for name, source in sources.items()}
@@ -124,7 +120,9 @@ def pack_benchmarks(
     workspace.survey(*CLEAN_STAGES)
     units = None
     if not any(workspace.find_corruption(unit.folder) for source in sources.values() for unit in source.units):
-        units = [unit for name, own in sources.items() for unit in existing_outputs(own, name, workspace, run_jobs)]
+        units = [
+            unit for name, source in sources.items() for unit in existing_outputs(source, name, workspace, run_jobs)
+        ]
     records = stage.scored_records(dataset, units)
     assert records is not None
     return records
@@ -313,7 +311,7 @@ def _summarise(
         return DroppedExample(file=name, line=line, text=example["text"], address=example.get("address"), score=score)
 
     def examples(counts: DropCounts) -> dict[str, list[DroppedExample]]:
-        return {reason: [located(example) for example in own] for reason, own in counts["examples"].items()}
+        return {reason: [located(example) for example in rows] for reason, rows in counts["examples"].items()}
 
     all_counts: list[Any] = [*cleaned, *deduped, *(output.counts for output in packs)]
 

@@ -228,7 +228,7 @@ def as_markdown(dataset: Dataset) -> str:
     sources = as_json(dataset, LocalStore(Path()))["sources"]
     for name, source in sources.items():
         for reason, count in drop_counts(source).items():
-            examples = [[origin(each), each["text"]] for each in source["examples"].get(reason, [])]
+            examples = [[origin(example), example["text"]] for example in source["examples"].get(reason, [])]
             drops += [[name, reason, count, *cells] for cells in examples or [["", ""]]]
     tokens = sum(source.tokens for source in dataset.sources.values())
     held_out = 1 - sum(source.train.tokens for source in dataset.sources.values()) / max(1, tokens)

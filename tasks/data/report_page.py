@@ -9,7 +9,6 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 
 from ...storage.cache import Cache, job_of_existing_output
-from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, PreparedSource
 from ...storage.workspace import Workspace
 from . import clean_output, report
@@ -41,7 +40,7 @@ def _profile(name: str, source: PreparedSource, task: str, workspace: Workspace)
     for unit in units:
         if workspace.find_corruption(unit.folder):
             continue
-        output = Cache(workspace).lookup(job_of_existing_output(manifest.fetch(workspace.store, unit.folder), name))
+        output = Cache(workspace).lookup(job_of_existing_output(workspace.store, unit.folder, name))
         if (batch := next(clean_output.read_batches(output, "text", "bytes"), None)) is not None:
             sizes += batch["bytes"].to_pylist()
             stride = 1 + len(batch) * len(units) // _DETECTED_DOCUMENTS

@@ -16,7 +16,7 @@ from ...storage.workspace import Workspace
 from . import report, tokenizer
 from .read import readers
 from .read.listing import Listing, list_source
-from .read.rows import BAD_ROW, Row
+from .read.rows import BAD_ROW, TOLERATED_BAD_ROWS, Row
 from .read.streams import FileSlice, with_retries
 from .task_formats.base import Dropped, EncodeStats
 from .task_formats.registry import TASK_FORMATS
@@ -56,9 +56,9 @@ def first_rows(
 def spread_rows(listing: Listing, workspace: Workspace, notes: list[str], scale: float = 1) -> list[NamedRow]:
     """Return the first rows, with all their columns, of up to 16 files from across a source. They share `scale`."""
     names = list(listing.urls)
-    chosen = {names[(len(names) - 1) * number // (_SPREAD_FILES - 1)] for number in range(_SPREAD_FILES)}
-    files = listing.only(chosen).files(workspace)
-    return [row for file in files for row in first_rows(file, listing.source, [], notes, scale / len(chosen))]
+    spread_names = {names[(len(names) - 1) * number // (_SPREAD_FILES - 1)] for number in range(_SPREAD_FILES)}
+    files = listing.only(spread_names).files(workspace)
+    return [row for file in files for row in first_rows(file, listing.source, [], notes, scale / len(spread_names))]
 
 
 class SampledExample(NamedTuple):
@@ -102,9 +102,10 @@ def take_sample(recipe: Recipe, workspace: Workspace, scale: float) -> Sample:
                     continue
                 warnings[f"dropped as {dropped.reason}"] += 1
             readable_files.add(name)
-        if stray := [problem for name, problem in problems if name in listing.urls.keys() - readable_files]:
+        unreadable_files = listing.urls.keys() - readable_files if source.max_bad_share < 1 else set()
+        if stray := [problem for name, problem in problems if name in unreadable_files]:
             raise InputError(stray[0] + ". If that file is no data, give the others by a glob" * bool(readable_files))
-        if len(problems) > max(5, source.max_bad_share * len(rows)):
+        if len(problems) > max(TOLERATED_BAD_ROWS, source.max_bad_share * len(rows)):
             raise InputError(
                 f"{problems[0][1]}. In all, {len(problems):,} of the first {len(rows):,} rows are unreadable"
             )

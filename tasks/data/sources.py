@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
 from ...storage.cache import CLEAN_STAGES, Job, RunJobs, job_of_existing_output
-from ...storage.formats import manifest
 from ...storage.formats.dataset import InputFile, PreparedSource, Refinement
 from ...storage.workspace import Workspace
 from . import clean
@@ -17,12 +17,12 @@ from .clean_output import CleanCounts, CleanOutput
 from .filters import language
 from .filters.registry import load_user_filter
 from .read.listing import Listing, list_source
-from .read.rows import Row, missing_column_error
+from .read.rows import missing_column_error
 from .read.work_units import WorkUnit, work_units
 from .refine.examples import check_like
 from .refine.stage import Refiner
 from .sample import first_rows
-from .task_formats.base import BadRow, Dropped, TaskFormat
+from .task_formats.base import why_bad
 from .task_formats.registry import TASK_FORMATS
 from .workers import worker_count
 
@@ -108,9 +108,9 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
             load_user_filter(name, recipe.code_folder)
         if source.source and source.source.lower() == str(source.target).lower() and not source.is_aligned_files:
             raise InputError(f"source {source.name!r}: `source` and `target` are the same column")
-        for own in filter(None, (source, source.like_source())):
-            if _is_local(own):
-                list_source(own, recipe.folder, workspace)
+        for config in filter(None, (source, source.like_source())):
+            if _is_local(config):
+                list_source(config, recipe.folder, workspace)
 
 
 def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> None:
@@ -132,17 +132,8 @@ def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace)
     if text_column:
         if not any(row.has(text_column[0]) for row in rows):
             raise missing_column_error(file, text_column[0], list(rows[0].flat_cells()))
-    elif all(problems := [_parse_problem(task_format, row, source) for row in rows]):
+    elif all(problems := [why_bad(partial(list, task_format.parse(row, source))) for row in rows]):
         raise InputError(f"{file.name}: {problems[0]}")
-
-
-def _parse_problem(task_format: TaskFormat, row: Row, source: SourceConfig) -> str | None:
-    """Return why the row is a bad row, or None if it is readable."""
-    try:
-        list(task_format.parse(row, source))
-    except Dropped as dropped:
-        return dropped.text if isinstance(dropped, BadRow) else None
-    return None
 
 
 def _is_local(source: SourceConfig) -> bool:
@@ -152,8 +143,7 @@ def _is_local(source: SourceConfig) -> bool:
 def existing_outputs(prepared: PreparedSource, name: str, workspace: Workspace, run_jobs: RunJobs) -> list[CleanOutput]:
     """Return the clean outputs that a source was made from, which must be intact."""
     workspace.survey(*CLEAN_STAGES)
-    folders = [manifest.fetch(workspace.store, unit.folder) for unit in prepared.units]
-    return run_jobs([job_of_existing_output(folder, name) for folder in folders])
+    return run_jobs([job_of_existing_output(workspace.store, unit.folder, name) for unit in prepared.units])
 
 
 def clean_sources(

@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ...errors import InputError
-from ...recipes.data import TokenizerConfig
+from ...recipes.data import ROLE_TOKENS, TokenizerConfig
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...storage import files
@@ -28,7 +28,7 @@ from .task_formats.registry import TASK_FORMATS
 VERSION = 2
 
 # Qwen 3.5's pre-tokenizer pattern. GPT-2's would part Arabic and Indic letters from their vowel signs.
-_SPLIT_PATTERN = (
+SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -67,7 +67,7 @@ def training_job(recipe: Recipe, units: list[DedupedUnit]) -> Job[TokenizerCount
 
 def _training_config(recipe: Recipe) -> TokenizerConfig:
     config = recipe.tokenizer_in_use
-    if TASK_FORMATS[recipe.task].uses_chat_template:
+    if recipe.task_spec.is_chat:
         return _with_chat_template(config, config.chat_template, bos=recipe.data.bos is True)
     return config
 
@@ -82,7 +82,7 @@ def _with_chat_template(
     roles = []
     if not template or template == chat_template.BUILTIN:
         template = chat_template.BUILTIN_TEMPLATE
-        roles = chat_template.ROLE_TOKENS if add_roles else []
+        roles = ROLE_TOKENS if add_roles else []
     if bos and "bos_token" not in template:
         template = "{{ bos_token }}" + template
     return config.model_copy(update={"chat_template": template, "add_tokens": roles + config.add_tokens})
@@ -121,7 +121,7 @@ def _train_bpe(texts: Iterator[str], size: int, special_tokens: list[str]) -> To
     """Train a byte-level BPE of at most `size` tokens, which can encode any text."""
     backend = Tokenizer(models.BPE())
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_SPLIT_PATTERN), "isolated"), to_bytes])
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"), to_bytes])
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
@@ -174,7 +174,7 @@ def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job[TokenizerCounts]
     config = recipe.tokenizer_in_use
     assert config.path is not None
     paths = find_pretrained_files(config.path, recipe, workspace)
-    if TASK_FORMATS[recipe.task].uses_chat_template:
+    if recipe.task_spec.is_chat:
         template = config.chat_template or pretrained_tokenizer.read_chat_template(paths)
         bos = recipe.data.bos is True
         if recipe.data.bos and template in (None, chat_template.BUILTIN):  # under `auto`, any other decides itself

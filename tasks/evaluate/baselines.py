@@ -24,8 +24,10 @@ def unigram_bits(tokens: Array, vocab_size: int) -> float:
 
 def baselines(sets: Sequence[EvalSet], tokenizer: TextTokenizer) -> dict[str, float]:
     """Return the bits per byte of `xz` and of a `unigram` model on the sets' targets."""
-    targets = np.concatenate([batch.targets[batch.targets != IGNORE_INDEX] for each in sets for batch in each.batches])
-    size = max(1, sum(each.bytes for each in sets))
+    targets = np.concatenate(
+        [batch.targets[batch.targets != IGNORE_INDEX] for eval_set in sets for batch in eval_set.batches]
+    )
+    size = max(1, sum(eval_set.bytes for eval_set in sets))
     text = tokenizer.backend.decode(targets.tolist()).encode()
     compressed = lzma.compress(text, lzma.FORMAT_RAW, filters=_XZ_FILTERS)
     return {"xz": 8 * len(compressed) / size, "unigram": unigram_bits(targets, tokenizer.vocab_size) / size}

@@ -47,22 +47,22 @@ def find_benchmarks(options: BenchmarkOptions, runs: Sequence[Run], workspace: W
     given = {key: value for key in ("shots", "seed") if (value := getattr(options, key)) is not None}
     if not options.benchmark and (given or options.limit):
         raise InputError("--shots, --seed and --limit go with --benchmark")
-    own = {name: (run, packed) for run in reversed(runs) for name, packed in run.benchmarks().items()}
-    found: dict[str, Benchmark] = {}
+    run_benchmarks = {name: (run, packed) for run in reversed(runs) for name, packed in run.benchmarks().items()}
+    benchmarks: dict[str, Benchmark] = {}
     for text in options.benchmark:
-        run, packed = own.get(text, (None, None))
+        run, packed = run_benchmarks.get(text, (None, None))
         try:
             config = BenchmarkConfig.model_validate((packed.config if packed else expand_short_form(text)) | given)
         except ValidationError as error:
-            hint = f". The run's own are {', '.join(own)}" * bool(own)
+            hint = f". The run's own are {', '.join(run_benchmarks)}" * bool(run_benchmarks)
             raise InputError(f"--benchmark: {syntax.explain(error)}{hint}") from None
-        if config.name in found:
+        if config.name in benchmarks:
             raise InputError(f"--benchmark: two are called {config.name!r}; give each as NAME=FILE")
         questions = _stored_questions(packed, workspace) if packed else []
         if config.shots >= len(questions):
             questions = load_questions(config, run.located_recipe().folder if run else Path.cwd(), workspace)
-        found[config.name] = Benchmark(config.name, questions, config.shots, config.seed)
-    return list(found.values())
+        benchmarks[config.name] = Benchmark(config.name, questions, config.shots, config.seed)
+    return list(benchmarks.values())
 
 
 def answer_all(model: TrainedModel, benchmarks: Sequence[Benchmark], limit: int | None) -> dict[str, Answers]:
@@ -71,15 +71,15 @@ def answer_all(model: TrainedModel, benchmarks: Sequence[Benchmark], limit: int 
     if benchmarks and not TASKS[model.metadata.task].scores_benchmarks:
         raise InputError(f"--benchmark: {name} translates, and gives no plain text a likelihood")
     answers = {}
-    for each in benchmarks:
-        log.info("%s: %s, %s questions", name, each.name, f"{len(each.sample(limit)):,}")
-        answers[each.name] = model.answer(each, limit)
+    for question_set in benchmarks:
+        log.info("%s: %s, %s questions", name, question_set.name, f"{len(question_set.sample(limit)):,}")
+        answers[question_set.name] = model.answer(question_set, limit)
     return answers
 
 
 def overlap_warnings(answers: Mapping[str, Answers], run: Run, workspace: Workspace) -> Iterator[str]:
     """Yield a sentence for each of the run's benchmarks that is in its training text, and was asked under any name."""
-    asked = {tuple(question.options) for own in answers.values() for question in own.questions}
+    asked = {tuple(question.options) for answered in answers.values() for question in answered.questions}
     for name, packed in run.benchmarks().items():
         if answers and packed.overlap and packed.overlap.questions:
             questions = _stored_questions(packed, workspace)
@@ -94,13 +94,13 @@ def write_answers(path: Path, answers: Mapping[str, Answers]) -> None:
             "benchmark": name,
             "line": question.line,
             "answer": question.answer,
-            "log_likelihoods": own.log_likelihoods[index].tolist(),
-            "right": bool(own.is_right[index]),
-            "right_norm": bool(own.is_right_norm[index]),
-            "cut": bool(own.is_cut[index]),
+            "log_likelihoods": answered.log_likelihoods[index].tolist(),
+            "right": bool(answered.is_right[index]),
+            "right_norm": bool(answered.is_right_norm[index]),
+            "cut": bool(answered.is_cut[index]),
         }
-        for name, own in answers.items()
-        for index, question in enumerate(own.questions)
+        for name, answered in answers.items()
+        for index, question in enumerate(answered.questions)
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))

@@ -25,7 +25,7 @@ from .held_out import Document, History
 from .intervals import Difference
 from .models import plain_text_task, run_of
 from .paired_bleu import paired_test
-from .text_scores import DocumentBits, document_bits, in_stretches, stretches_note
+from .text_scores import DocumentBits, PairedText, document_bits
 
 log = logging.getLogger(__name__)
 
@@ -132,10 +132,13 @@ def compare(
     for model in models.values() if not paths else ():
         if run := run_of(model.metadata.run.uid, workspace):
             restore_shards(run, workspace)
-    entrants = [_Entrant(name, own, held_out.history(own.metadata.run.uid, workspace)) for name, own in models.items()]
-    if len({TASKS[each.model.metadata.task].reads_pairs for each in entrants}) > 1:
+    entrants = [
+        _Entrant(name, trained, held_out.history(trained.metadata.run.uid, workspace))
+        for name, trained in models.items()
+    ]
+    if len({TASKS[entrant.model.metadata.task].reads_pairs for entrant in entrants}) > 1:
         raise InputError("a translation model can be compared only with others")
-    runs = [each.run for each in entrants if each.run]
+    runs = [entrant.run for entrant in entrants if entrant.run]
     if not options.benchmark and runs:
         options = replace(options, benchmark=_shared_benchmarks(runs))
     benchmarks = find_benchmarks(options, runs, workspace)
@@ -152,23 +155,23 @@ def compare(
     elif documents:
         count = int(held_out.numbered(documents).max()) + 1
         text = {"documents": count, "bytes": _score_text(entrants, documents, notes), "left_out": left_out}
-    for each in entrants:
-        each.answers = answer_all(each.model, benchmarks, options.limit)
-        for name, answers in each.answers.items():
-            each.metrics |= answers.metrics(name)
-        notes += _benchmark_notes(each)
+    for entrant in entrants:
+        entrant.answers = answer_all(entrant.model, benchmarks, options.limit)
+        for name, answers in entrant.answers.items():
+            entrant.metrics |= answers.metrics(name)
+        notes += _benchmark_notes(entrant)
 
     comparisons: list[Comparison] = []
     verdicts = []
     for one, other in combinations(entrants, 2):
         tested = list(_test(one, other, references))
-        comparisons += (_comparison(one.name, other.name, each) for each in tested)
+        comparisons += (_comparison(one.name, other.name, measure) for measure in tested)
         verdicts.append(_verdict(one.name, other.name, tested))
     return {
         "models": list(names),
-        "differs": differences([(each.model.metadata, each.run) for each in entrants]),
+        "differs": differences([(entrant.model.metadata, entrant.run) for entrant in entrants]),
         "text": text,
-        "metrics": {each.name: each.metrics for each in entrants},
+        "metrics": {entrant.name: entrant.metrics for entrant in entrants},
         "comparisons": comparisons,
         "verdicts": verdicts,
         "notes": [*notes, SEED_NOTE],
@@ -185,12 +188,14 @@ def _common_text(
     entrants: list[_Entrant], paths: Sequence[str], max_tokens: int, notes: list[str]
 ) -> tuple[list[Document], int]:
     """Return the documents to score and how many were left out, and put all the models under one task."""
-    tasks = {each.model.metadata.task for each in entrants}
+    tasks = {entrant.model.metadata.task for entrant in entrants}
+    if len(tasks) > 1 and all(TASKS[name].is_chat for name in tasks):  # the task of plain conversations suits them all
+        tasks = {name for name in tasks if not TASKS[name].needs_reference}
     task = tasks.pop() if len(tasks) == 1 else plain_text_task()
     if paths:
         task, documents = held_out.from_files(paths, task, max_tokens)
     else:
-        own_runs = [each.run for each in entrants if each.run and each.model.metadata.task == task]
+        own_runs = [entrant.run for entrant in entrants if entrant.run and entrant.model.metadata.task == task]
         documents = [document for run in own_runs for document in held_out.held_out_by(run, max_tokens)]
     documents = list({document.hash: document for document in documents}.values())
     if not documents:
@@ -198,12 +203,12 @@ def _common_text(
         return [], 0
 
     is_unlearnt = np.ones(len(documents), bool)
-    for each in entrants:
-        for run in each.history.runs:
+    for entrant in entrants:
+        for run in entrant.history.runs:
             is_unlearnt &= held_out.is_unlearnt(documents, run.dataset(), run.store)
-        if not each.history.is_whole:
-            notes.append(f"lmkiln cannot know all that {each.name} was trained on, which may include this text.")
-        each.model = each.model.for_task(task)
+        if not entrant.history.is_whole:
+            notes.append(f"lmkiln cannot know all that {entrant.name} was trained on, which may include this text.")
+        entrant.model = entrant.model.for_task(task)
     left_out = int((~is_unlearnt).sum())
     if left_out:
         notes.append(
@@ -214,52 +219,42 @@ def _common_text(
 
 def _score_text(entrants: list[_Entrant], documents: list[Document], notes: list[str]) -> int:
     """Give each entrant its `bits`, and return the bytes that they are of."""
-    count = held_out.numbered(documents).max() + 1
-    are_whole = count >= intervals.FEW_DOCUMENTS or not entrants[0].model.objective.continues_prompt
-    if not are_whole:
-        documents = in_stretches(documents)
-        notes.append(stretches_note(count, len(documents)))
+    text = PairedText.of(documents, is_plain_text=entrants[0].model.objective.continues_prompt)
     scored = []
-    for each in entrants:
-        log.info("%s: the held-out text", each.name)
-        scored.append(document_bits(each.model, documents, are_whole=are_whole))
-    sizes = np.min([own.bytes for own in scored], axis=0)
-    if not sizes.any():
-        raise InputError("no conversation fits all of the models' contexts and chat templates")
-    if not sizes.all():
-        notes.append(
-            f"{(sizes == 0).sum():,} conversations are left out, since a model's context or template cuts them."
-        )
-    owners = held_out.numbered(list(compress(documents, sizes)))
-    for each, own in zip(entrants, scored, strict=True):
-        each.bits = own._replace(
-            bits=np.bincount(owners, own.bits[sizes > 0]), bytes=np.bincount(owners, sizes[sizes > 0])
-        )
-        each.metrics["val/bits_per_byte"] = float(each.bits.bits.sum() / sizes.sum())
-        if own.unknown_tokens:
+    for entrant in entrants:
+        log.info("%s: the held-out text", entrant.name)
+        scored.append(document_bits(entrant.model, text.documents, are_whole=text.are_whole))
+    aligned, left_out = text.align(scored)
+    notes += [*text.notes, *left_out]
+    for entrant, scores in zip(entrants, aligned, strict=True):
+        entrant.bits = scores
+        entrant.metrics["val/bits_per_byte"] = float(scores.bits.sum() / scores.bytes.sum())
+        if scores.unknown_tokens:
             notes.append(
-                f"{each.name} has no token for {own.unknown_tokens:,} characters of the text, which flatters it."
+                f"{entrant.name} has no token for {scores.unknown_tokens:,} characters of the text, which flatters it."
             )
-    return int(sizes.sum())
+    return int(aligned[0].bytes.sum())
 
 
 def _translate(entrants: list[_Entrant], documents: list[Document], *, reverses: bool) -> list[str]:
     """Give each entrant its `translations`, and return the references. With `reverses`, `data.reverse` counts."""
-    directions = {each.run.recipe().data.reverse for each in entrants if each.run and reverses}
+    directions = {entrant.run.recipe().data.reverse for entrant in entrants if entrant.run and reverses}
     if len(directions) > 1:
         raise InputError("these runs differ in data.reverse. If they translate the same way, give pairs with --data")
     task_format = TASK_FORMATS[entrants[0].model.metadata.task]
     pairs = [task_format.plain_texts(document.text)[:: -1 if any(directions) else 1] for document in documents]
     references = [target for _, target in pairs]
-    for each in entrants:
-        log.info("%s: translating %s sentences", each.name, f"{len(pairs):,}")
-        each.translations = each.model.translate([source for source, _ in pairs])
-        each.metrics |= bleu_chrf(each.translations, references).metrics("val")
+    for entrant in entrants:
+        log.info("%s: translating %s sentences", entrant.name, f"{len(pairs):,}")
+        entrant.translations = entrant.model.translate([source for source, _ in pairs])
+        entrant.metrics |= bleu_chrf(entrant.translations, references).metrics("val")
     return references
 
 
 def _benchmark_notes(entrant: _Entrant) -> Iterator[str]:
-    if cut := [f"{own.is_cut.sum():,} of {name}" for name, own in entrant.answers.items() if own.is_cut.any()]:
+    if cut := [
+        f"{answers.is_cut.sum():,} of {name}" for name, answers in entrant.answers.items() if answers.is_cut.any()
+    ]:
         yield f"Questions that are cut to fit the context of {entrant.name}: {', '.join(cut)}."
     for run in entrant.history.runs:
         yield from (f"{run.name}, {text}." for text in overlap_warnings(entrant.answers, run, Workspace(run.store)))
@@ -271,15 +266,15 @@ def _test(one: _Entrant, other: _Entrant, references: list[str]) -> Iterator[_Te
     if references:
         for name, (difference, p_value) in paired_test(one.translations, other.translations, references).items():
             yield _Tested(f"val/{name}", difference, p_value)
-    for name, mine in one.answers.items():
-        theirs = other.answers[name]
-        yield _Tested(f"bench/{name}/accuracy", intervals.of_accuracies(mine.is_right, theirs.is_right))
-        if any(len({len(choice) for _, choice in question.options}) > 1 for question in mine.questions):
-            normalised = intervals.of_accuracies(mine.is_right_norm, theirs.is_right_norm)
+    for name, first in one.answers.items():
+        second = other.answers[name]
+        yield _Tested(f"bench/{name}/accuracy", intervals.of_accuracies(first.is_right, second.is_right))
+        if any(len({len(choice) for _, choice in question.options}) > 1 for question in first.questions):
+            normalised = intervals.of_accuracies(first.is_right_norm, second.is_right_norm)
             yield _Tested(f"bench/{name}/accuracy_norm", normalised)
         # A sentence without a context costs what a model makes of the start token, which it may never have seen.
-        if any(context for question in mine.questions for context, _ in question.options):
-            yield _Tested(f"bench/{name}/bits_per_byte", intervals.of_ratios(mine.bits, theirs.bits, mine.bytes))
+        if any(context for question in first.questions for context, _ in question.options):
+            yield _Tested(f"bench/{name}/bits_per_byte", intervals.of_ratios(first.bits, second.bits, first.bytes))
 
 
 def _comparison(one: str, other: str, tested: _Tested) -> Comparison:
@@ -300,18 +295,18 @@ def _comparison(one: str, other: str, tested: _Tested) -> Comparison:
 
 def _verdict(one: str, other: str, tested: list[_Tested]) -> Verdict:
     """Of many intervals, some miss zero by chance. So each is widened until all hold at once (Bonferroni)."""
-    winners = [each.winner(one, other, len(tested)) for each in tested]
+    winners = [measure.winner(one, other, len(tested)) for measure in tested]
     wins = {name: winners.count(name) for name in (one, other) if name in winners}
     if len(wins) == 1:
         ((better, count),) = wins.items()
         share = f", by {count} of {len(tested)} measures, and worse by none" if len(tested) > 1 else ""
         verdict = f"{better} is better than {other if better == one else one}{share}"
-        if sum(bool(each.winner(one, other)) for each in tested) > count:
+        if sum(bool(measure.winner(one, other)) for measure in tested) > count:
             verdict += "; among so many, the others that stand out may be chance"
         return {"a": one, "b": other, "better": better, "verdict": verdict}
     verdict = f"cannot tell {one} and {other} apart"
     if wins:
         verdict = f"mixed: {one} is better by {wins[one]} of {len(tested)} measures, and {other} by {wins[other]}"
-    elif any(each.winner(one, other) for each in tested):
+    elif any(measure.winner(one, other) for measure in tested):
         verdict += f": among {len(tested)} measures, what stands out may be chance"
     return {"a": one, "b": other, "better": None, "verdict": verdict}

@@ -18,7 +18,7 @@ def _settings(metadata: ExportManifest, run: Run | None) -> JsonDict:
     tree = run.recipe().model_dump(mode="json", include=set(EXPERIMENT))
     if tree["tokenizer"]["path"]:  # the recipe's size then plays no part
         tree["tokenizer"]["vocab_size"] = run.dataset().vocab_size
-    tree["data"]["decontaminate"] = [each["name"] for each in tree["data"]["decontaminate"]]
+    tree["data"]["decontaminate"] = [config["name"] for config in tree["data"]["decontaminate"]]
     tree["data"]["sources"] = sources = {source.pop("name"): source for source in tree["data"]["sources"]}
     for name, prepared in run.dataset().sources.items():
         if name in sources:
@@ -34,13 +34,14 @@ def differences(models: Sequence[tuple[ExportManifest, Run | None]]) -> dict[str
     A source that only some have is given by its files alone. Beside a model without a run, only what both have counts.
     """
     settings = [_settings(*model) for model in models]
-    known = [own for own, (_, run) in zip(settings, models, strict=True) if run]
+    known = [values for values, (_, run) in zip(settings, models, strict=True) if run]
 
     def is_shown(key: str) -> bool:
-        if key.startswith("data.sources.") and not all(key in own for own in known):
+        if key.startswith("data.sources.") and not all(key in values for values in known):
             return key.endswith((".files", ".hub.path"))
-        counted = settings if all(key in own for own in settings) else known
-        return any(own.get(key) != counted[0].get(key) for own in counted) or (key == "model.path" and len(counted) < 2)
+        counted = settings if all(key in values for values in settings) else known
+        differs = any(values.get(key) != counted[0].get(key) for values in counted)
+        return differs or (key == "model.path" and len(counted) < 2)
 
-    keys = dict.fromkeys(key for own in settings for key in own)
-    return {key: [own.get(key) for own in settings] for key in keys if is_shown(key)}
+    keys = dict.fromkeys(key for values in settings for key in values)
+    return {key: [values.get(key) for values in settings] for key in keys if is_shown(key)}

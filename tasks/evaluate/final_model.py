@@ -18,7 +18,7 @@ _ALL_TOKENS = 2**62  # a limit that no split reaches
 
 
 def export_final_model(run: Run) -> None:
-    """Write the run's export, which makes the run finished. This is a job for a Runner."""
+    """Write the run's export, which makes the run finished. It runs as a job."""
     model = final_model(run)
     log.info("writing the model, and checking that it loads")
     if model.metadata.model.get("lora"):  # for the registry, whose models must load without a base

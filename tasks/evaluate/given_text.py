@@ -20,17 +20,20 @@ def _detect_for(task: str, paths: Sequence[str], workspace: Workspace) -> list[D
         return detect(paths, workspace, task)
     except InputError:
         with suppress(InputError):
-            if TASKS[task].scores_benchmarks and (found := detect(paths, workspace, None))[0].task == plain_text_task():
-                return found
+            if (
+                TASKS[task].scores_benchmarks
+                and (detected := detect(paths, workspace, None))[0].task == plain_text_task()
+            ):
+                return detected
         raise
 
 
 def given_sources(paths: Sequence[str], task: str, workspace: Workspace) -> tuple[str, list[JsonDict]]:
     """Return the task under which a model of this one scores the files, and their entries of `data.sources`."""
     detected = _detect_for(task, paths, workspace)
-    for found in detected:
-        if "files" in found.entry and found.entry.keys() & {"text", "prompt", "source"}:  # which were a guess
-            log.warning("%s: scoring %s", found.entry["files"], found.summary)
-        for note in (note for note in found.notes if not note.endswith("is trained on")):
+    for source in detected:
+        if "files" in source.entry and source.entry.keys() & {"text", "prompt", "source"}:  # which were a guess
+            log.warning("%s: scoring %s", source.entry["files"], source.summary)
+        for note in (note for note in source.notes if not note.endswith("is trained on")):
             log.warning("%s", note)
-    return detected[0].task, [found.entry for found in detected]
+    return detected[0].task, [source.entry for source in detected]

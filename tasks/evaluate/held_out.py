@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
+from ...modeling.common import BYTES_PER_TOKEN
 from ...modeling.data.batch import Array
 from ...modeling.objectives.base import select_rows
 from ...recipes.fields import JsonDict
@@ -33,9 +34,6 @@ from .given_text import given_sources
 from .models import run_of
 
 log = logging.getLogger(__name__)
-
-BYTES_PER_TOKEN = 4
-"""For a limit in tokens on text that several tokenizers cut."""
 
 
 class Document(NamedTuple):
@@ -84,7 +82,7 @@ def history(uid: str, workspace: Workspace) -> History:
         if run.manifest.parent and run.recipe().model.init_from:  # only the parent has a copy of that model
             uid = run.manifest.parent.uid
         elif run.has_init_model():
-            uid = manifest.require(manifest.fetch(run.store, f"{run.key}/origin"), ExportManifest).run.uid
+            uid = manifest.require(run.init_model_path, ExportManifest).run.uid
         else:
             return History(runs, True)
     return History(runs, False)
@@ -162,7 +160,7 @@ def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, l
             require_documents(name, source)
         outputs = [output for source in cleaned.values() for output in source.outputs]
         table = pa.Table.from_batches(
-            batch for each in outputs for batch in clean_output.read_batches(each, "bytes", "hash")
+            batch for output in outputs for batch in clean_output.read_batches(output, "bytes", "hash")
         )
         hashes = table["hash"].to_numpy()
         sample = hashes[lowest_hashes(hashes, table["bytes"].to_numpy(), 32 * max_tokens)]
@@ -172,8 +170,8 @@ def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, l
         [file for source in cleaned.values() for file in source.files if "text" in TASKS[task].keys]
     )
     return task, [
-        each._replace(line=clean_output.start_of_member(each.line)) if each.file in plain else each
-        for each in documents
+        document._replace(line=clean_output.start_of_member(document.line)) if document.file in plain else document
+        for document in documents
     ]
 
 
@@ -192,7 +190,9 @@ def fair_sample(documents: Sequence[Document], max_tokens: int) -> list[Document
 
 def numbered(documents: Sequence[Document]) -> Array:
     """Number the documents. The chunks of a long one get the same number."""
-    return intervals.document_numbers(*np.array([[each.file, each.line] for each in documents], np.uint64).T)
+    return intervals.document_numbers(
+        *np.array([[document.file, document.line] for document in documents], np.uint64).T
+    )
 
 
 def is_unlearnt(documents: Sequence[Document], dataset: Dataset, store: Store) -> Array:
@@ -207,6 +207,6 @@ def is_unlearnt(documents: Sequence[Document], dataset: Dataset, store: Store) -
     held_out = [shard for source in sources for split in (source.validation, source.test) for shard in split.shards]
     was_read = np.array([document.file in read_files for document in documents], bool)
     is_held_out, is_trained_on = (
-        among_hashes(hashes, shards.existing(own, store), store) for own in (held_out, dataset.training_shards())
+        among_hashes(hashes, shards.existing(group, store), store) for group in (held_out, dataset.training_shards())
     )
     return np.asarray(~is_trained_on & (is_held_out | ~was_read))

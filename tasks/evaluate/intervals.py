@@ -62,7 +62,7 @@ def of_settings(one: Array, other: Array, sizes: Array) -> Difference:
     parts = [(by_document.stderr**2, by_document.degrees_of_freedom)]
     parts += [(float((side.sum(1) / sizes.sum()).var(ddof=1)) / len(side), len(side) - 1) for side in (one, other)]
     variance = sum(part for part, _ in parts)
-    freedom = variance**2 / sum(part**2 / own for part, own in parts) if variance else math.inf
+    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts) if variance else math.inf
     return by_document._replace(stderr=math.sqrt(variance), degrees_of_freedom=max(1, freedom))
 
 

@@ -8,8 +8,8 @@ from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel, default_device
 from ...modeling.objectives.base import select_rows
 from ...storage.run.folder import Run
-from ..runs.lineage import Gain, Scores
-from ..runs.refresh import NEW_SUFFIX, record_verdict
+from ..runs.lineage import Gain, Scores, record_verdict
+from ..runs.refresh import NEW_SUFFIX
 from . import intervals
 from .held_out import document_lines
 
@@ -53,7 +53,7 @@ def _group_losses(losses: dict[str, _Losses]) -> dict[str, float]:
         "new": [name for name in losses if name.endswith(NEW_SUFFIX)],
     }
     joined = {group: _joined(losses, names) for group, names in groups.items() if names}
-    return {group: float(own.nats.sum() / own.tokens.sum()) for group, own in joined.items()}
+    return {group: float(pooled.nats.sum() / pooled.tokens.sum()) for group, pooled in joined.items()}
 
 
 def judge(run: Run) -> None:

@@ -22,16 +22,18 @@ def paired_test(one: list[str], other: list[str], references: list[str]) -> dict
     logging.getLogger("sacrebleu").setLevel(logging.ERROR)
     scorers = scorers_for(references)
     _, results = PairedTest([("one", one), ("other", other)], scorers, [references], test_type="ar")()
-    p_values: list[Any] = [own[1] for name, own in results.items() if name != "System"]
+    p_values: list[Any] = [result[1] for name, result in results.items() if name != "System"]
     rng = np.random.default_rng(0)
     weights = rng.multinomial(len(references), np.full(len(references), 1 / len(references)), _RESAMPLES)
     weights = np.vstack([np.ones(len(references), np.int64), weights])  # the first row is the sample itself
-    found = {}
+    by_metric = {}
     for (name, scorer), tested in zip(scorers.items(), p_values, strict=True):
-        totals = (weights @ np.array(scorer._extract_corpus_statistics(own, [references])) for own in (one, other))
-        scores = [[scorer._compute_score_from_stats(row.tolist()).score for row in own] for own in totals]
+        totals = (
+            weights @ np.array(scorer._extract_corpus_statistics(system, [references])) for system in (one, other)
+        )
+        scores = [[scorer._compute_score_from_stats(row.tolist()).score for row in statistics] for statistics in totals]
         value, *resampled = np.subtract(scores[0], scores[1]).tolist()
         stderr = float(np.std(resampled)) if len(references) > 1 else math.inf
         # sacrebleu counts only greater differences, so two equal systems would get the least p-value there is.
-        found[name] = Difference(value, value, stderr, len(references) - 1), float(tested.p_value) if value else 1.0
-    return found
+        by_metric[name] = Difference(value, value, stderr, len(references) - 1), float(tested.p_value) if value else 1.0
+    return by_metric

@@ -93,14 +93,16 @@ def score(
         "metrics": text.metrics | benchmark_metrics,
         "overlap": text.overlap,
         "baselines": text.baselines,
-        "benchmarks": {each.name: len(each.questions) for each in benchmarks},
+        "benchmarks": {benchmark.name: len(benchmark.questions) for benchmark in benchmarks},
     }
 
 
 def _score_splits(model: TrainedModel, splits: dict[str, Split], store: Store, max_tokens: int) -> _TextScores:
     sets = model.objective.eval_sets(splits, store, max_tokens)
-    groups = {"val": list(sets.values())} | {f"val/{name}": [own] for name, own in sets.items()}
-    by_metric = {f"{prefix}/bits_per_byte": baselines(own, model.tokenizer) for prefix, own in groups.items() if own}
+    groups = {"val": list(sets.values())} | {f"val/{name}": [eval_set] for name, eval_set in sets.items()}
+    by_metric = {
+        f"{prefix}/bits_per_byte": baselines(group, model.tokenizer) for prefix, group in groups.items() if group
+    }
     return _TextScores(model.evaluate(splits, store, max_tokens), by_metric)
 
 

@@ -1,6 +1,7 @@
 """What one model makes of the documents that all are compared on: each one's bits, or its translation."""
 
 from collections.abc import Sequence
+from itertools import compress
 from math import log
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ...errors import InputError
 from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
 from ...modeling.objectives.base import never_stop
@@ -18,7 +20,7 @@ from ..data.read.chunking import last_boundary
 from ..data.task_formats.base import AssignedBatch, EncodeStats
 from ..data.task_formats.batch_encoder import BatchEncoder
 from ..data.task_formats.registry import TASK_FORMATS
-from . import intervals
+from . import held_out, intervals
 from .held_out import Document
 
 _STRETCH_CHARS = 1000
@@ -33,7 +35,41 @@ class DocumentBits(NamedTuple):
     unknown_tokens: int
 
 
-def in_stretches(documents: Sequence[Document]) -> list[Document]:
+class PairedText(NamedTuple):
+    """What several models are scored on: whole documents or, if those are too few to pair, stretches of them."""
+
+    documents: list[Document]
+    are_whole: bool
+    notes: list[str]
+
+    @classmethod
+    def of(cls, documents: list[Document], *, is_plain_text: bool) -> "PairedText":
+        count = held_out.numbered(documents).max() + 1
+        if count >= intervals.FEW_DOCUMENTS or not is_plain_text:
+            return cls(documents, True, [])
+        stretches = _in_stretches(documents)
+        note = (
+            f"The text has only {count} document(s), so {len(stretches):,} stretches of it are paired. "
+            "The interval does not cover other documents."
+        )
+        return cls(stretches, False, [note])
+
+    def align(self, scores: Sequence[DocumentBits]) -> tuple[list[DocumentBits], list[str]]:
+        """Return the models' scores on what all of them scored, with a long document's chunks as one; and notes."""
+        sizes = np.min([score.bytes for score in scores], axis=0)
+        kept = sizes > 0
+        if not kept.any():
+            raise InputError("no conversation fits all of the models' contexts and chat templates")
+        note = f"{(~kept).sum():,} conversations are left out, since a model's context or template cuts them."
+        owners = held_out.numbered(list(compress(self.documents, kept)))
+        sizes = np.bincount(owners, sizes[kept])
+        aligned = [
+            score._replace(bits=np.bincount(owners, np.array(score.bits)[kept]), bytes=sizes) for score in scores
+        ]
+        return aligned, [] if kept.all() else [note]
+
+
+def _in_stretches(documents: Sequence[Document]) -> list[Document]:
     """Cut plain texts into stretches of about a page, each of which passes for a document."""
     stretches: list[Document] = []
     for document in documents:
@@ -48,13 +84,6 @@ def in_stretches(documents: Sequence[Document]) -> list[Document]:
     return stretches
 
 
-def stretches_note(documents: int, stretches: int) -> str:
-    return (
-        f"The text has only {documents} document(s), so {stretches:,} stretches of it are paired. "
-        "The interval does not cover other documents."
-    )
-
-
 @torch.no_grad()
 def _pair_bits(model: TrainedModel, table: pa.Table) -> Array:
     """Return the bits of each pair's target side."""
@@ -62,7 +91,7 @@ def _pair_bits(model: TrainedModel, table: pa.Table) -> Array:
         str(index): model.objective.make_eval_set(table.slice(index, 1), _ALL_TOKENS) for index in range(len(table))
     }
     metrics = model.objective.evaluate_loss(model.parallel, sets, model.eval_batch_size, never_stop)
-    return np.array([metrics[f"val/{name}/loss"] * own.targets / log(2) for name, own in sets.items()])
+    return np.array([metrics[f"val/{name}/loss"] * eval_set.targets / log(2) for name, eval_set in sets.items()])
 
 
 def document_bits(
@@ -75,8 +104,8 @@ def document_bits(
     context = model.config.context
     settings = {"eos": are_whole, "separator": "", "context": context, "loss_on": "replies", "reverse": reverse}
     rows = [  # `line` becomes the document's index
-        each._asdict() | {"bytes": len(each.text.encode()), "line": index, "last": are_whole}
-        for index, each in enumerate(documents)
+        document._asdict() | {"bytes": len(document.text.encode()), "line": index, "last": are_whole}
+        for index, document in enumerate(documents)
     ]
     batch = AssignedBatch(
         pa.RecordBatch.from_pylist(rows, clean_output.SCHEMA), {"validation": np.ones(len(rows), bool)}
@@ -91,8 +120,8 @@ def document_bits(
     bits = np.zeros(len(documents))
     sizes = np.zeros(len(documents), np.int64)
     unknown_tokens = 0
-    for _, own in encoded:
-        table = pa.Table.from_batches([own])
+    for _, encoded_rows in encoded:
+        table = pa.Table.from_batches([encoded_rows])
         lengths = shards.lengths(table)
         if not model.objective.continues_prompt:  # conversations are batched by length, and may be cut
             order = lengths.argsort(kind="stable")

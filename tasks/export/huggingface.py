@@ -1,6 +1,7 @@
 """Export to the Hugging Face format: a folder that transformers loads without lmkiln."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from tokenizers import processors
 from torch import Tensor
 
 from ...errors import InputError, KilnError
+from ...modeling.distributed.parallel_model import DTYPES
 from ...modeling.hf import convert
 from ...modeling.hf.sharded_base import base_dtype
 from ...modeling.inference import TrainedModel
@@ -33,10 +35,11 @@ class _Probe(NamedTuple):
     logits: Tensor
 
 
-def export(model: TrainedModel, folder: Path, *, merge: bool = False) -> None:
+def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str | None = None) -> None:
     """Write the weights, the tokenizer and a model card. `merge` adds LoRA adapters into the base's weights.
 
     The folder appears only after it has been reloaded, and has given the same token ids and logits as the model.
+    With a `dtype`, the model's own weights are rounded to it, unless they are merged first.
     """
     _require_replaceable(folder)
     metadata = model.metadata
@@ -52,15 +55,24 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False) -> None:
         "pad_token_id": model.tokenizer.pad,
         **settings.token_ids,
     }
+    stored_dtype = DTYPES[dtype or "fp32"]
+    trained = [
+        parameter for parameter in module.parameters() if parameter.requires_grad or not metadata.model.get("lora")
+    ]
+    if dtype and not merge:
+        _cast(trained, stored_dtype)
+        _cast(trained, torch.float32)
     probe = _probe(model)
     with files.atomic_dir(folder) as staging_dir:
         parameter_count = module.parameter_counts()["total"]
         if isinstance(module, HFCausalLM) and merge:
-            architecture, parameter_count, probe = _save_merged(model, module, staging_dir, probe)
+            architecture, parameter_count, probe = _save_merged(model, module, staging_dir, probe, dtype)
         elif isinstance(module, HFCausalLM):
+            _cast(trained, stored_dtype)
             architecture = _save_pretrained(model, module, staging_dir)
+            _cast(trained, torch.float32)
         else:
-            convert.save(staging_dir, module, token_ids)
+            convert.save(staging_dir, module, token_ids, stored_dtype)
             architecture = convert.architecture(model.config)
         files.write_json(staging_dir / _GENERATION_CONFIG, {**token_ids, **settings.generation})
         _save_tokenizer(model, staging_dir)
@@ -94,23 +106,28 @@ def _new_manifest(metadata: ExportManifest, architecture: str, is_full_pretraine
     )
 
 
+def _cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Change their type in place. A module's `to` would round its rotary frequencies too."""
+    for parameter in parameters:
+        parameter.data = parameter.data.to(dtype)
+        if dtype == torch.float16 and parameter.isinf().any():
+            raise InputError("--dtype: some weights are too large for fp16; take bf16")
+
+
 @torch.no_grad()
-def _save_merged(model: TrainedModel, module: HFCausalLM, folder: Path, probe: _Probe) -> tuple[str, int, _Probe]:
-    """Save the base with the adapters added in, in the precision in which the base is stored.
+def _save_merged(
+    model: TrainedModel, module: HFCausalLM, folder: Path, probe: _Probe, dtype: str | None
+) -> tuple[str, int, _Probe]:
+    """Save the base with the adapters added in; by default in the precision in which the base is stored.
 
     Return its class's name, its number of parameters, and the probe with the logits of the rounded weights.
     """
     assert model.base_dir is not None
     merged = module.merge_adapters(model.base_dir).eval()
     _require_close(model, probe.logits, merged(probe.tokens[None]).logits[0])
-
-    def cast(dtype: torch.dtype) -> None:  # `to` would round the rotary frequencies too
-        for parameter in merged.parameters():
-            parameter.data = parameter.data.to(dtype)
-
-    cast(base_dtype(model.base_dir))
+    _cast(merged.parameters(), DTYPES[dtype] if dtype else base_dtype(model.base_dir))
     merged.save_pretrained(folder)
-    cast(torch.float32)
+    _cast(merged.parameters(), torch.float32)
     return type(merged).__name__, merged.num_parameters(), probe._replace(logits=merged(probe.tokens[None]).logits[0])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shlex
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from ..data.benchmarks import report as benchmark_report
 from ..data.report import escape_markdown, markdown_table, sentences
 
 NAME = "README.md"
+GGUF_TAGS = "tags: [lmkiln, gguf]"
+_SCORES = "\n## Scores\n"
 _PACKAGES = ("torch", "transformers", "tokenizers", "peft", "sacrebleu")
 
 
@@ -38,7 +41,7 @@ def _usage(metadata: ExportManifest) -> list[str]:
     else:
         model_class = "AutoModelForSeq2SeqLM" if task.reads_pairs else "AutoModelForCausalLM"
         imports = [f"from transformers import {model_class}, AutoTokenizer"]
-    if "messages" in task.keys:
+    if task.is_chat:
         inputs = [
             'turns = [{"role": "user", "content": "Some text"}]',
             'inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")',
@@ -78,10 +81,18 @@ def heading(metadata: ExportManifest, parameter_count: int, trained_count: int) 
     return "\n\n".join([front_matter, f"# {escape_markdown(metadata.run.name)}", summary, "## Usage", example, ""])
 
 
+def for_gguf(card: str, file_name: str, is_chat: bool) -> str:
+    """Return an export's card with the Hub's metadata and the example of a GGUF file."""
+    card = card.replace("tags: [lmkiln]", GGUF_TAGS, 1).replace("library_name: transformers", "library_name: gguf", 1)
+    start, _, rest = card.partition("\n## Usage\n")
+    command = ["llama-cli", "-m", file_name] if is_chat else ["llama-completion", "-m", file_name, "-p", "Some text"]
+    return f"{start}\n## Usage\n\n    {shlex.join(command)}\n{rest[rest.index(_SCORES) :]}"
+
+
 def record_in(folder: Path) -> str:
     """Return the `record` part of an export's card."""
     card = (folder / NAME).read_text(encoding="utf-8")
-    return card[card.index("\n## Scores\n") + 1 :]
+    return card[card.index(_SCORES) + 1 :]
 
 
 def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
@@ -91,10 +102,14 @@ def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
     origin = f"The weights are those of {steps} of {run.total_steps:,}."
     if parent := run.manifest.parent:
         origin += f" The run is a fork of {escape_markdown(parent.name)} at step {parent.step:,}."
+    if earlier := run.manifest.after:
+        origin += f" It starts from the run {escape_markdown(earlier.name)}."
     metrics = scores_of(run, weights, final)
     scores = [[name, f"{value:.4f}"] for name, value in sorted(metrics.items()) if not name.startswith("bench/")]
     benchmarks = run.benchmarks()
-    benchmark_rows = benchmark_report.table_rows(metrics, {name: own.questions for name, own in benchmarks.items()})
+    benchmark_rows = benchmark_report.table_rows(
+        metrics, {name: packed.questions for name, packed in benchmarks.items()}
+    )
     recipe_lines = run.recipe_file.read_text(encoding="utf-8").splitlines()
     versions = [
         ["Python", platform.python_version()],

@@ -1,9 +1,8 @@
-"""Runners: where a run's GPU work outside training is done, such as the export and the judge of a refresh."""
+"""The jobs: a run's GPU work outside training, such as the export and the judge of a refresh."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from ...errors import Stopped
 from ...recipes.training import ComputeConfig
@@ -28,22 +27,19 @@ def final_jobs(run: Run) -> list[str]:
     return [JUDGE, EXPORT] if run.manifest.champion and run.verdict.read() is None else [EXPORT]
 
 
-class Runner(Protocol):
-    """Runs jobs. A job is a function that takes a Run, and leaves its results in the run's folder."""
-
-    def run(self, job: str, run: Run, poll_stop: PollStop) -> None:
-        """Run the job to its end, or raise. It is named as `module:function`, so that another process can import it."""
-
-
 @dataclass(frozen=True)
 class SupervisedRunner:
-    """A Runner that treats a job as training is treated: a process on this machine, watched and retried."""
+    """Runs jobs as training is run: in a process on this machine, watched and retried.
+
+    A job is a function that takes a Run, and leaves its results in the run's folder.
+    """
 
     compute: ComputeConfig
     before_each_try: Callable[[], None]
     """Mends what the job reads, such as the run's shards."""
 
     def run(self, job: str, run: Run, poll_stop: PollStop) -> None:
+        """Run the job to its end, or raise. It is named as `module:function`, so that its process can import it."""
         while True:
             self.before_each_try()
             attempt = supervisor.run_job(run, job, self.compute, poll_stop)

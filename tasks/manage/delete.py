@@ -19,7 +19,7 @@ def _need_of(run: Run, other: Run, workspace: Workspace) -> str | None:
         and getattr(other.recipe().model, "lora", None)
     ):
         return f"the adapters of {other.name} name its export as their base"
-    champion = workspace.champion(run.model_name)
+    champion = None if run.manifest.stage else workspace.champion(run.model_name)  # no refresh starts from a stage
     if other.model_name == run.model_name and champion and champion.name == run.name:
         return f"it is the champion of {run.model_name}, so it can go only after that model's other runs"
     starts_from_it = (pinned.parent and pinned.parent.uid == run.manifest.uid) or pinned.champion == run.name

@@ -55,7 +55,9 @@ def _needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
         needed |= {dataset.tokenizer, *dataset.shard_folders()}
         needed |= {unit.folder for source in dataset.sources.values() for unit in source.units}
         needed |= {folder for source in dataset.sources.values() for folder in source.refinement.all_folders()}
-        needed |= {packed.folder for own in (run.benchmarks(), dataset.decontaminated) for packed in own.values()}
+        needed |= {
+            packed.folder for records in (run.benchmarks(), dataset.decontaminated) for packed in records.values()
+        }
         recipe = run.located_recipe()
         if recipe.tokenizer.path:  # which may point into the cache
             path = recipe.locate(recipe.tokenizer.path).resolve()
@@ -65,7 +67,7 @@ def _needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
     # A dataset does not name these outputs, so keep each one whose inputs are all kept.
     inputs = {
         location: {key for label, key in made.inputs.items() if label != ORDER_INPUT}
-        for location in (*cache.locations("dedup"), *cache.locations("overlap"))
+        for location in (*cache.locations("dedup"), *cache.locations("overlap"), *cache.locations("reference"))
         if (made := cache.manifest(location))
     }
     while True:  # some are the inputs of others
@@ -131,8 +133,8 @@ def find_damage(workspace: Workspace) -> dict[str, str]:
     store = workspace.store
     keys = [location for stage in STAGES for location in Cache(workspace).locations(stage)]
     for run in workspace.runs():
-        keys += [f"runs/{run.name}", *store.list(f"runs/{run.name}", "checkpoints/step-*")]
-        keys += store.list(f"runs/{run.name}", "export")
+        keys += [run.key, *store.list(run.key, "checkpoints/step-*")]
+        keys += store.list(run.key, "export")
     problems = {}
     with progress.bar("verifying", len(keys), log_every_seconds=10) as update_bar:
         for count, key in enumerate(keys, 1):

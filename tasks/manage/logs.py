@@ -76,9 +76,15 @@ class _Reader:
 def wait_for_creation(name: str, workspace: Workspace) -> None:
     """Wait while a flow is preparing the data of a run that has not started yet."""
     run = workspace.run(name)
-    if not run.attempts() and workspace.flow_lease(name).holder():
+    recipe_names = filter(None, (name, name.rpartition(".")[0]))  # it may be a later stage
+    leases = [workspace.flow_lease(recipe_name) for recipe_name in recipe_names]
+
+    def is_awaited() -> bool:
+        return not run.attempts() and any(lease.holder() for lease in leases)
+
+    if is_awaited():
         log.info("waiting for the data of %s to be prepared", name)
-    while not run.attempts() and workspace.flow_lease(name).holder():
+    while is_awaited():
         time.sleep(_POLL_SECONDS)
 
 

@@ -5,12 +5,21 @@ import socket
 import time
 
 from ...storage.run.folder import Run
+from ...storage.workspace import Workspace
 from ..launch import slurm
 from ..runs import status
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+
+
+def run_to_stop(name: str, workspace: Workspace) -> Run:
+    """Return the run of that name or, if it has finished, any later stage of its recipe that is running."""
+    run = workspace.existing_run(name)
+    others = workspace.runs() if run.is_finished() else []
+    stages = (other for other in others if other.model_name == f"{run.model_name}.{other.manifest.stage}")
+    return next((stage for stage in stages if status.state(stage) == "running"), run)
 
 
 def stop_run(run: Run) -> None:
@@ -31,4 +40,3 @@ def stop_run(run: Run) -> None:
         if run.stop_request.read() is None:  # it was only just starting, and took this for an old request
             run.stop_request.write(request)
         time.sleep(_POLL_SECONDS)
-    run.mirror.settle()  # what was pulled a moment ago may lack the last checkpoint

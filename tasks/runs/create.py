@@ -18,7 +18,7 @@ from ...storage.formats.export import ExportManifest
 from ...storage.run.folder import Provenance, Run, RunManifest
 from ...storage.workspace import Workspace
 from . import comparability
-from .init_model import check_init_model, copy_init_model, find_init_model, with_inherited
+from .init_model import check_init_model, copy_init_model, find_init_model, require_reference, with_inherited
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,8 @@ def with_data_of(run: Run, recipe: Recipe, sources: list[SourceConfig]) -> Recip
     """Return the recipe with these sources, and with the run's tokenizer, validation share and start token."""
     bos = run.recipe().data.bos if recipe.data.bos == "auto" else recipe.data.bos
     data = recipe.data.model_copy(update={"sources": sources, "validation": run.dataset().validation_share, "bos": bos})
-    return recipe.model_copy(update={"data": data, "tokenizer": TokenizerConfig(kind="pretrained", path=run.name)})
+    tokenizer = TokenizerConfig(kind="pretrained", path=run.name)
+    return recipe.model_copy(update={"data": data, "tokenizer": tokenizer, "then": []})
 
 
 def resolve_model(recipe: Recipe, vocab_size: int) -> ModelConfig:
@@ -47,6 +48,7 @@ def create_run(
     run: Run, recipe: Recipe, dataset: Dataset, workspace: Workspace, provenance: Provenance | None = None
 ) -> None:
     """Create a run of the recipe on a prepared dataset, with a copy of any model that it starts from."""
+    require_reference(recipe)
     given = recipe
     recipe = with_inherited(given, workspace)
     budget = Budget(recipe, dataset, workspace)
@@ -60,7 +62,7 @@ def create_run(
         if isinstance(config, GPTConfig):  # Muon's learning rates depend on how the weights were first initialised
             config = config.model_copy(update={"init": manifest.require(init_dir, ExportManifest).model["init"]})
     messages = [] if provenance.trial else warnings(recipe, dataset, budget)  # a study gives each of them once
-    if not (provenance.champion or provenance.trial):
+    if not (provenance.champion or provenance.trial or provenance.stage):
         messages += comparability.warnings(recipe, dataset, workspace)
     resolved = recipe.model_copy(update={"model": config})
     write_run(run, given, resolved, dataset, budget.steps, [budget.phase], provenance, tokenizer_dir)

@@ -1,5 +1,6 @@
 """The model that a run starts from. The run keeps a copy, so that it needs neither the original nor the network."""
 
+import shutil
 from pathlib import Path
 
 from ...errors import InputError
@@ -15,6 +16,7 @@ from ...storage.formats.export import BaseModelRef, ExportManifest, is_export
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..data.read import hub
+from ..export.merged import merged_model
 
 _FREE_KEYS = REGULARISATION_KEYS | FRESH_START_KEYS
 """The keys of `model` in which a run may differ from its `init_from`."""
@@ -23,7 +25,7 @@ _FREE_KEYS = REGULARISATION_KEYS | FRESH_START_KEYS
 def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = True) -> Path | None:
     """Return the folder that `model.init_from` or `model.path` names, or None for a run that starts from scratch.
 
-    A Hub model is downloaded; without `weights`, only its configuration and tokenizer are.
+    A Hub model is downloaded; without `weights`, only its configuration and tokenizer are. A run's adapters are merged.
     """
     config = recipe.model
     pretrained = isinstance(config, PretrainedConfig)
@@ -35,6 +37,8 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
         if not run.is_finished():
             raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
         folder = run.export_dir
+        if pretrained and run.has_adapters():
+            folder = merged_model(run) if weights else run.init_model_dir
     elif pretrained:
         patterns = [pattern for pattern in adapter_base.BASE_FILES if weights or "safetensors" not in pattern]
         folder = hub.find_or_download(key, name, recipe.folder, patterns)
@@ -47,6 +51,15 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
     if pretrained and (weights or folder.parent.name != "snapshots") and not any(folder.glob("model*.safetensors")):
         raise InputError(f"{key}: {name} has no model.safetensors, and lmkiln loads no pickles")
     return folder
+
+
+def require_reference(recipe: Recipe) -> None:
+    """Refuse to start from scratch in a task that compares with the starting model."""
+    if recipe.task_spec.needs_reference and not (recipe.model.init_from or isinstance(recipe.model, PretrainedConfig)):
+        raise InputError(
+            f"`task: {recipe.task}` tunes a trained model: give model.init_from, or a pretrained model.path, "
+            "or make it a stage under `then`"
+        )
 
 
 def with_inherited(recipe: Recipe, workspace: Workspace) -> Recipe:
@@ -62,18 +75,18 @@ def with_inherited(recipe: Recipe, workspace: Workspace) -> Recipe:
     if folder is None:
         return recipe
     tree = recipe.model_dump(mode="json", exclude_unset=True)
-    own = tree["model"]
+    written = tree["model"]
     if recipe.data.bos == "auto" and "bos" in recipe.task_spec.keys and _was_trained_with_bos(folder):
         tree["data"]["bos"] = True
     if isinstance(recipe.model, PretrainedConfig):
-        own.setdefault("context", min(recipe.model.context, max_positions(folder) or recipe.model.context))
+        written.setdefault("context", min(recipe.model.context, max_positions(folder) or recipe.model.context))
     else:
         base = manifest.require(folder, ExportManifest).model
-        if base["kind"] != own.get("kind", base["kind"]) or base["kind"] == "pretrained":
+        if base["kind"] != written.get("kind", base["kind"]) or base["kind"] == "pretrained":
             return recipe
-        tree["model"] = _shape(base) | own
-        if base.get("moe") and own.get("moe", {}) is not None:
-            tree["model"]["moe"] = _shape(base["moe"], "moe.") | own.get("moe", {})
+        tree["model"] = _shape(base) | written
+        if base.get("moe") and written.get("moe", {}) is not None:
+            tree["model"]["moe"] = _shape(base["moe"], "moe.") | written.get("moe", {})
         if recipe.tokenizer.path is None:
             kept = recipe.tokenizer.model_dump(include={"add_tokens", "chat_template"}, exclude_unset=True)
             tree["tokenizer"] = kept | {"kind": "pretrained", "path": recipe.model.init_from}
@@ -124,4 +137,7 @@ def copy_init_model(folder: Path, run: Run, config: ModelConfig) -> BaseModelRef
     run.copy_init_model([path for pattern in adapter_base.BASE_FILES for path in folder.glob(pattern)])
     commit = folder.name if folder.parent.name == "snapshots" else None  # as the Hub's cache lays out a download
     name = config.path if commit and not Path(config.path).is_absolute() else str(folder.resolve())
+    if folder == (earlier := Run.at(folder.parent)).folder / "merged" and earlier.exists():  # it was made for this copy
+        shutil.rmtree(folder)
+        name = str(run.init_model_dir)
     return BaseModelRef(name=name, commit=commit, fingerprint=adapter_base.fingerprint(run.init_model_dir))

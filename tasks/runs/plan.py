@@ -29,9 +29,8 @@ from ...storage.workspace import Workspace
 from ..data.needs import DataNeeds, bytes_per_token, data_needs, text_to_clean, whole_text
 from ..data.prepare import JobStatus, Prepared, TextSize, total_size
 from ..data.sample import SampleEncoder, take_sample
-from ..data.task_formats.registry import TASK_FORMATS
 from ..data.tokenizer import pretrained_vocab_size
-from . import comparability, create, resume, status
+from . import chain, comparability, create, resume, status
 from .init_model import with_inherited
 from .inspect_batch import SpanReport, describe_spans, locate
 from .preflight import assumed_vocab_size, check_data, check_requirements, check_start
@@ -88,6 +87,8 @@ class PlanReport(TypedDict):
     disk: NotRequired[ByteEstimate]
     example: NotRequired[ExampleReport]
     """For a task with a chat template."""
+    then: NotRequired[list["PlanReport"]]
+    """The later stages. Their problems are among this report's too."""
 
 
 @contextmanager
@@ -101,9 +102,24 @@ def _collecting(problems: list[str]) -> Iterator[None]:
 
 
 def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanReport:
+    """Return the plan of the recipe's own run, with those of its later stages."""
+    report = _plan_run(recipe, workspace, on)
+    for stage in chain.later_stages(recipe, workspace):
+        stage_plan = _plan_run(stage.recipe, workspace, on, stage.stand_in)
+        with _collecting(stage_plan["problems"]):
+            stage.require_current()
+        report.setdefault("then", []).append(stage_plan)
+        report["problems"] += [
+            f"{stage_plan['name']}: {text}" for text in stage_plan["problems"] if text not in report["problems"]
+        ]
+    return report
+
+
+def _plan_run(recipe: Recipe, workspace: Workspace, on: str | None, stand_in: Recipe | None = None) -> PlanReport:
     """Check the recipe, and report its data jobs, length, model, memory, time and disk. Faults go into `problems`.
 
-    `on` names machines, such as `8xH100`, to plan for in place of this one.
+    `on` names machines, such as `8xH100`, to plan for in place of this one. A `stand_in` is planned for a stage whose
+    starting model does not exist yet.
     """
     machines = named_machines(on, recipe.compute.nodes) if on is not None else None
     problems: list[str] = []
@@ -115,12 +131,14 @@ def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanRep
     with _collecting(warnings if machines else problems):  # those machines have packages of their own
         check_requirements(recipe, workspace)
     with _collecting(problems):
-        recipe = with_inherited(given, workspace)
+        recipe = with_inherited(stand_in or given, workspace)
         prepared = check_data(recipe, workspace)
         if prepared.vocab_size is None and recipe.tokenizer_in_use.path:
             prepared = replace(prepared, vocab_size=pretrained_vocab_size(recipe, workspace))
         to_clean = text_to_clean(recipe, prepared, workspace)
 
+    if stand_in:  # whose tokenizer the real stage will not train
+        prepared = replace(prepared, stages=[job for job in prepared.stages if job["stage"] != "tokenizer"])
     dataset = prepared.dataset
     state: status.RunState | Literal["new"] = "new"
     if run.exists():
@@ -130,7 +148,7 @@ def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanRep
             dataset = run.dataset()
             changes = resume.changed_inputs(run, recipe, workspace)
             warnings += [f"{change}; the run keeps to its pinned inputs" for change in changes[:5]]
-    elif dataset or any(job["stage"] == "dedup" and not job["cached"] for job in prepared.stages):
+    elif not stand_in and (dataset or any(job["stage"] == "dedup" and not job["cached"] for job in prepared.stages)):
         warnings += comparability.warnings(recipe, dataset, workspace)
     budget = None
     if dataset:
@@ -140,19 +158,20 @@ def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanRep
     else:
         warnings += prepared.notes
 
+    steps = (budget.steps or None) if budget else recipe.train.steps
     report: PlanReport = {
         "name": run.name,
         "state": state,
         "stages": prepared.stages,
         "problems": problems,
         "warnings": warnings,
-        "steps": (budget.steps or None) if budget else recipe.train.steps,
+        "steps": steps,
         "minutes": recipe.train.minutes,
         "passes": (budget.source_epochs or None) if budget else None,
         "parameters": None,
-        "optimizer": {"kind": recipe.optimizer_kind, "lr": defaults.peak_lr(recipe)},
+        "optimizer": {"kind": recipe.optimizer_kind, "lr": defaults.peak_lr(recipe, steps)},
     }
-    if TASK_FORMATS[recipe.task].uses_chat_template and not problems:
+    if recipe.task_spec.is_chat and not problems:
         with _collecting(problems):
             example = _packed_example(dataset, workspace) if dataset else _sampled_example(recipe, workspace, warnings)
             if example:
@@ -175,7 +194,8 @@ def _workload(recipe: Recipe, dataset: Dataset, budget: Budget) -> Workload:
         return Workload(budget.steps * recipe.train.batch_size, recipe.model.context)
     splits = [(dataset.sources[name].train, epochs) for name, epochs in budget.source_epochs.items()]
     rows = sum(split.documents * epochs for split, epochs in splits)
-    return Workload(rows, sum(split.tokens * epochs for split, epochs in splits) / rows)
+    row_length = sum(split.tokens * epochs for split, epochs in splits) / rows
+    return Workload(rows * recipe.task_spec.texts_per_sample, row_length)
 
 
 def _guessed_workload(recipe: Recipe, text: dict[str, TextSize], token_bytes: float) -> Workload | None:

@@ -6,7 +6,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...errors import InputError
+from ...errors import InputError, missing_extra
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
 from ...storage.workspace import Workspace
@@ -15,7 +15,7 @@ from ..data.benchmarks.stage import load_questions
 from ..data.prepare import Prepared, prepare
 from ..data.sources import check_first_rows, check_sources
 from .create import resolve_model
-from .init_model import check_init_model, find_init_model
+from .init_model import check_init_model, find_init_model, require_reference
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,7 @@ def assumed_vocab_size(recipe: Recipe) -> int:
 
 def check_requirements(recipe: Recipe, workspace: Workspace) -> None:
     """Raise an InputError that says how to install the first thing that the recipe needs and this machine lacks."""
+    require_reference(recipe)
     compute = recipe.compute
     if compute.dask:
         _require_extra("compute.dask", module="prefect_dask", extra="dask")
@@ -85,16 +86,14 @@ def check_requirements(recipe: Recipe, workspace: Workspace) -> None:
     if recipe.train.optimizer.kind == "adamw8bit":
         _require_extra("`adamw8bit`", module="bitsandbytes", extra="quantize")
     if compute.attention == "flash" and not compute.slurm:  # under Slurm, only the compute nodes need it
-        _require_extra("compute.attention: flash", module="flash_attn", extra="flash", options="--no-build-isolation ")
+        _require_extra("compute.attention: flash", module="flash_attn", extra="flash")
     if compute.slurm and workspace.store.is_remote:
         raise InputError("compute.slurm needs a workspace in a folder that the cluster's nodes share, and not a bucket")
     if compute.slurm and not shutil.which("sbatch"):
         raise InputError("compute.slurm needs sbatch on the PATH; run this where Slurm's commands work")
 
 
-def _require_extra(feature: str, *, module: str, extra: str, options: str = "") -> None:
-    """Refuse a feature whose module is not installed. `options` go into the suggested `pip install`."""
+def _require_extra(feature: str, *, module: str, extra: str) -> None:
+    """Refuse a feature whose module is not installed."""
     if find_spec(module) is None:
-        raise InputError(
-            f"{feature} needs the extra `{extra}`: run pip install {options}'.[{extra}]' in lmkiln's folder"
-        )
+        raise missing_extra(feature, extra)

@@ -7,14 +7,10 @@ against forgetting. `evaluate/judge.py` then decides whether it becomes the cham
 import json
 import logging
 import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import Literal, NotRequired, TypedDict
 
-from ...errors import BadFile, InputError, KilnError, Stopped
+from ...errors import BadFile, InputError
 from ...modeling.optim import defaults
 from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
@@ -30,9 +26,8 @@ from ..data import clean
 from ..data.read.listing import list_source
 from ..data.refine import stage as refine
 from ..data.sources import FileSubset, SourceSelection
-from . import lineage
 from .create import create_run, with_data_of
-from .status import LastRefresh
+from .lineage import RefreshOutcome
 
 log = logging.getLogger(__name__)
 
@@ -58,18 +53,6 @@ class RefreshPlan:
     """For each of `new_files`: a hash of its content, and of the settings under which it is read."""
 
 
-class RefreshOutcome(TypedDict):
-    """What a refresh did: the `refresh` field of its `--json` result."""
-
-    outcome: Literal["first", "promoted", "declined", "skipped"]
-    reason: str
-    scores: NotRequired[lineage.Scores | None]
-    gain: NotRequired[lineage.Gain | None]
-    new_files: list[str]
-    declined_files: list[str]
-    unreadable_files: NotRequired[dict[str, str]]
-
-
 def check_refreshable(recipe: Recipe) -> None:
     """Refuse a task or a model that a refresh cannot continue."""
     if not recipe.task_spec.refreshable or isinstance(recipe.model, PretrainedConfig):
@@ -86,7 +69,7 @@ def _trained_parts(champion: Run, source_name: str) -> list[PreparedSource]:
 
 def _comparable_settings(settings: JsonDict, source: SourceConfig) -> JsonDict:
     """Return the clean stage's settings without those that differ from unit to unit, or come from the Hub."""
-    ignored = ("max_documents", "documents") if source.hub else ("max_documents",)
+    ignored = ("max_documents", "format", "documents") if source.hub else ("max_documents", "format")
     return {key: value for key, value in settings.items() if key not in ignored}
 
 
@@ -305,13 +288,6 @@ def create_refresh(plan: RefreshPlan, dataset: Dataset, workspace: Workspace) ->
     return run
 
 
-def record_verdict(
-    run: Run, promoted: bool, reason: str, scores: lineage.Scores | None = None, gain: lineage.Gain | None = None
-) -> None:
-    """Store whether a refresh replaces the champion."""
-    run.verdict.write(lineage.Verdict(promoted=promoted, reason=reason, scores=scores, gain=gain))
-
-
 def skipped_outcome(plan: RefreshPlan) -> RefreshOutcome:
     """Return the outcome of a refresh that had nothing to train on, and so made no run."""
     return {
@@ -321,48 +297,3 @@ def skipped_outcome(plan: RefreshPlan) -> RefreshOutcome:
         "declined_files": plan.declined_files,
         "unreadable_files": plan.unreadable_files,
     }
-
-
-def outcome_of(run: Run) -> RefreshOutcome:
-    """Return the outcome of the refresh that made this run. A run without a verdict is the model's first."""
-    verdict = lineage.verdict(run)
-    if verdict is None:
-        return {"outcome": "first", "reason": "there was no model yet", "new_files": [], "declined_files": []}
-    new_files = list(run.manifest.new)
-    return {
-        "outcome": "promoted" if verdict["promoted"] else "declined",
-        "reason": verdict["reason"],
-        "scores": verdict["scores"],
-        "gain": verdict.get("gain"),
-        "new_files": new_files,
-        "declined_files": [] if verdict["promoted"] else new_files,
-    }
-
-
-def format_outcome(outcome: RefreshOutcome) -> str:
-    """Return the outcome as one line for the user."""
-    line = f"{outcome['outcome']}: {outcome['reason']}"
-    if declined := ", ".join(outcome["declined_files"]):
-        line += f". Not tried again until they change: {declined}"
-    if unreadable := "; ".join(outcome.get("unreadable_files", {}).values()):
-        line += f". Set aside until they change: {unreadable}"
-    return line
-
-
-def record_outcome(name: str, workspace: Workspace, outcome: str, summary: str) -> None:
-    """Store how a recipe's refresh ended, for `status`."""
-    record = workspace.last_refresh(name)
-    workspace.store.path(record.key).parent.mkdir(parents=True, exist_ok=True)
-    record.write(LastRefresh(ended_at=time.time(), outcome=outcome, summary=summary))
-
-
-@contextmanager
-def recording_failure(name: str, workspace: Workspace) -> Iterator[None]:
-    """Store the cause as the outcome of the recipe's refresh, if the block fails or is stopped."""
-    try:
-        yield
-    except BaseException as error:
-        outcome = "failed" if isinstance(error, Exception) and not isinstance(error, Stopped) else "stopped"
-        with suppress(OSError, KilnError):  # which must not hide the cause
-            record_outcome(name, workspace, outcome, f"{outcome}: {error or type(error).__name__}")
-        raise

@@ -93,8 +93,9 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
 def lacks_benchmarks(run: Run, recipe: Recipe, workspace: Workspace) -> bool:
     """Whether the recipe's benchmarks are no longer the run's, or the cache has lost some."""
     packed = run.benchmarks().values()
-    has_changed = [each.config for each in packed] != [each.model_dump(mode="json") for each in recipe.eval.benchmarks]
-    return has_changed or any(workspace.find_corruption(each.folder) for each in packed)
+    wanted = [config.model_dump(mode="json") for config in recipe.eval.benchmarks]
+    has_changed = [record.config for record in packed] != wanted
+    return has_changed or any(workspace.find_corruption(record.folder) for record in packed)
 
 
 def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace, workers: Workers) -> None:
@@ -104,7 +105,7 @@ def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace, workers: W
     with using_cache(workspace):
         packed = pack_benchmarks(recipe, run.dataset(), list(earlier.values()), workspace, workers)
         run.write_benchmarks(packed)
-    for name, each in packed.items():
-        if name in earlier and earlier[name].identity != each.identity:
+    for name, record in packed.items():
+        if name in earlier and earlier[name].identity != record.identity:
             log.warning("the questions or the shots of %s have changed, so its scores from here on are others", name)
-        log.info("%s", overlap_sentence(name, each))
+        log.info("%s", overlap_sentence(name, record))

@@ -32,6 +32,8 @@ def require_not_renamed(run: Run) -> None:
 
 def _advice(run: Run, changed: list[str], current: JsonDict) -> str:
     """Return the way out after a change of the experiment: a fork, where one can keep what has been trained."""
+    if stage := run.manifest.stage:
+        return f"Undo that, or use --set then.{stage}.name=NEW, or `lmkiln delete` that run. The stages before it stay"
     if not run.saved_step() or not all(key.startswith(_FORKABLE_PREFIXES) for key in changed):
         return "Undo that, or use --set name=NEW"
     settings = [f"--set={key}={json.dumps(current[key])}" for key in changed if current.get(key) is not None]

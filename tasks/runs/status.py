@@ -150,6 +150,7 @@ def state(run: Run) -> RunState:
         ranks = attempt.ranks() if attempt and attempt.is_current() else []
         if run.lease.holder() or any(rank.is_alive(_FRESH_HEARTBEAT_SECONDS) for rank in ranks):
             return "running"
+        run.mirror.settle()  # what was pulled before its holder left may lack the last checkpoint
     return outcome(run)
 
 

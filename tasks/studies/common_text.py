@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
 
 from ...errors import InputError
-from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel, default_device
 from ...recipes.schema import Recipe
 from ...storage import files
@@ -13,36 +11,27 @@ from ...storage.formats.dataset import Dataset
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..evaluate import held_out, intervals, text_scores
+from ..evaluate import held_out, text_scores
 from ..evaluate.final_model import export_final_model
 from ..evaluate.held_out import Document
+from ..evaluate.text_scores import PairedText
 
 _MIN_SHARE = 0.05  # of the smallest validation text. What is left below that is hardly a fair sample
 _ADVICE = "Add a source with `split: validation` to the recipe, and sweep over none of its keys"
 
 
-class CommonText(NamedTuple):
-    """The documents or, if those are too few to pair, stretches of them."""
-
-    documents: list[Document]
-    are_whole: bool
-    notes: list[str]
-
-    @property
-    def digest(self) -> str:
-        return files.digest([self.documents, self.are_whole])[:16]
-
-    def owners(self) -> Array:
-        """Number the documents, so that the chunks of a long one count as one."""
-        return held_out.numbered(self.documents)
+def digest_of(text: PairedText) -> str:
+    return files.digest([text.documents, text.are_whole])[:16]
 
 
-def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> CommonText:
+def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> PairedText:
     """Return the recipes' yardsticks or, lacking those, the text that they all hold out. Refuse if that is none."""
     recipe = prepared[0][0]
-    max_tokens = min(own.eval.max_tokens for own, _ in prepared)
-    distinct = {tuple(shard.path for shard in dataset.shards()): (own, dataset) for own, dataset in prepared}.values()
-    held = [_held_out(own, dataset, workspace, max_tokens) for own, dataset in distinct]
+    max_tokens = min(variant.eval.max_tokens for variant, _ in prepared)
+    distinct = {
+        tuple(shard.path for shard in dataset.shards()): (variant, dataset) for variant, dataset in prepared
+    }.values()
+    held = [_held_out(variant, dataset, workspace, max_tokens) for variant, dataset in distinct]
     if not all(held):
         raise InputError(f"some of the sweep's runs would hold out no text, so they could not be ranked. {_ADVICE}")
     # Only what all of them have: a text that one setting filters out is not what it is meant to learn.
@@ -50,7 +39,7 @@ def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> 
     documents = list({document.hash: document for document in held[0] if document.hash in shared}.values())
     for _, dataset in distinct if documents else ():
         documents = list(compress(documents, held_out.is_unlearnt(documents, dataset, workspace.store)))
-    sizes = [sum(len(document.text) for document in own) for own in (documents, *held)]
+    sizes = [sum(len(document.text) for document in group) for group in (documents, *held)]
     if sizes[0] <= _MIN_SHARE * min(sizes[1:]):
         raise InputError(
             f"these settings change the validation text, and little or none is held out by all of them. {_ADVICE}"
@@ -61,12 +50,9 @@ def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> 
             f"The settings change the validation text, so the runs are scored on the part that all of them held out: "
             f"{sizes[0] / max(sizes):.0%} of the largest. A source with `split: validation` would be the same for all."
         )
-    documents = held_out.fair_sample(documents, max_tokens)
-    count = held_out.numbered(documents).max() + 1
-    if count >= intervals.FEW_DOCUMENTS or recipe.task_spec.sample_unit != "window":
-        return CommonText(documents, True, notes)
-    documents = text_scores.in_stretches(documents)
-    return CommonText(documents, False, [*notes, text_scores.stretches_note(count, len(documents))])
+    is_plain_text = recipe.task_spec.sample_unit == "window"
+    text = PairedText.of(held_out.fair_sample(documents, max_tokens), is_plain_text=is_plain_text)
+    return text._replace(notes=notes + text.notes)
 
 
 def _held_out(recipe: Recipe, dataset: Dataset, workspace: Workspace, max_tokens: int) -> list[Document]:
@@ -77,9 +63,9 @@ def _held_out(recipe: Recipe, dataset: Dataset, workspace: Workspace, max_tokens
     return held_out.sample_of(splits, dataset, tokenizer, workspace, max_tokens)
 
 
-def assign(text: CommonText, runs: Sequence[Run], workspace: Workspace) -> None:
+def assign(text: PairedText, runs: Sequence[Run], workspace: Workspace) -> None:
     """Store the text, and have each run scored on it once it is trained."""
-    digest = text.digest
+    digest = digest_of(text)
     if not workspace.store.exists((record := workspace.common_text(digest)).key):
         record.write({"documents": text.documents, "are_whole": text.are_whole})
     for run in runs:
@@ -88,7 +74,7 @@ def assign(text: CommonText, runs: Sequence[Run], workspace: Workspace) -> None:
 
 
 def score_trial(run: Run) -> None:
-    """Export a sweep's run, unless it has been, and score the export on the common text. This is a job for a Runner."""
+    """Export a sweep's run, unless it has been, and score the export on the common text. It runs as a job."""
     if not run.is_finished():
         export_final_model(run)
     recipe = run.recipe()

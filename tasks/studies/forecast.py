@@ -1,5 +1,6 @@
 """`lmkiln forecast`: a recipe's bits per byte, predicted from a ladder of small runs."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import TypedDict
 
@@ -13,12 +14,14 @@ from ...recipes.schema import Recipe
 from ...storage.formats.dataset import Dataset
 from ...storage.run.study import Study, forecast_id
 from ...storage.workspace import Workspace
-from ..runs.create import experiment_settings, resolve_model
+from ..runs import create
 from ..tracking import charts
 from . import ladder, scaling_law
 from .ladder import Rung
 from .scaling_law import Law, Point, Unsupported
 from .trials import TrialRun, find_or_create
+
+log = logging.getLogger(__name__)
 
 _SIZE_RANGE = 4  # the best size is sought within this factor of the recipe's
 
@@ -83,7 +86,7 @@ class Forecast:
     def __init__(self, recipe: Recipe, dataset: Dataset, share: float, workspace: Workspace) -> None:
         if not any(split.tokens for split in dataset.validation().values()):
             raise InputError("the recipe holds out no text, so there is nothing to forecast; set data.validation")
-        config = resolve_model(recipe, dataset.vocab_size)
+        config = create.resolve_model(recipe, dataset.vocab_size)
         assert isinstance(config, GPTConfig)
         self._budget = Budget(recipe, dataset, workspace)
         self._shapes = ladder.family(config)
@@ -93,12 +96,14 @@ class Forecast:
         self._dataset = dataset
         self._workspace = workspace
         self._trials: list[TrialRun] = []
-        identity = forecast_id(experiment_settings(recipe, only_written=True), dataset)
+        identity = forecast_id(create.experiment_settings(recipe, only_written=True), dataset)
         self.study = Study.named(workspace.store, recipe.name, "forecast", identity)
 
     def create_trials(self) -> list[TrialRun]:
         """Find or create the ladder's runs."""
         self.study.create(f"{self._recipe.name}: forecast", self._recipe.tracking.experiment)
+        for warning in create.warnings(self._recipe, self._dataset, self._budget):
+            log.warning("%s", warning)
         dataset = self._dataset.model_copy(update={"benchmarks": {}})
         scored_on = {"eval.max_tokens": self._recipe.eval.max_tokens}
         for rung in self._rungs:
@@ -109,7 +114,7 @@ class Forecast:
 
     def conclude(self, errors: Mapping[str, str]) -> ForecastReport:
         """Fit the law, and write the chart and the report. `errors` are by run."""
-        rungs = [self._rung_report(*own) for own in zip(self._rungs, self._trials, strict=True)]
+        rungs = [self._rung_report(*pair) for pair in zip(self._rungs, self._trials, strict=True)]
         failures = [errors.get(trial.run.name) or trial.divergence() for trial in self._trials]
         report: ForecastReport = {
             "name": self._recipe.name,
@@ -158,7 +163,7 @@ class Forecast:
     def _predict(self, report: ForecastReport) -> None:
         """Add the law's findings to the report, or raise Unsupported."""
         scored = list(zip(self._rungs, report["ladder"], strict=True))
-        points = [self._point_of(rung, loss) for rung, own in scored if (loss := own["bits_per_byte"])]
+        points = [self._point_of(rung, loss) for rung, rung_report in scored if (loss := rung_report["bits_per_byte"])]
         target = self._point_of(self._target)
         law, margin = scaling_law.fit_with_margin(points, target)
         value = law(target)
@@ -169,8 +174,8 @@ class Forecast:
             f"{self._recipe.name} should reach {value:.3f} bits per byte ({low:.3f} to {high:.3f}). "
             f"The ladder took {report['share']:.0%} of its FLOPs."
         )
-        for rung, own in scored:
-            own["fitted"] = law(self._point_of(rung))
+        for rung, rung_report in scored:
+            rung_report["fitted"] = law(self._point_of(rung))
         report["best_size"] = self._best_size(law, value, margin)
         for part in np.geomspace(self._rungs[-1].flops / self._target.flops, 1, 24).tolist():
             point = self._point(part**0.5 * self._target.shape.token_flops, part**0.5 * self._target.tokens)
@@ -179,7 +184,9 @@ class Forecast:
     def _best_size(self, law: Law, predicted: float, margin: float) -> BestSize:
         target = self._target
         near = (
-            own for own in self._shapes if 1 / _SIZE_RANGE <= own.token_flops / target.shape.token_flops <= _SIZE_RANGE
+            shape
+            for shape in self._shapes
+            if 1 / _SIZE_RANGE <= shape.token_flops / target.shape.token_flops <= _SIZE_RANGE
         )
         options = [
             Rung(shape, max(1, round(target.steps * target.shape.token_flops / shape.token_flops)), target.batch_size)

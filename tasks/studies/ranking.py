@@ -37,31 +37,31 @@ class Ranked(TypedDict):
 
 def rank(results: Sequence[Scored], sizes: Array) -> list[Ranked]:
     """Return the settings from the best to the worst. `sizes` has the bytes of each document."""
-    scored = [(each, each.bits) for each in results if each.bits is not None]
+    scored = [(result, result.bits) for result in results if result.bits is not None]
     scored.sort(key=lambda pair: pair[1].sum(1).mean())
     ranking: list[Ranked] = []
-    for each, bits in scored:
+    for result, bits in scored:
         difference = intervals.of_settings(bits, scored[0][1], sizes)
         low, high = difference.interval(_CAUTION) if ranking else (None, None)
         by_seed = bits.sum(1) / sizes.sum()
-        entry = _entry(each)
+        entry = _entry(result)
         entry.update({"bits_per_byte": float(by_seed.mean()), "by_seed": by_seed.tolist()})
         entry.update({"difference": difference.value, "low": low, "high": high})
         ranking.append(entry)
-    failed = sorted((each for each in results if each.bits is None), key=lambda each: each.diverged)
-    return ranking + [_entry(each) for each in failed]
+    failed = sorted((result for result in results if result.bits is None), key=lambda result: result.diverged)
+    return ranking + [_entry(result) for result in failed]
 
 
-def _entry(each: Scored) -> Ranked:
+def _entry(result: Scored) -> Ranked:
     return Ranked(
-        setting=each.setting,
+        setting=result.setting,
         bits_per_byte=None,
         by_seed=[],
         difference=None,
         low=None,
         high=None,
-        diverged=each.diverged,
-        failure=each.failure,
+        diverged=result.diverged,
+        failure=result.failure,
     )
 
 
@@ -71,7 +71,7 @@ def rivals(ranking: Sequence[Ranked]) -> list[Ranked]:
     It must beat each by that one's interval. That needs no allowance for their number, nor for having picked the best:
     the claim fails if any one of them does (Hung and Fithian, 2019).
     """
-    return [each for each in ranking[1:] if not each["diverged"] and not (each["low"] or 0) > 0]
+    return [entry for entry in ranking[1:] if not entry["diverged"] and not (entry["low"] or 0) > 0]
 
 
 def is_decisive(ranking: Sequence[Ranked]) -> bool:
@@ -82,7 +82,7 @@ def is_decisive(ranking: Sequence[Ranked]) -> bool:
 def edge_warnings(ranking: Sequence[Ranked]) -> Iterator[str]:
     """Warn of each numeric key whose best value is the smallest or the largest that was tried."""
     for key, best in ranking[0]["setting"].items():
-        values = {value for each in ranking if type(value := each["setting"][key]) in (int, float)}
+        values = {value for entry in ranking if type(value := entry["setting"][key]) in (int, float)}
         if len(values) > 1 and type(best) in (int, float) and best and best in (min(values), max(values)):
             end, further = ("smallest", "smaller") if best == min(values) else ("largest", "larger")
             yield f"The best {key}, {best:g}, is the {end} that was tried. A {further} one may be better still."

@@ -64,7 +64,10 @@ def effective_tokens(tokens: float, epochs: float) -> float:
 
 
 def fit(points: Sequence[Point]) -> Law:
-    """Fit the law by least squares. The parabola may not open downwards."""
+    """Fit the law by least squares, in which a run counts by its FLOPs. The parabola may not open downwards.
+
+    The smallest runs are the noisiest, and the least like the target.
+    """
     from scipy.optimize import lsq_linear
 
     largest = max(points, key=lambda point: point.flops)
@@ -74,7 +77,9 @@ def fit(points: Sequence[Point]) -> Law:
     if np.linalg.matrix_rank(terms) < terms.shape[1]:
         raise Unsupported("its models are too alike in size")
     losses = np.log([point.loss - floor for point in points])
-    return Law(largest, floor, lsq_linear(terms, losses, bounds=([-np.inf] * 3 + [0], np.inf), method="bvls").x)
+    scales = np.sqrt([point.flops / largest.flops for point in points])
+    solution = lsq_linear(terms * scales[:, None], losses * scales, bounds=([-np.inf] * 3 + [0], np.inf), method="bvls")
+    return Law(largest, floor, solution.x)
 
 
 def fit_with_margin(points: Sequence[Point], target: Point) -> tuple[Law, float]:

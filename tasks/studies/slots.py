@@ -26,8 +26,8 @@ class Share(NamedTuple):
     compute: dict[str, int]
 
     def apply(self, recipe: Recipe) -> Recipe:
-        chosen = {key: value for key, value in self.compute.items() if getattr(recipe.compute, key) == "auto"}
-        return recipe.model_copy(update={"compute": recipe.compute.model_copy(update=chosen)})
+        update = {key: value for key, value in self.compute.items() if getattr(recipe.compute, key) == "auto"}
+        return recipe.model_copy(update={"compute": recipe.compute.model_copy(update=update)})
 
 
 def share_this_machine(trials: Sequence[TrialRun]) -> Share:
@@ -40,7 +40,9 @@ def share_this_machine(trials: Sequence[TrialRun]) -> Share:
         raise InputError("compute.nodes: without Slurm, each run of a study has one machine; set it to 1")
     if any(recipe.train.minutes for recipe in recipes):  # what they learn in that time depends on their share
         return Share([None], {})
-    models = [build_model(own.model, trial.run.init_model_dir) for own, trial in zip(recipes, trials, strict=True)]
+    models = [
+        build_model(recipe.model, trial.run.init_model_dir) for recipe, trial in zip(recipes, trials, strict=True)
+    ]
 
     def fits(machines: Machines) -> list[Fit]:
         return [Fit(recipe, model, machines) for recipe, model in zip(recipes, models, strict=True)]

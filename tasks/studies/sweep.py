@@ -20,6 +20,7 @@ from ...storage import files
 from ...storage.formats.dataset import Dataset
 from ...storage.run.study import Study
 from ...storage.workspace import Workspace
+from ..evaluate.text_scores import DocumentBits
 from ..runs import create, status
 from ..runs.init_model import with_inherited
 from ..tracking import charts
@@ -31,6 +32,10 @@ log = logging.getLogger(__name__)
 
 MAX_RUNS = 1000
 _HEADING = "# Written by `lmkiln sweep`, which replaces this file while this line is here."
+_NOT_BY_PREFERENCE = (
+    "This ranks by the likelihood of the chosen replies, which may be best where the least was learnt. "
+    "`lmkiln status` has each run's preference accuracy."
+)
 _UNSWEEPABLE = {
     "seed": "use --seeds",
     "name": "each run gets its own",
@@ -83,6 +88,8 @@ def _parse_over(over: Sequence[str]) -> dict[str, list[str]]:
         key = ".".join(syntax.key_parts(key))
         if key in _UNSWEEPABLE:
             raise InputError(f"--over {key}: {_UNSWEEPABLE[key]}")
+        if key.partition(".")[0] == "then":
+            raise InputError(f"--over {key}: a sweep trains the first stage; sweep a later one by its run's name")
         if key in values:
             raise InputError(f"--over {key} stands twice; give all of its values at once")
         values[key] = syntax.split_values(text, f"--over {key} (a value with * or other signs goes in quotes)")
@@ -107,7 +114,16 @@ def grid(recipe: Recipe, over: Sequence[str], seeds: int) -> list[Setting]:
     return settings
 
 
-def require_replaceable(output: Path) -> None:
+def best_recipe_file(recipe: Recipe, name: str) -> Path:
+    """Return where the best recipe is to go, or refuse that name."""
+    output = recipe.folder / name
+    if output.resolve().parent != recipe.folder.resolve():
+        raise InputError(f"--output: give a file's name. It goes in {recipe.folder}, where the recipe's paths start")
+    _require_replaceable(output)
+    return output
+
+
+def _require_replaceable(output: Path) -> None:
     """Refuse to write the best recipe over a file that no sweep wrote."""
     if output.exists() and not (output.is_file() and output.read_bytes().startswith(_HEADING.encode())):
         raise InputError(f"{output} exists, and is not a sweep's; remove it, or give another --output")
@@ -125,7 +141,7 @@ class Sweep:
         self._seeds = range(recipe.seed, recipe.seed + seeds)
         self._workspace = workspace
         self._trials: list[list[TrialRun]] = []  # by setting and seed
-        self._warnings: list[str] = []
+        self._warnings = [_NOT_BY_PREFERENCE] if recipe.task_spec.needs_reference else []
 
     def create_trials(self, datasets: Sequence[Dataset]) -> list[TrialRun]:
         """Find or create the runs, given each setting's data. All settings' first seeds come first."""
@@ -156,12 +172,14 @@ class Sweep:
         if not bits:
             cause = next(iter(errors.values()), None) or self._trials[0][0].divergence()
             raise KilnError(f"none of the sweep's runs has finished. The first: {cause}")
-        results = [self._result(*own, bits, errors) for own in zip(self.settings, self._trials, strict=True)]
+        results = [self._result(*pair, bits, errors) for pair in zip(self.settings, self._trials, strict=True)]
         ranked = ranking.rank(results, sizes)
         best = ranked[0]
         if best["failure"]:
             raise KilnError(f"no setting has finished with all of its seeds. The first: {best['failure']}")
-        self._write_recipe(next(own.recipe for own in self.settings if own.values is best["setting"]), Path(output))
+        self._write_recipe(
+            next(setting.recipe for setting in self.settings if setting.values is best["setting"]), Path(output)
+        )
         report: SweepReport = {
             "name": self._recipe.name,
             "runs": [
@@ -192,21 +210,19 @@ class Sweep:
 
     def _read_scores(self) -> tuple[dict[str, Array], Array]:
         """Return each scored run's bits on each document, and the documents' bytes. Only what all scored counts."""
-        digest = self._text.digest
+        digest = common_text.digest_of(self._text)
         records = {trial.run.name: trial.run.scores.read({}) for trials in self._trials for trial in trials}
-        records = {name: own for name, own in records.items() if own.get("text") == digest}
+        records = {name: record for name, record in records.items() if record.get("text") == digest}
         if not records:
             return {}, np.zeros(0)
-        sizes = np.min([own["bytes"] for own in records.values()], axis=0)
-        if not sizes.any():
-            raise InputError("no held-out conversation fits all of the settings' contexts")
-        if not sizes.all():
-            self._warnings.append(f"{(sizes == 0).sum():,} conversations are left out, since a context cuts them.")
-        if any(own["unknown_tokens"] for own in records.values()):
+        scores = [
+            DocumentBits(record["bits"], record["bytes"], record["unknown_tokens"]) for record in records.values()
+        ]
+        aligned, notes = self._text.align(scores)
+        self._warnings += notes
+        if any(score.unknown_tokens for score in aligned):
             self._warnings.append("Some runs have no token for some characters of the text, which flatters them.")
-        owners = np.unique(self._text.owners()[sizes > 0], return_inverse=True)[1]
-        bits = {name: np.bincount(owners, np.array(own["bits"])[sizes > 0]) for name, own in records.items()}
-        return bits, np.bincount(owners, sizes[sizes > 0])
+        return {name: score.bits for name, score in zip(records, aligned, strict=True)}, aligned[0].bytes
 
     @staticmethod
     def _result(
@@ -223,7 +239,7 @@ class Sweep:
     @staticmethod
     def _write_recipe(recipe: Recipe, output: Path) -> None:
         """Write it under a name of its own, since the recipe's may be taken by a run with other settings."""
-        require_replaceable(output)
+        _require_replaceable(output)
         stem = recipe.name.encode()[:190].decode(errors="ignore")
         suffix = files.digest(create.experiment_settings(recipe, only_written=True))[:4]
         name = json.dumps(f"{stem}-best-{suffix}", ensure_ascii=False)
@@ -243,8 +259,8 @@ def _verdict(ranked: Sequence[Ranked]) -> str:
             f"{best} is ahead, but one seed cannot be decisive: the intervals cover only the choice of documents. "
             "--seeds 3 adds the runs that would tell"
         )
-    if all(each["failure"] for each in rivals):
+    if all(rival["failure"] for rival in rivals):
         return f"not decisive: {best} is ahead, but some runs failed. The same command tries them again"
-    rivals = [each for each in rivals if not each["failure"]]
-    others = "; ".join(charts.describe(each["setting"]) for each in rivals[:3]) + ("; and more" * (len(rivals) > 3))
+    rivals = [rival for rival in rivals if not rival["failure"]]
+    others = "; ".join(charts.describe(rival["setting"]) for rival in rivals[:3]) + ("; and more" * (len(rivals) > 3))
     return f"not decisive: {best} is ahead, but cannot be told from {others}"

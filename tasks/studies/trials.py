@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
+from ...modeling.optim import defaults
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...recipes.syntax import flatten
@@ -54,7 +55,7 @@ def _what_decides_the_weights(recipe: Recipe, workspace: Workspace) -> JsonDict:
     """Return the experiment, what else of the recipe changes a result, and the hashes of any starting weights."""
     written = flatten(recipe.model_dump(mode="json", exclude_unset=True))
     prefixes = ("compute.", "eval.") if recipe.train.minutes else ("compute.precision", "checkpoint.average")
-    settings = experiment_settings(recipe, only_written=True)
+    settings = experiment_settings(recipe, only_written=True) | {"defaults": defaults.VERSION}
     settings |= {key: value for key, value in written.items() if key.startswith(prefixes)}
     if init_dir := find_init_model(recipe, workspace):
         settings["weights"] = [workspace.stat_cache.sha256(path) for path in sorted(init_dir.glob("*.safetensors"))]

@@ -14,7 +14,7 @@ def describe(setting: Mapping[str, object]) -> str:
     """Return a sweep's setting as `lr=0.01 width=64`. A key is cut to its last part, unless two would then be alike."""
     ends = [key.rpartition(".")[2] for key in setting]
     names = ends if len(set(ends)) == len(ends) else list(setting)
-    values = (own if isinstance(own, str) else json.dumps(own, ensure_ascii=False) for own in setting.values())
+    values = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in setting.values())
     return " ".join(f"{name}={value}" for name, value in zip(names, values, strict=True))
 
 
@@ -41,15 +41,15 @@ def ranking(title: str, ranked: Sequence[_Report]) -> bytes:
     axes = _axes(title, 1.8 + 0.35 * len(ranked))
     best = ranked[0]["bits_per_byte"]
     axes.axvline(best, color="grey", linewidth=1)
-    scored = [(row, each) for row, each in enumerate(ranked) if each["by_seed"]]
-    seeds = [(value, row) for row, each in scored for value in each["by_seed"]]
-    spans = [(row, best + each["low"], best + each["high"]) for row, each in scored if each["low"] is not None]
+    scored = [(row, entry) for row, entry in enumerate(ranked) if entry["by_seed"]]
+    seeds = [(value, row) for row, entry in scored for value in entry["by_seed"]]
+    spans = [(row, best + entry["low"], best + entry["high"]) for row, entry in scored if entry["low"] is not None]
     if spans:
         axes.hlines(*zip(*spans, strict=True), linewidth=6, alpha=0.3, label="97.5% interval, to the best")
     axes.plot(*zip(*seeds, strict=True), "|", color="black", markersize=10, label="one seed")
-    axes.plot([each["bits_per_byte"] for _, each in scored], [row for row, _ in scored], "o", label="mean")
-    endings = [" (diverged)" if each["diverged"] else " (failed)" if each["failure"] else "" for each in ranked]
-    labels = [describe(each["setting"])[:60] + ending for each, ending in zip(ranked, endings, strict=True)]
+    axes.plot([entry["bits_per_byte"] for _, entry in scored], [row for row, _ in scored], "o", label="mean")
+    endings = [" (diverged)" if entry["diverged"] else " (failed)" if entry["failure"] else "" for entry in ranked]
+    labels = [describe(entry["setting"])[:60] + ending for entry, ending in zip(ranked, endings, strict=True)]
     axes.set_yticks(range(len(ranked)), labels, parse_math=False)
     axes.set(ylim=(len(ranked) - 0.5, -0.5), xlabel="bits per byte on the common text; lower is better")
     return _png(axes)

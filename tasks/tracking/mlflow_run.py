@@ -40,8 +40,8 @@ def find(client: "MlflowClient", uid: str, known_id: str | None) -> "RunInfo | N
     while True:
         page = client.search_experiments(max_results=200, page_token=page_token)
         ids = [experiment.experiment_id for experiment in page]
-        for found in islice(client.search_runs(ids, f"tags.`lmkiln.uid` = '{uid}'") if ids else (), 1):
-            return found.info
+        for tagged_run in islice(client.search_runs(ids, f"tags.`lmkiln.uid` = '{uid}'") if ids else (), 1):
+            return tagged_run.info
         if not (page_token := page.token):
             return None
 
@@ -84,19 +84,20 @@ def save_runs_view(client: "MlflowClient", experiment_id: str) -> None:
 
 
 def _parent_tags(client: "MlflowClient", run: Run) -> tuple[dict[str, str], str]:
-    """Return a fork's tags, and a line of Markdown that links to its parent.
+    """Return the tags of a fork or a later stage, and a line of Markdown that links to the run that it comes from.
 
     MLflow's own tag for a parent would fold the fork away, out of the list and the charts.
     """
-    parent = run.manifest.parent
+    parent = run.manifest.parent or run.manifest.after
     if parent is None:
         return {}, ""
     origin = f"{parent.name} at step {parent.step}"
+    tag, words = ("lmkiln.forked_from", "A fork of") if run.manifest.parent else ("lmkiln.after", "The stage after")
     info = find(client, parent.uid, status.tracking_record(Workspace(run.store).run(parent.name)).get("run_id"))
     if info is None or client.get_run(info.run_id).data.tags.get("lmkiln.uid") != parent.uid:
-        return {"lmkiln.forked_from": origin}, ""
-    link = f"A fork of [{report.escape_markdown(origin)}]({links.mlflow_run('', info.experiment_id, info.run_id)})"
-    return {"lmkiln.forked_from": origin, "lmkiln.parent_run_id": info.run_id}, link
+        return {tag: origin}, ""
+    link = f"{words} [{report.escape_markdown(origin)}]({links.mlflow_run('', info.experiment_id, info.run_id)})"
+    return {tag: origin, "lmkiln.parent_run_id": info.run_id}, link
 
 
 def _flow_run_tags(logged: dict[str, str], flow_run: tuple[str, str] | None, parent_link: str) -> dict[str, str]:
@@ -123,7 +124,7 @@ def send_params(client: "MlflowClient", run: Run, run_id: str, flow_run: tuple[s
     logged = client.get_run(run_id).data
     params = {
         key: (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:_MAX_PARAM_CHARS]
-        for key, value in flatten(run.recipe().model_dump(mode="json")).items()
+        for key, value in flatten(run.recipe().model_dump(mode="json", exclude={"then"})).items()
     }
     changes = {
         f"now.{key}": value

@@ -41,7 +41,7 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
         """Return the transformers model's response to one prompt."""
         if self.task == "translation":
             return self._translate(prompt)
-        if self.task == "sft":
+        if self.task in ("sft", "dpo"):
             turns = [{"role": "user", "content": prompt}]
             ids = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
         else:

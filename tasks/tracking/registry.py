@@ -8,13 +8,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...modeling.hf.adapter_base import ADAPTER_CONFIG
 from ...recipes.training import SamplingConfig
 from ...storage.formats import manifest
-from ...storage.formats.export import NATIVE, ExportManifest, is_export
+from ...storage.formats.export import NATIVE, ExportManifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..export import model_card
+from ..export.merged import merged_model
 from ..runs import lineage
 from . import mlflow_store
 
@@ -52,7 +52,7 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
     shutil.rmtree(run.merged_dir, ignore_errors=True)
     champion = Workspace(run.store).champion(name)
     alias_is_free = CHAMPION not in client.get_registered_model(name).aliases
-    if champion and champion.name == run.name and (verdict or alias_is_free):
+    if champion and champion.name == run.name and (verdict or run.manifest.stage or alias_is_free):
         client.set_registered_model_alias(name, CHAMPION, number)
     return int(number)
 
@@ -121,8 +121,8 @@ def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
         tempfile.TemporaryDirectory(dir=run.folder, prefix=".model-") as staging_dir,
         warnings.catch_warnings(record=True),  # MLflow's advice on signatures overrides any filter
     ):
-        if (export_dir / ADAPTER_CONFIG).exists():
-            export_dir = _merged(run)
+        if run.has_adapters():
+            export_dir = merged_model(run)
         elif manifest.require(export_dir, ExportManifest).architecture == NATIVE:  # transformers cannot load it
             packages += ["pyarrow", "pydantic", "PyYAML", "safetensors", "tokenizers"]
             code_paths = [_copy_inference_code(Path(staging_dir, "lmkiln"))]
@@ -136,16 +136,6 @@ def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
         )
         with mlflow_store.uploading(export_dir):
             client.log_artifacts(mlflow_run_id, f"{staging_dir}/model", "model")
-
-
-def _merged(run: Run) -> Path:
-    """Return the run's model with the adapters merged. The export's job made it; only a second registry lacks it."""
-    if not is_export(run.merged_dir):
-        from ...modeling.inference import TrainedModel
-        from ..export.huggingface import export
-
-        export(TrainedModel.from_export(run.export_dir), run.merged_dir, merge=True)
-    return run.merged_dir
 
 
 def _copy_inference_code(folder: Path) -> str:

@@ -71,7 +71,9 @@ def send_forecast(client: "MlflowClient", run: Run, run_id: str, report: JsonDic
     values = {"bits_per_byte": predicted["value"], "low": predicted["low"], "high": predicted["high"]}
     values["error"] = predicted["value"] / real - 1
     now = int(time.time() * 1000)
-    client.log_batch(run_id, [Metric(f"forecast/{name}", own, now, run.total_steps) for name, own in values.items()])
+    client.log_batch(
+        run_id, [Metric(f"forecast/{name}", value, now, run.total_steps) for name, value in values.items()]
+    )
     _log_png(client, run_id, charts.forecast(report, real), "forecast.png")
     log.info(
         "%s has %.3f bits per byte; its forecast was %.3f (%.3f to %.3f)", run.name, real, *list(values.values())[:3]

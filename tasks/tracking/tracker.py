@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from filelock import FileLock
 
-from ...errors import KilnError
+from ...errors import KilnError, how_to_install
 from ...recipes.fields import JsonDict
 from ...storage import files, threads
 from ...storage.formats.jsonl_log import STAMP_KEYS
@@ -118,7 +118,7 @@ class Tracker:
             except KilnError as damage:
                 return str(damage)
         if isinstance(error, ModuleNotFoundError) and error.name in ("boto3", "botocore"):
-            return "its artifact store is on S3, which needs the extra `s3`: run pip install '.[s3]' in lmkiln's folder"
+            return f"its artifact store is on S3, which needs the extra `s3`: {how_to_install('s3')}"
         return str(error) if isinstance(error, KilnError) else links.without_password(str(error))[:300]
 
     def _warn(self, part: str, error: Exception) -> None:
@@ -240,7 +240,9 @@ class Tracker:
         value, and the timestamps are the log's.
         """
         run = self._run
-        attempts = "; ".join(f"{each.number}: {each.read().ended or 'running'}" for each in run.attempts()[-100:])
+        attempts = "; ".join(
+            f"{attempt.number}: {attempt.read().ended or 'running'}" for attempt in run.attempts()[-100:]
+        )
         if attempts != self._sent.get("attempts"):
             client.set_tag(run_id, "lmkiln.attempts", attempts)
             self._mark_sent(attempts=attempts)

@@ -33,7 +33,8 @@ def test_run_reports_a_finished_registered_model(project):
     folder, result = project
     assert (result["state"], result["step"], result["model_version"]) == ("finished", 20, 1)
     assert [attempt["ended"] for attempt in result["attempts"]] == ["finished"]
-    assert result == command_json(folder, "status", "tiny") == command_json(folder, "status")["runs"][0]
+    (listed,) = command_json(folder, "status")["runs"]
+    assert (result, command_json(folder, "status", "tiny")) == (listed | {"earlier": []}, listed)
     assert "finished at step 20" in command(folder, "status", "tiny").stdout
 
 

@@ -17,6 +17,7 @@ import yaml
 from lmkiln.tasks.runs import status
 from support import ROOT, command, command_json, prose, sabotage, wait_for, write_jsonl, write_recipe
 from support.kubernetes import cluster
+from support.manual import commands
 from support.stack import BIN, kill_tree
 from support.web import serving
 
@@ -65,6 +66,8 @@ def is_training(run, number):
 def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_it(
     tmp_path, cloud, stack, worker, notices
 ):
+    """The manual's third walk, with a schedule that is due at once."""
+    deploy, preparer, trainer, show_status = commands("bash")
     project = tmp_path / "project"
     sources = [own | {"filters": "mine:rule"} for own in texts_in_bucket(cloud, "a.jsonl", 120)]
     write_recipe(project, sources, name="far", train={"steps": 150}, eval={"every": 999})
@@ -73,32 +76,23 @@ def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_i
     )
     (project / "words.py").write_text("BAD = 'Nobody sold'\n")
     soon = datetime.now(UTC) + timedelta(seconds=30)
-    options = [
-        "--pool",
-        "far-gpu",
-        "--data-pool",
-        "far-cpu",
-        "--cron",
-        f"{soon.minute},{(soon.minute + 1) % 60} * * * *",
-    ]
-    assert (
-        "Prefect has custom-webhook/webhook"
-        in command(project, "deploy", *options, "--notify", "x", env=cloud.env(), status=2).stderr
-    )
-    deployed = command_json(project, "deploy", *options, "--notify", "webhook", env=cloud.env())["deployments"]
+    deploy[deploy.index("--cron") + 1] = f"{soon.minute},{(soon.minute + 1) % 60} * * * *"
+    refusal = command(project, *deploy, "--notify", "x", env=cloud.env(), status=2).stderr
+    assert "Prefect has custom-webhook/webhook" in refusal
+    deployed = command_json(project, *deploy, env=cloud.env())["deployments"]
     shutil.rmtree(project)
 
     def machine(**more):
         return {"LMKILN_SCRATCH": cloud.env()["LMKILN_SCRATCH"], "PREFECT_WORKER_QUERY_SECONDS": "5", **more}
 
-    worker("far-cpu", env=machine())
-    first = worker("far-gpu", env=machine(**sabotage(tmp_path / "site", SLOW_STEPS)))
+    worker(*preparer[2:], env=machine())
+    first = worker(*trainer[2:], env=machine(**sabotage(tmp_path / "site", SLOW_STEPS)))
     run = cloud.machine().run("far")
     wait_for(run.saved_step, 300, every=1)
     stack.api(f"deployments/{deployed['refresh']['id']}/pause_deployment")
     kill_tree(first.pid)
     vanished = time.time()
-    worker("far-gpu", env=machine())
+    worker(*trainer[2:], env=machine())
     wait_for(lambda: run.attempt(2).read().ended, 300, every=1)
     seconds = next(entry["time"] for entry, _ in run.metrics.read() if entry["attempt"] == 2) - vanished
     print(f"training again after {seconds:.0f} s")
@@ -111,6 +105,7 @@ def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_i
     assert notice["body"] == f"first: there was no model yet\n{stack.prefect.url}/v2/runs/flow-run/{refresh['id']}"
     (training,) = stack.runs(deployed["train"])
     assert "Crashed" not in stack.states(training["id"])  # so it was the quicker automation
+    assert "finished" in command(tmp_path, *show_status, env=cloud.env()).stdout
 
     garbage = write_jsonl(tmp_path / "garbage/z.jsonl", [f"QXZ#{number}%&" * 40 for number in range(300)])
     s3.copy_folder(garbage.parent, cloud.server, f"{cloud.prefix}-texts")

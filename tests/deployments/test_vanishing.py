@@ -35,7 +35,18 @@ def story(run):
     return [attempt["ended"] for attempt in status.describe(run)["attempts"]]
 
 
-def test_a_vanished_machine_and_a_killed_flow_come_back_and_a_cancel_does_not(tmp_path, stack, worker):
+@pytest.fixture(scope="module")
+def cancelled(servers):
+    """Flow runs that must stay cancelled for longer than any automation waits. The other tests run meanwhile."""
+    times = {}
+    yield times
+    for flow_run, since in times.items():
+        time.sleep(max(0, since + 110 - time.monotonic()))
+        states = servers.states(flow_run)
+        assert (states[-1], "Scheduled" in states[states.index("Cancelled") :]) == ("Cancelled", False)
+
+
+def test_a_vanished_machine_and_a_killed_flow_come_back_and_a_cancel_does_not(tmp_path, stack, worker, cancelled):
     deployed, run = deploy(tmp_path, "vanishing", **ENDLESS)
     flow_run, first = stack.trigger(deployed["pipeline"]), worker("vanishing")
     ranks_in_training(run, 1, steps=150)
@@ -56,8 +67,8 @@ def test_a_vanished_machine_and_a_killed_flow_come_back_and_a_cancel_does_not(tm
     stack.wait_for_state(flow_run, "Cancelled")
     wait_for(lambda: not alive(rank.pid) and not run.lease.holder())
     assert run.saved_step() == run.attempt(3).ranks()[0].step
-    time.sleep(110)  # longer than any automation waits
-    assert (stack.state(flow_run), story(run)) == ("Cancelled", ["killed", "preempted", "cancelled"])
+    assert story(run) == ["killed", "preempted", "cancelled"]
+    cancelled[flow_run] = time.monotonic()
 
 
 def test_ten_preemptions_in_a_row_each_after_progress_still_finish(tmp_path, stack, worker):

@@ -1,5 +1,6 @@
 import gzip
 import random
+import zipfile
 
 import pytest
 
@@ -16,6 +17,7 @@ from support import command, command_json, finish, new_run, prose, ranks_in_trai
 from support.training import train
 
 SOURCES = [{"name": "s", "files": "corpus"}]
+SCORING = {"every": 999, "max_tokens": 5000}  # enough text for a gain to be significant
 
 
 def garbage(seed):
@@ -26,9 +28,7 @@ def garbage(seed):
 @pytest.mark.slow
 def test_refreshes_promote_skip_and_decline(tmp_path, prefect):
     write_jsonl(tmp_path / "corpus/m.jsonl", prose(200))
-    write_recipe(
-        tmp_path, SOURCES, train={"steps": 150}, eval={"every": 999, "max_tokens": 5000}, checkpoint={"every": 999}
-    )
+    write_recipe(tmp_path, SOURCES, train={"steps": 150}, eval=SCORING, checkpoint={"every": 999})
     home = Workspace(tmp_path / "workspace")
 
     def refreshed():
@@ -52,6 +52,22 @@ def test_refreshes_promote_skip_and_decline(tmp_path, prefect):
     assert refreshed() == ("tiny-2", "skipped", 2, ["corpus/z.jsonl"])
     write_jsonl(tmp_path / "corpus/z.jsonl", garbage(1))
     assert refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home).new_files == ["corpus/z.jsonl"]
+
+
+def test_of_an_archive_that_grew_only_the_added_text_is_new(tmp_path):
+    def write_archive(count):
+        with zipfile.ZipFile(tmp_path / "texts.zip", "w") as archive:
+            archive.write(write_jsonl(tmp_path / "a.jsonl", prose(count)), "a.jsonl")
+
+    write_archive(100)
+    first = new_run(tmp_path, [{"name": "s", "files": "texts.zip", "format": "jsonl"}], train={"steps": 1})
+    train(first)
+    export(TrainedModel.from_run(first), first.export_dir)
+    write_archive(130)
+    home = Workspace(first.store.root)
+    plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home)
+    new = prepare(plan.recipe, home, selections=plan.selections).dataset.sources["s new"]
+    assert new.train.documents + new.validation.documents == 30
 
 
 def test_a_refresh_prepares_only_what_is_new_and_earlier_text_wins(tmp_path):
@@ -96,7 +112,7 @@ def test_a_deleted_small_file_or_a_new_filter_changes_the_replay_and_makes_nothi
 def test_a_corrupt_file_is_set_aside_and_status_tells_how_each_night_went(tmp_path, prefect):
     name = "[v1] model"
     write_jsonl(tmp_path / "corpus/m.jsonl", prose(200))
-    write_recipe(tmp_path, SOURCES, name=name, train={"steps": 30}, eval={"every": 999}, checkpoint={"every": 999})
+    write_recipe(tmp_path, SOURCES, name=name, train={"steps": 30}, eval=SCORING, checkpoint={"every": 999})
     command(tmp_path, "refresh")
     (tmp_path / "corpus/cut.jsonl.gz").write_bytes(b"\x1f\x8b\x08")
     write_jsonl(tmp_path / "corpus/good.jsonl", prose(300, 1))

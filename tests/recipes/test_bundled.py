@@ -7,14 +7,15 @@ from lmkiln import Recipe
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.models.registry import build_model
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks import init_recipe
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.export.huggingface import export
-from lmkiln.tasks.runs import init_recipe
 from lmkiln.tasks.runs.create import create_run
 from support import COLUMNS, ROWS, journal, write_jsonl
 from support.training import train
 
 SIZES = {
+    "assistant": (608_231_680, 608_231_680),
     "gpt-1b": (955_196_928, 955_196_928),
     "german-moe": (149_603_328, 99_271_680),
     "coder-moe-tiny": (7_977_216, 4_831_488),
@@ -26,6 +27,7 @@ SMALL = ["model.width=48", "model.layers=2", "model.ffn_width=32", "tokenizer.vo
 DECODER = [*SMALL, "model.heads=4", "model.kv_heads=2"]
 COGNET = [*SMALL, "model.channel_width=4", "model.key_width=8", "train.length_warmup.start=32"]
 SHRUNK = {
+    "assistant": [*DECODER, "data.decontaminate=[]", "eval.benchmarks=[]"],
     "gpt-1b": DECODER,
     "gpt-1b-qlora": [],
     "german-moe": [*DECODER, "tokenizer={vocab_size: 300}", "model.vocab_size=null"],

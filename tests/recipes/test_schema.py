@@ -2,7 +2,7 @@ import pytest
 
 from lmkiln import Recipe
 from lmkiln.errors import InputError
-from lmkiln.tasks.runs import init_recipe
+from lmkiln.tasks import init_recipe
 
 LEAST = "name: x\ndata:\n  sources:\n    - name: a\n      files: a.txt\n"
 

@@ -131,7 +131,8 @@ def test_the_cache_serves_another_machine_and_says_why_not(shared):
     recipe = Recipe.load(write_recipe(shared.folder, [{"name": "s", "files": "corpus"}], data={"dedup": "near"}))
     first = prepare(recipe, shared.machine())
     again = prepare(recipe, shared.machine())
-    assert (first.has_work, again.has_work, again.dataset) == (True, False, first.dataset)
+    assert [all(job["cached"] for job in each.stages) for each in (first, again)] == [False, True]
+    assert again.dataset == first.dataset
     changed = prepare(recipe.with_overrides(["tokenizer.vocab_size=290"]), shared.machine())
     reasons = {job["stage"]: job["reason"] for job in changed.stages if not job["cached"]}
     assert reasons == {"tokenizer": "vocab_size changed from 300 to 290", "pack": "the tokenizer changed"}

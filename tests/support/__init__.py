@@ -52,6 +52,15 @@ def dialogues(count, seed=0):
     ]
 
 
+def preferences(count, seed=0):
+    """The rejected answer is another, in capitals."""
+    others = dialogues(count, seed + 1)
+    return [
+        {"instruction": row["instruction"], "chosen": row["output"], "rejected": other["output"][:40].upper()}
+        for row, other in zip(dialogues(count, seed), others, strict=True)
+    ]
+
+
 def pairs(count, seed=0):
     """The translation says the same in capitals, with some words left out."""
     dice = random.Random(seed)
@@ -78,8 +87,8 @@ def quiz(count, seed=0):
     return rows
 
 
-ROWS = {"lm": prose, "sft": dialogues, "translation": pairs}
-COLUMNS = {"lm": {}, "sft": {}, "translation": {"source": "from", "target": "to"}}
+ROWS = {"lm": prose, "sft": dialogues, "dpo": preferences, "translation": pairs}
+COLUMNS = {"lm": {}, "sft": {}, "dpo": {}, "translation": {"source": "from", "target": "to"}}
 
 
 def write_jsonl(path, rows):
@@ -115,12 +124,27 @@ def write_recipe(folder, sources=None, **sections):
             "model": {"width": 32, "layers": 2, "ffn_width": 48, "dropout": 0},
             "train": {"steps": 20, "batch_tokens": 400},
         }
-    tree["model"]["context"] = {"lm": 16, "sft": 160, "translation": 80}[task]
+    tree["model"]["context"] = {"lm": 16, "sft": 160, "dpo": 240, "translation": 80}[task]
     for key, value in sections.items():
         tree[key] = tree.get(key, {}) | value if isinstance(value, dict) else value
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "recipe.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
     return folder / "recipe.yaml"
+
+
+def later_stages(folder, steps=4):
+    """A `then` of instruction tuning and DPO."""
+    stages = [("chat", "sft", "chats.jsonl"), ("polite", "dpo", "preferences.jsonl")]
+    return [
+        {
+            "name": name,
+            "task": task,
+            "data": {"sources": [{"name": name, "files": write_jsonl(folder / file, ROWS[task](120)).name}]},
+            "model": {"context": 240},
+            "train": {"steps": steps, "batch_size": 4},
+        }
+        for name, task, file in stages
+    ]
 
 
 class Prepared:

@@ -19,6 +19,8 @@ FAMILIES = {
     "translation": {"task": "translation", "model": {"dropout": 0}},
     "pretrained": {"model": PRETRAINED, "train": ADAMW},
     "lora": {"task": "sft", "model": PRETRAINED | {"lora": {"rank": 4}}, "train": ADAMW},
+    "dpo": {"task": "dpo", "model": PRETRAINED | {"lora": {"rank": 4}}, "train": ADAMW | {"sft_weight": 0.5}},
+    "full dpo": {"task": "dpo", "model": PRETRAINED, "train": {"optimizer": {"lr": 3e-4}}},
     "qlora": {"model": PRETRAINED | {"lora": {"rank": 4}, "quantize": "nf4"}, "train": ADAMW},
 }
 

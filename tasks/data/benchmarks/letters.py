@@ -33,7 +33,7 @@ Indexes = NDArray[np.intp]
 def _letters_of(character: str) -> str:
     """Return a character as it is compared: nothing, or one or a few letters."""
     plain = unicodedata.normalize("NFKD", character).casefold()
-    letters = "".join(each for each in plain if each.isalnum() or unicodedata.category(each) == "Mc")
+    letters = "".join(part for part in plain if part.isalnum() or unicodedata.category(part) == "Mc")
     is_syllable = len(letters) == 1 and unicodedata.east_asian_width(letters) == "W"
     return letters * _SYLLABLE_LETTERS if is_syllable else letters[:_SYLLABLE_LETTERS]
 
@@ -138,11 +138,11 @@ class _HashIndex:
         candidates = np.flatnonzero(self._words.take(words) & patterns == patterns)
         first = self._hashes.searchsorted(hashes[candidates])
         is_there = self._hashes[np.minimum(first, len(self._hashes) - 1)] == hashes[candidates]
-        found = candidates[is_there]
+        hits = candidates[is_there]
         first = first[is_there]
-        counts = self._hashes.searchsorted(hashes[found], side="right") - first
+        counts = self._hashes.searchsorted(hashes[hits], side="right") - first
         places = np.arange(counts.sum()) + (first - counts.cumsum() + counts).repeat(counts)
-        return found.repeat(counts), self._numbers[places]
+        return hits.repeat(counts), self._numbers[places]
 
 
 class Matches(NamedTuple):
@@ -187,8 +187,8 @@ class PassageFinder:
             is_whole = spelling.fits(run_starts, RUN_LETTERS)
             starts, lengths = self._lengths_by_opening.find(spelling.all_hashes(MIN_LETTERS))
             fits = spelling.fits(starts, lengths)
-            found, short_passages = self._wholes.find(spelling.hashes(starts[fits], lengths[fits]))
-            starts = np.concatenate([run_starts[is_whole], starts[fits][found]])
+            hits, short_passages = self._wholes.find(spelling.hashes(starts[fits], lengths[fits]))
+            starts = np.concatenate([run_starts[is_whole], starts[fits][hits]])
             passages = np.concatenate([run_passages[is_whole], short_passages])
             owners = spelling.text_of(starts)
             _, firsts = np.unique(owners << 32 | passages, return_index=True)

@@ -54,14 +54,14 @@ def _make(
 ) -> list[JsonDict]:
     by_unit = [search.read_matches(output) for _, output in units]
     matches: NDArray[np.void] = np.concatenate([np.empty(0, search.MATCH), *by_unit])
-    unit_numbers = np.arange(len(units)).repeat([len(own) for own in by_unit])
+    unit_numbers = np.arange(len(units)).repeat([len(unit_matches) for unit_matches in by_unit])
     is_trained_on = among_hashes(matches["hash"], dataset.training_shards(), benchmarks[0].store)
     overlaps = []
     for number, questions in enumerate(benchmarks):
-        own = np.flatnonzero(is_trained_on & (matches["benchmark"] == number))
-        firsts = np.unique(matches["hash"][own], return_index=True)[1]
-        shown = own[np.sort(firsts)[:EXAMPLES_PER_REASON]]
+        hits = np.flatnonzero(is_trained_on & (matches["benchmark"] == number))
+        firsts = np.unique(matches["hash"][hits], return_index=True)[1]
+        shown = hits[np.sort(firsts)[:EXAMPLES_PER_REASON]]
         examples = [_example(matches[at], units[unit_numbers[at]][0], dataset, questions, task_format) for at in shown]
-        count = len(np.unique(matches["question"][own]))
+        count = len(np.unique(matches["question"][hits]))
         overlaps.append(BenchmarkOverlap(questions=count, documents=len(firsts), examples=examples).model_dump())
     return overlaps

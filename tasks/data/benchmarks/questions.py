@@ -97,7 +97,7 @@ def _passages(parsed: Parsed, answer: int) -> list[str]:
 def _texts_in(cell: object) -> list[str]:
     """Return the texts in a cell, however deep."""
     inner = cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else ()
-    return [cell] if isinstance(cell, str) else [text for each in inner for text in _texts_in(each)]
+    return [cell] if isinstance(cell, str) else [text for item in inner for text in _texts_in(item)]
 
 
 def _read(source: SourceConfig, inputs: list[FileSlice]) -> tuple[list[Question], str | None]:

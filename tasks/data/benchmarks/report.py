@@ -19,15 +19,15 @@ def table_rows(metrics: Mapping[str, float], totals: Mapping[str, int]) -> list[
 
 
 def _table_row(name: str, metrics: Mapping[str, float], total: int | None) -> list[str]:
-    own = {key.rpartition("/")[2]: value for key, value in metrics.items() if key.startswith(f"bench/{name}/")}
-    questions = f"{own['questions']:,.0f}" + (f" of {total:,}" if total and total > own["questions"] else "")
+    scores = {key.rpartition("/")[2]: value for key, value in metrics.items() if key.startswith(f"bench/{name}/")}
+    questions = f"{scores['questions']:,.0f}" + (f" of {total:,}" if total and total > scores["questions"] else "")
     return [
-        name + (f", {own['shots']:.0f}-shot" if own["shots"] else ""),
-        questions + (f", {own['cut']:,.0f} cut" if own["cut"] else ""),
-        f"{own['accuracy']:.1%} ± {100 * own['stderr']:.1f}",
-        f"{own['accuracy_norm']:.1%} ± {100 * own['stderr_norm']:.1f}",
-        f"{own['chance']:.1%}",
-        f"{own['bits_per_byte']:.3f}",
+        name + (f", {scores['shots']:.0f}-shot" if scores["shots"] else ""),
+        questions + (f", {scores['cut']:,.0f} cut" if scores["cut"] else ""),
+        f"{scores['accuracy']:.1%} ± {100 * scores['stderr']:.1f}",
+        f"{scores['accuracy_norm']:.1%} ± {100 * scores['stderr_norm']:.1f}",
+        f"{scores['chance']:.1%}",
+        f"{scores['bits_per_byte']:.3f}",
     ]
 
 

@@ -37,9 +37,11 @@ SearchOutput = Output[SearchCounts]
 
 def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[SearchCounts]:
     """Return the job that searches one unit. A match's `benchmark` is an index into `benchmarks`."""
-    inputs = labelled_inputs([("its text", cleaned.job.key), *((each.job.label, each.job.key) for each in benchmarks)])
-    fetchers = [partial(each.store.fetch, f"{each.location}/{benchmark.FILE}") for each in benchmarks]
-    make = partial(_make, cleaned, tuple(each.job.key for each in benchmarks), fetchers, task_format)
+    inputs = labelled_inputs(
+        [("its text", cleaned.job.key), *((output.job.label, output.job.key) for output in benchmarks)]
+    )
+    fetchers = [partial(output.store.fetch, f"{output.location}/{benchmark.FILE}") for output in benchmarks]
+    make = partial(_make, cleaned, tuple(output.job.key for output in benchmarks), fetchers, task_format)
     return Job("overlap", VERSION, cleaned.job.source, cleaned.job.label, inputs, {}, make, cleaned.job.size)
 
 
@@ -56,7 +58,7 @@ def plain_text(stored: str, task_format: TaskFormat) -> str:
 
 def _finder(keys: tuple[str, ...], fetchers: Sequence[Callable[[], Path]]) -> tuple[PassageFinder, NDArray[np.intp]]:
     """Return the finder, and each passage's benchmark and question, (passages, 2). The next job may reuse them."""
-    if (found := _finders.get(keys)) is None:
+    if (cached := _finders.get(keys)) is None:
         owned = [
             (passage, number, index)
             for number, fetch in enumerate(fetchers)
@@ -65,8 +67,8 @@ def _finder(keys: tuple[str, ...], fetchers: Sequence[Callable[[], Path]]) -> tu
         ]
         _finders.clear()
         owners = np.array([owner for _, *owner in owned], np.intp).reshape(-1, 2)
-        found = _finders[keys] = PassageFinder([passage for passage, _, _ in owned]), owners
-    return found
+        cached = _finders[keys] = PassageFinder([passage for passage, _, _ in owned]), owners
+    return cached
 
 
 def _make(
@@ -80,9 +82,9 @@ def _make(
     parts = [np.empty(0, MATCH)]
     first_row = 0
     for batch in clean_output.read_batches(cleaned, "text", "hash"):
-        found = finder.find([plain_text(stored, task_format) for stored in batch["text"].to_pylist()])
-        columns = [first_row + found.texts, batch["hash"].to_numpy()[found.texts], *owners[found.passages].T]
-        parts.append(np.rec.fromarrays([*columns, found.offsets], MATCH))
+        hits = finder.find([plain_text(stored, task_format) for stored in batch["text"].to_pylist()])
+        columns = [first_row + hits.texts, batch["hash"].to_numpy()[hits.texts], *owners[hits.passages].T]
+        parts.append(np.rec.fromarrays([*columns, hits.offsets], MATCH))
         first_row += len(batch)
     matches = np.concatenate(parts)
     files.write_array(out / _FILE, matches)

@@ -65,12 +65,12 @@ def _answer(row: Row, choices: list[str]) -> dict[str, int]:
     cell = row.get("answer")
     text = as_text(cell).strip()
     readings = _index_reading(cell, len(choices))
-    if isinstance(cell, str | bool) or not all(isinstance(each, str) for each in parse_literal(row.get("choices"))):
+    if isinstance(cell, str | bool) or not all(isinstance(choice, str) for choice in parse_literal(row.get("choices"))):
         if text.upper() in (letters := list(ascii_uppercase[: len(choices)])):
             readings["a letter"] = letters.index(text.upper())
         if text in (texts := [choice.strip() for choice in choices]):
             readings["the choice's text"] = texts.index(text)
-        elif not readings and (folded := [each.casefold() for each in texts]).count(text.casefold()) == 1:
+        elif not readings and (folded := [choice.casefold() for choice in texts]).count(text.casefold()) == 1:
             readings["the choice's text"] = folded.index(text.casefold())  # a spreadsheet saves `True` as `TRUE`
     if not readings:
         raise BadRow(

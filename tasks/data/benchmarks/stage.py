@@ -8,7 +8,7 @@ from typing import Any
 from ....recipes.benchmarks import BenchmarkConfig
 from ....recipes.schema import Recipe
 from ....storage.cache import Cache, Job, RunJobs, cache_key_of, job_of_existing_output
-from ....storage.formats import benchmark, manifest
+from ....storage.formats import benchmark
 from ....storage.formats.benchmark import BenchmarkOverlap, PackedBenchmark, Question
 from ....storage.formats.dataset import Dataset
 from ....storage.workspace import Workspace
@@ -57,7 +57,7 @@ class BenchmarkStage:
         def job(config: BenchmarkConfig) -> Job[Any]:
             for packed in earlier:
                 if packed.config == config.model_dump(mode="json") and not workspace.find_corruption(packed.folder):
-                    return job_of_existing_output(manifest.fetch(workspace.store, packed.folder), config.name)
+                    return job_of_existing_output(workspace.store, packed.folder, config.name)
             return questions.job(config, recipe.folder, workspace)
 
         self._removed: list[QuestionsOutput] = run_jobs(list(map(job, recipe.data.decontaminate)))
@@ -97,8 +97,8 @@ class BenchmarkStage:
             overlaps = self._overlaps(to_search, dataset, units)
             if overlaps is None:
                 return None
-            for name, found in zip(to_search, overlaps, strict=True):
-                records[name].overlap = found
+            for name, benchmark_overlap in zip(to_search, overlaps, strict=True):
+                records[name].overlap = benchmark_overlap
         return records
 
     def _overlaps(

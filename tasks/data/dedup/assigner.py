@@ -87,7 +87,7 @@ class Assigner:
     def _prioritise(self, priorities: dict[int, int]) -> list[range]:
         """Make candidates of the training sources' rows with these assignments. Return those sources' blocks."""
         by_assignment = np.array([priorities.get(code, NO_CANDIDATE) for code in range(CODES)], np.uint8)
-        blocks = [block for _, _, own in self._training_sources() for block in own]
+        blocks = [block for _, _, source_blocks in self._training_sources() for block in source_blocks]
         for block in blocks:
             self._priorities.write(by_assignment[self._table.assignments.read(block)], block)
         return blocks
@@ -107,8 +107,8 @@ class Assigner:
     def drop_copies_of_given(self) -> None:
         """Drop each training row whose text is in a source that is given as validation."""
         table = self._table
-        training = [block for _, _, own in self._training_sources() for block in own]
-        given = [block for own in table.blocks for block in own if block not in training]
+        training = [block for _, _, source_blocks in self._training_sources() for block in source_blocks]
+        given = [block for source_blocks in table.blocks for block in source_blocks if block not in training]
         if not given:
             return
         held_out = table.hashes.read(*given)[table.assignments.read(*given) == VALIDATION]
@@ -137,10 +137,10 @@ class Assigner:
         """
         table = self._table
         blocks = self._prioritise({VALIDATION: _HELD_OUT, TEST: _HELD_OUT, TRAIN: _TRAINING})
-        for source, own in zip(self._data.sources, table.blocks, strict=True):
+        for source, source_blocks in zip(self._data.sources, table.blocks, strict=True):
             if source.split == "train" or source.name in self._version_1:
                 continue
-            for block in own:
+            for block in source_blocks:
                 self._priorities.write(np.where(self._within_limit.read(block), _GIVEN, NO_CANDIDATE), block)
                 blocks.append(block)
         fetchers = [minhash.fetcher(unit.signatures) for unit in self._units if unit.signatures]
@@ -219,13 +219,13 @@ class Assigner:
 
         def read_sides(block: range, *assignments: int) -> NDArray[np.uint64]:
             """Return the hashes of the rows with these assignments, (2, rows)."""
-            chosen = np.isin(table.assignments.read(block), assignments)
-            return np.stack([column.read(block)[chosen] for column in sides])
+            is_wanted = np.isin(table.assignments.read(block), assignments)
+            return np.stack([column.read(block)[is_wanted] for column in sides])
 
         def shares_a_side(these: NDArray[np.uint64], those: NDArray[np.uint64]) -> Mask:
             return np.isin(these[0], those[0]) | np.isin(these[1], those[1])
 
-        blocks = [block for own in table.blocks for block in own]
+        blocks = [block for source_blocks in table.blocks for block in source_blocks]
         held_out = {
             split: np.hstack([np.empty((2, 0), np.uint64), *(read_sides(block, SPLITS[split]) for block in blocks)])
             for split in ("validation", "test")

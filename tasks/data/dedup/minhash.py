@@ -111,6 +111,6 @@ def read_band(
     order = unit_numbers.argsort(kind="stable")
     keys = np.empty(len(block), np.uint64)
     unit_starts = np.flatnonzero(np.diff(unit_numbers[order])) + 1
-    for own in np.split(order, unit_starts):  # one unit at a time, since a map holds its file open
-        keys[own] = np.load(fetchers[unit_numbers[own[0]]](), mmap_mode="r")[band, rows[own]]
+    for indexes in np.split(order, unit_starts):  # one unit at a time, since a map holds its file open
+        keys[indexes] = np.load(fetchers[unit_numbers[indexes[0]]](), mmap_mode="r")[band, rows[indexes]]
     return keys

@@ -49,9 +49,9 @@ def find_repeats(
     )
     workers.run_parts([partial(_search_partition, number, blocks, scratch_dir) for number in partitions])
     for number, block in enumerate(blocks):
-        found = [_read_bucket(scratch_dir / f"repeats-{partition}", number, np.uint64) for partition in partitions]
-        found.append(_read_bucket(scratch_dir / f"repeats-within-{block.start}", 0, np.uint64))
-        yield block, np.concatenate(found).astype(np.intp) - block.start
+        repeats = [_read_bucket(scratch_dir / f"repeats-{partition}", number, np.uint64) for partition in partitions]
+        repeats.append(_read_bucket(scratch_dir / f"repeats-within-{block.start}", 0, np.uint64))
+        yield block, np.concatenate(repeats).astype(np.intp) - block.start
 
 
 def _sort_block(block: range, read_keys: ReadKeys, priorities: Column, partitions: int, scratch_dir: Path) -> None:

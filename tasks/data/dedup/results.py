@@ -51,16 +51,18 @@ def write(
     # Examples of dropped documents: for each source and reason, from the first unit with any.
     done = {(unit.cleaned.job.source, DROP_REASONS[BEYOND_LIMIT]) for unit in units}
     fetch_assignments = partial(out.joinpath, ASSIGNMENTS_FILE)
-    for given, own in zip(units, counts, strict=True):
-        unit = DedupedUnit(given.cleaned, fetch_assignments, own)
+    for given, unit_counts in zip(units, counts, strict=True):
+        unit = DedupedUnit(given.cleaned, fetch_assignments, unit_counts)
         in_chunks = [
-            reason for code, reason in reasons.items() if code >= CONTAMINATED and reason in own["dropped_chunks"]
+            reason
+            for code, reason in reasons.items()
+            if code >= CONTAMINATED and reason in unit_counts["dropped_chunks"]
         ]
-        for reason in (*own["dropped"], *in_chunks):
+        for reason in (*unit_counts["dropped"], *in_chunks):
             if (unit.source, reason) not in done:
                 done.add((unit.source, reason))
                 examples = _dropped_rows(unit, given.search, reason, reasons, task_format)
-                own["examples"][reason] = list(islice(examples, EXAMPLES_PER_REASON))
+                unit_counts["examples"][reason] = list(islice(examples, EXAMPLES_PER_REASON))
     return counts
 
 
@@ -101,19 +103,21 @@ class _UnitCounter:
         held_out_chunks = []
         digest = hashlib.sha256()
         for spans in unit_spans:
-            own = table.assignments.read(*spans)
+            assignments = table.assignments.read(*spans)
             outcome = self._outcomes.read(*spans)
             is_first = table.is_first.read(*spans)
-            rejections = all_rejections[rows.sum() :][: len(own)]
-            rows += np.bincount(own, minlength=len(rows))
+            rejections = all_rejections[rows.sum() :][: len(assignments)]
+            rows += np.bincount(assignments, minlength=len(rows))
             documents += np.bincount(outcome[is_first], minlength=len(rows))
             for reason, mask in _drop_reasons(cleaned, outcome, rejections, self._reasons).items():
                 dropped[reason] += int(mask[is_first].sum())
-            for reason, mask in _drop_reasons(cleaned, own, rejections, self._reasons).items():
+            for reason, mask in _drop_reasons(cleaned, assignments, rejections, self._reasons).items():
                 dropped_chunks[reason] += int(mask[outcome <= TEST].sum())
-            held_out_chunks += table.hashes.read(*spans)[self._is_chunk.read(*spans) & (own == VALIDATION)].tolist()
-            digest.update(np.minimum(own, DUPLICATE).data)  # later stages care where a row goes, and not why it is gone
-            assignments_file.write(own.data)
+            is_held_out_chunk = self._is_chunk.read(*spans) & (assignments == VALIDATION)
+            held_out_chunks += table.hashes.read(*spans)[is_held_out_chunk].tolist()
+            # Later stages care where a row goes, and not why it is gone.
+            digest.update(np.minimum(assignments, DUPLICATE).data)
+            assignments_file.write(assignments.data)
         start = self._rows_counted
         self._rows_counted += cleaned.counts["kept"]
         return {

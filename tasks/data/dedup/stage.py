@@ -102,6 +102,6 @@ def _make(
     if recipe.task_spec.reads_pairs:
         overlap = assigner.find_overlap(task_format, remove=data.overlap == "remove")
     assigner.drop_contaminated()
-    counts = results.write(units, table, task_format, [each.name for each in data.decontaminate], out)
+    counts = results.write(units, table, task_format, [config.name for config in data.decontaminate], out)
     shutil.rmtree(scratch_dir)
     return {"validation_share": share, "overlap": overlap, "closing_stretches": assigner.stretches, "units": counts}

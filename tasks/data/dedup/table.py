@@ -143,8 +143,8 @@ def _reading_order(units: list[DedupInput]) -> list[list[list[range]]]:
     spans: list[list[list[range]]] = [[] for _ in units]
     for unit_number, unit in enumerate(units):
         for batch_number, batch in enumerate(clean_output.read_batches(unit.cleaned, "file")):
-            own = enumerate(zip(*_file_runs(unit, batch["file"].to_numpy()), strict=True))
-            runs += [_Run(position, unit_number, batch_number, number, rows) for number, (position, rows) in own]
+            file_runs = enumerate(zip(*_file_runs(unit, batch["file"].to_numpy()), strict=True))
+            runs += [_Run(position, unit_number, batch_number, number, rows) for number, (position, rows) in file_runs]
             spans[unit_number].append([])
     in_reading_order = sorted(runs)
     stops = dict(zip(in_reading_order, accumulate(run.rows for run in in_reading_order), strict=True))

@@ -29,8 +29,8 @@ class VectorisedIdentifier(LanguageIdentifier):  # type: ignore[misc]
         states = np.zeros(len(data) + 1, np.intp)  # before each byte, and after the last
         for _ in range(_LONGEST_NGRAM):
             states[1:] = self._transitions.take(self._row_starts.take(states[:-1]) + data)
-        found = self._features.take(states[1:])
-        features, counts = np.unique(found[found >= 0], return_counts=True)
+        byte_features = self._features.take(states[1:])
+        features, counts = np.unique(byte_features[byte_features >= 0], return_counts=True)
         if not len(features):
             return np.zeros(len(self.nb_classes), np.float32)
         scores: NDArray[np.float32] = np.log1p(counts, dtype=np.float32) @ self.nb_ptc.take(features, 0) + self.nb_pc

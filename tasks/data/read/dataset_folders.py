@@ -68,9 +68,12 @@ def _other_splits(paths: Collection[str], split: str) -> dict[str, str]:
     Of plain text the rest of the name must agree too: `test-match.txt` is no split beside `train-journey.txt`.
     """
     names = {path: _split_names(path) for path in paths}
-    places = {name[1:] for own in names.values() for name in own if name.split == split}
+    places = {name[1:] for path_names in names.values() for name in path_names if name.split == split}
     return {
-        path: name.split for path, own in names.items() for name in own if name.split != split and name[1:] in places
+        path: name.split
+        for path, path_names in names.items()
+        for name in path_names
+        if name.split != split and name[1:] in places
     }
 
 

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from multiprocessing import Pipe
 from pathlib import Path
 
-from ....errors import InputError, KilnError
+from ....errors import KilnError, missing_extra
 from ....recipes.source import Extractor, SourceConfig
 from .endings import WEB_FORMATS
 from .formats.html import MAX_PAGE_BYTES, too_large
@@ -78,7 +78,7 @@ def _has_libraries() -> bool:
 
 def require_libraries(what: str) -> None:
     if not _has_libraries():
-        raise InputError(f"{what} needs the extra `web`: run pip install '.[web]' in lmkiln's folder")
+        raise missing_extra(what, "web")
 
 
 def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:

@@ -119,10 +119,10 @@ def list_dataset(hub: HubConfig, cache: StatCache) -> HubFiles:
         known = cache.recall(key(commit))
         return HubFiles(**known) if known else _list_commit(hub, commit)
 
-    found = _call_hub("dataset", hub.path, listing)
-    for revision in (hub.revision, found.commit):
-        cache.remember(key(revision), asdict(found))
-    return found
+    hub_files = _call_hub("dataset", hub.path, listing)
+    for revision in (hub.revision, hub_files.commit):
+        cache.remember(key(revision), asdict(hub_files))
+    return hub_files
 
 
 def _list_commit(hub: HubConfig, commit: str) -> HubFiles:

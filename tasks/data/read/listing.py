@@ -186,14 +186,14 @@ def _list_local(
     if location.is_dir():
         paths = {name: path for path, name in below(location, matches(location, "**/*")).items()}
         card = Path(paths[CARD]).read_text("utf-8-sig", "replace") if CARD in paths else ""
-        found = named(_data_files(paths, pattern, card, source, notes))
+        display_names = named(_data_files(paths, pattern, card, source, notes))
     else:
-        found = named(matches(recipe_dir, str(Path(pattern).expanduser())))
-    if not found:
+        display_names = named(matches(recipe_dir, str(Path(pattern).expanduser())))
+    if not display_names:
         nearest = next(folder for folder in (location, *location.parents) if folder.is_dir())
         contents = _describe_contents(nearest, (path.name for path in nearest.iterdir()))
         raise InputError(f"source {source.name!r}: no file matches {pattern}; {contents}")
-    return found
+    return display_names
 
 
 def _list_remote(pattern: str, source: SourceConfig, notes: list[str]) -> dict[str, str]:
@@ -222,9 +222,9 @@ def _list_remote(pattern: str, source: SourceConfig, notes: list[str]) -> dict[s
         urls = {name.removeprefix(f"{top}/"): filesystem.unstrip_protocol(name) for name in paths}
         return {url: url for url in (_data_files(urls, pattern, card, source, notes) if folder else urls.values())}
 
-    if not (found := with_retries(pattern, find)):
+    if not (display_names := with_retries(pattern, find)):
         raise InputError(f"source {source.name!r}: no file matches {pattern}")
-    return found
+    return display_names
 
 
 def _is_visible_file(relative_path: str, entry: JsonDict) -> bool:

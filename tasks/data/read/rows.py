@@ -14,6 +14,8 @@ from .streams import FileSlice, open_stream
 
 BAD_ROW = "bad row"
 """The drop reason of a row that cannot be read."""
+TOLERATED_BAD_ROWS = 5
+"""Whatever their share of the rows."""
 
 MAX_ROW_CHARS = 2**26
 MAX_ROW_VALUES = 2**20  # each becomes a Python object of up to 100 bytes
@@ -59,14 +61,14 @@ class Row(NamedTuple):
 
     def get(self, column: str, missing: Any = None) -> Any:
         """Return the cell in a column that `find_column` finds. `page.text` reaches into the cell `page`."""
-        if found := find_column(column, self.cells):
-            return self.cells[found]
+        if key := find_column(column, self.cells):
+            return self.cells[key]
         value: Any = self.cells
         for name in column.split("."):
             if isinstance(value, list) and name.isdecimal() and 1 <= int(name) <= len(value):
                 value = value[int(name) - 1]
-            elif isinstance(value, dict) and (found := find_column(name, value)):
-                value = value[found]
+            elif isinstance(value, dict) and (key := find_column(name, value)):
+                value = value[key]
             else:
                 return missing
         return value

@@ -26,6 +26,7 @@ from ..filters.registry import FilterFailed, build_filters, first_reason
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, Place
 from . import rewrite
 
+VERSION = 1
 COMMON_FILE = "common.bin"
 """The hashes of the common lines, sorted, as little-endian 64-bit numbers."""
 REASON_PREFIX = "boilerplate, then "
@@ -70,7 +71,7 @@ def hashing_job(cleaned: CleanOutput, source: SourceConfig) -> Job[dict[str, int
     make = partial(_hash_lines, cleaned, most)
     inputs = {"its text": cleaned.job.key}
     size = rewrite.text_bytes(cleaned)
-    return Job("lines", 1, source.name, cleaned.job.label, inputs, {"boilerplate": most}, make, size)
+    return Job("lines", VERSION, source.name, cleaned.job.label, inputs, {"boilerplate": most}, make, size)
 
 
 def _hash_lines(cleaned: CleanOutput, most: int, out: Path) -> dict[str, int]:
@@ -103,7 +104,7 @@ def counting_job(
     inputs = labelled_inputs((output.job.label, output.job.key) for output in (*hashed, *filter(None, [known])))
     label = f"{source.name}: the common lines"
     make = partial(_count_lines, hashed, needed, known)
-    return Job("lines", 1, source.name, label, inputs, cache_settings(source), make)
+    return Job("lines", VERSION, source.name, label, inputs, cache_settings(source), make)
 
 
 def _count_lines(
@@ -130,9 +131,9 @@ def _count_lines(
         for path, known_part in zip(partitions, split(known_lines, known_lines), strict=True):
             path.touch()
             pairs, ranks = _distinct(np.fromfile(path, _HASH).reshape(-1, 2), needed)
-            found = np.union1d(pairs[ranks == needed - 1, 0], known_part)
-            common.write(found.tobytes())
-            lines += len(found)
+            common_lines = np.union1d(pairs[ranks == needed - 1, 0], known_part)
+            common.write(common_lines.tobytes())
+            lines += len(common_lines)
             path.unlink()
     return {"lines": lines}
 

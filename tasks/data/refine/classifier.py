@@ -20,6 +20,7 @@ from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, Place
 from . import examples, linear_model, rewrite
 from .linear_model import LinearModel
 
+VERSION = 1
 REASON = "classifier"
 HISTOGRAM_BINS = 20
 
@@ -61,7 +62,7 @@ def training_job(source: SourceConfig, like_files: list[FileSlice], outputs: lis
     settings = like.model_dump(mode="json", exclude={"name", "files"}, exclude_defaults=True) | {"label": config.label}
     make = partial(_train, like_files, like, config.label, sampled)
     is_local = not all(is_remote(file.url) for file in like_files)
-    return Job("classifier", 1, source.name, f"{source.name}: the model", inputs, settings, make, 0, is_local)
+    return Job("classifier", VERSION, source.name, f"{source.name}: the model", inputs, settings, make, 0, is_local)
 
 
 def _train(
@@ -77,7 +78,7 @@ def _train(
 def scoring_job(cleaned: CleanOutput, model: Output[ModelCounts]) -> Job[ScoreCounts]:
     inputs = {"its text": cleaned.job.key, "the model": model.job.key}
     make = partial(_score, cleaned, partial(model.store.fetch, f"{model.location}/{linear_model.FILE}"))
-    return Job("score", 1, cleaned.job.source, cleaned.job.label, inputs, {}, make, rewrite.text_bytes(cleaned))
+    return Job("score", VERSION, cleaned.job.source, cleaned.job.label, inputs, {}, make, rewrite.text_bytes(cleaned))
 
 
 def _score(cleaned: CleanOutput, fetch_model: Callable[[], Path], out: Path) -> ScoreCounts:
@@ -94,7 +95,7 @@ def _score(cleaned: CleanOutput, fetch_model: Callable[[], Path], out: Path) -> 
 
 def cutting_job(source: str, scored: list[Output[ScoreCounts]], keep: float) -> Job[CutCounts]:
     inputs = labelled_inputs((output.job.label, output.job.key) for output in scored)
-    return Job("select", 1, source, f"{source}: the cut", inputs, {"keep": keep}, partial(_cut, scored, keep))
+    return Job("select", VERSION, source, f"{source}: the cut", inputs, {"keep": keep}, partial(_cut, scored, keep))
 
 
 def _cut(scored: list[Output[ScoreCounts]], keep: float, out: Path) -> CutCounts:

@@ -106,10 +106,10 @@ def _classes(
     good = [text for text, label in examples if label > mean]
     bad = [text for text, label in examples if label <= mean]
     if len(good) < MIN_EXAMPLES or (column and len(bad) < MIN_EXAMPLES):
-        found = f"{len(good):,} good and {len(bad):,} bad" if column else f"{len(good):,}"
+        amount = f"{len(good):,} good and {len(bad):,} bad" if column else f"{len(good):,}"
         hint = ". To cut a text file up, set `classifier.documents: paragraph`" * (files[0].format == "text")
         raise InputError(
-            f"source {like.name!r}: classifier.like has {found} different document(s), and needs at least "
+            f"source {like.name!r}: classifier.like has {amount} different document(s), and needs at least "
             f"{MIN_EXAMPLES}{' of each' * bool(column)}; a few hundred are better{hint}"
         )
     return good, bad

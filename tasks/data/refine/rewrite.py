@@ -11,6 +11,8 @@ from .. import clean_output
 from ..clean_output import ADDRESS, MEMBERS_FILE, CleanCounts, CleanOutput, DocumentWriter
 from ..task_formats.base import Place, add_up
 
+VERSION = 1
+
 Revise = Callable[[DocumentWriter, int, str, Place], None]
 """Takes a row's index, text and place, and tells the writer to keep or to drop it."""
 
@@ -21,7 +23,7 @@ def job(
     """Return the job that revises an output. Its settings include that one's, so that a refresh can compare them."""
     first = cleaned.job
     inputs = {"its text": first.key} | inputs
-    return Job(stage, 1, first.source, first.label, inputs, first.settings | settings, make, text_bytes(cleaned))
+    return Job(stage, VERSION, first.source, first.label, inputs, first.settings | settings, make, text_bytes(cleaned))
 
 
 def text_bytes(cleaned: CleanOutput) -> int:
@@ -43,15 +45,15 @@ def rewrite(cleaned: CleanOutput, revise: Revise, out: Path) -> CleanCounts:
                 is_last = row["last"]
                 previous_file = row["file"]
         writer.end_document(goes_on=not is_last)
-        own = writer.finish()
+        after = writer.finish()
     if MEMBERS_FILE in cleaned.manifest.files:
         copyfile(cleaned.file(MEMBERS_FILE), out / MEMBERS_FILE)
     return {
         **before,
-        **own,
-        **add_up([before, own]),
-        "edits": add_up([counts["edits"] for counts in (before, own) if "edits" in counts]),
-        "dropped_chunks": dict(Counter(before.get("dropped_chunks")) + Counter(own["dropped_chunks"])),
+        **after,
+        **add_up([before, after]),
+        "edits": add_up([counts["edits"] for counts in (before, after) if "edits" in counts]),
+        "dropped_chunks": dict(Counter(before.get("dropped_chunks")) + Counter(after["dropped_chunks"])),
         "other_languages": before["other_languages"],
         "passed_filters": clean_output.passed_filters(before),
     }

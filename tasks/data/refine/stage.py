@@ -6,7 +6,6 @@ from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
 from ....storage.cache import Job, Output, RunJobs, job_of_existing_output
-from ....storage.formats import manifest
 from ....storage.formats.dataset import Classifier, Refinement
 from ....storage.workspace import Workspace
 from ..clean_output import CleanOutput
@@ -59,7 +58,7 @@ class Refiner:
     def _existing(self, location: str | None) -> Output[Any] | None:
         if location is None or self._workspace.find_corruption(location):
             return None
-        return self._run(job_of_existing_output(manifest.fetch(self._workspace.store, location), self._source.name))[0]
+        return self._run(job_of_existing_output(self._workspace.store, location, self._source.name))[0]
 
     def _without_boilerplate(self, outputs: list[CleanOutput]) -> list[CleanOutput]:
         source = self._source
@@ -93,4 +92,4 @@ class Refiner:
                 model=model.location, threshold=threshold, histogram=histogram, **model.counts
             )
         units = zip(outputs, scored, strict=True)
-        return self._run_jobs([classifier.selecting_job(output, own, threshold, config) for output, own in units])
+        return self._run_jobs([classifier.selecting_job(output, scores, threshold, config) for output, scores in units])

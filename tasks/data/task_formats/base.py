@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -56,6 +56,15 @@ class BadRow(Dropped):
 
     def __init__(self, problem: str) -> None:
         super().__init__(BAD_ROW, problem)
+
+
+def why_bad(read: Callable[[], object]) -> str | None:
+    """Return the problem, if `read` raises BadRow. A row that is dropped for another reason has none."""
+    try:
+        read()
+    except Dropped as dropped:
+        return dropped.text if isinstance(dropped, BadRow) else None
+    return None
 
 
 class Place(NamedTuple):
@@ -146,7 +155,6 @@ class TaskFormat:
     A subclass gives at least `parse`, `cache_settings` and `encode`. It is immutable, and is pickled to the workers.
     """
 
-    uses_chat_template = False
     holds_out_unfiltered = False
     """Whether validation and test are drawn from before the filters, which would leave only the easy examples."""
 

@@ -31,6 +31,7 @@ _HISTORIES = ("history", "chat_history")
 _TOOLS = ("tools", "functions")
 _LABELS = ("label", "kto_tag", "labels")
 _MEDIA = ("images", "videos", "audios")
+_REJECTED_REPLIES = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
 KNOWN_COLUMNS = frozenset(_TURN_LISTS + _PROMPTS + _PREFERRED_REPLIES + _REPLIES)
 _MIN_REPEATED_CHARS = 20  # a shorter context may be part of its prompt by chance
 _TRANSCRIPT_ROLE = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
@@ -45,7 +46,9 @@ def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
 class Cells:
     """A row's cells. It notes which are taken, so that the report can name the others."""
 
-    def __init__(self, row: Row, source: SourceConfig) -> None:
+    def __init__(self, row: Row, source: SourceConfig, side: str | None = None) -> None:
+        self.side = side
+        """For one side of a preference pair: the column with its reply."""
         self.row = row
         self.source = source
         self._columns = _spellings(tuple(row.cells))
@@ -61,6 +64,8 @@ class Cells:
 
     def preferred(self) -> str | None:
         """Return the column with the preferred reply. A `chosen` that is a truth value or a number is none."""
+        if self.side:
+            return self.side
         name = self.first(_PREFERRED_REPLIES, filled=True)
         is_flag = name and self.first(_REPLIES) and re.fullmatch(r"true|false|\d", str(self.peek(name)).lower())
         return None if is_flag else name
@@ -114,7 +119,7 @@ def _take_side(cells: Cells, name: str, role: str, *, may_be_spelt: bool = True)
     if isinstance(value, str) and not (value.startswith(("[{", "{")) and (may_be_spelt or name == "answers")):
         return [Turn(role, value)]
     parsed = parse_literal(value)
-    if is_message_list(parsed) or (is_message(parsed) and (parsed is value or name in _PREFERRED_REPLIES)):
+    if is_message_list(parsed) or (is_message(parsed) and (parsed is value or name == cells.preferred())):
         return cells.turns(name, parsed if isinstance(parsed, list) else [parsed])
     if name == "answers" and cells.first(_TOOLS, filled=True) and isinstance(parsed, list):  # as in xLAM
         return cells.turns(name, [{"role": "function_call", "content": parsed}])
@@ -130,9 +135,7 @@ def _take_exchange(cells: Cells, prompt_name: str, reply_name: str) -> tuple[lis
     """Return a prompt and its reply. In a CSV file, TRL's `prompt` and its reply spell their lists of messages."""
     prompt = _take_side(cells, prompt_name, "user", may_be_spelt=prompt_name not in ("instruction", "question"))
     has_turns = is_message_list(parse_literal(cells.peek(prompt_name)))
-    return prompt, _take_side(
-        cells, reply_name, "assistant", may_be_spelt=has_turns or reply_name in _PREFERRED_REPLIES
-    )
+    return prompt, _take_side(cells, reply_name, "assistant", may_be_spelt=has_turns or reply_name == cells.preferred())
 
 
 def _joined(prompt: list[Turn], reply: list[Turn]) -> list[Turn]:
@@ -147,13 +150,22 @@ def _joined(prompt: list[Turn], reply: list[Turn]) -> list[Turn]:
     return [turn._replace(learnt=False) if turn.role == "assistant" else turn for turn in prompt] + reply
 
 
+def _take_turns(cells: Cells, name: str) -> list[Turn]:
+    """Return a column's list of turns. For a side of a pair, its reply takes the place of any last one there."""
+    turns = cells.turns(name, parse_literal(cells.take(name)))
+    if cells.side is None:
+        return turns
+    prompt = turns[:-1] if turns and turns[-1].role == "assistant" else turns
+    return _joined(prompt, _take_side(cells, cells.side, "assistant"))
+
+
 def _read_named_columns(cells: Cells) -> list[Turn] | None:
     """The source's `messages`, or its `prompt` and `response`."""
     source = cells.source
     if source.messages and cells.peek(source.messages) is not None:
-        return cells.turns(source.messages, parse_literal(cells.take(source.messages)))
+        return _take_turns(cells, source.messages)
     if source.prompt and source.response and cells.row.has(source.prompt) and cells.row.has(source.response):
-        return _joined(*_take_exchange(cells, source.prompt, source.response))
+        return _joined(*_take_exchange(cells, source.prompt, cells.side or source.response))
     return None
 
 
@@ -161,7 +173,7 @@ def _read_turn_list(cells: Cells) -> list[Turn] | None:
     """OpenAI's `messages` and ShareGPT's `conversations`. As preference data, they end before the `chosen` reply."""
     if not (name := cells.first(_TURN_LISTS, filled=True)):
         return None
-    turns = cells.turns(name, parse_literal(cells.take(name)))
+    turns = _take_turns(cells, name)
     if turns and turns[-1].role != "assistant" and (reply := cells.preferred() or cells.first(_REPLIES, filled=True)):
         return _joined(turns, _take_side(cells, reply, "assistant"))
     return turns
@@ -199,7 +211,7 @@ def _read_openai_preference(cells: Cells) -> list[Turn] | None:
     if not (cells.first(["preferred_output"]) and cells.row.has("input.messages")):
         return None
     prompt = cells.turns("input.messages", cells.take("input.messages"))
-    return _joined(prompt, _take_side(cells, "preferred_output", "assistant"))
+    return _joined(prompt, _take_side(cells, cells.side or "preferred_output", "assistant"))
 
 
 def _read_whole_chosen(cells: Cells) -> list[Turn] | None:
@@ -219,7 +231,7 @@ def _read_any_turn_list(cells: Cells) -> list[Turn] | None:
     """The row's only list of messages, whatever its column is called."""
     lists = {name: parse_literal(cell) for name, cell in cells.row.flat_cells().items()}
     names = [name for name, value in lists.items() if is_message_list(value)]
-    return cells.turns(names[0], parse_literal(cells.take(names[0]))) if len(names) == 1 else None
+    return _take_turns(cells, names[0]) if len(names) == 1 else None
 
 
 SHAPES: list[Callable[[Cells], list[Turn] | None]] = [
@@ -245,9 +257,27 @@ def _check_label(cells: Cells, turns: list[Turn]) -> list[str]:
     return [f"`{name}` is 0, and the reply is learnt all the same; only `false` drops it"] if is_false(label) else []
 
 
-def read_conversation(row: Row, source: SourceConfig) -> tuple[Conversation, list[str], list[str]]:
-    """Return a row's conversation, the text columns that it leaves unused, and any warnings."""
+def preference_columns(row: Row, source: SourceConfig) -> tuple[str, str]:
+    """Return the columns of a row of preference data that hold the chosen reply and the rejected one."""
     cells = Cells(row, source)
+    chosen = source.response or cells.first(_PREFERRED_REPLIES)
+    rejected = source.rejected or cells.first(_REJECTED_REPLIES)
+    if not (chosen and rejected and row.has(chosen) and row.has(rejected)):
+        columns = list(row.flat_cells())[:20]
+        raise BadRow(f"no `chosen` and `rejected` in the columns {columns}; set `prompt`, `response` and `rejected`")
+    if empty := [name for name in (chosen, rejected) if cells.peek(name) in (None, "", [], {}, "[]")]:
+        raise Dropped("no reply", f"`{empty[0]}` is empty")
+    return chosen, rejected
+
+
+def read_conversation(
+    row: Row, source: SourceConfig, side: str | None = None
+) -> tuple[Conversation, list[str], list[str]]:
+    """Return a row's conversation, the text columns that it leaves unused, and any warnings.
+
+    For preference data, `side` is the column of the reply that it is to end in.
+    """
+    cells = Cells(row, source, side)
     for read in [_read_named_columns] if source.messages or source.prompt else SHAPES:
         if (turns := read(cells)) is not None:
             break

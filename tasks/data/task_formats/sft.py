@@ -24,7 +24,7 @@ _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id
 _DEFAULTS = tuple(Turn._field_defaults.values())
 
 
-def _dump(conversation: Conversation) -> str:
+def dump_conversation(conversation: Conversation) -> str:
     """Return a JSON list of the turns, each a list of its fields; and first, any tools as an object.
 
     A plain turn is just `[role, text]`. The hash of this text decides the split, so it must stay as it is.
@@ -33,7 +33,7 @@ def _dump(conversation: Conversation) -> str:
     return dump_json([{"tools": conversation.tools}, *turns] if conversation.tools else turns)
 
 
-def _load(stored: str) -> Conversation:
+def load_conversation(stored: str) -> Conversation:
     items: list[Any] = orjson.loads(stored)
     tools = items.pop(0)["tools"] if items and isinstance(items[0], dict) else None
     turns = [Turn(*fields) for fields in items]
@@ -63,27 +63,29 @@ def _target_spans(replies: list[Reply], loss_on: str) -> list[Span]:
 class SFTFormat(StructuredFormat):
     """A row is a conversation. The filters see its turns joined, and it is kept or dropped whole."""
 
-    uses_chat_template = True
-
     def parse(self, row: Row, source: SourceConfig) -> Iterator[Example]:
-        conversation, unused_columns, warnings = read_conversation(row, source)
+        yield self.example_of(row, source)
+
+    def example_of(self, row: Row, source: SourceConfig, side: str | None = None) -> Example:
+        """Return the row's conversation or, of preference data, the one that ends in the column `side`."""
+        conversation, unused_columns, warnings = read_conversation(row, source, side)
         if source.nfkc or source.collapse_whitespace:
             conversation.turns[:] = (
                 turn._replace(text=normalise(turn.text, source), reasoning=normalise(turn.reasoning, source))
                 for turn in conversation.turns
             )
-        stored = _dump(conversation)
+        stored = dump_conversation(conversation)
         if source.redact:  # of the tools and the calls too
             stored = dump_json(redact_all(orjson.loads(stored), source.redact))
-            conversation = _load(stored)
+            conversation = load_conversation(stored)
         joined = "\n".join(_texts(conversation))
         check_language_label(row, source, joined)
         if not any(turn.learnt and turn.is_reply for turn in conversation.turns):
             raise Dropped("no reply", joined)
-        yield Example(stored, [joined], row.line, unused_columns=unused_columns, warnings=warnings)
+        return Example(stored, [joined], row.line, unused_columns=unused_columns, warnings=warnings)
 
     def plain_texts(self, stored: str) -> list[str]:
-        return _texts(_load(stored))
+        return _texts(load_conversation(stored))
 
     def cache_settings(self, stage: str, source: SourceConfig, recipe: Recipe) -> JsonDict:
         packing = {"task": recipe.task, "context": recipe.model.context, "loss_on": recipe.data.loss_on}
@@ -105,7 +107,7 @@ class SFTFormat(StructuredFormat):
         max_length = settings["context"] + 1
 
         def encode(stored: str, split: str) -> JsonDict:
-            conversation = _load(stored)
+            conversation = load_conversation(stored)
             try:
                 ids, replies, left_out = template.encode(conversation, max_length)
             except ConversationRefused as error:

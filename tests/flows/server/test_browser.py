@@ -15,6 +15,7 @@ from lmkiln.tasks.launch.supervisor import free_port
 from lmkiln.tasks.runs import status
 from support import (
     command,
+    command_json,
     finish,
     needs,
     prose,
@@ -28,7 +29,7 @@ from support import (
 
 pytestmark = pytest.mark.slow
 
-ENDLESS = ["--set", "train.steps=1000000", "--set", "eval.every=200", "--set", "tracking.log_every=50"]
+ENDLESS = ["--set", "train.steps=1000000", "--set", "tracking.log_every=50"]
 
 
 @contextmanager
@@ -84,7 +85,8 @@ def there_and_back(page, urls, name):
 def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp_path, page):
     pictures = Path(os.environ.get("LMKILN_SCREENSHOTS", tmp_path))
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(200))
-    write_recipe(tmp_path, [{"name": "prose", "files": "corpus"}], name="first", checkpoint={"every": 10})
+    scoring = {"every": 200, "max_tokens": 5000}  # enough text for the refresh's gain to be significant
+    write_recipe(tmp_path, [{"name": "prose", "files": "corpus"}], name="first", eval=scoring, checkpoint={"every": 10})
     home = Workspace(tmp_path / "workspace")
     command(tmp_path, "run")  # before any UI is up
 
@@ -95,7 +97,7 @@ def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp
         page.screenshot(path=pictures / "prefect.png")
         page.set_viewport_size({"width": 1280, "height": 720})
         write_jsonl(tmp_path / "corpus/b.jsonl", prose(300, 1))
-        command(tmp_path, "refresh")
+        assert command_json(tmp_path, "refresh")["refresh"]["outcome"] == "promoted"
         bug = sabotage(tmp_path / "site", "from lmkiln.modeling.nn import layers\nlayers.FeedForward.forward = None")
         command(tmp_path, "run", "--set", "name=broken", status=1, env=bug)
         command(tmp_path, "fork", "first", "branch", "--step", 10, *ENDLESS)

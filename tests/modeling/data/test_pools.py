@@ -18,7 +18,7 @@ from support import COLUMNS, ROWS, new_run, write_jsonl
 from support.training import trainer
 
 SMALL = PoolLimits(shards=4, rows=25)
-TASKS = list(ROWS)
+TASKS = ["lm", "sft", "translation"]  # `dpo` samples its rows as `sft` does
 
 
 def sized(sizes):

@@ -35,7 +35,7 @@ def test_ranges_of_a_shard_are_what_its_memory_map_gives(cloud, vocab_size, reco
     remote = cloud.machine().store
     mapped, ranged = shards.TokenStream(slices, local, 1), RemoteTokenStream(slices, remote, 1)
     for _ in range(15):
-        span = dice.randrange(len(mapped)), dice.randint(1, 100)
+        span = dice.randrange(slices[0].size), dice.randint(1, 100)
         assert ranged.read(*span).tolist() == mapped.read(*span).tolist()
         assert ranged.document_lengths(*span) == [part.length for part in mapped.document_spans(*span)]
     assert RemoteShard(remote, KEY).hashes().tolist() == table["hash"].to_pylist()

@@ -21,6 +21,10 @@ def short(sections, **more):
     return sections | {"train": sections.get("train", {}) | {"steps": 6}} | more
 
 
+def first_loss(run):
+    return (journal(run, "train/preference_loss") or journal(run, "train/loss"))[1]
+
+
 @each_family
 def test_it_resumes_exactly_learns_and_is_causal(folder, family):
     unbroken, broken = (new_run(folder, name=f"{family} {own}", **short(noisy(FAMILIES[family]))) for own in "ab")
@@ -28,7 +32,7 @@ def test_it_resumes_exactly_learns_and_is_causal(folder, family):
     train(broken, stop_at=3)
     train(broken)
     assert same_weights(weights(broken), weights(unbroken))
-    assert journal(broken, "val/loss")[6] < journal(broken, "train/loss")[1]
+    assert journal(broken, "val/preference_loss" if "dpo" in family else "val/loss")[6] < first_loss(broken)
 
     parallel = TrainedModel.from_run(broken).parallel
 
@@ -49,7 +53,7 @@ def test_in_bf16_it_holds_only_bf16_weights_and_gives_about_the_same_logits(fold
     train(run)
     full, half = (lmkiln.load(run.name, folder / "workspace", precision=precision) for precision in (None, "bf16"))
     sizes = [sum(p.nbytes for p in model.parallel.model.parameters()) for model in (full, half)]
-    assert sizes[1] <= sizes[0] * {"lora": 0.6, "qlora": 1}.get(family, 0.5)  # adapters and four bits stay as they are
+    assert sizes[1] <= sizes[0] * {"lora": 0.6, "dpo": 0.6, "qlora": 1}.get(family, 0.5)  # adapters stay in fp32
     inputs = ([5, 6, 7], [8, 9] if family == "translation" else None)
     assert 0 < (half.logits(*inputs) - full.logits(*inputs)).abs().median() < 0.05
     assert isinstance(half.generate("The potter", max_new_tokens=3), str)

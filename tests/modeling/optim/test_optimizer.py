@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lmkiln import Recipe
 from lmkiln.modeling.models.gpt import GPT
+from lmkiln.modeling.optim.defaults import resolve_auto
 from lmkiln.modeling.optim.muon import newton_schulz
 from support import journal, new_run
 from support.training import same_weights, train, trainer, weights
@@ -24,8 +26,26 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values():
         )
 
 
+@pytest.mark.parametrize(
+    ("overrides", "steps", "lr", "betas"),
+    [
+        ([], 100, 0.04, (0.6, 0.99)),
+        ([], 600, 0.02 * 2**0.5, (0.6, 0.99)),
+        ([], 50_000, 0.02, (0.6, 0.99)),
+        (["task=sft"], 100, 0.02, (0.9, 0.95)),
+        (["model.init_from=other", "train.optimizer.kind=muon"], 100, 0.02, (0.9, 0.95)),
+        (["train.optimizer={lr: 0.01, betas: [0.8, 0.9]}"], 100, 0.01, (0.8, 0.9)),
+    ],
+)
+def test_only_short_pretraining_gets_a_higher_rate(overrides, steps, lr, betas):
+    recipe = Recipe.given({"name": "a", "data": {"sources": [{"name": "a", "files": "a.txt"}]}}, overrides)
+    optimizer = resolve_auto(recipe, steps).train.optimizer
+    assert (optimizer.lr, optimizer.betas) == (pytest.approx(lr), betas)
+
+
 def test_muon_follows_pytorchs_own(tmp_path):
-    run = new_run(tmp_path, model={"init": "normal"}, train={"steps": 4, "clip": None, "schedule": {"decay": 0}})
+    constant = {"steps": 4, "clip": None, "optimizer": {"lr": 0.04}, "schedule": {"decay": 0}}
+    run = new_run(tmp_path, model={"init": "normal"}, train=constant)
     ours, model = trainer(run), GPT(run.recipe().model)
     model.load_state_dict(ours.model.model.state_dict())
     first = {name: p.detach().clone() for name, p in model.named_parameters()}
@@ -37,7 +57,7 @@ def test_muon_follows_pytorchs_own(tmp_path):
         torch.optim.Muon(
             [p for p in model.blocks.parameters() if p.dim() == 2], lr=0.04, momentum=0.9, weight_decay=0.01
         ),
-        torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0),
+        torch.optim.AdamW(groups, betas=(0.6, 0.99), weight_decay=0),
     ]
     ours.train()
     for batch in map(ours.data.batches.batch, range(1, 5)):
@@ -54,7 +74,7 @@ def test_muon_follows_pytorchs_own(tmp_path):
 def test_embedding_decay_shrinks_the_embedding_and_the_head_by_their_rate_and_nothing_else(tmp_path):
     plain, decayed = (
         trainer(new_run(tmp_path, name=name, train={"steps": 1, "schedule": {"decay": 0}, "optimizer": optimizer}))
-        for name, optimizer in (("a", {}), ("b", {"embedding_decay": 2}))
+        for name, optimizer in (("a", {"lr": 0.04}), ("b", {"lr": 0.04, "embedding_decay": 2}))
     )
     first = {name: p.detach().clone() for name, p in plain.model.parameters.items()}
     plain.train()

@@ -20,7 +20,7 @@ def test_a_rehearsal_and_a_profile_leave_the_run_as_it_would_be(tmp_path):
     train(plain)
     run = new_run(tmp_path, name="b", model={"dropout": 0.1}, tracking={"profile_step": 3})
     own = trainer(run)
-    micro_batch_search.dry_run_step(own.model, own.data.batches.batch(1), 3, 16)
+    micro_batch_search.dry_run_step(own.model, own.objective, own.data.batches.batch(1), 3, 16)
     own.train()
     assert same_weights(weights(run), weights(plain))
     events = json.loads((run.folder / "logs/trace-step-3-rank-0.json").read_text())["traceEvents"]

@@ -98,6 +98,7 @@ def test_a_run_whose_only_checkpoint_was_lost_with_its_machine_starts_again(clou
         assert "has reached the bucket" in trainer(other).heartbeat.record.notes[0]
 
 
+@pytest.mark.slow
 def test_an_export_that_could_not_be_uploaded_is_by_the_same_command(cloud):
     run = cloud.new_run(machine="a")
     with pytest.raises(Unreachable), run.lease.hold():

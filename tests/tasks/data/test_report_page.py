@@ -9,8 +9,8 @@ import pytest
 import yaml
 from web_pages import record
 
+from lmkiln.tasks import init_recipe
 from lmkiln.tasks.data import report_page
-from lmkiln.tasks.runs import init_recipe
 from support import command, command_json, needs, prose, quiz, read_back, write_jsonl
 from support.pages import page
 

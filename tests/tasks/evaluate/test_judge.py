@@ -10,7 +10,7 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate import judge
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.runs import refresh
+from lmkiln.tasks.runs import lineage, refresh
 from lmkiln.tasks.runs.resume import with_experiment_of
 from support import change, new_run, prose, quiz, write_jsonl
 from support.training import train
@@ -38,7 +38,7 @@ def challenger(tmp_path):
 def test_a_clear_gain_on_the_yardstick_is_promoted_and_it_says_that_no_new_text_was_held_out(challenger):
     assert challenger.dataset().sources["s new"].dropped == {"overlap with validation or test": 1}
     judge.judge(challenger)
-    outcome = refresh.outcome_of(challenger)
+    outcome = lineage.outcome_of(challenger)
     assert (outcome["outcome"], "no new text was held out" in outcome["reason"]) == ("promoted", True)
     metrics = challenger.latest_metrics()
     assert outcome["scores"]["challenger"]["all"] == pytest.approx(metrics["val/loss"], abs=1e-5)

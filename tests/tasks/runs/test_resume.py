@@ -25,7 +25,7 @@ def test_other_sections_may_change_and_derived_values_stay_pinned(tmp_path):
     run = new_run(tmp_path)
     for path in (tmp_path / "recipe.yaml", run.folder / "recipe.yaml"):
         recipe = resume.resumed_recipe(run, Recipe.load(path, ["eval.every=3", "compute.devices=2", "seed=0"]))
-        assert (recipe.eval.every, recipe.compute.devices, recipe.train.optimizer.lr) == (3, 2, 0.04)
+        assert (recipe.eval.every, recipe.compute.devices, recipe.train.optimizer.lr) == (3, 2, 0.08)
 
 
 def test_changed_inputs_are_told_but_a_rename_is_none(tmp_path):

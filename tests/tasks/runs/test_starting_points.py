@@ -100,6 +100,7 @@ def test_a_plain_transformers_folder_generates_as_transformers_does(tmp_path, ch
     assert model.generate(["The", "The"], max_new_tokens=5, temperature=0) == [expected] * 2
 
 
+@pytest.mark.slow
 def test_merged_adapters_keep_the_bases_precision_and_each_card_is_right_and_runs(tmp_path):
     folder = write_base(tmp_path / "my_base")
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)

@@ -71,6 +71,7 @@ def poisoned(clean, name, step, steps, *overrides):
     return run
 
 
+@pytest.mark.slow
 def test_the_guard_keeps_poisoned_steps_from_doing_harm_and_batch_names_their_file(tmp_path):
     start, steps = clean_run(tmp_path, 500, every=500), range(561, 601)
     steady = ["train.steps=600", "train.optimizer.lr=0.004", "train.schedule.floor=1", "train.guard.patience=50"]

@@ -61,7 +61,7 @@ def test_a_ladder_that_misses_its_own_largest_runs_gives_a_wider_interval_and_th
     def margin(surprise):
         return scaling_law.fit_with_margin([points[0]._replace(loss=points[0].loss * surprise), *points[1:]], real)[1]
 
-    assert margin(0.95) > 1.2 * margin(1)
+    assert margin(0.96) > 1.2 * margin(1)
     with pytest.raises(Unsupported, match="so badly"):
         margin(0.9)
     with pytest.raises(Unsupported, match="do not get better"):

@@ -138,7 +138,7 @@ def test_settings_with_no_text_in_common_need_a_yardstick(tmp_path):
 
 def test_the_best_recipe_replaces_no_file_of_the_users(tmp_path):
     with pytest.raises(InputError, match="is not a sweep's"):
-        sweep.require_replaceable(write_recipe(tmp_path))
+        sweep.best_recipe_file(Recipe.load(write_recipe(tmp_path)), "recipe.yaml")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from .....errors import InputError
-from .....recipes.source import SourceConfig
+from .....recipes.source import COLUMN_KEYS, SourceConfig
 from ..rows import MAX_ROW_CHARS, Row, find_column, open_text, read_lines, select_columns
 from ..streams import FileSlice
 
@@ -66,7 +66,7 @@ def _refusing_quoted(lines: Iterator[str], first_line: str, number: int, file: F
 
 def _name_by_number(header: list[str], file: FileSlice, source: SourceConfig) -> list[str]:
     """Return the header, with each column that the source gives by its number called by that number."""
-    named = (source.text, source.messages, source.prompt, source.response, source.source, source.target)
+    named = (getattr(source, key) for key in COLUMN_KEYS)
     numbers = {name for name in named if name and name.isdecimal() and not find_column(name, header)}
     if numbers and source.header is None:
         raise InputError(

@@ -35,6 +35,7 @@ def shards(folder):
     return {path.parent.name + path.name: path.read_bytes() for path in folder.glob("workspace/cache/pack/*/*.arrow")}
 
 
+@pytest.mark.slow
 def test_faults_and_a_kill_leave_the_same_shards_and_refetch_nothing_finished(tmp_path, site, prefect):
     site.files = {f"{number}.jsonl": jsonl(prose(30, number)) for number in range(10)}
     sources = [{"name": "web", "files": [f"{site.url}/{name}" for name in site.files]}]
@@ -73,6 +74,7 @@ def hub(site, tmp_path, monkeypatch, prefect):
     return site
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_is_pinned_streamed_and_left_early(tmp_path, hub):
     english = {"name": "en", "hub": {"path": "us/web", "config": "en"}, "max_documents": 50}
     write_recipe(tmp_path, [english], compute={"workers": 2})
@@ -139,6 +141,7 @@ def test_a_server_is_left_alone_for_as_long_as_it_asks(tmp_path, site, monkeypat
     assert waits == [77, 1]
 
 
+@pytest.mark.slow
 def test_files_folders_and_splits_can_be_chosen_columns_are_checked_and_cached_data_needs_no_hub(tmp_path, hub):
     sizes = {"one/train.jsonl": 50, "one/validation.jsonl": 7, "two/train.jsonl": 30}
     rows = {name: "".join(json.dumps(pair) + "\n" for pair in pairs(size, name)) for name, size in sizes.items()}

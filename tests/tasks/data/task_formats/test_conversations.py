@@ -223,7 +223,7 @@ def test_a_table_that_went_from_parquet_to_csv_is_read(tmp_path, shape):
 def test_what_cannot_be_learnt_is_dropped_and_counted(tmp_path):
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
     rows = [
-        {"messages": [ASK, SAY]},
+        {"messages": [ASK, SAY | {"train_detail": True}]},
         {"messages": [ASK, WRONG], "label": False},
         {"instruction": "How hot?", "output": "Cold.", "kto_tag": "False"},
         {"prompt": "How hot?", "completions": ["It glows.", "Cold."], "labels": [True, False]},

@@ -8,26 +8,25 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import InputError
-from ...modeling.hf.folder import max_positions
-from ...modeling.optim import sizing
-from ...recipes import syntax
-from ...recipes.fields import JsonDict
-from ...recipes.model import LoRAConfig
-from ...recipes.schema import Recipe
-from ...recipes.tasks import TASKS
-from ...recipes.training import ComputeConfig
-from ...storage import files
-from ...storage.formats.chat_template import BUILTIN, USE_BUILTIN
-from ...storage.workspace import Workspace
-from ..data.detect import Detected, detect, source_name
-from ..data.read.streams import is_remote
-from ..data.sample import Sample, SampleEncoder, take_sample
-from ..progress import format_duration
-from .init_model import find_init_model
+from ..errors import InputError
+from ..modeling.hf.folder import max_positions
+from ..modeling.optim import sizing
+from ..recipes import syntax
+from ..recipes.fields import JsonDict
+from ..recipes.model import LoRAConfig
+from ..recipes.schema import Recipe
+from ..recipes.tasks import TASKS
+from ..recipes.training import ComputeConfig
+from ..storage import files
+from ..storage.formats.chat_template import BUILTIN, USE_BUILTIN
+from ..storage.workspace import Workspace
+from .data.detect import Detected, detect, source_name
+from .data.read.streams import is_remote
+from .data.sample import Sample, SampleEncoder, take_sample
+from .progress import format_duration
+from .runs.init_model import find_init_model
 
 _FIRST_RUN_MINUTES = {"cpu": 5, "cuda": 60}
-# The context of a task whose examples have their own lengths.
 _SAMPLE_SCALE = 50  # up to 50,000 rows of each source
 _TRIED_EXAMPLES = 200
 _CUT_SHARE = 0.005
@@ -86,11 +85,18 @@ def for_files(
     sections: JsonDict = {"model": dict(base), "train": {"batch_size": _FINE_TUNING_BATCH_SIZE}} if base else {}
     if base and base["kind"] not in TASKS[task].model_kinds:
         raise InputError(f"--base takes a causal model, which cannot train on {sources[0].summary}; see --task")
+    if TASKS[task].needs_reference and not base:
+        raise InputError(f"--task {task} tunes a trained model: give --base")
     data: JsonDict = {"sources": [source.entry for source in sources]}
     recipe = Recipe.checked({"name": "init", "task": task, "data": data, **sections}, origin="init")
     base_dir = find_init_model(recipe, workspace, weights=False)
     limit = min(max_positions(base_dir) or _MAX_BASE_CONTEXT, _MAX_BASE_CONTEXT) if base_dir else _MAX_CONTEXT
 
+    is_sized = TASKS[task].sample_unit == "window" and not base
+    if on and not is_sized:
+        raise InputError("--on sizes a new model of plain text; for any other recipe, see `lmkiln plan --on`")
+    if minutes and not is_sized:
+        sections["train"] = {"minutes": minutes} | sections.get("train", {})
     heading = []
     if TASKS[task].sample_unit != "window":
         sample = take_sample(recipe, workspace, _SAMPLE_SCALE)
@@ -109,11 +115,6 @@ def for_files(
         text_bytes = sum(source.text_bytes for source in sources)
         sections, purpose = _pretraining_sections(text_bytes, minutes, on, findings)
         heading = [f"# Sized for about {text_bytes / 1e6:,.1f} MB of text, and for {purpose}."]
-    if not heading:
-        if on:
-            raise InputError("--on sizes a new model of plain text; for any other recipe, see `lmkiln plan --on`")
-        if minutes:
-            sections["train"] = {"minutes": minutes} | sections.get("train", {})
     if base and Path(base["path"]).exists():
         sections["model"]["path"] = _relative_to(folder, base["path"])
 
@@ -179,8 +180,8 @@ def _pretraining_sections(
     text_bytes: int, minutes: float | None, on: str | None, findings: list[str]
 ) -> tuple[JsonDict, str]:
     """Return a tokenizer, a model and a length that suit the text and the machines; and those machines, in words."""
-    from ...modeling.distributed.estimate import usual_flops
-    from ...modeling.distributed.machines import named_machines, these_machines
+    from ..modeling.distributed.estimate import usual_flops
+    from ..modeling.distributed.machines import named_machines, these_machines
 
     machines = these_machines(ComputeConfig()) if on is None else named_machines(on, 1)
     time = minutes or _FIRST_RUN_MINUTES[machines.device]

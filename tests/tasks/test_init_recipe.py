@@ -11,8 +11,8 @@ from lmkiln.cli import render
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
+from lmkiln.tasks.init_recipe import base_section, for_files
 from lmkiln.tasks.runs.init_model import with_inherited
-from lmkiln.tasks.runs.init_recipe import base_section, for_files
 from lmkiln.tasks.runs.plan import plan
 from support import FRENCH, Prepared, dialogues, prose, write_jsonl
 from support.chat_templates import SMOLLM2, save_tokenizer
