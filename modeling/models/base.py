@@ -64,8 +64,8 @@ class TrainableModel(nn.Module):
     def set_activation_checkpointing(self, enabled: bool) -> None:
         self.activation_checkpointing = enabled
 
-    def disable_own_dropout(self) -> None:
-        """Switch off any dropout that the recipe did not ask for."""
+    def disable_inherited_noise(self) -> None:
+        """Switch off the randomness that came with the weights: a base's dropout, and a router's noise."""
 
     def get_blocks(self) -> Iterable[nn.Module]:
         """Return the blocks. Each is compiled and sharded as a unit."""

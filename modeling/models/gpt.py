@@ -108,6 +108,11 @@ class GPT(TrainableModel):
             sums |= sum_router_stats(router_stats, (targets != IGNORE_INDEX).sum(1), config.moe)
         return sums
 
+    def disable_inherited_noise(self) -> None:
+        for module in self.modules():
+            if isinstance(module, MoE):
+                module.draws_noise = False
+
     def new_caches(self) -> list[KVCache]:
         return [KVCache(self.config.context) for _ in self.blocks]
 

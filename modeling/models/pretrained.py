@@ -75,12 +75,13 @@ class HFCausalLM(TrainableModel):
         if enabled:
             self.inner.gradient_checkpointing_enable({"use_reentrant": False})
 
-    def disable_own_dropout(self) -> None:
+    def disable_inherited_noise(self) -> None:
         for name, module in self.named_modules():
             if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
                 module.p = 0
             for key, value in vars(module).items():  # some models call `F.dropout` with a rate that they keep
-                if key.endswith(("dropout", "layerdrop")) and isinstance(value, float):
+                is_jitter = key in ("jitter_noise", "input_jitter_noise")
+                if (is_jitter or key.endswith(("dropout", "layerdrop"))) and isinstance(value, float):
                     setattr(module, key, 0.0)
 
     def forward(

@@ -29,6 +29,7 @@ class MoE(FeedForward):
         self.config = config.moe
         self.router = empty_parameter(config.moe.experts, config.width)
         self.noise = empty_parameter(config.moe.experts, config.width) if config.moe.noisy else None
+        self.draws_noise = True  # if not, `noise` still needs its gradient, of zero
 
     def forward(self, x: Tensor, token_mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         """Route each token of `x` (B, T, D) to its top-k experts; return (B, T, D), and None.
@@ -40,7 +41,8 @@ class MoE(FeedForward):
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x.float(), self.router.float())  # (B, T, E)
             if self.noise is not None and self.training:
-                logits = logits + F.softplus(F.linear(x.float(), self.noise.float())) * torch.randn_like(logits)
+                draw = torch.randn_like if self.draws_noise else torch.zeros_like
+                logits = logits + F.softplus(F.linear(x.float(), self.noise.float())) * draw(logits)
         top_logits, top_experts = logits.topk(config.top_k)  # (B, T, K)
         weights = top_logits.softmax(-1)
         router_stats = None

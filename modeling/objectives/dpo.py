@@ -136,7 +136,7 @@ class DPOObjective(SFTObjective):
     def configure(self, model: TrainableModel, recipe: Recipe) -> None:
         self._beta = recipe.train.beta
         self._sft_weight = recipe.train.sft_weight
-        model.disable_own_dropout()  # the reference has none, so it would pass for a reward
+        model.disable_inherited_noise()  # the reference has none, so it would pass for a reward
 
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> PairDataset:
         return PairDataset(mixture, store, recipe.seed, self.reference)

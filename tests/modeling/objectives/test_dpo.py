@@ -82,7 +82,7 @@ def test_the_loss_and_its_gradients_are_trls(tmp_path, monkeypatch, gpt2, as_tre
         assert (ours.grad - theirs.grad).abs().max() < 1e-5 * max(1, largest)
 
 
-@pytest.mark.parametrize("model", [{"moe": {"experts": 4}}, {"kind": "cognet"}])
+@pytest.mark.parametrize("model", [{"moe": {"experts": 4, "noisy": True}}, {"kind": "cognet"}])
 def test_a_model_of_lmkilns_own_learns_the_preference_and_its_fork_keeps_the_reference(tmp_path, model):
     first = new_run(tmp_path, name="first", task="sft", model=model, train={"steps": 3})
     train(first)
@@ -91,6 +91,7 @@ def test_a_model_of_lmkilns_own_learns_the_preference_and_its_fork_keeps_the_ref
     run = new_run(tmp_path, task="dpo", model=section, train={"steps": 10, "optimizer": {"lr": 1e-3}})
     train(run)
     assert journal(run, "train/loss")[1] == pytest.approx(math.log(2), abs=1e-4)
+    assert journal(run, "train/chosen_reward")[1] == pytest.approx(0, abs=1e-5)
     assert journal(run, "val/reward_margin")[0] == pytest.approx(0, abs=1e-4)
     assert journal(run, "val/preference_accuracy")[10] == 1
 
@@ -99,6 +100,18 @@ def test_a_model_of_lmkilns_own_learns_the_preference_and_its_fork_keeps_the_ref
     shutil.rmtree(workspace.root / "cache/reference")
     train(twin)
     assert same_weights(weights(twin), weights(run))
+
+
+def test_the_noise_of_a_bases_router_is_no_reward(tmp_path):
+    import transformers
+
+    base = write_base(tmp_path / "base")
+    sizes = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(num_attention_heads=8, initializer_range=0.1, router_jitter_noise=0.5, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained(base)
+    run = from_base(tmp_path, train={"steps": 1})
+    train(run)
+    assert journal(run, "train/chosen_reward")[1] == pytest.approx(0, abs=1e-4)
 
 
 def test_the_reference_is_computed_once_in_pieces_and_kept_by_gc(tmp_path, monkeypatch):
