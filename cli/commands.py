@@ -129,7 +129,7 @@ def run(args: Namespace, show: Show) -> None:
     try:
         result = api.run(recipe, args.workspace)
     except BaseException:
-        runs = (Workspace(args.workspace).run(stage.name) for stage in (recipe, *recipe.later_stages()))
+        runs = (Workspace(args.workspace).run(stage.name) for stage in recipe.stages())
         if args.json and (begun := [run for run in runs if run.exists()]):
             args.context = run_result(begun)
         raise

@@ -77,7 +77,7 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
     recipe = Recipe.load(path, overrides)
     _check_image(options, workspace)
     given_variables = dict(map(_parse_job_variable, options.job_variable))
-    devices = {stage.compute.devices for stage in (recipe, *recipe.later_stages())}
+    devices = {stage.compute.devices for stage in recipe.stages()}
     if options.image and len(devices) > 1 and "gpus" not in given_variables:
         raise InputError(
             "the stages differ in compute.devices, and their containers are alike: give --job-variable gpus=N"
@@ -92,7 +92,7 @@ def deploy(path: Path, workspace: Workspace, overrides: Sequence[str], options: 
     name = _deployment_name(recipe)
     deployments: dict[str, Deployment] = {}
     with connection.connected(workspace), get_client(sync_client=True) as client:
-        stages = (recipe, *recipe.later_stages()) if workspace.store.is_remote else ()
+        stages = recipe.stages() if workspace.store.is_remote else []
         local_paths = [path for stage in stages for path in _local_paths(stage, is_first=stage is recipe)]
         train_pool, data_pool = _find_pools(client, options, needs_local_files=bool(local_paths))
         warnings = _check_local_paths(local_paths, data_pool)

@@ -76,7 +76,7 @@ def run(
 
 def _run_pipeline(recipe: Recipe, workspace: Workspace) -> RunResult:
     """Check every stage, then call the `pipeline` flow, unless all have finished already."""
-    stages = [recipe, *recipe.later_stages()]
+    stages = recipe.stages()
     runs = [workspace.run(stage.name) for stage in stages]
     _check_run(recipe, workspace)
     _check_later_stages(recipe, workspace)

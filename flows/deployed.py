@@ -70,7 +70,7 @@ def _check_restart(flow_run: FlowRun, recipe: Recipe, workspace: Workspace) -> N
     """Record this start of a flow run. Raise if it is a restart after a cancel, or one too many without progress."""
     if flow_run.run_count > 1 and is_cancelled(flow_run.id):
         raise CancelledRun("it had been cancelled before its machine vanished")
-    names = [stage.name for stage in (recipe, *recipe.later_stages())]
+    names = [stage.name for stage in recipe.stages()]
     runs = sorted((run for name in names for run in workspace.runs_of(name)), key=lambda run: run.manifest.created)
     if not runs and workspace.run(recipe.name).exists():  # the recipe is a refresh's own, as `train` may be given
         runs = [workspace.run(recipe.name)]

@@ -26,7 +26,7 @@ class RecipeManifest(Manifest):
 def _filter_code(recipe: Recipe) -> Iterator[Path]:
     """Yield the filters' files that lie beside the recipe, and those there that they import."""
     finder = ModuleFinder([str(recipe.folder)])
-    sources = (source for stage in (recipe, *recipe.later_stages()) for source in stage.data.sources)
+    sources = (source for stage in recipe.stages() for source in stage.data.sources)
     for name in (name for source in sources for name in source.filters):
         path = user_filter_file(name, recipe.folder)
         if path == recipe.folder.joinpath(*name.partition(":")[0].split(".")).with_suffix(".py"):  # or it is installed

@@ -115,6 +115,15 @@ class Recipe(Section):
             stages.append(recipe.moved_to(self._folder, self._code_folder))
         return stages
 
+    def stages(self) -> list["Recipe"]:
+        """Return this recipe, and those of its later stages."""
+        return [self, *self.later_stages()]
+
+    @property
+    def starts_from_scratch(self) -> bool:
+        """Whether its model begins with random weights."""
+        return not (self.model.init_from or isinstance(self.model, PretrainedConfig))
+
     @property
     def row_length(self) -> int:
         """The most tokens in a row of a batch."""
@@ -143,9 +152,9 @@ class Recipe(Section):
         vocab_size = self.task_spec.defaults.vocab_size
         if vocab_size and "vocab_size" not in config.model_fields_set:
             config = config.model_copy(update={"vocab_size": vocab_size})
-        is_new = not (self.model.init_from or isinstance(self.model, PretrainedConfig))
         chats_later = any(TASKS[stage.task].is_chat for stage in self.then if stage.task)
-        if is_new and chats_later and not self.task_spec.is_chat and config.chat_template in (None, "builtin"):
+        needs_roles = chats_later and not self.task_spec.is_chat and config.chat_template in (None, "builtin")
+        if self.starts_from_scratch and needs_roles:
             config = config.model_copy(update={"add_tokens": list(dict.fromkeys(ROLE_TOKENS + config.add_tokens))})
         return config
 

@@ -47,6 +47,10 @@ class ExportManifest(Manifest):
     logit_difference: float | None = None
     """How far the reloaded export's logits were from the model's."""
 
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.model.get("lora"))
+
 
 def is_export(folder: Path) -> bool:
     stored = manifest.read(folder, Manifest)

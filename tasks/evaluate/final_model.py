@@ -21,7 +21,7 @@ def export_final_model(run: Run) -> None:
     """Write the run's export, which makes the run finished. It runs as a job."""
     model = final_model(run)
     log.info("writing the model, and checking that it loads")
-    if model.metadata.model.get("lora"):  # for the registry, whose models must load without a base
+    if model.metadata.has_adapters:  # for the registry, whose models must load without a base
         export(model, run.merged_dir, merge=True)
     export(model, run.export_dir)
 

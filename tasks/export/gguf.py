@@ -52,7 +52,7 @@ def export(model: TrainedModel, folder: Path, dtype: str) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".gguf-") as scratch:
         source = Path(scratch, "export")
-        huggingface.export(model, source, merge=bool(model.metadata.model.get("lora")), dtype="fp32")
+        huggingface.export(model, source, merge=model.metadata.has_adapters, dtype="fp32")
         writer = gguf.GGUFWriter(Path(scratch, path.name), gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[config.model_type]])
         writer.add_name(model.metadata.run.name)
         _add_sizes(writer, config, model.config.context)
@@ -172,8 +172,8 @@ def _add_tensors(writer: gguf.GGUFWriter, tensors: Iterator[tuple[str, Tensor]],
         elif weight.shape[-1] % block_size:
             own_type = gguf.GGMLQuantizationType.F16
             unquantised += 1
-        if own_type == gguf.GGMLQuantizationType.F16 and weight.half().isinf().any():
-            raise InputError("--dtype: some weights are too large for fp16; take bf16")
+        if own_type == gguf.GGMLQuantizationType.F16:
+            huggingface.require_fits_fp16(weight)
         writer.add_tensor(name, gguf.quantize(weight.contiguous().numpy(), own_type), raw_dtype=own_type)
     if unquantised:
         log.warning("%d matrices are in F16, since their rows are no multiple of %d", unquantised, block_size)

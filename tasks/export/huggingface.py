@@ -45,7 +45,7 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
     metadata = model.metadata
     if not metadata.run.uid:
         raise InputError(f"{metadata.run.name} is a transformers folder already")
-    if merge and not metadata.model.get("lora"):
+    if merge and not metadata.has_adapters:
         raise InputError(f"--merge: {metadata.run.name} has no adapters")
     module = model.parallel.model
     settings = model.objective.export_settings()
@@ -56,9 +56,7 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
         **settings.token_ids,
     }
     stored_dtype = DTYPES[dtype or "fp32"]
-    trained = [
-        parameter for parameter in module.parameters() if parameter.requires_grad or not metadata.model.get("lora")
-    ]
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad or not metadata.has_adapters]
     if dtype and not merge:
         _cast(trained, stored_dtype)
         _cast(trained, torch.float32)
@@ -106,12 +104,17 @@ def _new_manifest(metadata: ExportManifest, architecture: str, is_full_pretraine
     )
 
 
+def require_fits_fp16(weight: Tensor) -> None:
+    if weight.half().isinf().any():
+        raise InputError("--dtype: some weights are too large for fp16; take bf16")
+
+
 def _cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
     """Change their type in place. A module's `to` would round its rotary frequencies too."""
     for parameter in parameters:
         parameter.data = parameter.data.to(dtype)
-        if dtype == torch.float16 and parameter.isinf().any():
-            raise InputError("--dtype: some weights are too large for fp16; take bf16")
+        if dtype == torch.float16:
+            require_fits_fp16(parameter)
 
 
 @torch.no_grad()

@@ -35,7 +35,7 @@ def _usage(metadata: ExportManifest) -> list[str]:
     task = TASKS[metadata.task]
     if metadata.architecture == NATIVE:
         return ["import lmkiln", "", 'model = lmkiln.load("path/to/this/folder")', 'print(model.generate("Some text"))']
-    if metadata.model.get("lora"):
+    if metadata.has_adapters:
         model_class = "AutoPeftModelForCausalLM"
         imports = [f"from peft import {model_class}", "from transformers import AutoTokenizer"]
     else:
@@ -61,15 +61,14 @@ def _usage(metadata: ExportManifest) -> list[str]:
 
 def heading(metadata: ExportManifest, parameter_count: int, trained_count: int) -> str:
     """Return the part of the card that depends on the export's form: the Hub's metadata, a summary and an example."""
-    has_adapters = bool(metadata.model.get("lora"))
     fields = {"tags": "[lmkiln]"}
     if metadata.architecture != NATIVE:
-        fields["library_name"] = "peft" if has_adapters else "transformers"
+        fields["library_name"] = "peft" if metadata.has_adapters else "transformers"
         fields["pipeline_tag"] = "translation" if TASKS[metadata.task].reads_pairs else "text-generation"
     base = metadata.base
     if base and base.commit:  # the Hub refuses a card whose base is a local path
         fields["base_model"] = json.dumps(base.name)
-    if has_adapters:
+    if metadata.has_adapters:
         summary = f"LoRA adapters of {trained_count:,} parameters, over a base of {parameter_count - trained_count:,},"
     else:
         summary = f"A model of {parameter_count:,} parameters"

@@ -16,7 +16,7 @@ def _need_of(run: Run, other: Run, workspace: Workspace) -> str | None:
     if (
         pinned.base
         and Path(pinned.base.name).parts[-4:] == run.export_path.resolve().parts[-4:]  # working copies lie anywhere
-        and getattr(other.recipe().model, "lora", None)
+        and other.has_adapters()
     ):
         return f"the adapters of {other.name} name its export as their base"
     champion = None if run.manifest.stage else workspace.champion(run.model_name)  # no refresh starts from a stage

@@ -55,7 +55,7 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
 
 def require_reference(recipe: Recipe) -> None:
     """Refuse to start from scratch in a task that compares with the starting model."""
-    if recipe.task_spec.needs_reference and not (recipe.model.init_from or isinstance(recipe.model, PretrainedConfig)):
+    if recipe.task_spec.needs_reference and recipe.starts_from_scratch:
         raise InputError(
             f"`task: {recipe.task}` tunes a trained model: give model.init_from, or a pretrained model.path, "
             "or make it a stage under `then`"
