@@ -25,6 +25,7 @@ FORECASTS = {  # corpus, vocabulary, width, layers, steps
     "german": ("de-wikipedia.jsonl.gz", 1024, 64, 3, 1000),
     "french": ("fr-novels.jsonl.gz", 2048, 96, 4, 1000),
     "arabic": ("ar-wikipedia.jsonl.gz", 1024, 80, 2, 800),
+    "dialogue": ("de-dialogue.jsonl.gz", 1024, 112, 3, 800),
 }
 
 MUON_SIZES = {"narrow": (32, 2, 1200, 8), "middle": (64, 2, 150, 32), "wide": (128, 2, 300, 8)}  # …, steps, batch
