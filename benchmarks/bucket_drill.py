@@ -249,7 +249,7 @@ def main(folder, server, count, seed):
     collected = last_json([LMKILN, "gc", "--yes", "--verify", "--json", "--workspace", URL])
     run, unbroken = Workspace(URL).run("drill"), Workspace(folder / "unbroken/workspace").run("drill")
     result = status.describe(run)
-    ours, theirs = (load_file(own.export_dir / "model.safetensors") for own in (run, unbroken))
+    ours, theirs = (load_file(own.fetch_export() / "model.safetensors") for own in (run, unbroken))
     history = mlflow_store.connect(Workspace(URL)).get_metric_history(result["mlflow_run_id"], "train/loss")
     spans = sorted((min(times), max(times)) for machine in world.machines if (times := machine.writes()))
     checks = {

@@ -128,7 +128,7 @@ def main(folder, mode, seed):
     exit_status = process.wait()
 
     result, expected = status.describe(run), dict(losses(runs["unbroken"]))
-    ours, theirs = (load_file(own.export_dir / "model.safetensors") for own in runs.values())
+    ours, theirs = (load_file(own.fetch_export() / "model.safetensors") for own in runs.values())
     history = mlflow_store.connect(Workspace(run.store.root)).get_metric_history(result["mlflow_run_id"], "train/loss")
     left = []
     for other in psutil.process_iter():

@@ -87,7 +87,7 @@ def qlora(folder):
         "compute": {"threads": 1},
     }
     run, metrics = trained(folder, json.dumps(tree))
-    model = lmkiln.load(run.export_dir)
+    model = lmkiln.load(run.fetch_export())
     network = model.parallel.model
     with network.inner.disable_adapter():
         before = model.evaluate(run.dataset().validation(), run.store, 2000)["val/loss"]
@@ -95,7 +95,7 @@ def qlora(folder):
     counts = network.parameter_counts()
     share = sum(frozen.values()) / (4 * (counts["total"] - counts["trainable"]))
     print(f"qlora: held-out loss {before:.3f}, then {metrics['val/loss']:.3f}; the base takes {share:.3f} of fp32")
-    alone = AutoPeftModelForCausalLM.from_pretrained(run.export_dir, dtype=torch.float32)
+    alone = AutoPeftModelForCausalLM.from_pretrained(run.fetch_export(), dtype=torch.float32)
     count = sum("lora_B" in name and bool(own.any()) for name, own in alone.named_parameters())
     print(f"  peft alone loads {count} trained adapters")
 

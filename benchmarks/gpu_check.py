@@ -69,7 +69,7 @@ def short_run(name, folder):
     assert losses[-1] < losses[0], f"the validation losses are {losses}"
     assert run.samples.size(), "it made no samples"
     export_final_model(run)
-    model = load(run.export_dir, device=DEVICE)
+    model = load(run.fetch_export(), device=DEVICE)
     model.generate("Hello", max_new_tokens=8)
     loaded = model.evaluate(run.dataset().validation(), run.store, run.recipe().eval.max_tokens)["val/loss"]
     assert min(abs(loaded - loss) for loss in losses) < 0.1, f"the export's loss is {loaded}, and the run's {losses}"

@@ -14,12 +14,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lmkiln import Recipe
+from lmkiln.modeling.chat.template import BUILTIN_TEMPLATE
 from lmkiln.modeling.data.budget import Budget
 from lmkiln.modeling.hf.adapter_base import fingerprint
 from lmkiln.modeling.optim import defaults
 from lmkiln.recipes.data import ROLE_TOKENS
 from lmkiln.storage.formats import shards, tokenizer
-from lmkiln.storage.formats.chat_template import BUILTIN_TEMPLATE
 from lmkiln.storage.formats.dataset import Dataset
 from lmkiln.storage.formats.export import BaseModelRef
 from lmkiln.storage.run.folder import Run, RunManifest
@@ -82,9 +82,9 @@ def synthetic_run(folder, name, vocab_size, *, held_out=0, base=None, **sections
 
         torch.manual_seed(0)
         llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocab_size, **base))
-        llama.save_pretrained(run.init_model_dir)
+        llama.save_pretrained(run.fetch_init_model())
         pinned.base = BaseModelRef(
-            name=str(run.init_model_dir), commit=None, fingerprint=fingerprint(run.init_model_dir)
+            name=str(run.fetch_init_model()), commit=None, fingerprint=fingerprint(run.fetch_init_model())
         )
     run.create(recipe, dataset, [Budget(recipe, dataset, Workspace(run.store)).phase], pinned, folder / "data")
     return run

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from ..errors import InputError, Interrupted
-from ..modeling.chat import ChatSession
-from .render import log, printable
+from ..modeling.chat_session import ChatSession
+from .output import log, printable
 
 
 @contextmanager

@@ -7,12 +7,30 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from ..errors import Interrupted, KilnError, Stopped
 from ..modeling.common import SHARE_CORES
 from .parser import build_parser
+
+_COMMANDS_BY_MODULE = {
+    "init": ["init"],
+    "plan": ["plan"],
+    "prepare": ["prepare"],
+    "run": ["demo", "run", "refresh", "fork"],
+    "status": ["status"],
+    "running": ["logs", "stop", "join"],
+    "batch": ["batch"],
+    "models": ["chat", "generate", "translate", "export"],
+    "scores": ["eval", "compare"],
+    "studies": ["sweep", "forecast"],
+    "deploy": ["deploy", "worker"],
+    "cleanup": ["gc", "delete"],
+    "dashboards": ["ui", "repair"],
+    "completion": ["completion"],
+}
 
 # What the slow commands say first. Their imports alone take seconds.
 _FIRST_WORDS = {
@@ -24,6 +42,13 @@ _FIRST_WORDS = {
     **dict.fromkeys(("batch", "fork"), "opening the run"),
     **dict.fromkeys(("ui", "worker", "repair"), "opening the workspace"),
 }
+
+
+def find_command(name: str) -> Callable[..., int | None]:
+    """Import the module of a command, and return the command's function."""
+    module = next(module for module, names in _COMMANDS_BY_MODULE.items() if name in names)
+    command: Callable[..., int | None] = getattr(import_module(f".commands.{module}", __package__), name)
+    return command
 
 
 def _raise_interrupted(number: int, _: object) -> NoReturn:
@@ -45,16 +70,18 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     os.dup2(2, 1)
     args.stdout = stdout  # for a result that streams
 
-    def show(result: Mapping[str, object], text: str) -> None:
-        print(json.dumps(result) if args.json else render.printable(text), file=stdout, flush=True)
+    def show(result: object, text: str) -> None:
+        print(
+            json.dumps(result, default=output.as_json) if args.json else output.printable(text), file=stdout, flush=True
+        )
 
     try:
         if args.command in _FIRST_WORDS:
             print(_FIRST_WORDS[args.command], file=sys.stderr, flush=True)
-        from . import commands, render
+        from . import output
 
-        render.log_to_terminal()
-        sys.exit(getattr(commands, args.command)(args, show) or 0)
+        output.log_to_terminal()
+        sys.exit(find_command(args.command)(args, show) or 0)
     except Stopped as error:
         message = f"{error}. The same command goes on from here"
         exit_status = error.exit_status
@@ -74,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     logging.getLogger("lmkiln").log(logging.INFO if exit_status == Stopped.exit_status else logging.ERROR, message)
     if args.json:
         try:
-            print(json.dumps({**args.context, "error": message}), file=stdout, flush=True)
+            print(json.dumps({**args.context, "error": message}, default=output.as_json), file=stdout, flush=True)
         except OSError:  # nobody is reading any more
             os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
     sys.exit(exit_status)

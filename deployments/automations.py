@@ -10,10 +10,10 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.events.schemas.automations import AutomationCore
 
 from ..flows import events
+from ..storage.timing import TIMING
 
 TAG = "lmkiln"
 """The tag of lmkiln's deployments. The automations act only on flow runs that have it."""
-HEARTBEAT_SECONDS = 30
 
 _EVENT = "prefect.flow-run"
 
@@ -48,7 +48,7 @@ def automations() -> list[AutomationCore]:
             posture="Proactive",
             after=[f"{_EVENT}.heartbeat"],
             expect=[f"{_EVENT}.*"],
-            within=timedelta(seconds=3 * HEARTBEAT_SECONDS),
+            within=timedelta(seconds=3 * TIMING.flow_heartbeat),
         ),
         _automation(
             "bring back a crashed run",

@@ -13,9 +13,9 @@ from contextlib import suppress
 
 import psutil
 
+from ..storage.timing import TIMING
 from ..tasks.environment import NO_TELEMETRY
 
-_POLL_SECONDS = 0.2
 _ENGINES = {"prefect.engine", "prefect.flow_engine"}
 
 
@@ -47,7 +47,7 @@ def main() -> None:
     while runner.poll() is None or ranks:  # after a cancel, the ranks finish their save without the flow
         ranks |= {process for process, command in descendants().items() if "lmkiln.modeling.rank" in command}
         ranks = set(filter(is_alive, ranks))
-        time.sleep(2 if runner.returncode is None else _POLL_SECONDS)
+        time.sleep(2 if runner.returncode is None else TIMING.poll)
     sys.exit(runner.returncode if runner.returncode >= 0 else 128 - runner.returncode)
 
 

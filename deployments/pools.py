@@ -13,8 +13,8 @@ from prefect.exceptions import ObjectNotFound
 from ..errors import InputError, missing_extra
 from ..recipes.fields import JsonDict
 from ..recipes.training import ComputeConfig
+from ..storage.timing import TIMING
 from ..tasks.environment import NO_TELEMETRY
-from .automations import HEARTBEAT_SECONDS
 
 _WORKERS = {
     "process": "prefect.workers.process:ProcessWorker",
@@ -23,7 +23,6 @@ _WORKERS = {
 }
 BANNED_IN_NAMES = r"[/%&><]"  # by Prefect, for work pools and deployments
 
-_GRACE_SECONDS = 300
 _SCRATCH_DIR = "/scratch"
 _ONLY_FOR_TRAINING = ("gpus", "node_selector", "tolerations")
 _FROM_THE_WORKER = (  # on Docker, by name
@@ -111,7 +110,7 @@ class Pool:
         """Return a deployment's. `compute` is None unless it trains; `given` are the user's own."""
         names = self.variable_names() - set(() if compute else _ONLY_FOR_TRAINING)
         variables = {name: value for name, value in given.items() if name in names}
-        env = NO_TELEMETRY | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS)}
+        env = NO_TELEMETRY | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(TIMING.flow_heartbeat)}
         own_env = variables.pop("env", {})
         if not self.runs_containers:
             return variables | {"env": env | own_env}
@@ -133,7 +132,7 @@ class Pool:
             }
         secret = variables.pop("secret", None)
         pod: JsonDict = {
-            "grace_seconds": _GRACE_SECONDS,
+            "grace_seconds": TIMING.container_grace,
             "finished_job_ttl": 3600,
             # Without the usual Secret, a pod may still have credentials from its service account.
             "lmkiln_secret": {"secretRef": {"name": secret or "lmkiln", "optional": not secret}},

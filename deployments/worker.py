@@ -8,11 +8,10 @@ from typing import NoReturn
 
 from ..errors import InputError
 from ..flows.server import connection, processes
+from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 5
 
 
 def become_worker(workspace: Workspace, pool: str, limit: int) -> NoReturn:
@@ -59,4 +58,4 @@ def _type_of(pool: str, workspace: Workspace) -> str:
         if obstacle != said:
             log.warning("%s. Waiting", obstacle)
             said = obstacle
-        time.sleep(_POLL_SECONDS)
+        time.sleep(TIMING.server_poll)

@@ -88,7 +88,7 @@ def _run_pipeline(recipe: Recipe, workspace: Workspace) -> RunResult:
             warn_of_changed_inputs(run, resumed_recipe(run, stage), workspace)
             if failure := status.tracking_record(run).get("failure"):
                 raise KilnError(failure)
-        _ = runs[-1].export_dir  # which fetches it, since its path is in the result
+        _ = runs[-1].fetch_export()  # which fetches it, since its path is in the result
         return run_result(runs)
     try:
         result: RunResult = _call_flow("pipeline", recipe, workspace)
@@ -111,7 +111,7 @@ def _check_run(recipe: Recipe, workspace: Workspace, stand_in: Recipe | None = N
                 log.warning("it was not scored on %s; `lmkiln eval --benchmark` does that", ", ".join(sorted(new)))
             return
         run.lease.require_free()
-        base_dir: Path | None = run.init_model_dir
+        base_dir: Path | None = run.fetch_init_model()
         vocab_size = completed.model.vocab_size
     else:
         completed, base_dir, vocab_size = _check_new(stand_in or recipe, workspace)

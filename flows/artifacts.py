@@ -15,13 +15,12 @@ from prefect.settings import get_current_settings
 
 from ..storage.run.folder import Run
 from ..storage.threads import in_background
+from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks.environment import mlflow_store_name
 from ..tasks.runs.status import tracking_record
 from ..tasks.tracking import links
 from .server import processes
-
-_UPDATE_SECONDS = 10
 
 
 def _flow_run_id() -> UUID:
@@ -71,7 +70,7 @@ def repeating(update: Callable[[], None]) -> AbstractContextManager[None]:
             is_last_update = block_ended.is_set()
             with suppress(Exception):  # the next update tries again
                 update()
-            block_ended.wait(_UPDATE_SECONDS)
+            block_ended.wait(TIMING.prefect_update)
 
     return in_background(repeat, join_seconds=2)
 

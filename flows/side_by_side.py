@@ -9,6 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from ..errors import KilnError, Stopped
+from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks import progress
 from ..tasks.launch import signals, supervisor
@@ -19,8 +20,6 @@ from . import pipeline
 from .deployed import cancelled_as_stopped
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 1
 
 
 def train_all(trials: Sequence[TrialRun], workspace: Workspace, deployment: str | None) -> dict[str, str]:
@@ -91,7 +90,7 @@ def _on_this_machine(trials: list[TrialRun], share: slots.Share, workspace: Work
         ThreadPoolExecutor(len(share.slots)) as threads,
     ):
         futures = {threads.submit(copy_context().run, train, trial): trial for trial in trials}
-        while wait(futures, _POLL_SECONDS).not_done:
+        while wait(futures, TIMING.poll).not_done:
             with suppress(OSError):  # a network file system may fail for a moment
                 done = sum(trial.share_done() if job.running() else job.done() for job, trial in futures.items())
                 update_bar(done, "")

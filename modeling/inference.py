@@ -20,8 +20,7 @@ from ..recipes.data import TokenizerConfig
 from ..recipes.fields import JsonDict
 from ..recipes.model import ModelConfig, PretrainedConfig
 from ..recipes.training import ComputeConfig, Precision, SamplingConfig
-from ..storage.formats import manifest, messages, pretrained_tokenizer, tokenizer
-from ..storage.formats.conversation import Conversation, Message
+from ..storage.formats import manifest, pretrained_tokenizer, tokenizer
 from ..storage.formats.dataset import Split
 from ..storage.formats.export import ExportManifest, WeightsRef, is_export
 from ..storage.formats.tokenizer import TextTokenizer
@@ -30,6 +29,8 @@ from ..storage.run.checkpoints import CheckpointManifest
 from ..storage.run.folder import Run
 from ..storage.store import LocalStore, Store
 from ..storage.workspace import Workspace
+from .chat import messages
+from .chat.conversation import Conversation, Message
 from .data.batch import Array
 from .distributed import checkpoint as checkpoint_io
 from .distributed.context import DistContext
@@ -111,11 +112,11 @@ class TrainedModel:
             run=WeightsRef(name=run.name, uid=run.manifest.uid, step=manifest.require(folder, CheckpointManifest).step),
             task=recipe.task,
             model=recipe.model.model_dump() | {"init_from": None},
-            start_token=OBJECTIVES[recipe.task].find_start_token(recipe, TextTokenizer(run.tokenizer_dir)),
+            start_token=OBJECTIVES[recipe.task].find_start_token(recipe, TextTokenizer(run.fetch_tokenizer())),
             beam=recipe.eval.beam,
             base=run.manifest.base,
         )
-        model = cls(metadata, run.tokenizer_dir, run.init_model_dir, device, precision)
+        model = cls(metadata, run.fetch_tokenizer(), run.fetch_init_model(), device, precision)
         model.run = run
         checkpoint_io.load(folder, model.parallel.model_state())
         return model
@@ -290,5 +291,5 @@ def load(
     if (champion := runs.champion(named.model_name)) and champion.name != named.name:
         log.warning("%s is not the champion. That is %s, or %s@champion", named.name, champion.name, named.model_name)
     if checkpoint is None and named.is_finished():
-        return TrainedModel.from_export(named.export_dir, device, precision)
+        return TrainedModel.from_export(named.fetch_export(), device, precision)
     return TrainedModel.from_run(named, "latest" if checkpoint is None else str(checkpoint), device, precision)

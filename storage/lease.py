@@ -19,10 +19,7 @@ from filelock import FileLock, Timeout
 from ..errors import KilnError
 from . import files
 from .threads import in_background
-
-BEAT_SECONDS = 5
-STALE_SECONDS = 60
-_TURN_SECONDS = 20
+from .timing import TIMING
 
 
 class LeaseHeld(KilnError):
@@ -66,7 +63,7 @@ class Lease:
         if record is None:
             return None
         if record["host"] != socket.gethostname():
-            return record if time.time() - record["beat"] < STALE_SECONDS else None
+            return record if time.time() - record["beat"] < TIMING.folder_lease_stale else None
         return record if is_locked(self._host_lock()) else None
 
     def require_free(self) -> None:
@@ -90,7 +87,7 @@ class Lease:
                 marker.mkdir()
                 break
             with suppress(FileNotFoundError):
-                if time.time() - marker.stat().st_mtime > _TURN_SECONDS:  # its maker died
+                if time.time() - marker.stat().st_mtime > TIMING.lease_turn:  # its maker died
                     marker.rmdir()
             time.sleep(0.05)
         try:
@@ -106,7 +103,7 @@ class Lease:
         identity = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(8)}
 
         def renew(released: threading.Event) -> None:
-            while not released.wait(BEAT_SECONDS) and not self.lost():
+            while not released.wait(TIMING.lease_beat) and not self.lost():
                 with suppress(OSError):  # the next beat tries again, and a save reports a full disk
                     files.write_json(self._record, {**identity, "beat": time.time()}, durable=False)
 

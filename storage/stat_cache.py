@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import files
+from .timing import TIMING
 
 T = TypeVar("T")
-
-_SETTLED_SECONDS = 2  # a file written more recently could change again within one tick of a coarse clock
 
 
 class StatCache:
@@ -39,7 +38,7 @@ class StatCache:
         if key in self._entries and self._entries[key][0] == stamp:
             cached: T = self._entries[key][1]
             return cached
-        settled = written_once or time.time() - stat.st_ctime > _SETTLED_SECONDS
+        settled = written_once or time.time() - stat.st_ctime > TIMING.file_settled
         value = compute(path)
         if settled:
             self._entries[key] = (stamp, value)

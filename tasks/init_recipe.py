@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from ..modeling.chat.template import BUILTIN, USE_BUILTIN
 from ..modeling.hf.folder import max_positions
 from ..modeling.optim import sizing
 from ..recipes import syntax
@@ -18,7 +19,6 @@ from ..recipes.schema import Recipe
 from ..recipes.tasks import TASKS
 from ..recipes.training import ComputeConfig
 from ..storage import files
-from ..storage.formats.chat_template import BUILTIN, USE_BUILTIN
 from ..storage.workspace import Workspace
 from .data.detect import Detected, detect, source_name
 from .data.read.streams import is_remote

@@ -13,6 +13,8 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from ..storage.timing import TIMING
+
 log = logging.getLogger(__name__)
 
 
@@ -27,8 +29,6 @@ class _Console(Console):
 
 console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
 
-ETA_SECONDS = 60
-"""An ETA follows the pace of about this much of the recent past, so that it adapts when the machine's load changes."""
 
 is_one_of_many = ContextVar("is_one_of_many", default=False)
 """Whether the current thread trains a run beside others. The terminal then shows their progress together."""
@@ -64,7 +64,7 @@ class Eta:
             self._history.clear()
         if not self._history or done > self._history[-1][1]:
             self._history.append((time.monotonic(), done))
-        while len(self._history) > 2 and self._history[-1][0] - self._history[1][0] > ETA_SECONDS:
+        while len(self._history) > 2 and self._history[-1][0] - self._history[1][0] > TIMING.eta_window:
             self._history.popleft()
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-_GRACE_SECONDS = 5
+from ...storage.timing import TIMING
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
         pass
     os.killpg(os.getpid(), signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
-        server.wait(_GRACE_SECONDS)
+        server.wait(TIMING.server_grace)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

@@ -17,13 +17,13 @@ from ...errors import InputError, KilnError
 from ...modeling.common import importing_quickly
 from ...storage import files
 from ...storage.lease import is_locked
+from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ...tasks.tracking import databases, mlflow_store
 from . import prefect_database
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
-_START_SECONDS = 300
 # Prefect's background services that only workers need. They poll the database, so an embedded server turns them off.
 _SERVICES_FOR_WORKERS = (
     *("SCHEDULER", "LATE_RUNS", "FOREMAN", "TRIGGERS", "CANCELLATION_CLEANUP"),
@@ -62,7 +62,7 @@ class Server:
 
     def wait_until_up(self) -> None:
         """Wait for the health check to pass. Raises if the process exits first, or takes too long."""
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + TIMING.server_start
         while not answers(self.url + self.health_path):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise KilnError(f"the server for {self.url} did not start; see {self.log}")

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 import httpx
 
 from ...errors import KilnError
+from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ...tasks.environment import external_mlflow_uri, mlflow_store_name
 from ...tasks.runs.status import tracking_record
@@ -18,8 +19,6 @@ from . import processes
 from .connection import configured_api
 
 log = logging.getLogger(__name__)
-
-_CATCH_UP_SECONDS = 30
 
 
 def _with_runs_page(urls: dict[str, str], workspace: Workspace) -> dict[str, str]:
@@ -87,7 +86,7 @@ def serve(
         bring_up_to_date()
         on_ready(_with_runs_page(urls, workspace))
         while servers:
-            for _ in range(_CATCH_UP_SECONDS):
+            for _ in range(TIMING.mlflow_catch_up):
                 time.sleep(1)
                 for name, server in servers.items():
                     if server.process.poll() is not None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from ...errors import KilnError
 from ...storage.bucket.store import BucketStore
 from ...storage.formats.dataset import MixturePhase
+from ...storage.timing import TIMING
 from .batch import Batch, BatchDataset, TracedPiece
 from .packed import PackedDataset, Window
 from .sampler import phase_at, source_positions
@@ -19,7 +20,6 @@ from .sampler import phase_at, source_positions
 _THREADS = 64
 _MAX_WINDOWS_AHEAD = 4096
 _FIRST_STEPS_AHEAD = 8
-_POLL_SECONDS = 0.25
 _SHARE_OF_LIMIT = 2 / 3  # the pool before the two may still be mapped, and so take up the disk
 
 
@@ -75,7 +75,7 @@ class ReadAhead:
                 self._has_present_pools = all(map(store.has_copy, present))
                 if have_room and not all(map(store.has_copy, keys)):
                     store.prefetch(keys)
-            self._closed.wait(_POLL_SECONDS)
+            self._closed.wait(TIMING.poll)
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         dataset = self._dataset

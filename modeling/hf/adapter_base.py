@@ -26,7 +26,7 @@ def fingerprint(folder: Path) -> str:
 
 def find_base(export_dir: Path, base: BaseModelRef, given: Path | None) -> Path:
     """Return the verified folder of the base: the `given` one, the run's copy, the original, or a Hub download."""
-    candidates = (Run.at(export_dir.resolve().parent).init_model_dir, Path(base.name))
+    candidates = (Run.at(export_dir.resolve().parent).fetch_init_model(), Path(base.name))
     folder = given or next(filter(Path.is_dir, candidates), None)
     if folder is None and base.commit:
         from huggingface_hub import snapshot_download

@@ -8,11 +8,11 @@ from ...errors import InputError
 from ...recipes.model import ModelConfig
 from ...recipes.schema import Recipe
 from ...recipes.training import SamplingConfig
-from ...storage.formats.chat_template import ChatTemplate
-from ...storage.formats.conversation import Conversation, Turn
 from ...storage.formats.dataset import MixturePhase
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
+from ..chat.conversation import Conversation, Turn
+from ..chat.template import ChatTemplate
 from ..common import IGNORE_INDEX
 from ..data.chat import ChatDataset, collate
 from ..distributed.parallel_model import ParallelModel

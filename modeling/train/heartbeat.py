@@ -9,12 +9,11 @@ import time
 from contextlib import suppress
 
 from ...storage.run.attempts import Attempt, Ending, RankRecord
+from ...storage.timing import TIMING
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 LIFELINE = "LMKILN_LIFELINE"
 """The environment variable that says: standard input is a pipe from the supervisor, and closes when that is gone."""
-
-BEAT_SECONDS = 0.5
 
 
 class Heartbeat:
@@ -56,7 +55,7 @@ class Heartbeat:
                 self.end(Ending("preempted", self.stop_reason))
                 os._exit(0)
             self.write()
-            time.sleep(BEAT_SECONDS)
+            time.sleep(TIMING.rank_beat)
 
     def mark_progress(self) -> None:
         """Show the supervisor's watchdog that a piece of work is done."""

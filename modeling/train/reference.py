@@ -55,7 +55,7 @@ def _model_settings(run: Run, recipe: Recipe, precision: Precision) -> dict[str,
             "held in": held_in,
             **recipe.model.model_dump(include={"quantize", "vocab_size"}),
         }
-    stored = manifest.require(run.init_model_dir, ExportManifest).files
+    stored = manifest.require(run.fetch_init_model(), ExportManifest).files
     weights = [entry.sha256 for name, entry in sorted(stored.items()) if name.endswith(".safetensors")]
     free_keys = FRESH_START_KEYS | REGULARISATION_KEYS
     return {"weights": weights} | {

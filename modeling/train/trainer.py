@@ -74,7 +74,7 @@ class Trainer:
 
         self.step = dist.from_rank_0(self._find_resume_step() if dist.rank == 0 else 0)
         saved = manifest.require(run.checkpoints.path(self.step), CheckpointManifest) if self.step else None
-        self.objective = build_objective(recipe, TextTokenizer(run.tokenizer_dir))
+        self.objective = build_objective(recipe, TextTokenizer(run.fetch_tokenizer()))
         self._follow(recipe)
         self.execution, self.model = self._build_model()
         self.optimizer = Optimizer(self.model, recipe.train, scale_loss=self.execution.precision == "fp16")
@@ -335,7 +335,7 @@ class Trainer:
     def _build_model(self) -> tuple[ExecutionConfig, ParallelModel]:
         """Resolve `compute` as rank 0 sees it, and build the model for that, under DDP or FSDP."""
         recipe = self.recipe
-        base_dir = self.run.init_model_dir
+        base_dir = self.run.fetch_init_model()
         memory = MemoryModel(recipe, build_model(recipe.model, base_dir))
         execution = self.dist.from_rank_0(hardware.resolve_execution(recipe, these_machines(recipe.compute), memory))
         hardware.configure_torch(recipe.compute, execution)
@@ -351,11 +351,11 @@ class Trainer:
 
     def _load_or_init_weights(self, step: int) -> None:
         if isinstance(model := self.model.model, HFCausalLM) and model.unread_weights:
-            read_base_into_shards(model, self.run.init_model_dir, self.model, frozen_only=bool(step))
+            read_base_into_shards(model, self.run.fetch_init_model(), self.model, frozen_only=bool(step))
         if step:
             self._load(step)
         elif self.recipe.model.init_from:
-            convert.load_weights(self.run.init_model_dir, self.model)
+            convert.load_weights(self.run.fetch_init_model(), self.model)
         else:
             self.model.init_weights(self.recipe.seed)
 

@@ -17,15 +17,13 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from ...errors import InputError, KilnError, missing_extra
+from ..timing import TIMING
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-PATIENCE_SECONDS = 300.0
-"""How long a request is tried again, once the bucket has been seen to answer."""
-_FIRST_CONTACT_SECONDS = 5
 _THREADS = 32
 _PART_BYTES = 2**23
 _MAX_PARTS = 9000  # S3 takes 10,000
@@ -237,7 +235,7 @@ class Bucket:
                 problem = self.explain(error)
             except BaseError as error:
                 problem = self.explain(error)
-            usual = PATIENCE_SECONDS if connection.has_answered else _FIRST_CONTACT_SECONDS
+            usual = TIMING.bucket_patience if connection.has_answered else TIMING.bucket_first_contact
             patience = usual if self._patience is None else self._patience
             failing_since = failing_since or time.monotonic()
             waited = time.monotonic() - failing_since

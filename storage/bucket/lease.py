@@ -18,20 +18,17 @@ from filelock import Timeout
 
 from ...errors import InputError, KilnError, Stopped
 from .. import files
-from ..lease import BEAT_SECONDS, Holder, Lease, LeaseHeld, is_locked
-from ..lease import STALE_SECONDS as _STALE_BY_ANY_CLOCK
+from ..lease import Holder, Lease, LeaseHeld, is_locked
 from ..threads import in_background
+from ..timing import TIMING
 from .client import Bucket, Conflict, Unreachable
 from .working_copy import WorkingCopy
 
 log = logging.getLogger(__name__)
 
 RECORD = "holder.json"
-STALE_SECONDS = 20
-"""After which another machine may take a lease. It is timed by the server's clock, so the machines' may differ."""
 _PROBE = ".conditional-writes"
 _CLOCK = ".clock"
-_POLL_SECONDS = 1
 _RELEASE_TRIES = 2
 
 
@@ -101,7 +98,7 @@ class Tenure:
     def confirm(self) -> None:
         """Make sure that nobody can take the lease for the next few seconds, renewing it if need be; or raise."""
         with self._lock:
-            if self.is_lost or time.time() - self._confirmed_at > BEAT_SECONDS:
+            if self.is_lost or time.time() - self._confirmed_at > TIMING.lease_beat:
                 try:
                     self._renew(released=False)
                 except Unreachable:
@@ -112,13 +109,13 @@ class Tenure:
 
     def is_valid(self) -> bool:
         """Whether the last `confirm` still holds. It makes no request."""
-        return not self.is_lost and time.time() - self._confirmed_at < STALE_SECONDS - BEAT_SECONDS
+        return not self.is_lost and time.time() - self._confirmed_at < TIMING.bucket_lease_stale - TIMING.lease_beat
 
     def renewing(self) -> AbstractContextManager[None]:
         """Keep confirming from a thread during the block."""
 
         def renew(block_ended: threading.Event) -> None:
-            while not block_ended.wait(_POLL_SECONDS) and not self.is_lost:
+            while not block_ended.wait(TIMING.bucket_poll) and not self.is_lost:
                 with suppress(KilnError):  # the next beat tries again
                     self.confirm()
 
@@ -176,7 +173,7 @@ class BucketLease(Lease):
 
     def _is_live(self, record: BucketHolder) -> bool:
         if record.get("copy") != self._copy.id:
-            return time.time() - record["beat"] < _STALE_BY_ANY_CLOCK
+            return time.time() - record["beat"] < TIMING.folder_lease_stale
         return is_locked(self._copy.lock(f"lease {self._key}"))
 
     def holder(self) -> Holder | None:
@@ -196,14 +193,14 @@ class BucketLease(Lease):
             if is_own or (watched not in (None, version) and not record.get("leaving")):
                 raise LeaseHeld(f"{self._folder.name} is already running, as {holder}")
             if version != watched:
-                seconds_left = STALE_SECONDS - _seconds_since_written(self._bucket, f"{self._key}/{RECORD}")
+                seconds_left = TIMING.bucket_lease_stale - _seconds_since_written(self._bucket, f"{self._key}/{RECORD}")
                 stale_at = time.monotonic() + seconds_left
                 if watched is None and seconds_left > 0:
                     log.info("%s was held by %s; waiting to see whether it still is", self._folder.name, holder)
                 watched = version
             if time.monotonic() >= stale_at:
                 return record, version
-            time.sleep(_POLL_SECONDS)
+            time.sleep(TIMING.bucket_poll)
 
     def require_free(self) -> None:
         self._wait_until_free()

@@ -21,8 +21,9 @@ from ..formats.manifest import FileEntry
 from ..lease import LeaseHeld, is_locked
 from ..store import Mirror
 from ..threads import in_background
+from ..timing import TIMING
 from . import sealed
-from .client import PATIENCE_SECONDS, Bucket, Conflict, Unreachable, back_off
+from .client import Bucket, Conflict, Unreachable, back_off
 from .lease import LeaseLost, Tenure
 from .records import INIT_MODEL, LOCAL_ONLY, SEALED, Records, stamp_of
 from .uploader import Uploader
@@ -30,11 +31,6 @@ from .working_copy import WorkingCopy
 
 log = logging.getLogger(__name__)
 
-SYNC_SECONDS = 5
-_UPLOAD_POLL_SECONDS = 1
-_FRESH_SECONDS = 2  # for which a reader takes what it has pulled as current
-_LAST_WORDS_SECONDS = 30  # of patience, after a stop or a failure
-_SLOW_UPLOAD_SECONDS = 120
 _CLAIM = "claim.json"
 
 
@@ -58,7 +54,7 @@ class BucketMirror(Mirror):
 
     def refresh(self, *, now: bool = False) -> None:
         """Pull, unless this process is attached, or has just done so."""
-        if not self.is_attached and (now or time.time() - self._pulled_at > _FRESH_SECONDS):
+        if not self.is_attached and (now or time.time() - self._pulled_at > TIMING.bucket_fresh):
             self.records.pull(self._bucket)
             self._pulled_at = time.time()
 
@@ -159,8 +155,10 @@ class BucketMirror(Mirror):
             if tenure.took_over:
                 uploader.abort_earlier_uploads()
             with (
-                self._repeating(lambda _: uploader.sync(), SYNC_SECONDS, 2 * SYNC_SECONDS, "the run's records"),
-                self._repeating(uploader.upload, _UPLOAD_POLL_SECONDS, _SLOW_UPLOAD_SECONDS, "checkpoints"),
+                self._repeating(
+                    lambda _: uploader.sync(), TIMING.bucket_sync, 2 * TIMING.bucket_sync, "the run's records"
+                ),
+                self._repeating(uploader.upload, TIMING.bucket_poll, TIMING.slow_upload, "checkpoints"),
             ):
                 yield
         except BaseException:
@@ -246,7 +244,7 @@ class BucketMirror(Mirror):
     def flush(self, *, in_haste: bool = False) -> None:
         if uploader := self._uploader:
             with nullcontext() if self._renews_lease else uploader.tenure.renewing():
-                seconds = _LAST_WORDS_SECONDS if in_haste else PATIENCE_SECONDS
+                seconds = TIMING.bucket_last_upload if in_haste else TIMING.bucket_patience
                 self._persist(lambda: uploader.upload() and uploader.sync(), seconds)
 
     def settle(self) -> None:
@@ -255,7 +253,7 @@ class BucketMirror(Mirror):
             self._copy.mark()
             self._journal_bytes = {}
             self.flush()
-            self._persist(self._uploader.drop_unfinished, PATIENCE_SECONDS)
+            self._persist(self._uploader.drop_unfinished, TIMING.bucket_patience)
             self._make_folders()
 
     def claim(self, name: str) -> None:
@@ -270,7 +268,7 @@ class BucketMirror(Mirror):
             return True
 
         try:
-            self._persist(write, PATIENCE_SECONDS)
+            self._persist(write, TIMING.bucket_patience)
         except Conflict:
             raise LeaseHeld(f"{self._folder.name} is already running: another machine has begun {name}") from None
         self.records.pull(self._bucket, tenure.token if tenure else None)

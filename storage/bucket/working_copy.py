@@ -16,10 +16,9 @@ from filelock import FileLock
 
 from ...errors import InputError
 from .. import files
+from ..timing import TIMING
 
 _MARKER = ".bucket.json"
-_PIN_SECONDS = 60
-_RUN_FILE_SECONDS = 600
 _SCHEMA = """
     PRAGMA synchronous = OFF;
     PRAGMA journal_mode = TRUNCATE;
@@ -118,7 +117,7 @@ class WorkingCopy:
             if pin:
                 ledger.execute("UPDATE copies SET pinned_by = NULL WHERE pinned_by = ?", [thread])
             for key, size in sizes.items():
-                counts_from = now + _RUN_FILE_SECONDS * key.startswith("runs/")
+                counts_from = now + TIMING.run_file_pin * key.startswith("runs/")
                 ledger.execute(
                     "INSERT INTO copies VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (path) DO UPDATE "
                     "SET size = ?2, used = ?3, counts_from = ?4, pinned_by = coalesce(?5, pinned_by)",
@@ -130,7 +129,7 @@ class WorkingCopy:
             oldest_first = ledger.execute(
                 "SELECT path, size FROM copies WHERE counts_from <= ?1 AND used < ?1 "
                 "AND (pinned_by IS NULL OR used < ?2) ORDER BY used",
-                [now, now - _PIN_SECONDS],
+                [now, now - TIMING.cache_file_pin],
             )
             evicted = []
             while total > self.limit and (row := oldest_first.fetchone()):

@@ -140,18 +140,16 @@ class Run:
     def dataset_file(self) -> Path:
         return self._fetch("dataset.json")
 
-    @property
-    def tokenizer_dir(self) -> Path:
+    def fetch_tokenizer(self) -> Path:
         return self._fetch("tokenizer")
 
-    @property
-    def init_model_dir(self) -> Path:
+    def fetch_init_model(self) -> Path:
         """The run's copy of the model that `model.init_from` or `model.path` named."""
         return self._fetch("origin")
 
     @property
     def init_model_path(self) -> Path:
-        """Where `init_model_dir` is, or would be. Only its manifest is asked for."""
+        """Where `fetch_init_model` is, or would be. Only its manifest is asked for."""
         return manifest.fetch(self.store, f"{self.key}/origin")
 
     def has_init_model(self) -> bool:
@@ -160,22 +158,19 @@ class Run:
     def has_adapters(self) -> bool:
         return bool(getattr(self.recipe().model, "lora", None))
 
-    @property
-    def export_dir(self) -> Path:
+    def fetch_export(self) -> Path:
         return self._fetch("export")
 
     @property
     def export_path(self) -> Path:
-        """Where `export_dir` is, or would be. Only its manifest is fetched."""
+        """Where `fetch_export` is, or would be. Only its manifest is fetched."""
         return manifest.fetch(self.store, f"{self.key}/export")
 
-    @property
-    def merged_dir(self) -> Path:
+    def fetch_merged(self) -> Path:
         """For a run with adapters: the whole model, from the export until it is registered."""
         return self._fetch("merged")
 
-    @property
-    def translations_dir(self) -> Path:
+    def fetch_translations(self) -> Path:
         return self._fetch("translations")
 
     def exists(self) -> bool:
@@ -200,7 +195,7 @@ class Run:
         self.store.write(f"{self.key}/{manifest.NAME}", content)
 
     def copy_init_model(self, paths: list[Path]) -> None:
-        """Make copies of these files the content of `init_model_dir`."""
+        """Make copies of these files the content of `fetch_init_model`."""
         with self.store.publish(f"{self.key}/origin") as staging_dir:
             for path in paths:
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staging_dir / path.name)
@@ -300,7 +295,7 @@ class Run:
         return self.folder / "logs" / f"trace-step-{step}-rank-{rank}.json"
 
     def write_translations(self, files: Mapping[str, bytes]) -> None:
-        """Add files to `translations_dir`."""
+        """Add files to `fetch_translations`."""
         (self.folder / "translations").mkdir(exist_ok=True)
         for name, data in files.items():
             self.store.write(f"{self.key}/translations/{name}", data)

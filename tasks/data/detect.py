@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
+from ...modeling.chat.messages import parse_literal
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...recipes.tasks import TASKS
 from ...storage import files
-from ...storage.formats.messages import parse_literal
 from ...storage.workspace import Workspace
 from .filters import language
 from .read import readers

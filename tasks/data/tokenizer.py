@@ -12,12 +12,13 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ...errors import InputError
+from ...modeling.chat import template as chat_template
 from ...recipes.data import ROLE_TOKENS, TokenizerConfig
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...storage import files
 from ...storage.cache import Job, Output, labelled_inputs
-from ...storage.formats import chat_template, pretrained_tokenizer, tokenizer
+from ...storage.formats import pretrained_tokenizer, tokenizer
 from ...storage.formats.tokenizer import MODEL_FILE, SPECIAL_TOKENS
 from ...storage.workspace import Workspace
 from .dedup.units import TRAIN, DedupedUnit
@@ -208,7 +209,9 @@ def find_pretrained_files(path: str, recipe: Recipe, workspace: Workspace) -> di
     names = pretrained_tokenizer.FILES
     run = workspace.run(path)
     location = (
-        run.tokenizer_dir if "/" not in path and run.exists() else hub.find_or_download(key, path, recipe.folder, names)
+        run.fetch_tokenizer()
+        if "/" not in path and run.exists()
+        else hub.find_or_download(key, path, recipe.folder, names)
     )
     if location.is_file() and location.name != MODEL_FILE:
         return {MODEL_FILE: location}

@@ -22,8 +22,8 @@ def export_final_model(run: Run) -> None:
     model = final_model(run)
     log.info("writing the model, and checking that it loads")
     if model.metadata.has_adapters:  # for the registry, whose models must load without a base
-        export(model, run.merged_dir, merge=True)
-    export(model, run.export_dir)
+        export(model, run.fetch_merged(), merge=True)
+    export(model, run.fetch_export())
 
 
 def final_model(run: Run) -> TrainedModel:

@@ -145,7 +145,7 @@ def held_out_by(run: Run, max_tokens: int) -> list[Document]:
     dataset = run.dataset()
     which = "test" if any(source.test.tokens for source in dataset.sources.values()) else "validation"
     splits = {name: source.splits[which] for name, source in dataset.sources.items()}
-    return sample_of(splits, dataset, TextTokenizer(run.tokenizer_dir), Workspace(run.store), max_tokens)
+    return sample_of(splits, dataset, TextTokenizer(run.fetch_tokenizer()), Workspace(run.store), max_tokens)
 
 
 def from_files(paths: Sequence[str], task: str, max_tokens: int) -> tuple[str, list[Document]]:

@@ -65,7 +65,7 @@ def judge(run: Run) -> None:
     """
     recipe = run.recipe()
     device = default_device(recipe.compute)
-    before = _score(TrainedModel.from_export(run.init_model_dir, device), run)
+    before = _score(TrainedModel.from_export(run.fetch_init_model(), device), run)
     after = _score(TrainedModel.from_run(run, device=device), run)
     champion = _group_losses(before)
     challenger = _group_losses(after)

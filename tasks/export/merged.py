@@ -8,9 +8,9 @@ from ...storage.run.folder import Run
 
 def merged_model(run: Run) -> Path:
     """Return its folder. The export's job made one, which is deleted once the model is registered."""
-    if not is_export(run.merged_dir):
+    if not is_export(run.fetch_merged()):
         from ...modeling.inference import TrainedModel
         from .huggingface import export
 
-        export(TrainedModel.from_export(run.export_dir), run.merged_dir, merge=True)
-    return run.merged_dir
+        export(TrainedModel.from_export(run.fetch_export()), run.fetch_merged(), merge=True)
+    return run.fetch_merged()

@@ -8,12 +8,11 @@ from ...recipes.fields import JsonDict
 from ...storage.formats.jsonl_log import sample_text
 from ...storage.run.attempts import Attempt, RankRecord
 from ...storage.run.folder import Run
+from ...storage.timing import TIMING
 from ..progress import Eta, UpdateBar, console
 from .supervisor import title
 
 log = logging.getLogger(__name__)
-
-_LOSS_LINE_SECONDS = 10  # between two lines of the training loss, where there is no terminal to show a bar
 
 
 def _first_rank(attempt: Attempt | None) -> RankRecord | None:
@@ -81,7 +80,7 @@ class ProgressReporter:
         eta = ""
         if "train/loss" in entry and level == logging.INFO:
             self._loss_text = f"loss {entry['train/loss']:.3f}"
-            line_is_due = not console.is_terminal and time.monotonic() - self._loss_logged_at > _LOSS_LINE_SECONDS
+            line_is_due = not console.is_terminal and time.monotonic() - self._loss_logged_at > TIMING.loss_line
             if step not in (1, self._run.total_steps) and not line_is_due:
                 return
             self._loss_logged_at = time.monotonic()

@@ -17,14 +17,13 @@ from ...recipes.training import ComputeConfig
 from ...storage import files
 from ...storage.run.attempts import RETRIED, Cause, Ending
 from ...storage.run.folder import FOLDER_VARIABLE, Run
+from ...storage.timing import TIMING
 from . import supervisor
 from .supervisor import AttemptEnded, PollStop
 
 log = logging.getLogger(__name__)
 
 # Between two calls of squeue. Each loads the controller, so it is asked often only while the job is about to end.
-_SQUEUE_SECONDS = 30
-_SQUEUE_SECONDS_AT_END = 3
 
 
 def _run_command(*command: str, **variables: str) -> subprocess.CompletedProcess[str]:
@@ -124,8 +123,8 @@ def _follow(run: Run, job_id: str, poll_stop: PollStop) -> Ending | None:
             if (latest := _last_ending(run)) != known:
                 known = latest
                 changed_at = time.monotonic()
-            may_end = stop or (known and known[1] and time.monotonic() - changed_at < _SQUEUE_SECONDS)
-            if time.monotonic() - checked_at > (_SQUEUE_SECONDS_AT_END if may_end else _SQUEUE_SECONDS):
+            may_end = stop or (known and known[1] and time.monotonic() - changed_at < TIMING.squeue)
+            if time.monotonic() - checked_at > (TIMING.squeue_at_end if may_end else TIMING.squeue):
                 checked_at = time.monotonic()
                 if stop and not run.lease.lost():  # or the job is now another process's
                     cancel(job_id)

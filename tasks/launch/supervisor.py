@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 
 from ...errors import InputError, KilnError
-from ...modeling.train.heartbeat import BEAT_SECONDS, LIFELINE
+from ...modeling.train.heartbeat import LIFELINE
 from ...recipes.training import ComputeConfig
 from ...storage.run.attempts import RETRIED, Attempt, Ending, RankRecord
 from ...storage.run.folder import FOLDER_VARIABLE, Run
+from ...storage.timing import TIMING
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +27,6 @@ PollStop = Callable[[], Ending | None]
 
 visible_gpus: ContextVar[str | None] = ContextVar("visible_gpus", default=None)
 """CUDA_VISIBLE_DEVICES for the processes that the current thread starts, if they share the machine with other runs."""
-
-_POLL_SECONDS = 0.2
-_REMOTE_POLL_SECONDS = 1
-_SILENT_SECONDS = 10  # without a heartbeat, before a rank counts as gone
-_START_UP_SECONDS = 120  # whatever the stall limit: importing torch from a cold disk takes long
-_WIPE_SECONDS = 60  # that the deletion of a working copy may go on
 
 
 class AttemptEnded(KilnError):
@@ -85,7 +80,7 @@ def _local_process(rank: RankRecord, run: Run) -> psutil.Process | None:
 def _any_rank_alive(run: Run, attempt: Attempt) -> bool:
     """Whether a rank has a process on this machine, or a recent heartbeat from another."""
     return any(
-        _local_process(rank, run) if rank.host == socket.gethostname() else rank.is_alive(_SILENT_SECONDS)
+        _local_process(rank, run) if rank.host == socket.gethostname() else rank.is_alive(TIMING.rank_silent)
         for rank in attempt.ranks()
     )
 
@@ -127,11 +122,11 @@ class _Watchdog:
         if ticks != self._ticks:
             self._ticks = ticks
             self._progress_at = now
-        limit = self._stall_seconds if any(ticks) else max(self._stall_seconds, _START_UP_SECONDS)
+        limit = self._stall_seconds if any(ticks) else max(self._stall_seconds, TIMING.rank_start)
         if now - self._progress_at < limit:
             return None
 
-        max_silence = min(limit / 2, _SILENT_SECONDS)
+        max_silence = min(limit / 2, TIMING.rank_silent)
         silent = [
             str(rank.rank) for rank in ranks if not rank.ended and now - self._beat_seen_at[rank.rank] > max_silence
         ]
@@ -162,13 +157,13 @@ def _watch(
             if stall := watchdog.find_stall(ranks):
                 return Ending("stalled", stall)
             if not attempt.is_current() or any(rank.ended not in (None, "finished", "preempted") for rank in ranks):
-                time.sleep(2 * _POLL_SECONDS)  # a moment for the other ranks to report; they may also hang for good
+                time.sleep(2 * TIMING.poll)  # a moment for the other ranks to report; they may also hang for good
                 break
             readable_at = time.monotonic()
         except OSError as error:  # a network file system may fail for a while, and training goes on meanwhile
             if time.monotonic() - readable_at > 60 * compute.stall_minutes:
                 return Ending("storage fault", str(error))
-        time.sleep(_POLL_SECONDS if stop else BEAT_SECONDS)
+        time.sleep(TIMING.poll if stop else TIMING.rank_beat)
     return stop
 
 
@@ -202,7 +197,7 @@ def _record_ending(
 
 def _record_wipe(run: Run, attempt: Attempt) -> None:
     """Bring back a deleted working copy's records, and name that as the cause, whatever the ranks made of it."""
-    deadline = time.monotonic() + _WIPE_SECONDS
+    deadline = time.monotonic() + TIMING.wipe
     while True:
         try:
             run.mirror.settle()
@@ -211,7 +206,7 @@ def _record_wipe(run: Run, attempt: Attempt) -> None:
         except FileNotFoundError:  # it is still being deleted
             if time.monotonic() > deadline:
                 raise
-            time.sleep(_POLL_SECONDS)
+            time.sleep(TIMING.poll)
 
 
 def _tell_other_nodes(run: Run, compute: ComputeConfig) -> None:
@@ -319,7 +314,7 @@ def join(run: Run, node: int, should_stop: Callable[[], bool]) -> None:
             last_joined = attempt.number
             with run.mirror.joined():
                 _take_part(run, attempt, node, should_stop)
-        time.sleep(_REMOTE_POLL_SECONDS if run.store.is_remote else _POLL_SECONDS)
+        time.sleep(TIMING.bucket_poll if run.store.is_remote else TIMING.poll)
 
 
 def _is_waiting_for_nodes(attempt: Attempt) -> bool:
@@ -334,5 +329,5 @@ def _take_part(run: Run, attempt: Attempt, node: int, should_stop: Callable[[], 
             attempt.request_stop(f"node {node} was told to stop")
             if not any(rank.layout for rank in attempt.ranks()):  # still starting, with nothing to save
                 break
-        time.sleep(_POLL_SECONDS)
+        time.sleep(TIMING.poll)
     _kill_processes(run, attempt, agent)

@@ -8,14 +8,13 @@ from pathlib import Path
 from ...recipes.fields import JsonDict
 from ...storage.run.attempts import Attempt
 from ...storage.run.folder import Run
+from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ..launch.progress_reporter import describe_entry
 from ..launch.supervisor import title
 from ..runs import status
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 0.5
 
 
 class _Reader:
@@ -85,7 +84,7 @@ def wait_for_creation(name: str, workspace: Workspace) -> None:
     if is_awaited():
         log.info("waiting for the data of %s to be prepared", name)
     while is_awaited():
-        time.sleep(_POLL_SECONDS)
+        time.sleep(TIMING.poll)
 
 
 def read_logs(run: Run, *, follow: bool) -> Iterator[str]:
@@ -93,5 +92,5 @@ def read_logs(run: Run, *, follow: bool) -> Iterator[str]:
     reader = _Reader(run)
     while follow and status.state(run) == "running":
         yield from reader.new_lines()
-        time.sleep(_POLL_SECONDS)
+        time.sleep(TIMING.poll)
     yield from reader.new_lines()

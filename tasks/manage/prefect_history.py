@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from ...errors import KilnError
+from ...storage.timing import TIMING
 from ..tracking import databases
 
-_LOCK_SECONDS = 60
 _ENDED = "state_type IN ('COMPLETED', 'FAILED', 'CANCELLED', 'CRASHED')"
 # A flow run that has not ended may yet ask how its child did.
 _FIND_OLD = f"""
@@ -51,7 +51,7 @@ def trim(database: Path, keep_days: int, *, delete: bool) -> OldHistory:
     age = timedelta(seconds=min(keep_days * 86_400, now.timestamp()))
     parameters = {"cutoff": f"{now - age:%Y-%m-%d %H:%M:%S.%f}"}
     try:
-        with closing(sqlite3.connect(database, timeout=_LOCK_SECONDS)) as connection:
+        with closing(sqlite3.connect(database, timeout=TIMING.database_lock)) as connection:
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute(_FIND_OLD, parameters)
             (old["flow_runs"],) = connection.execute("SELECT count(*) FROM old").fetchone()

@@ -5,13 +5,12 @@ import socket
 import time
 
 from ...storage.run.folder import Run
+from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ..launch import slurm
 from ..runs import status
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 0.5
 
 
 def run_to_stop(name: str, workspace: Workspace) -> Run:
@@ -39,4 +38,4 @@ def stop_run(run: Run) -> None:
     while status.state(run) == "running":
         if run.stop_request.read() is None:  # it was only just starting, and took this for an old request
             run.stop_request.write(request)
-        time.sleep(_POLL_SECONDS)
+        time.sleep(TIMING.poll)

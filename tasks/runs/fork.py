@@ -183,6 +183,6 @@ def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace) 
         # After a change of mixture, the checkpoint's score is on other validation text than the fork's.
         run.checkpoints.start_from(parent.checkpoints.choose(str(fork.step)), fork.step, keep_score=not remixed)
         if provenance.base or recipe.task_spec.needs_reference:
-            run.copy_init_model(list(parent.init_model_dir.iterdir()))
-        write_run(run, recipe, recipe, dataset, budget.steps, mixture, provenance, parent.tokenizer_dir)
+            run.copy_init_model(list(parent.fetch_init_model().iterdir()))
+        write_run(run, recipe, recipe, dataset, budget.steps, mixture, provenance, parent.fetch_tokenizer())
     return run

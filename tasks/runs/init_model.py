@@ -36,9 +36,9 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
     if "/" not in name and (run := workspace.run(name)).exists():
         if not run.is_finished():
             raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
-        folder = run.export_dir
+        folder = run.fetch_export()
         if pretrained and run.has_adapters():
-            folder = merged_model(run) if weights else run.init_model_dir
+            folder = merged_model(run) if weights else run.fetch_init_model()
     elif pretrained:
         patterns = [pattern for pattern in adapter_base.BASE_FILES if weights or "safetensors" not in pattern]
         folder = hub.find_or_download(key, name, recipe.folder, patterns)
@@ -139,5 +139,5 @@ def copy_init_model(folder: Path, run: Run, config: ModelConfig) -> BaseModelRef
     name = config.path if commit and not Path(config.path).is_absolute() else str(folder.resolve())
     if folder == (earlier := Run.at(folder.parent)).folder / "merged" and earlier.exists():  # it was made for this copy
         shutil.rmtree(folder)
-        name = str(run.init_model_dir)
-    return BaseModelRef(name=name, commit=commit, fingerprint=adapter_base.fingerprint(run.init_model_dir))
+        name = str(run.fetch_init_model())
+    return BaseModelRef(name=name, commit=commit, fingerprint=adapter_base.fingerprint(run.fetch_init_model()))

@@ -80,7 +80,7 @@ def inspect_batch(run: Run, step: int) -> BatchReport:
     if not 1 <= step <= run.total_steps:
         raise InputError(f"{run.name} has the steps 1 to {run.total_steps:,}")
     recipe = run.recipe()
-    tokenizer = TextTokenizer(run.tokenizer_dir)
+    tokenizer = TextTokenizer(run.fetch_tokenizer())
     dataset = run.dataset()
     present = {shard.path for shard in shards.existing(dataset.shards(), run.store)}
     if missing := [shard.path for shard in dataset.shards() if shard.path not in present]:

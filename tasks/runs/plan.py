@@ -280,7 +280,7 @@ def _plan_model(
     init_dir = None
     with _collecting(problems):
         create.resolve_model(recipe, vocab_size or 0)  # only for its check of `model.vocab_size`
-        init_dir = run.init_model_dir if run.exists() else check_start(recipe, workspace)
+        init_dir = run.fetch_init_model() if run.exists() else check_start(recipe, workspace)
     if pretrained and init_dir is None:
         return
     with _collecting(problems):

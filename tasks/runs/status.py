@@ -9,12 +9,10 @@ from ...storage.formats.jsonl_log import Sample
 from ...storage.run.attempts import FAILURES, Attempt, Cause
 from ...storage.run.folder import Run
 from ...storage.store import JsonRecord
+from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ..environment import external_mlflow_uri, mlflow_store_name
 from ..launch.supervisor import title
-from ..progress import ETA_SECONDS
-
-_FRESH_HEARTBEAT_SECONDS = 5
 
 RunState = Literal["running", "finished", "failed", "stopped"]
 
@@ -148,7 +146,7 @@ def state(run: Run) -> RunState:
     if not run.is_finished():
         attempt = run.last_launch()
         ranks = attempt.ranks() if attempt and attempt.is_current() else []
-        if run.lease.holder() or any(rank.is_alive(_FRESH_HEARTBEAT_SECONDS) for rank in ranks):
+        if run.lease.holder() or any(rank.is_alive(TIMING.rank_fresh) for rank in ranks):
             return "running"
         run.mirror.settle()  # what was pulled before its holder left may lack the last checkpoint
     return outcome(run)
@@ -191,7 +189,7 @@ def _eta_seconds(run: Run, attempt_number: int) -> float | None:
         return None
     newest = entries[0]
     earlier = [entry for entry in entries if entry["step"] < newest["step"]]
-    oldest = next((entry for entry in earlier if newest["time"] - entry["time"] > ETA_SECONDS), entries[-1])
+    oldest = next((entry for entry in earlier if newest["time"] - entry["time"] > TIMING.eta_window), entries[-1])
     seconds_per_step = (newest["time"] - oldest["time"]) / (newest["step"] - oldest["step"])
     return float(max(0, (run.total_steps - newest["step"]) * seconds_per_step - (time.time() - newest["time"])))
 

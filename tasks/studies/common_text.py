@@ -81,7 +81,7 @@ def score_trial(run: Run) -> None:
     digest = run.common_text.read()
     stored = Workspace(run.store).common_text(digest).read()
     documents = [Document(*fields) for fields in stored["documents"]]
-    model = TrainedModel.from_export(run.export_dir, default_device(recipe.compute), base=run.init_model_dir)
+    model = TrainedModel.from_export(run.fetch_export(), default_device(recipe.compute), base=run.fetch_init_model())
     scored = text_scores.document_bits(model, documents, are_whole=stored["are_whole"], reverse=recipe.data.reverse)
     scores = {"bits": scored.bits.tolist(), "bytes": scored.bytes.tolist(), "unknown_tokens": scored.unknown_tokens}
     run.scores.write({"text": digest, **scores})

@@ -41,7 +41,7 @@ def share_this_machine(trials: Sequence[TrialRun]) -> Share:
     if any(recipe.train.minutes for recipe in recipes):  # what they learn in that time depends on their share
         return Share([None], {})
     models = [
-        build_model(recipe.model, trial.run.init_model_dir) for recipe, trial in zip(recipes, trials, strict=True)
+        build_model(recipe.model, trial.run.fetch_init_model()) for recipe, trial in zip(recipes, trials, strict=True)
     ]
 
     def fits(machines: Machines) -> list[Fit]:

@@ -160,7 +160,7 @@ def send_inputs(client: "MlflowClient", run: Run, run_id: str) -> None:
     client.log_text(run_id, page, "data/report.html")
     client.log_artifact(run_id, str(run.dataset_file), "data")
     client.log_artifact(run_id, str(run.recipe_file))
-    client.log_artifacts(run_id, str(run.tokenizer_dir), "tokenizer")
+    client.log_artifacts(run_id, str(run.fetch_tokenizer()), "tokenizer")
 
 
 def samples_page(samples: list[Sample]) -> str:

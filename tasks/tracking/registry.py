@@ -39,7 +39,7 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
     else:
         _log_model(client, run, mlflow_run_id)
         _ensure_registered_model(client, name)
-        scores = model_card.scores_of(run, manifest.require(run.export_dir, ExportManifest).run, final=True)
+        scores = model_card.scores_of(run, manifest.require(run.fetch_export(), ExportManifest).run, final=True)
         scores = {metric: value for metric, value in scores.items() if _MAIN_SCORE.fullmatch(metric)}
         tags = {"lmkiln.run": run.name} | {metric: f"{value:.4f}" for metric, value in scores.items()}
         if verdict:
@@ -49,7 +49,7 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
         source = f"{info.artifact_uri}/model"
         description = _description(run, scores)
         number = client.create_model_version(name, source, mlflow_run_id, tags, description=description).version
-    shutil.rmtree(run.merged_dir, ignore_errors=True)
+    shutil.rmtree(run.fetch_merged(), ignore_errors=True)
     champion = Workspace(run.store).champion(name)
     alias_is_free = CHAMPION not in client.get_registered_model(name).aliases
     if champion and champion.name == run.name and (verdict or run.manifest.stage or alias_is_free):
@@ -60,7 +60,7 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
 def _description(run: Run, scores: dict[str, float]) -> str:
     """Return the main scores, for the list of versions, and then the model card up to its recipe."""
     headline = ", ".join(f"{name} {scores[name]:.3f}" for name in ("test/bleu", "val/bits_per_byte") if name in scores)
-    card = (run.export_dir / model_card.NAME).read_text(encoding="utf-8")
+    card = (run.fetch_export() / model_card.NAME).read_text(encoding="utf-8")
     body = card.partition("\n---\n")[2].partition("\n## Recipe\n")[0]
     return f"{headline}\n{body}".strip()[:_MAX_DESCRIPTION_CHARS]
 
@@ -114,7 +114,7 @@ def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
     defaults = SamplingConfig().model_dump(exclude={"seed"})
     params = [ParamSpec(key, "long" if isinstance(value, int) else "double", value) for key, value in defaults.items()]
     text_schema = Schema([ColSpec("string")])
-    export_dir = run.export_dir
+    export_dir = run.fetch_export()
     packages = ["mlflow", "torch", "transformers"]
     code_paths = None
     with (

@@ -15,6 +15,7 @@ from ...storage import files, threads
 from ...storage.formats.jsonl_log import STAMP_KEYS
 from ...storage.run.folder import Run
 from ...storage.run.study import Study
+from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from .. import environment
 from ..runs import status
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MLFLOW_STATUSES = {"running": "RUNNING", "finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_SEND_EVERY_SECONDS = 5
 _METRICS_PER_CALL = 900  # and the rest of a line; MLflow takes 1,000
 
 
@@ -107,7 +107,7 @@ class Tracker:
         def keep_sending(block_ended: threading.Event) -> None:
             while not block_ended.is_set():
                 self.try_to_send("running", block_ended.is_set)
-                block_ended.wait(_SEND_EVERY_SECONDS)
+                block_ended.wait(TIMING.mlflow_send)
 
         return threads.in_background(keep_sending, join_seconds=30)
 
@@ -227,8 +227,8 @@ class Tracker:
             client.log_text(run_id, mlflow_run.samples_page(entry["samples"]), f"samples/step-{entry['step']:08d}.txt")
             self._mark_sent(samples=offset)
             yield
-        if run.is_finished() and run.translations_dir.exists() and not self._sent.get("translations"):
-            client.log_artifacts(run_id, str(run.translations_dir), "translations")
+        if run.is_finished() and run.fetch_translations().exists() and not self._sent.get("translations"):
+            client.log_artifacts(run_id, str(run.fetch_translations()), "translations")
             for name, signature in run.test_signatures().items():
                 client.set_tag(run_id, f"sacrebleu.{name}", signature)
             self._mark_sent(translations=True)

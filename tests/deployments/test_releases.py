@@ -77,7 +77,7 @@ def test_its_half_trained_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path
 def test_its_registered_models_load_through_mlflow(tmp_path, old, unbroken):
     """The GPT is a stock transformers model. CogNet carries the release's code, and uses ours if that is imported."""
     write_recipe(tmp_path, name="old-cognet", model={"kind": "cognet"})
-    exports = [unbroken.export_dir, command_json(tmp_path, "run", env=old)["export"]]
+    exports = [unbroken.fetch_export(), command_json(tmp_path, "run", env=old)["export"]]
     expected = [lmkiln.load(export).generate("The potter", **GREEDY) for export in exports]
     assert all(expected)
 

@@ -46,7 +46,7 @@ def test_a_run_that_is_killed_with_its_disk_and_its_inputs_ends_as_an_unbroken_l
     assert [attempt["ended"] for attempt in result["attempts"]] == ["killed", "finished"]
     assert 0 < result["attempts"][1]["from_step"] < 1200
     command(tmp_path, "export", "tiny", "out", env=cloud.env())
-    assert exported(tmp_path / "out") == exported(alone.export_dir)
+    assert exported(tmp_path / "out") == exported(alone.fetch_export())
     assert journal(cloud.machine().run("tiny"), "train/loss") == journal(alone, "train/loss")
 
     assert "attempt 2 ended as finished" in command(tmp_path, "logs", "tiny", env=cloud.env()).stdout

@@ -62,7 +62,7 @@ def test_of_an_archive_that_grew_only_the_added_text_is_new(tmp_path):
     write_archive(100)
     first = new_run(tmp_path, [{"name": "s", "files": "texts.zip", "format": "jsonl"}], train={"steps": 1})
     train(first)
-    export(TrainedModel.from_run(first), first.export_dir)
+    export(TrainedModel.from_run(first), first.fetch_export())
     write_archive(130)
     home = Workspace(first.store.root)
     plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home)
@@ -75,7 +75,7 @@ def test_a_refresh_prepares_only_what_is_new_and_earlier_text_wins(tmp_path):
     write_jsonl(tmp_path / "corpus/n.jsonl", prose(100, 5))
     first = new_run(tmp_path, SOURCES)
     train(first)
-    export(TrainedModel.from_run(first), first.export_dir)
+    export(TrainedModel.from_run(first), first.fetch_export())
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(30) + prose(50, 1))
     write_jsonl(tmp_path / "corpus/m.jsonl", prose(120))  # appended to
     (tmp_path / "corpus/n.jsonl").unlink()
@@ -91,7 +91,9 @@ def test_a_refresh_prepares_only_what_is_new_and_earlier_text_wins(tmp_path):
     run = refresh.create_refresh(plan, prepared.dataset, home)
     assert [source.weight for source in run.mixture()[0].sources] == pytest.approx([0.3, 0.7])
     assert 0 <= run.total_steps * 8 * 16 - new.train.tokens / 0.7 < 8 * 16
-    assert (run.tokenizer_dir / "tokenizer.json").read_bytes() == (first.tokenizer_dir / "tokenizer.json").read_bytes()
+    assert (run.fetch_tokenizer() / "tokenizer.json").read_bytes() == (
+        first.fetch_tokenizer() / "tokenizer.json"
+    ).read_bytes()
 
 
 def test_a_deleted_small_file_or_a_new_filter_changes_the_replay_and_makes_nothing_new(tmp_path):
@@ -99,7 +101,7 @@ def test_a_deleted_small_file_or_a_new_filter_changes_the_replay_and_makes_nothi
         write_jsonl(tmp_path / f"corpus/{number}.jsonl", prose(5, number))
     first = new_run(tmp_path, SOURCES, train={"steps": 1})
     train(first)
-    export(TrainedModel.from_run(first), first.export_dir)
+    export(TrainedModel.from_run(first), first.fetch_export())
     (tmp_path / "corpus/7.jsonl").unlink()
     home = Workspace(first.store.root)
     for overrides, dropped in (([], set()), (["data.sources.s.min_chars=330"], {"too short"})):
@@ -162,7 +164,7 @@ def test_a_refresh_of_a_recipe_that_inherits_its_shape_takes_its_share_of_that_s
         if name == "next":
             create_run(home.run(name), recipe, run.dataset(), home)
         train(home.run(name))
-        export(TrainedModel.from_run(home.run(name)), home.run(name).export_dir)
+        export(TrainedModel.from_run(home.run(name)), home.run(name).fetch_export())
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(50, 1))
     plan = refresh.plan_refresh(recipe, home)
     run = refresh.create_refresh(plan, prepare(plan.recipe, home, selections=plan.selections).dataset, home)

@@ -69,5 +69,5 @@ def test_each_recipe_trains_and_exports_when_shrunk_and_pointed_at_local_text(tm
         run = workspace.run(name)
         create_run(run, recipe, prepare(recipe, workspace).dataset, workspace)
         train(run)
-        export(TrainedModel.from_run(run), run.export_dir)
+        export(TrainedModel.from_run(run), run.fetch_export())
         assert 0 < journal(run, "val/loss")[3] < 7, name

@@ -54,10 +54,10 @@ def simulate(folder, ranks, vocab_size, base=None, **sections):
     compute = {"nodes": ranks // local_ranks, "compile": False} | sections.pop("compute", {})
     run = synthetic_run(folder, "run", vocab_size, compute=compute, **sections)
     if base:
-        run.init_model_dir.mkdir()
-        (run.init_model_dir / "config.json").write_text(json.dumps(base))
+        run.fetch_init_model().mkdir()
+        (run.fetch_init_model() / "config.json").write_text(json.dumps(base))
     recipe = run.recipe()
-    fit = Fit(recipe, build_model(recipe.model, run.init_model_dir), named_machines(f"{ranks}xH100", 1))
+    fit = Fit(recipe, build_model(recipe.model, run.fetch_init_model()), named_machines(f"{ranks}xH100", 1))
     attempt = run.new_attempt()
     heartbeat = Heartbeat(attempt, RankRecord(rank=0, host="", pid=0))
     dist = Unanimous(torch.device("cuda", 0), 0, ranks, local_ranks)

@@ -12,8 +12,9 @@ from lmkiln.errors import InputError
 from lmkiln.storage import files, stat_cache
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.formats.jsonl_log import JsonlLog
-from lmkiln.storage.lease import STALE_SECONDS, Lease, LeaseHeld
+from lmkiln.storage.lease import Lease, LeaseHeld
 from lmkiln.storage.store import LocalStore
+from lmkiln.storage.timing import TIMING
 from support import failing, wait_for
 
 
@@ -50,7 +51,7 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):
 
 
 def test_the_memo_spares_a_read_but_sees_an_edit_that_keeps_size_and_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(stat_cache, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(TIMING, "file_settled", 0)
     path = tmp_path / "a"
     path.write_text("one")
     time.sleep(0.05)
@@ -84,7 +85,7 @@ def test_a_holder_on_another_machine_counts_until_its_heartbeat_is_stale(tmp_pat
     files.write_json(tmp_path / "holder.json", record | {"beat": time.time()})
     with pytest.raises(LeaseHeld, match="on elsewhere"):
         Lease(tmp_path).require_free()
-    files.write_json(tmp_path / "holder.json", record | {"beat": time.time() - STALE_SECONDS - 1})
+    files.write_json(tmp_path / "holder.json", record | {"beat": time.time() - TIMING.folder_lease_stale - 1})
     with Lease(tmp_path).hold():
         assert Lease(tmp_path).holder()["pid"] == os.getpid()
 
@@ -114,7 +115,7 @@ def test_of_two_hosts_that_take_a_free_lease_at_once_one_gets_it(tmp_path):
 
 
 def test_a_lease_is_renewed_after_a_storage_error_and_its_loss_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmkiln.storage.lease.BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(TIMING, "lease_beat", 0.01)
     own = Lease(tmp_path)
     with own.hold():
         with failing(files, "read_bytes", times=3):
@@ -131,7 +132,7 @@ def test_a_lease_is_renewed_after_a_storage_error_and_its_loss_is_noticed(tmp_pa
 
 
 def test_other_device_numbers_cost_no_hashing_and_nor_does_a_folder_that_nothing_has_touched(tmp_path, monkeypatch):
-    monkeypatch.setattr(stat_cache, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(TIMING, "file_settled", 0)
     (tmp_path / "a").write_text("one")
     manifest.write(tmp_path, manifest.Manifest())
     cache = stat_cache.StatCache(tmp_path / "memo.json", tmp_path)

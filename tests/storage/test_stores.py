@@ -13,6 +13,7 @@ from lmkiln.storage.bucket import records
 from lmkiln.storage.cache_lock import excluding_cache_users, using_cache
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.lease import LeaseHeld
+from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.compare import compare
@@ -88,7 +89,7 @@ def test_a_name_that_is_no_run_lists_the_runs(shared, name):
 
 
 def test_a_lease_has_one_holder_and_passes_on_at_once(shared, monkeypatch):
-    monkeypatch.setattr("lmkiln.storage.bucket.lease.BEAT_SECONDS", 0.5)
+    monkeypatch.setattr(TIMING, "lease_beat", 0.5)
     one, other = (shared.machine().run("tiny").lease for _ in range(2))
     with one.hold():
         assert other.holder()["token"] == one.holder()["token"]
@@ -108,7 +109,7 @@ def test_gc_sees_another_machine_use_the_cache(shared):
 
 def test_a_journal_is_the_same_whichever_machines_wrote_it(shared, monkeypatch):
     monkeypatch.setattr(records, "SEGMENT_BYTES", 300)
-    monkeypatch.setattr("lmkiln.storage.bucket.mirror._FRESH_SECONDS", 0)
+    monkeypatch.setattr(TIMING, "bucket_fresh", 0)
     dice = random.Random(0)
     steps = 0
     for attempt in range(6):
@@ -159,7 +160,7 @@ def test_a_run_that_moves_from_machine_to_machine_is_the_unbroken_one(shared, tm
     assert inspect_batch(shared.machine().run("tiny"), 3) == inspect_batch(alone, 3)
     workspace = shared.machine()
     model = load("tiny", workspace.root)
-    expected = score(load(alone.export_dir), Workspace(alone.store), [], None)
+    expected = score(load(alone.fetch_export()), Workspace(alone.store), [], None)
     assert score(model, workspace, [], None) == expected
 
 

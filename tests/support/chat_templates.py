@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lmkiln.storage.formats.chat_template import BUILTIN_TEMPLATE
+from lmkiln.modeling.chat.template import BUILTIN_TEMPLATE
 from support import prose
 
 # It trims each turn, always has a system turn, takes one call at a time, and quotes a tool's result.

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from lmkiln import Recipe
-from lmkiln.cli import render
+from lmkiln.cli.commands.plan import format_plan
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
@@ -167,4 +167,4 @@ def test_plan_shows_an_example_with_its_learnt_part_before_and_after_preparing(t
     for dry in (True, False):
         prepared = Prepared(tmp_path, [{"name": "s", "files": "a.jsonl"}], dry=dry, task="sft", data={"validation": 0})
         expected = "example, from a.jsonl:1\n  context  <|user|>How hot?<eos><|assistant|>\n  learnt   Very.<eos>"
-        assert expected in render.plan(plan(prepared.recipe, prepared.workspace))
+        assert expected in format_plan(plan(prepared.recipe, prepared.workspace))

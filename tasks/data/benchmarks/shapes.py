@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from ....storage.formats.messages import as_text, parse_literal
+from ....modeling.chat.messages import as_text, parse_literal
 from ..read.rows import Row
 from ..task_formats.base import BadRow
 

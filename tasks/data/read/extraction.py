@@ -15,12 +15,11 @@ from pathlib import Path
 
 from ....errors import KilnError, missing_extra
 from ....recipes.source import Extractor, SourceConfig
+from ....storage.timing import TIMING
 from .endings import WEB_FORMATS
 from .formats.html import MAX_PAGE_BYTES, too_large
 from .rows import Page, Row, find_column
 from .streams import FileSlice
-
-MAX_PAGE_SECONDS = 5.0
 
 _SCRIPT = Path(__file__).with_name("extractor_process.py")
 _CRASHES = (1, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)
@@ -31,7 +30,7 @@ class _Process:
 
     def __init__(self, extractor: Extractor) -> None:
         self._connection, theirs = Pipe()
-        command = [sys.executable, "-P", str(_SCRIPT), extractor, str(MAX_PAGE_SECONDS)]
+        command = [sys.executable, "-P", str(_SCRIPT), extractor, str(TIMING.page_extraction)]
         with theirs:
             end = theirs.fileno()
             self._child = subprocess.Popen(
@@ -91,7 +90,7 @@ def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
         return row._replace(cells=row.cells | {column: text}, page=None, page_bytes=len(page.html))
     status = process.close()
     if status == -signal.SIGPROF:
-        return row.dropped("page too slow", f"over the limit of {MAX_PAGE_SECONDS:g} CPU seconds")
+        return row.dropped("page too slow", f"over the limit of {TIMING.page_extraction:g} CPU seconds")
     if status in _CRASHES:
         return row.dropped("page not extracted", f"the extractor `{extractor}` failed on it")
     raise KilnError(f"the extractor was ended from outside, with the status {status}; run again")

@@ -16,12 +16,11 @@ from ....errors import InputError
 from ....recipes.source import HubConfig
 from ....storage import files
 from ....storage.stat_cache import StatCache
+from ....storage.timing import TIMING
 from .streams import http_status, is_transient, with_retries
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-
-_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def list_dataset(hub: HubConfig, cache: StatCache) -> HubFiles:
         from huggingface_hub import HfApi
 
         try:
-            commit = HfApi().dataset_info(hub.path, revision=hub.revision, timeout=_TIMEOUT_SECONDS).sha
+            commit = HfApi().dataset_info(hub.path, revision=hub.revision, timeout=TIMING.hub_timeout).sha
         except Exception as error:
             if not (last and is_transient(error)) or http_status(error) == 429:
                 raise
@@ -133,7 +132,7 @@ def _list_commit(hub: HubConfig, commit: str) -> HubFiles:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report each use to another host
     datasets.config.USE_PARQUET_EXPORT = False  # and ask a third one about it
     api = HfApi()
-    info = api.dataset_info(hub.path, revision=commit, files_metadata=True, timeout=10 * _TIMEOUT_SECONDS)
+    info = api.dataset_info(hub.path, revision=commit, files_metadata=True, timeout=10 * TIMING.hub_timeout)
     if info.gated:
         api.auth_check(hub.path, repo_type="dataset")
     split = hub.split or "train"

@@ -25,6 +25,7 @@ import tenacity
 from ....errors import InputError, KilnError
 from ....recipes.source import FileFormat
 from ....storage.formats.dataset import file_id
+from ....storage.timing import TIMING
 from .endings import ARCHIVES, ArchiveFormat
 
 T = TypeVar("T")
@@ -47,8 +48,6 @@ _READ_ERRORS = (
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_POINTER_SIZES = range(120, 400)
 TRIES = 6
-MAX_WAIT_SECONDS = 900
-"""The longest that a server may ask for between two tries."""
 _HUB_FILE = re.compile(r"hf://datasets/([^@]+)@(\w+)/(.*)", re.S)
 # Exception classes by name, since the HTTP clients behind fsspec and the Hub share no base class.
 _NETWORK_ERRORS = {
@@ -264,7 +263,7 @@ def with_retries(what: str, fetch: Callable[[], T]) -> T:
 
     def seconds_to_wait(state: tenacity.RetryCallState) -> float:
         requested = _requested_wait(state.outcome.exception() if state.outcome else None)
-        return max(min(requested, MAX_WAIT_SECONDS), 2.0 ** (state.attempt_number - 2))
+        return max(min(requested, TIMING.remote_file_patience), 2.0 ** (state.attempt_number - 2))
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),

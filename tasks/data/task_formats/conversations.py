@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from ....modeling.chat import messages
+from ....modeling.chat.conversation import Conversation, Turn
+from ....modeling.chat.messages import Malformed, as_text, is_false, is_message, is_message_list, parse_literal
 from ....recipes.source import SourceConfig
-from ....storage.formats import messages
-from ....storage.formats.conversation import Conversation, Turn
-from ....storage.formats.messages import Malformed, as_text, is_false, is_message, is_message_list, parse_literal
 from ..read.rows import Row
 from .base import BadRow, Dropped, decoded
 

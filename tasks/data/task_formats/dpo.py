@@ -6,10 +6,10 @@ from itertools import takewhile
 import orjson
 import pyarrow as pa
 
+from ....modeling.chat.conversation import Conversation
 from ....recipes.fields import JsonDict
 from ....recipes.source import SourceConfig
 from ....storage.formats import shards
-from ....storage.formats.conversation import Conversation
 from ....storage.formats.tokenizer import TextTokenizer
 from ..read.rows import Row
 from .base import Dropped, EncodeStats, Example

@@ -6,13 +6,13 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
+from ....modeling.chat.conversation import Conversation, ToolCall, Turn
+from ....modeling.chat.rendering import ConversationRefused
+from ....modeling.chat.template import ChatTemplate, Reply, Span
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
 from ....storage.formats import shards
-from ....storage.formats.chat_rendering import ConversationRefused
-from ....storage.formats.chat_template import ChatTemplate, Reply, Span
-from ....storage.formats.conversation import Conversation, ToolCall, Turn
 from ....storage.formats.tokenizer import TextTokenizer
 from ..filters.redaction import redact_all
 from ..read.rows import Row

@@ -10,11 +10,11 @@ from itertools import islice
 import orjson
 import pyarrow as pa
 
+from ....modeling.chat.messages import as_text, parse_literal
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
 from ....storage.formats import shards
-from ....storage.formats.messages import as_text, parse_literal
 from ....storage.formats.tokenizer import TextTokenizer
 from ..filters import language
 from ..read.rows import Row

@@ -48,7 +48,7 @@ def test_ranges_of_a_shard_are_what_its_memory_map_gives(cloud, vocab_size, reco
 
 def data_of(run):
     recipe = run.recipe()
-    return RunData(run, recipe, build_objective(recipe, TextTokenizer(run.tokenizer_dir)), 1)
+    return RunData(run, recipe, build_objective(recipe, TextTokenizer(run.fetch_tokenizer())), 1)
 
 
 def shard_bytes(root):

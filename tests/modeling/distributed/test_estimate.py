@@ -4,7 +4,7 @@ import pytest
 
 import lmkiln
 from lmkiln import Recipe
-from lmkiln.cli import render
+from lmkiln.cli.commands.plan import format_plan
 from lmkiln.errors import InputError
 from lmkiln.modeling.distributed.machines import data_sheet_teraflops, named_machines
 from lmkiln.modeling.models.registry import build_model
@@ -66,7 +66,7 @@ def test_the_hours_follow_from_the_flops_and_the_stated_mfu(tmp_path):
     at_the_peak = per_token * 1000 * 128 * 1024 / (8 * 989e12) / 3600
     assert estimate["hours"] == pytest.approx({"low": at_the_peak / 0.48, "high": at_the_peak / 0.35}, rel=1e-3)
     minutes = f"{60 * at_the_peak / 0.48:.1f} to {60 * at_the_peak / 0.35:.1f} minutes"
-    assert f"an estimate: {minutes} on 8xH100, at 35% to 48% MFU" in render.plan(report)
+    assert f"an estimate: {minutes} on 8xH100, at 35% to 48% MFU" in format_plan(report)
     assert planned(tmp_path, "T4")["hardware"]["precision"] == "fp16"
 
 

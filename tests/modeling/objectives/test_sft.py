@@ -30,7 +30,7 @@ def run(tmp_path_factory):
     quiet = {"data": {"validation": 0}, "checkpoint": {"every": 999}, "model": {"context": 256}}
     run = new_run(folder, sources, task="sft", train={"steps": 150, "batch_size": 2}, **quiet)
     train(run)
-    export(TrainedModel.from_run(run), run.export_dir)
+    export(TrainedModel.from_run(run), run.fetch_export())
     return run
 
 
@@ -42,14 +42,14 @@ def test_it_calls_a_tool_only_if_offered_one_and_answers_from_the_result(run):
 
 def test_the_command_shows_the_call(run, tmp_path):
     (tmp_path / "tools.json").write_text(json.dumps([TOOLS[0]["function"]]), "utf-8-sig")
-    arguments = ["generate", run.export_dir, "How hot?", "--temperature=0", "--max-new-tokens=99", "--tools"]
+    arguments = ["generate", run.fetch_export(), "How hot?", "--temperature=0", "--max-new-tokens=99", "--tools"]
     result = command_json(tmp_path, *arguments, "tools.json")
     assert (result["text"], result["tool_calls"]) == (f"<tool_call>{json.dumps(CALL)}</tool_call>", [CALL])
     assert "--tools: give a JSON list" in command(tmp_path, *arguments, "[1]", status=2).stderr
 
 
 def test_the_export_renders_tools_in_transformers_as_in_training(run):
-    text = AutoTokenizer.from_pretrained(run.export_dir).apply_chat_template(TURNS, TOOLS, tokenize=False)
+    text = AutoTokenizer.from_pretrained(run.fetch_export()).apply_chat_template(TURNS, TOOLS, tokenize=False)
     assert text.count('"probe"') == 2
     assert text.endswith("<tool_response>950</tool_response><eos><|assistant|><think>It glows.</think>Very.<eos>")
 

@@ -40,7 +40,7 @@ def run(tmp_path_factory):
     }
     run = new_run(folder, sources, task="translation", train={"steps": 200}, eval={"every": 50}, **settings)
     train(run)
-    export(final_model(run), run.export_dir)
+    export(final_model(run), run.fetch_export())
     return run
 
 
@@ -106,14 +106,14 @@ def test_validation_equals_a_plain_sum_whatever_the_micro_batch(run):
 
 
 def test_a_line_comes_out_for_each_line_whatever_the_batch(run):
-    model, lines = lmkiln.load(run.export_dir), [*LINES[:5], "", *LINES[5:], " ", " ".join(LINES * 2)]
+    model, lines = lmkiln.load(run.fetch_export()), [*LINES[:5], "", *LINES[5:], " ", " ".join(LINES * 2)]
     results = [model.translate(lines, batch_size=size) for size in (1, 3, 20)]
     assert results[0] == results[1] == results[2]
     assert [bool(line) for line in results[0]] == [bool(line.strip()) for line in lines]
 
 
 def test_one_beam_is_greedy(run):
-    model = lmkiln.load(run.export_dir)
+    model = lmkiln.load(run.fetch_export())
     for line, translation in zip(LINES, model.translate(LINES, beam=1), strict=True):
         ids = [model.metadata.start_token]
         while ids[-1] != model.tokenizer.eos:
@@ -123,13 +123,13 @@ def test_one_beam_is_greedy(run):
 
 def test_transformers_alone_translates_alike(run):
     tokenizer, theirs = (
-        AutoTokenizer.from_pretrained(run.export_dir),
-        AutoModelForSeq2SeqLM.from_pretrained(run.export_dir),
+        AutoTokenizer.from_pretrained(run.fetch_export()),
+        AutoModelForSeq2SeqLM.from_pretrained(run.fetch_export()),
     )
     output = theirs.generate(**tokenizer(LINES, padding=True, return_tensors="pt"))
     assert theirs.generation_config.num_beams == 4
     assert [text.strip() for text in tokenizer.batch_decode(output, skip_special_tokens=True)] == lmkiln.load(
-        run.export_dir
+        run.fetch_export()
     ).translate(LINES)
 
 
@@ -151,20 +151,22 @@ def test_the_embedding_decays_by_default_under_muon_only(tmp_path):
 
 
 def test_a_model_may_start_from_one_whose_embedding_began_and_dropped_otherwise(run, tmp_path):
-    sections = {"tokenizer": {"kind": "pretrained", "path": str(run.export_dir)}}
-    sections["model"] = {"init_from": str(run.export_dir), "embedding_dropout": 0.1, "embedding_init": 2}
+    sections = {"tokenizer": {"kind": "pretrained", "path": str(run.fetch_export())}}
+    sections["model"] = {"init_from": str(run.fetch_export()), "embedding_dropout": 0.1, "embedding_init": 2}
     own = trainer(new_run(tmp_path, task="translation", **sections))
-    assert torch.equal(own.model.model.embedding, lmkiln.load(run.export_dir).parallel.model.embedding)
+    assert torch.equal(own.model.model.embedding, lmkiln.load(run.fetch_export()).parallel.model.embedding)
 
 
 def test_the_sacrebleu_command_on_the_output_of_translate_gives_the_test_score(run, tmp_path):
     (tmp_path / "references").write_text("".join(pair["to"] + "\n" for pair in pairs(20, 20)))
     text = "\ufeff" + "\r\n".join(pair["from"] for pair in pairs(20, 20))
-    output = subprocess.check_output([LMKILN, "translate", run.export_dir], input=text.encode())
+    output = subprocess.check_output([LMKILN, "translate", run.fetch_export()], input=text.encode())
     scorer = [sys.executable, "-m", "sacrebleu", tmp_path / "references", "-m", "bleu", "chrf", "-w", "6"]
     theirs, ours = json.loads(subprocess.check_output(scorer, input=output)), run.latest_metrics()
     assert [ours["test/bleu"], ours["test/chrf"]] == pytest.approx([own["score"] for own in theirs])
-    assert json.loads((run.translations_dir / "test.json").read_text())["signatures"]["bleu"] == theirs[0]["signature"]
+    assert (
+        json.loads((run.fetch_translations() / "test.json").read_text())["signatures"]["bleu"] == theirs[0]["signature"]
+    )
     assert ours["test/bleu"] > 30
 
 

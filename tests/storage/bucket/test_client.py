@@ -10,6 +10,7 @@ import s3
 from lmkiln.errors import InputError
 from lmkiln.storage.bucket import client
 from lmkiln.storage.bucket.client import Bucket, Conflict, Unreachable
+from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from support import command, write_recipe
 
@@ -82,7 +83,7 @@ def test_credentials_come_from_a_profile_too(cloud, tmp_path, monkeypatch):
 
 
 def test_a_server_that_is_not_there_is_given_up_soon(cloud, monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(TIMING, "bucket_first_contact", 0)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3.free_ports(1)[0]}")
     with pytest.raises(Unreachable, match=r"does not answer \(connection refused\)"):
         cloud.machine().runs()

@@ -12,11 +12,11 @@ import s3
 
 from lmkiln.errors import KilnError
 from lmkiln.modeling.inference import load
-from lmkiln.storage.bucket import lease, mirror
 from lmkiln.storage.bucket.client import Unreachable
 from lmkiln.storage.bucket.lease import LeaseLost
 from lmkiln.storage.lease import LeaseHeld
 from lmkiln.storage.run.attempts import RankRecord
+from lmkiln.storage.timing import TIMING
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch import supervisor
 from lmkiln.tasks.manage import gc
@@ -27,12 +27,11 @@ from support.training import Crash, same_weights, train, trainer, weights
 
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch):
-    for name in ("PATIENCE_SECONDS", "_LAST_WORDS_SECONDS", "_FRESH_SECONDS"):
-        monkeypatch.setattr(mirror, name, 0)
-    monkeypatch.setattr(mirror, "SYNC_SECONDS", 0.2)
-    monkeypatch.setattr(mirror, "_UPLOAD_POLL_SECONDS", 0.1)
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
-    monkeypatch.setattr(lease, "_POLL_SECONDS", 0.1)
+    for name in ("bucket_patience", "bucket_last_upload", "bucket_fresh"):
+        monkeypatch.setattr(TIMING, name, 0)
+    monkeypatch.setattr(TIMING, "bucket_sync", 0.2)
+    monkeypatch.setattr(TIMING, "lease_beat", 0.3)
+    monkeypatch.setattr(TIMING, "bucket_poll", 0.1)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +79,7 @@ def test_steps_go_on_without_the_bucket_and_the_same_machine_uploads_them_later(
 
 def test_what_a_machine_has_not_uploaded_is_void_once_another_has_taken_over(cloud, unbroken, monkeypatch):
     first = cut_off_at_step_12(cloud)
-    monkeypatch.setattr(lease, "STALE_SECONDS", 3)
+    monkeypatch.setattr(TIMING, "bucket_lease_stale", 3)
     second = cloud.machine().run("tiny")
     with second.lease.hold():
         assert train(second, stop_at=9).heartbeat.record.resumed_from == 7

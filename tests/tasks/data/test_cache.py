@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lmkiln.storage import stat_cache
+from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from support import Prepared, prose, write_jsonl
@@ -101,7 +101,7 @@ def test_the_reason_for_a_rerun_is_one_plain_sentence(again, tmp_path):
 
 
 def test_a_cached_run_opens_no_input_and_no_output(tmp_path, monkeypatch):
-    monkeypatch.setattr(stat_cache, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(TIMING, "file_settled", -1)
     for number in range(30):
         write_jsonl(tmp_path / f"corpus/{number}.jsonl", prose(10, number))
     recipe = Prepared(tmp_path, [{"name": "s", "files": "corpus"}], data={"dedup": "near"}).recipe

@@ -91,7 +91,7 @@ def test_refreshes_keep_the_closing_stretch_where_it_was(tmp_path):
     held_out = set()
     for seed in (1, 2):
         train(run, stop_at=1)
-        export(TrainedModel.from_run(run), run.export_dir)
+        export(TrainedModel.from_run(run), run.fetch_export())
         held_out |= {chunk for source in run.dataset().sources.values() for chunk in source.held_out_chunks}
         write_jsonl(tmp_path / f"books/{seed}.jsonl", [book(seed)])
         plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home)

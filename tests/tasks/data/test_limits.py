@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from lmkiln import Recipe
 from lmkiln.errors import InputError
+from lmkiln.modeling.chat.conversation import Conversation, Turn
+from lmkiln.modeling.chat.template import ChatTemplate
 from lmkiln.storage.files import DiskFull
-from lmkiln.storage.formats.chat_template import ChatTemplate
-from lmkiln.storage.formats.conversation import Conversation, Turn
 from lmkiln.tasks.data import tokenizer
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.task_formats import batch_encoder

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from lmkiln.cli import commands
+from lmkiln.cli.main import find_command
 from lmkiln.cli.parser import build_parser
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
@@ -22,7 +22,7 @@ def call(folder, *arguments):
     """Return the command's result as JSON, and as text."""
     shown = []
     args = build_parser().parse_args([*map(str, arguments), f"--workspace={folder / 'workspace'}"])
-    getattr(commands, args.command)(args, lambda *result: shown.extend(result))
+    find_command(args.command)(args, lambda *result: shown.extend(result))
     return json.loads(json.dumps(shown[0], allow_nan=False)), shown[1]
 
 

@@ -46,8 +46,8 @@ def test_with_one_id_for_padding_and_the_end_generation_stops_by_itself(tmp_path
     run = taught(tmp_path, 4, model=PRETRAINED, train=ADAMW | {"steps": 60})
     model = TrainedModel.from_run(run)
     assert [model.generate(question, temperature=0) for question in "abcd"] == list(ANSWERS.values())[:4]
-    export(model, run.export_dir)
-    assert list(replies(run.export_dir, 4)) == [f"{answer}<eos>" for answer in list(ANSWERS.values())[:4]]
+    export(model, run.fetch_export())
+    assert list(replies(run.fetch_export(), 4)) == [f"{answer}<eos>" for answer in list(ANSWERS.values())[:4]]
 
 
 @pytest.mark.parametrize("base", [{}, {"gpt2": True}, {"tie_word_embeddings": False}])
@@ -58,8 +58,8 @@ def test_what_a_four_bit_base_learnt_survives_merging_with_added_tokens(tmp_path
     run = taught(tmp_path, 8, model=model, train=settings, tokenizer={"add_tokens": ["<extra>"]})
     with safe_open(run.checkpoints.path(120) / "rank-00000.safetensors", "pt") as file:
         assert all(re.search("lora_|trainable_tokens|^guard/", name) for name in file.keys())  # noqa: SIM118
-    export(TrainedModel.from_run(run), run.export_dir)
-    export(lmkiln.load(run.export_dir), tmp_path / "merged", merge=True)
+    export(TrainedModel.from_run(run), run.fetch_export())
+    export(lmkiln.load(run.fetch_export()), tmp_path / "merged", merge=True)
     assert list(replies(tmp_path / "merged", 8)) == [f"{answer}<eos>" for answer in ANSWERS.values()]
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     tied = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
@@ -120,8 +120,8 @@ def test_adapters_trained_compiled_under_ddp_load_plain(tmp_path):
     run, plain = (new_run(tmp_path, name=name, **sections) for name in "ab")
     on_ranks(2, [(run, ["compute.compile=true"], {})], tmp_path)
     train(plain)
-    export(TrainedModel.from_run(run), run.export_dir)
-    theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), run.export_dir)
+    export(TrainedModel.from_run(run), run.fetch_export())
+    theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), run.fetch_export())
     logits = theirs(torch.tensor([IDS])).logits[0]
     torch.testing.assert_close(logits, TrainedModel.from_run(plain).logits(IDS), atol=1e-3, rtol=0)
     with theirs.disable_adapter():

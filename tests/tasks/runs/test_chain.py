@@ -80,7 +80,7 @@ def test_plan_checks_every_stage_before_the_first_begins(tmp_path):
 
 def test_the_chat_tokens_are_there_from_the_start_and_a_changed_stage_leaves_the_others_alone(tmp_path):
     first, chat, polite = train_all(tmp_path)
-    tokenizers = [TextTokenizer(run.tokenizer_dir) for run in (first, chat, polite)]
+    tokenizers = [TextTokenizer(run.fetch_tokenizer()) for run in (first, chat, polite)]
     assert all(own.backend.get_vocab() == tokenizers[0].backend.get_vocab() for own in tokenizers)
     assert set(ROLE_TOKENS) <= tokenizers[0].backend.get_vocab().keys()
     assert (polite.manifest.after.uid, polite.recipe().model.context) == (chat.manifest.uid, 240)
@@ -92,7 +92,7 @@ def test_the_chat_tokens_are_there_from_the_start_and_a_changed_stage_leaves_the
     assert "then.polite.name=NEW" in problem
     assert resume.resumed_recipe(first, changed.with_overrides(["then=[]"])).tokenizer == first.recipe().tokenizer
     with chat.lease.hold():
-        (chat.export_dir / "manifest.json").rename(chat.export_dir / "aside")
+        (chat.fetch_export() / "manifest.json").rename(chat.fetch_export() / "aside")
         assert run_to_stop("tiny", workspace).name == "tiny.chat"
     assert run_to_stop("tiny", workspace).name == "tiny"
     chat.delete()
@@ -104,7 +104,7 @@ def test_a_stage_after_adapters_starts_from_them_merged(tmp_path):
     model = PRETRAINED | {"lora": {"rank": 2}, "context": 240}
     _, chat, polite = train_all(tmp_path, model=model, train=ADAMW | {"steps": 2})
     assert polite.has_adapters()
-    assert (polite.manifest.base.name, chat.merged_dir.exists()) == (str(polite.init_model_dir), False)
-    merged, adapted = (TrainedModel.from_transformers(polite.init_model_dir), TrainedModel.from_run(chat))
+    assert (polite.manifest.base.name, chat.fetch_merged().exists()) == (str(polite.fetch_init_model()), False)
+    merged, adapted = (TrainedModel.from_transformers(polite.fetch_init_model()), TrainedModel.from_run(chat))
     assert (merged.logits([5, 6, 7]) - adapted.logits([5, 6, 7])).abs().max() < 1e-4
     assert journal(polite, "val/reward_margin")[0] == pytest.approx(0, abs=1e-4)

@@ -106,13 +106,13 @@ def test_merged_adapters_keep_the_bases_precision_and_each_card_is_right_and_run
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     base.save_pretrained(folder)
     run = finished(tmp_path, name="my_model", model=PRETRAINED | {"path": "my_base", "lora": {"rank": 4}})
-    export(lmkiln.load(run.export_dir), tmp_path / "merged", merge=True)
-    for merged in (tmp_path / "merged", run.merged_dir):
+    export(lmkiln.load(run.fetch_export()), tmp_path / "merged", merge=True)
+    for merged in (tmp_path / "merged", run.fetch_merged()):
         assert {tensor.dtype for tensor in load_file(merged / "model.safetensors").values()} == {torch.bfloat16}
-    adapters = sum(tensor.numel() for tensor in load_file(run.export_dir / "adapter_model.safetensors").values())
+    adapters = sum(tensor.numel() for tensor in load_file(run.fetch_export() / "adapter_model.safetensors").values())
     summaries = {
         tmp_path / "merged": f"A model of {base.num_parameters():,} parameters",
-        run.export_dir: f"adapters of {adapters:,} parameters, over a base of {base.num_parameters():,}",
+        run.fetch_export(): f"adapters of {adapters:,} parameters, over a base of {base.num_parameters():,}",
     }
     examples = []
     for exported, summary in summaries.items():
@@ -121,7 +121,7 @@ def test_merged_adapters_keep_the_bases_precision_and_each_card_is_right_and_run
         examples.append(re.search("```python\n(.*?)```", card, re.S)[1].replace("path/to/this/folder", str(exported)))
     subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
 
-    from_hub = lmkiln.load(run.export_dir).metadata
+    from_hub = lmkiln.load(run.fetch_export()).metadata
     from_hub.base = BaseModelRef(name="us/base", commit="abc", fingerprint="")
     assert yaml.safe_load(model_card.heading(from_hub, 2, 1).split("---")[1])["base_model"] == "us/base"
 
@@ -132,7 +132,7 @@ def test_scoring_on_training_text_is_reported(tmp_path, caplog):
     trained_on = run.dataset().sources["prose"].train.documents
     mixed = write_jsonl(tmp_path / "mixed.jsonl", prose(120) + prose(30, 5))
     fresh = write_jsonl(tmp_path / "fresh.jsonl", prose(30, 5))
-    model = lmkiln.load(run.export_dir)
+    model = lmkiln.load(run.fetch_export())
     assert score(model, home, [str(fresh)], None)["overlap"] == {"documents": 0, "of": 30, "files": []}
     assert "flatters" not in caplog.text
     assert score(model, home, [str(mixed)], None)["overlap"]["documents"] == trained_on

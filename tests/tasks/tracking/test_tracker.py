@@ -43,7 +43,7 @@ def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow
     run = workspace.run(run.name)
     change(run, "checkpoint.keep=7")
     train(run)
-    export(TrainedModel.from_run(run), run.export_dir)
+    export(TrainedModel.from_run(run), run.fetch_export())
     for _ in range(2):
         run.tracking.delete()  # as if killed before it could note what it had sent
         assert Tracker(run, workspace).try_to_send()
@@ -69,7 +69,7 @@ def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow
 def test_the_registered_model_generates_where_lmkiln_cannot_be_imported(tmp_path):
     run = new_run(tmp_path)
     train(run)
-    export(TrainedModel.from_run(run), run.export_dir)
+    export(TrainedModel.from_run(run), run.fetch_export())
     workspace = Workspace(run.store.root)
     assert Tracker(run, workspace).try_to_send()
     code = f"""
@@ -89,7 +89,7 @@ def template(tmp_path_factory):
     """A workspace with a finished run that MLflow does not have yet, and with MLflow's empty store."""
     run = new_run(tmp_path_factory.mktemp("template"), eval={"prompts": ["The potter " * 20]})
     train(run)
-    export(TrainedModel.from_run(run), run.export_dir)
+    export(TrainedModel.from_run(run), run.fetch_export())
     mlflow_store.connect(Workspace(run.store.root))
     return run.store.root
 

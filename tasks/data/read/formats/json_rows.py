@@ -10,9 +10,9 @@ from typing import Any
 import orjson
 
 from .....errors import InputError
+from .....modeling.chat.messages import is_message_list
 from .....recipes.fields import JsonDict
 from .....recipes.source import SourceConfig
-from .....storage.formats.messages import is_message_list
 from ..rows import MAX_ROW_CHARS, MAX_ROW_VALUES, Row, open_text, read_lines, too_long_error, wrong_encoding_error
 from ..streams import FileSlice
 

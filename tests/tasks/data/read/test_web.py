@@ -7,6 +7,7 @@ from web_pages import f1, marked_pages, record
 
 from lmkiln.errors import InputError
 from lmkiln.recipes.source import SourceConfig
+from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.detect import detect
 from lmkiln.tasks.data.read import extraction, readers
@@ -138,7 +139,7 @@ def test_a_crawl_compressed_as_a_whole_is_read_or_else_refused(tmp_path):
 
 def test_a_pathological_page_costs_only_itself(tmp_path, monkeypatch):
     extraction.close_idle_processes()
-    monkeypatch.setattr(extraction, "MAX_PAGE_SECONDS", 0.3)
+    monkeypatch.setattr(TIMING, "page_extraction", 0.3)
     (tmp_path / "a.warc").write_bytes(response(0) + record(b"<div>" * 300_000 + b"x") + response(1))
     rows = rows_of(tmp_path, "a.warc")
     extraction.close_idle_processes()

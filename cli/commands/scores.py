@@ -1,21 +1,51 @@
-"""The results of `eval` and `compare` as text for a terminal."""
-
-from __future__ import annotations
+"""The commands that score models: `eval` and `compare`."""
 
 import json
 import textwrap
-from typing import TYPE_CHECKING
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
 
 from rich.filesize import decimal
 
-from .render import benchmark_table, table
+from ...storage.workspace import Workspace
+from ...tasks.evaluate.benchmarks import BenchmarkOptions
+from ...tasks.evaluate.compare import CompareReport, Comparison
+from ...tasks.evaluate.score import ScoreReport
+from ..output import Show, benchmark_table, table
 
-if TYPE_CHECKING:
-    from ..tasks.evaluate.compare import CompareReport, Comparison
-    from ..tasks.evaluate.score import ScoreReport
+
+def _benchmark_options(args: Namespace) -> BenchmarkOptions:
+    from ...tasks.evaluate.benchmarks import BenchmarkOptions
+
+    return BenchmarkOptions(args.benchmark, args.shots, args.seed, args.limit)
 
 
-def scores(report: ScoreReport) -> str:
+def eval(args: Namespace, show: Show) -> None:
+    """Score a model on its validation split, or on the given files and benchmarks."""
+    from ...tasks.evaluate.models import load_model
+    from ...tasks.evaluate.score import score
+
+    workspace = Workspace(args.workspace)
+    options = {key: getattr(args, key) for key in ("checkpoint", "base", "device", "precision")}
+    model = load_model(args.run, workspace, **options)
+    answers_file = Path(args.answers) if args.answers else None
+    report = score(model, workspace, args.data, args.max_tokens, _benchmark_options(args), answers_file)
+    show(report, format_scores(report))
+
+
+def compare(args: Namespace, show: Show) -> None:
+    """Show what differs between models, and which is better."""
+    from ...tasks.evaluate.compare import compare
+    from ...tasks.evaluate.models import load_model
+
+    workspace = Workspace(args.workspace)
+    load = partial(load_model, workspace=workspace, device=args.device, precision=args.precision)
+    report = compare(args.models, load, workspace, args.data, _benchmark_options(args), args.max_tokens)
+    show(report, format_comparison(report))
+
+
+def format_scores(report: ScoreReport) -> str:
     """Return each source's loss and bits per byte beside the baselines', and any other scores."""
     metrics = report["metrics"]
     rows = [["source", "loss", "perplexity", "bits/byte", "xz", "unigram"]]
@@ -56,7 +86,7 @@ def _comparison_row(comparison: Comparison, metrics: dict[str, dict[str, float]]
     ]
 
 
-def comparison(report: CompareReport) -> str:
+def format_comparison(report: CompareReport) -> str:
     """Return what differs, then a table and a verdict for each two models, and then the notes."""
     rows = [[key, *map(_setting, values)] for key, values in report["differs"].items()]
     parts = [table([["what differs", *report["models"]], *rows]) if rows else "No setting differs."]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from ...errors import InputError
-from .chat_rendering import ConversationRefused, MarkedText, Renderer, Rendering
+from ...storage.formats.tokenizer import TextTokenizer
 from .conversation import Conversation, ToolCall, Turn
-from .tokenizer import TextTokenizer
+from .rendering import ConversationRefused, MarkedText, Renderer, Rendering
 
 Span = tuple[int, int]
 """A range of positions: start and stop."""

@@ -6,12 +6,12 @@ import re
 import pytest
 
 from lmkiln.errors import InputError
+from lmkiln.modeling.chat.conversation import Conversation
+from lmkiln.modeling.chat.messages import find_calls, read_messages
+from lmkiln.modeling.chat.rendering import ConversationRefused
+from lmkiln.modeling.chat.template import ChatTemplate
 from lmkiln.recipes.data import TokenizerConfig
 from lmkiln.storage.formats import pretrained_tokenizer, tokenizer
-from lmkiln.storage.formats.chat_rendering import ConversationRefused
-from lmkiln.storage.formats.chat_template import ChatTemplate
-from lmkiln.storage.formats.conversation import Conversation
-from lmkiln.storage.formats.messages import find_calls, read_messages
 from support.chat_templates import STYLES, save_tokenizer
 
 TOOLS = [

@@ -3,7 +3,7 @@
 import pytest
 
 from lmkiln.errors import InputError
-from lmkiln.modeling.chat import ChatSession
+from lmkiln.modeling.chat_session import ChatSession
 from lmkiln.modeling.inference import TrainedModel
 from support import new_run, prose
 from support.families import ADAMW, PRETRAINED, write_base

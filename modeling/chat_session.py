@@ -8,8 +8,8 @@ from tokenizers.decoders import DecodeStream
 from ..errors import InputError
 from ..recipes.fields import JsonDict
 from ..recipes.tasks import TASKS
-from ..storage.formats.chat_template import ChatTemplate
-from ..storage.formats.conversation import Conversation, Turn
+from .chat.conversation import Conversation, Turn
+from .chat.template import ChatTemplate
 from .generate.sampling import Decoder
 from .inference import TrainedModel, check_prompt, sampling_config
 from .objectives.base import ShouldContinue, never_stop

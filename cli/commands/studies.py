@@ -1,0 +1,94 @@
+"""The commands that train many small runs: `sweep` and `forecast`."""
+
+import shlex
+import textwrap
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from ...errors import InputError, KilnError
+from ...recipes.schema import Recipe
+from ...storage.workspace import Workspace
+from ...tasks.studies.forecast import ForecastReport
+from ...tasks.studies.ranking import Ranked
+from ...tasks.studies.sweep import SweepReport
+from ...tasks.tracking.charts import describe
+from ..arguments import load_recipe
+from ..output import Show, table
+
+
+def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | None:
+    """Deploy `train` on `--pool`, if that is given, and return the deployment's name."""
+    if args.pool is None:
+        if args.image or args.pool_type or args.job_variable:
+            raise InputError("--image, --pool-type and --job-variable go with --pool")
+        return None
+    from ...deployments.deploy import DeployOptions, deploy_for_study
+
+    options = DeployOptions(args.pool, image=args.image, pool_type=args.pool_type, job_variable=args.job_variable)
+    return deploy_for_study(recipe, workspace, options)
+
+
+def sweep(args: Namespace, show: Show) -> None:
+    """Run a sweep, or resume it, and show the ranking."""
+    recipe = load_recipe(args)
+    output = args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml"
+    from ...flows import api
+
+    workspace = Workspace(args.workspace)
+    report = api.sweep(recipe, workspace, args.over, args.seeds, output, partial(_study_pool, args, recipe, workspace))
+    show(report, format_sweep(report))
+
+
+def forecast(args: Namespace, show: Show) -> int:
+    """Train a ladder, or resume it, and show its forecast. The exit status says whether it supports one."""
+    recipe = load_recipe(args)
+    from ...flows import api
+
+    workspace = Workspace(args.workspace)
+    report = api.forecast(recipe, workspace, args.share, partial(_study_pool, args, recipe, workspace))
+    show(report, format_forecast(report))
+    return 0 if report["bits_per_byte"] else KilnError.exit_status
+
+
+def _paragraphs(sentences: Sequence[str]) -> str:
+    return "\n".join(
+        textwrap.fill(sentence, 120, subsequent_indent="  ", break_on_hyphens=False) for sentence in sentences
+    )
+
+
+def _ranking_row(entry: Ranked) -> list[str]:
+    if entry["failure"]:
+        return [describe(entry["setting"]), "diverged" if entry["diverged"] else "failed", "", "", ""]
+    return [
+        describe(entry["setting"]),
+        f"{entry['bits_per_byte']:.4f}",
+        f"{entry['difference']:+.4f}",
+        "" if entry["low"] is None else f"{entry['low']:+.4f} to {entry['high']:+.4f}",
+        " ".join(f"{value:.4f}" for value in entry["by_seed"]),
+    ]
+
+
+def format_sweep(report: SweepReport) -> str:
+    """Return the ranking, the verdict, the warnings and failures, and where the files are."""
+    rows = [["setting", "bits/byte", "to the best", "97.5% interval", "by seed"], *map(_ranking_row, report["ranking"])]
+    text = f"Scored on {decimal(report['text']['bytes'])} that no run trained on."
+    failures = [entry["failure"] for entry in report["ranking"] if entry["failure"]]
+    places = [["best recipe", f"lmkiln run {shlex.quote(report['recipe'])}"], ["chart", report["chart"]]]
+    notes = _paragraphs([f"Verdict: {report['verdict']}.", text, *report["warnings"], *failures])
+    return "\n\n".join([table(rows, right=(1, 2)), notes, table(places)])
+
+
+def format_forecast(report: ForecastReport) -> str:
+    """Return the ladder, the forecast, the best size and the warnings."""
+    rows = [["width", "layers", "parameters", "tokens", "of the FLOPs", "bits/byte", "the law"]]
+    for rung in report["ladder"]:
+        sizes = [f"{size:,}" for size in (rung["width"], rung["layers"], rung["parameters"], rung["tokens"])]
+        scores = ["-" if value is None else f"{value:.4f}" for value in (rung["bits_per_byte"], rung["fitted"])]
+        rows.append([*sizes, f"{rung['flops'] / report['flops']:.2%}", *scores])
+    advice = [report["best_size"]["verdict"]] if report["best_size"] else []
+    notes = _paragraphs([report["verdict"], *advice, *report["warnings"]])
+    return "\n\n".join([table(rows, right=range(7)), notes, f"chart  {report['chart']}"])

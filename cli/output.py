@@ -1,0 +1,70 @@
+"""What all commands print with: the log's handler, and tables."""
+
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from pydantic import BaseModel
+
+from ..recipes.fields import JsonDict
+from ..storage.formats.benchmark import PackedBenchmark
+from ..tasks import progress
+from ..tasks.data.benchmarks import report as benchmark_report
+from ..tasks.progress import console
+
+log = logging.getLogger("lmkiln")
+
+Show = Callable[[BaseModel | Mapping[str, object], str], None]
+"""Takes a result as a record and as text, and prints the one that the user asked for."""
+
+_PREFIX_AND_STYLE = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "red")}
+
+
+def as_json(record: BaseModel) -> JsonDict:
+    """Return a result record's fields, as `--json` prints them."""
+    return record.model_dump(mode="json")
+
+
+def printable(text: str) -> str:
+    """Return the text with its control characters escaped, so that a corpus or a model cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints log records on standard error, above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix, style = _PREFIX_AND_STYLE.get(record.levelno, ("", None))
+        try:
+            console.print(printable(prefix + record.getMessage()).rstrip(), style=style, soft_wrap=True)
+        except OSError:  # the terminal is gone, and the run goes on
+            return
+
+
+def log_to_terminal() -> None:
+    """Send lmkiln's log, from INFO up, to standard error and not to the root logger."""
+    handler = _ConsoleHandler()
+    handler.addFilter(progress.is_shown)
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
+    """Return the rows in aligned columns. `right` has the indexes of the right-aligned ones."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def overlap_lines(benchmarks: Mapping[str, JsonDict]) -> list[str]:
+    return [benchmark_report.overlap_sentence(name, PackedBenchmark(**record)) for name, record in benchmarks.items()]
+
+
+def benchmark_table(metrics: Mapping[str, float], totals: Mapping[str, int]) -> str:
+    """Return the scores of the benchmarks among the metrics, or nothing. `totals` has their numbers of questions."""
+    rows = benchmark_report.table_rows(metrics, totals)
+    return f"{table([benchmark_report.HEADINGS, *rows], right=range(1, 6))}\n{benchmark_report.LEGEND}" if rows else ""
