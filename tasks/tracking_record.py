@@ -1,0 +1,58 @@
+"""A run's `tracking.json`: how much of the run each MLflow store has. Reading it needs no MLflow."""
+
+from filelock import FileLock
+
+from ..storage.formats.manifest import Record
+from ..storage.run.folder import Run
+from ..storage.store import JsonRecord
+from .environment import external_mlflow_uri, mlflow_store_name
+
+
+class TrackingRecord(Record):
+    """What has been sent of a run to the MLflow store that is in use."""
+
+    run_id: str | None = None
+    experiment_id: str | None = None
+    described: bool = False
+    """Whether the datasets and the first artifacts are there."""
+    state: str | None = None
+    metrics: int | None = None
+    """The byte offset in the metrics log up to which entries are there."""
+    samples: int = 0
+    """The same offset in the samples log."""
+    attempts: str | None = None
+    """The summary of the attempts, as it was last sent."""
+    translations: bool = False
+    scores: str | None = None
+    """For a sweep's run, the digest of the common text whose score is there."""
+    forecast: str | None = None
+    """The digest of the forecast that the run is shown against."""
+    version: int | None = None
+    """The registered model's version."""
+    behind: list[str] = []
+    """The parts that could not be sent at the last try."""
+    failure: str | None = None
+    """Why the model could not be registered, if that was no outage."""
+    prefect_url: str | None = None
+    """The link to the flow run, as it was last sent."""
+
+    @classmethod
+    def read(cls, run: Run) -> "TrackingRecord":
+        """Return the run's record, which is empty if nothing has been sent."""
+        return cls(**_file(run).read({}).get(mlflow_store_name(), {}))
+
+    def write(self, run: Run) -> None:
+        """Store the record beside those for other MLflow stores. The caller holds the `tracking_lock`."""
+        file = _file(run)
+        file.write(file.read({}) | {mlflow_store_name(): self.model_dump(exclude_unset=True)})
+
+
+def tracking_lock(run: Run, timeout: float) -> FileLock:
+    """Return the lock that a process holds while it sends the run to MLflow."""
+    return FileLock(run.store.path(f"{run.key}/.tracking.lock"), timeout=timeout)
+
+
+def _file(run: Run) -> JsonRecord:
+    # Each working copy of a bucket has an MLflow database of its own, so its record must stay on this machine.
+    name = ".tracking.json" if run.store.is_remote and not external_mlflow_uri() else "tracking.json"
+    return JsonRecord(run.store, f"{run.key}/{name}")
