@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -56,6 +56,14 @@ class Section(BaseModel):
     """A mapping in the recipe. It is immutable, and refuses keys that it does not know."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def written(self) -> JsonDict:
+        """Return the keys that were given, as nested dicts, without the defaults."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def replace(self, **values: object) -> Self:
+        """Return a validated copy with these keys set. For a whole recipe, use `Recipe.with_values`."""
+        return self.model_validate(self.written() | values)
 
     @model_validator(mode="before")
     @classmethod

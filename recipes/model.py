@@ -31,7 +31,7 @@ class BaseModelConfig(Section):
 
     def resolved(self, vocab_size: int) -> Self:
         """Return a copy with the vocabulary and every derived size filled in."""
-        return self.model_copy(update={**self._derived(), "vocab_size": self.vocab_size or vocab_size})
+        return self.replace(**self._derived(), vocab_size=self.vocab_size or vocab_size)
 
 
 class MoEConfig(Section):

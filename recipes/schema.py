@@ -1,13 +1,13 @@
 """The whole recipe, and the checks that span its sections."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
+from pydantic import Field, PrivateAttr, TypeAdapter, ValidationError, field_validator, model_validator
 
 from ..errors import InputError
 from . import syntax
@@ -22,6 +22,8 @@ from .training import CheckpointConfig, ComputeConfig, EvalConfig, RefreshConfig
 
 EXPERIMENT = ("task", "seed", "data", "tokenizer", "model", "train")
 """The sections that may not change between attempts of one run."""
+
+_ANY_VALUE: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class Recipe(Section):
@@ -107,10 +109,11 @@ class Recipe(Section):
 
     def later_stages(self, first_run: str | None = None, generation: int = 1) -> list["Recipe"]:
         """Return the recipes of `then`. After a refresh, they start from its run, and are of its generation."""
-        tree = self.model_dump(mode="json", exclude_unset=True) | {"name": first_run or self.name}
+        tree = self.written() | {"name": first_run or self.name}
+        suffix = f"-{generation}" if generation > 1 else ""
         stages = []
         for stage in self.then:
-            tree = stage.after(tree, f"{self.name}.{stage.name}" + f"-{generation}" * (generation > 1))
+            tree = stage.after(tree, f"{self.name}.{stage.name}{suffix}")
             recipe = Recipe.checked(tree, origin=f"then.{stage.name}")
             stages.append(recipe.moved_to(self._folder, self._code_folder))
         return stages
@@ -147,15 +150,15 @@ class Recipe(Section):
     def tokenizer_in_use(self) -> TokenizerConfig:
         """The `tokenizer` section, with the defaults that a pretrained model, the task or a later stage implies."""
         if isinstance(self.model, PretrainedConfig) and self.tokenizer.path is None:
-            return self.tokenizer.model_copy(update={"kind": "pretrained", "path": self.model.path})
+            return self.tokenizer.replace(kind="pretrained", path=self.model.path)
         config = self.tokenizer
         vocab_size = self.task_spec.defaults.vocab_size
         if vocab_size and "vocab_size" not in config.model_fields_set:
-            config = config.model_copy(update={"vocab_size": vocab_size})
+            config = config.replace(vocab_size=vocab_size)
         chats_later = any(TASKS[stage.task].is_chat for stage in self.then if stage.task)
         needs_roles = chats_later and not self.task_spec.is_chat and config.chat_template in (None, "builtin")
         if self.starts_from_scratch and needs_roles:
-            config = config.model_copy(update={"add_tokens": list(dict.fromkeys(ROLE_TOKENS + config.add_tokens))})
+            config = config.replace(add_tokens=list(dict.fromkeys(ROLE_TOKENS + config.add_tokens)))
         return config
 
     @classmethod
@@ -173,12 +176,15 @@ class Recipe(Section):
         return cls.load(recipe, overrides or ())
 
     def with_overrides(self, overrides: Sequence[str]) -> Self:
-        """Return a copy with each `key=value` applied."""
-        return self.rewritten(self.model_dump(mode="json", exclude_unset=True), overrides)
+        """Return a copy with each of a user's `key=value` applied."""
+        return self.checked(self.written(), overrides, origin=self.name).moved_to(self._folder, self._code_folder)
 
-    def rewritten(self, tree: JsonDict, overrides: Sequence[str] = ()) -> Self:
-        """Return a recipe with other content, and this one's folders."""
-        return self.checked(tree, overrides, origin=self.name).moved_to(self._folder, self._code_folder)
+    def with_values(self, values: Mapping[str, object]) -> Self:
+        """Return a validated copy with these dotted keys set. A value may be a section, or a list of sections."""
+        tree = self.written()
+        for key, value in values.items():
+            syntax.assign(tree, key, _ANY_VALUE.dump_python(value, mode="json", exclude_unset=True))
+        return self.checked(tree, origin=self.name).moved_to(self._folder, self._code_folder)
 
     @classmethod
     def checked(cls, tree: JsonDict, overrides: Sequence[str] = (), folder: Path | None = None, *, origin: str) -> Self:

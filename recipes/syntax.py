@@ -65,17 +65,21 @@ def dump(tree: JsonDict) -> str:
 
 
 def override(tree: JsonDict, assignment: str) -> None:
-    """Apply `a.b=value` to `tree` in place.
-
-    An item of a list is addressed by its index or its name. Setting one of the LENGTH_KEYS removes the others.
-    """
+    """Apply a user's `a.b=value` to `tree` in place."""
     key, equals, text = assignment.partition("=")
     if not equals or not key:
         raise InputError(f"--set {assignment}: write it as key=value, such as train.steps=100")
+    is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
+    assign(tree, key, _parse(text, f"--set {key}") if is_yaml else text)
+
+
+def assign(tree: JsonDict, key: str, value: Any) -> None:
+    """Set a dotted key of `tree` in place.
+
+    An item of a list is addressed by its index or its name. Setting one of the LENGTH_KEYS removes the others.
+    """
     *parents, last = key_parts(key)
     node: Any = tree
-    structured = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
-    value = _parse(text, f"--set {key}") if structured else text
     for part in parents:
         slot = _slot(node, part, key, adds=last in ("files", "hub", "source"))
         if isinstance(node, dict) and node.get(slot) is None:

@@ -61,12 +61,12 @@ def resolve_auto(recipe: Recipe, steps: int) -> Recipe:
 
     With 0 steps, as under `train.minutes`, those are left for when the steps are known.
     """
-    recipe = recipe.model_copy(update={"tokenizer": recipe.tokenizer_in_use})
-    return recipe.with_overrides(auto_settings(recipe, steps) if steps else [])
+    settings = auto_settings(recipe, steps) if steps else {}
+    return recipe.with_values({"tokenizer": recipe.tokenizer_in_use, **settings})
 
 
-def auto_settings(recipe: Recipe, steps: int) -> list[str]:
-    """Return the steps, and what each `auto` becomes in a run of that length, as `key=value`."""
+def auto_settings(recipe: Recipe, steps: int) -> dict[str, object]:
+    """Return the steps, and what each `auto` becomes in a run of that length, by dotted key."""
     train = recipe.train
     task = recipe.task_spec
     muon = recipe.optimizer_kind == "muon"
@@ -86,8 +86,8 @@ def auto_settings(recipe: Recipe, steps: int) -> list[str]:
     if isinstance(recipe.model, GPTConfig):
         choices["model.init"] = "zero_out" if muon else "normal"
     given = flatten(recipe.model_dump(include={"train", "model"}))
-    overrides = [f"train.steps={steps}", *(f"{key}={value}" for key, value in choices.items() if given[key] == "auto")]
+    settings = {"train.steps": steps} | {key: value for key, value in choices.items() if given[key] == "auto"}
     if train.length_warmup and not train.length_warmup.steps:
         warmup = usual_warmup if train.schedule.warmup == "auto" else train.schedule.warmup
-        overrides.append(f"train.length_warmup.steps={max(1, warmup)}")
-    return overrides
+        settings["train.length_warmup.steps"] = max(1, warmup)
+    return settings
