@@ -93,7 +93,7 @@ def qlora(folder):
         before = model.evaluate(run.dataset().validation(), run.store, 2000)["val/loss"]
     frozen = {own.data_ptr(): own.nbytes for name, own in network.state_dict().items() if "lora_" not in name}
     counts = network.parameter_counts()
-    share = sum(frozen.values()) / (4 * (counts["total"] - counts["trainable"]))
+    share = sum(frozen.values()) / (4 * (counts.total - counts.trainable))
     print(f"qlora: held-out loss {before:.3f}, then {metrics['val/loss']:.3f}; the base takes {share:.3f} of fp32")
     alone = AutoPeftModelForCausalLM.from_pretrained(run.fetch_export(), dtype=torch.float32)
     count = sum("lora_B" in name and bool(own.any()) for name, own in alone.named_parameters())

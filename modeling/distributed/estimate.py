@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
@@ -20,7 +21,7 @@ from .memory import USABLE_SHARE, MemoryModel
 _MAX_NODES = 128
 
 
-class Range(TypedDict):
+class Range(BaseModel):
     """The ends of a range."""
 
     low: float
@@ -29,10 +30,10 @@ class Range(TypedDict):
 
 # On GPUs, the published MFU of models of about 1B parameters on H100s in bf16: from nanochat's sparse model to
 # OLMo-core. On CPUs, the span that benchmarks/speed.py gives on different machines.
-_MFU: dict[str, Range] = {"cuda": {"low": 0.35, "high": 0.48}, "cpu": {"low": 0.6, "high": 0.9}}
+_MFU = {"cuda": Range(low=0.35, high=0.48), "cpu": Range(low=0.6, high=0.9)}
 
 
-class Estimate(TypedDict):
+class Estimate(BaseModel):
     """The `estimate` of `lmkiln plan --json`."""
 
     on: str
@@ -142,26 +143,30 @@ class Fit:
         return (changes[:count] for count in range(len(changes) + 1))
 
     def estimate(self, workload: Workload | None) -> Estimate:
-        return {
-            "on": str(self._machines),
-            "fits": self.fits,
-            "strategy": self.execution.strategy,
-            "shards": self.execution.shards,
-            "micro_batch_size": self.execution.micro_batch_size,
-            "peak_gb": self.needed / 1e9,
-            "hours": self._hours(workload) if workload else None,
-            "mfu": _MFU[self._machines.device],
-            "least": None if self.fits else self.least(),
-        }
+        return Estimate(
+            on=str(self._machines),
+            fits=self.fits,
+            strategy=self.execution.strategy,
+            shards=self.execution.shards,
+            micro_batch_size=self.execution.micro_batch_size,
+            peak_gb=self.needed / 1e9,
+            hours=self._hours(workload),
+            mfu=_MFU[self._machines.device],
+            least=None if self.fits else self.least(),
+        )
 
-    def _hours(self, workload: Workload) -> Range:
+    def _hours(self, workload: Workload | None) -> Range | None:
+        if minutes := self._recipe.train.minutes:
+            return Range(low=minutes / 60, high=minutes / 60)
+        if workload is None:
+            return None
         machines = self._machines
         lengths = np.array([workload.row_length])  # of a source too, for a model that has one
         flops = workload.rows * self._model.flop_costs().of(lengths, lengths)
         flops *= 4 / 3 if self.execution.recompute else 1  # a second forward pass
         peak = _peak_flops(machines, self.execution.precision) * self._busy_ranks() / machines.ranks
         mfu = _MFU[machines.device]
-        return {"low": flops / peak / mfu["high"] / 3600, "high": flops / peak / mfu["low"] / 3600}
+        return Range(low=flops / peak / mfu.high / 3600, high=flops / peak / mfu.low / 3600)
 
 
 def _peak_flops(machines: Machines, precision: Precision) -> float:
@@ -176,7 +181,7 @@ def _peak_flops(machines: Machines, precision: Precision) -> float:
 def usual_flops(machines: Machines) -> float:
     """Estimate the FLOP/s of training on the machines, cautiously: a run that is sized for them has a small model."""
     precision = hardware.resolve_precision(ComputeConfig(), machines)
-    return _MFU[machines.device]["low"] * _peak_flops(machines, precision)
+    return _MFU[machines.device].low * _peak_flops(machines, precision)
 
 
 def _with_largest_micro_batch(execution: ExecutionConfig, batch_size: int, memory: MemoryModel) -> ExecutionConfig:

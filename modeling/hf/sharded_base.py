@@ -10,7 +10,7 @@ from safetensors import safe_open
 from ..distributed.parallel_model import ParallelModel
 from ..models.loading import read_pretrained
 from ..models.pretrained import HFCausalLM
-from .folder import stored_dtype
+from .base_model import WEIGHTS, stored_dtype
 
 
 def base_dtype(folder: Path) -> torch.dtype:
@@ -22,7 +22,7 @@ def _weights_of_other_types(folder: Path) -> dict[str, torch.Tensor]:
     """Return the few tensors, such as fp32 norms in a bf16 model, that `base_dtype` might round."""
     usual = stored_dtype(folder)
     weights: dict[str, torch.Tensor] = {}
-    for path in folder.glob("model*.safetensors"):
+    for path in folder.glob(WEIGHTS):
         with safe_open(path, framework="pt") as file:
             names = (name for name in list(file.keys()) if file.get_slice(name).get_dtype() != usual)
             weights |= {name: file.get_tensor(name) for name in names}

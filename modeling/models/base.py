@@ -1,10 +1,11 @@
 """The interface that the trainer, the optimizer and the parallel wrappers need of a model."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple
 
 import torch
 from numpy.typing import NDArray
+from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -14,7 +15,7 @@ ParameterRole = Literal["matrix", "embedding", "head", "router", "other"]
 """A parameter's optimizer group under Muon, which updates each `matrix`. AdamW takes the others, at their own rates."""
 
 
-class ParameterCounts(TypedDict):
+class ParameterCounts(BaseModel):
     """`active` counts the parameters that one token passes through, which is fewer than `total` with experts."""
 
     total: int
@@ -92,10 +93,10 @@ class TrainableModel(nn.Module):
     def parameter_counts(self) -> ParameterCounts:
         total = sum(parameter.numel() for parameter in self.parameters())
         trainable = sum(parameter.numel() for parameter in self.parameters() if parameter.requires_grad)
-        return {"total": total, "trainable": trainable, "active": total}
+        return ParameterCounts(total=total, trainable=trainable, active=total)
 
     def flop_costs(self) -> FlopCosts:
-        return FlopCosts(6 * self.parameter_counts()["active"])
+        return FlopCosts(6 * self.parameter_counts().active)
 
     def activation_bytes(self, itemsize: int) -> int:
         """Estimate what a block saves of one token for the backward pass, uncompiled. Its norms work in fp32."""

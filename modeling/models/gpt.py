@@ -166,7 +166,7 @@ class GPT(TrainableModel):
         counts = super().parameter_counts()
         if moe := self.config.moe:
             in_experts = sum(parameter.numel() for parameter in self.parameters() if parameter.dim() == 3)
-            counts["active"] -= in_experts // moe.experts * (moe.experts - moe.top_k)
+            counts.active -= in_experts // moe.experts * (moe.experts - moe.top_k)
         return counts
 
     def flop_costs(self) -> FlopCosts:

@@ -182,16 +182,16 @@ class HFCausalLM(TrainableModel):
         """A byte of a four-bit weight counts as two parameters."""
         packed_bytes = sum(parameter.numel() for parameter in self.parameters() if parameter.dtype == torch.uint8)
         counts = super().parameter_counts()
-        counts["total"] += packed_bytes
-        counts["active"] += packed_bytes
+        counts.total += packed_bytes
+        counts.active += packed_bytes
         for stack in self._experts():
-            counts["active"] -= stack[0].numel() * (len(stack) - self._hf_config.num_experts_per_tok)
+            counts.active -= stack[0].numel() * (len(stack) - self._hf_config.num_experts_per_tok)
         return counts
 
     def flop_costs(self) -> FlopCosts:
         """A frozen weight costs 4 and not 6, since it gets no gradient. An untied embedding is only looked up."""
         counts = self.parameter_counts()
-        per_token = 4 * counts["active"] + 2 * min(counts["trainable"], counts["active"])
+        per_token = 4 * counts.active + 2 * min(counts.trainable, counts.active)
         if not getattr(self._hf_config, "tie_word_embeddings", False):
             per_token -= (4 if self.config.lora else 6) * self._hf_config.vocab_size * self.widths()[0]
         attends = hasattr(self._hf_config, "num_attention_heads")

@@ -200,7 +200,7 @@ class Seq2SeqTransformer(TrainableModel):
         )
         per_layer = 12 * self.config.width
         return FlopCosts(
-            per_token=6 * (self.parameter_counts()["total"] - on_source),
+            per_token=6 * (self.parameter_counts().total - on_source),
             per_pair=per_layer * len(self.decoder_blocks),
             per_source_token=6 * on_source,
             per_source_pair=per_layer * len(self.encoder_blocks),

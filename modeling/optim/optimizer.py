@@ -1,5 +1,6 @@
 """The optimizer step: loss scaling, clipping, skipping and the update. None of it makes the host wait for a GPU."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -10,7 +11,6 @@ from ..distributed.parallel_model import ParallelModel, TensorShard, to_local
 from ..nn.loss import LossSums
 from .adamw import AdamW, AdamW8bit
 from .base import GroupOptimizer, StepArgs
-from .defaults import adamw_lr_scale
 from .muon import Muon
 from .spike_guard import SpikeGuard
 
@@ -31,6 +31,17 @@ class GradScaler:
         self.steps_since_change.mul_(~grow)
 
 
+def _adamw_lr_scale(role: str, width: int) -> float:
+    """Return AdamW's learning rate for a parameter role that Muon does not update, as a multiple of Muon's.
+
+    A run stores only Muon's rate, so a change here would change how stored runs train. That is why the rate at which
+    these were tuned is written out, and not taken from the defaults.
+    """
+    tuned_at = 0.02 * math.sqrt(256 / min(256, max(64, width)))
+    head = 0.008 * math.sqrt(128 / width)
+    return {"embedding": 0.2, "head": head, "router": head / 4, "other": 0.008}[role] / tuned_at
+
+
 def _muon_groups(model: ParallelModel, config: OptimizerConfig) -> list[GroupOptimizer]:
     """Return Muon for the blocks' matrices, and an AdamW with its own rate for each other parameter role."""
     names_by_role: defaultdict[str, list[str]] = defaultdict(list)
@@ -43,7 +54,7 @@ def _muon_groups(model: ParallelModel, config: OptimizerConfig) -> list[GroupOpt
             groups.append(Muon(model, names, config))
         else:
             weight_decay = float(config.embedding_decay) if role in ("embedding", "head") else 0
-            groups.append(AdamW(model, names, config, adamw_lr_scale(role, width), weight_decay))
+            groups.append(AdamW(model, names, config, _adamw_lr_scale(role, width), weight_decay))
     return groups
 
 

@@ -62,7 +62,7 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
         _cast(trained, torch.float32)
     probe = _probe(model)
     with files.atomic_dir(folder) as staging_dir:
-        parameter_count = module.parameter_counts()["total"]
+        parameter_count = module.parameter_counts().total
         if isinstance(module, HFCausalLM) and merge:
             architecture, parameter_count, probe = _save_merged(model, module, staging_dir, probe, dtype)
         elif isinstance(module, HFCausalLM):
@@ -76,7 +76,7 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
         _save_tokenizer(model, staging_dir)
         is_full_pretrained = isinstance(module, HFCausalLM) and architecture != _ADAPTER_ARCHITECTURE
         exported = _new_manifest(metadata, architecture, is_full_pretrained)
-        card = model_card.heading(exported, parameter_count, module.parameter_counts()["trainable"])
+        card = model_card.heading(exported, parameter_count, module.parameter_counts().trainable)
         if model.run:
             card += model_card.record(model.run, metadata, final=folder == model.run.export_path)
         else:  # the model was loaded from an export

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
-from typing import TypedDict
+
+from pydantic import BaseModel
 
 from ...errors import InputError
 from ...modeling.data.batch import TracedPiece
@@ -17,15 +17,15 @@ from ...storage.store import Store
 from ..data import clean_output
 
 
-class SpanReport(TypedDict):
+class SpanReport(BaseModel):
     """A stretch of text whose tokens are all targets of the loss (`learnt`), or all masked."""
 
     learnt: bool
     text: str
 
 
-class PieceReport(TypedDict):
-    """The tokens that one document gave to a row. `loss_mask` is 1 for each that is a target."""
+class PieceReport(BaseModel):
+    """The tokens that one document gave to a row."""
 
     source: str
     file: str
@@ -35,17 +35,18 @@ class PieceReport(TypedDict):
     text: str
     tokens: list[int]
     loss_mask: list[int]
+    """1 for each token that is a target, and 0 for the others."""
     spans: list[SpanReport]
 
 
-class RowReport(TypedDict):
+class RowReport(BaseModel):
     """One row of the batch. A packed row has a piece for each of its documents."""
 
     pieces: list[PieceReport]
 
 
-class BatchReport(TypedDict):
-    """The result of `lmkiln batch --json`."""
+class BatchReport(BaseModel):
+    """The result of `lmkiln batch`."""
 
     name: str
     step: int
@@ -53,20 +54,27 @@ class BatchReport(TypedDict):
 
 
 def describe_spans(tokens: list[int], loss_mask: Sequence[bool], tokenizer: TextTokenizer) -> list[SpanReport]:
+    """Decode the tokens in stretches that are learnt or masked."""
     spans = groupby(zip(tokens, loss_mask, strict=True), key=itemgetter(1))
-    return [{"learnt": learnt, "text": tokenizer.decode([token for token, _ in span])} for learnt, span in spans]
+    return [SpanReport(learnt=learnt, text=tokenizer.decode([token for token, _ in span])) for learnt, span in spans]
 
 
 def _file_and_folders(source: PreparedSource, file_id: int) -> tuple[InputFile, list[str]]:
-    """Return a file, and the clean outputs that were read from it. Of files with the same content, it is the first."""
+    """Return the first input file with this id, and the folders of the clean outputs that were read from it."""
     index = next(index for index, file in enumerate(source.files) if file.id == file_id)
     return source.files[index], [unit.folder for unit in source.units if index in unit.files]
 
 
-def _address(source: PreparedSource, piece: TracedPiece, store: Store) -> str | None:
-    folders = _file_and_folders(source, piece.file)[1] if source.hosts else []
-    paths = filter(Path.exists, (store.fetch(f"{folder}/{clean_output.FILE}") for folder in folders))
-    return next(filter(None, (clean_output.find_address(path, piece.file, piece.line) for path in paths)), None)
+def _find_address(source: PreparedSource, piece: TracedPiece, store: Store) -> str | None:
+    """Return the URL of a piece that came from a web page, if its clean output is still in the cache."""
+    if not source.hosts:
+        return None
+    _, folders = _file_and_folders(source, piece.file)
+    for folder in folders:
+        path = store.fetch(f"{folder}/{clean_output.FILE}")
+        if path.exists() and (address := clean_output.find_address(path, piece.file, piece.line)):
+            return address
+    return None
 
 
 def locate(source: PreparedSource, file_id: int, line: int, store: Store) -> tuple[str, int]:
@@ -87,17 +95,18 @@ def inspect_batch(run: Run, step: int) -> BatchReport:
         raise InputError(f"{missing[0]} is missing: `lmkiln prepare` the run's recipe again")
 
     def describe(piece: TracedPiece) -> PieceReport:
-        file, line = locate(dataset.sources[piece.source], piece.file, piece.line, run.store)
-        return {
-            "source": piece.source,
-            "file": file,
-            "line": line,
-            "address": _address(dataset.sources[piece.source], piece, run.store),
-            "text": tokenizer.decode(piece.tokens),
-            "tokens": piece.tokens,
-            "loss_mask": list(map(int, piece.loss_mask)),
-            "spans": describe_spans(piece.tokens, piece.loss_mask, tokenizer),
-        }
+        source = dataset.sources[piece.source]
+        file, line = locate(source, piece.file, piece.line, run.store)
+        return PieceReport(
+            source=piece.source,
+            file=file,
+            line=line,
+            address=_find_address(source, piece, run.store),
+            text=tokenizer.decode(piece.tokens),
+            tokens=piece.tokens,
+            loss_mask=list(map(int, piece.loss_mask)),
+            spans=describe_spans(piece.tokens, piece.loss_mask, tokenizer),
+        )
 
     rows = build_objective(recipe, tokenizer).dataset(run.mixture(), run.store, recipe).trace(step)
-    return {"name": run.name, "step": step, "rows": [{"pieces": list(map(describe, row))} for row in rows]}
+    return BatchReport(name=run.name, step=step, rows=[RowReport(pieces=list(map(describe, row))) for row in rows])

@@ -11,7 +11,7 @@ from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.distributed.parallel_model import ParallelModel
 from lmkiln.modeling.generate.beam_search import beam_search
 from lmkiln.modeling.inference import TrainedModel, load
-from lmkiln.modeling.models.registry import build_model
+from lmkiln.modeling.models import build_model
 from lmkiln.modeling.objectives.benchmark import Benchmark
 from lmkiln.recipes.model import Seq2SeqConfig
 from lmkiln.storage import files
@@ -118,7 +118,7 @@ def test_a_loaded_model_takes_two_bytes_a_parameter(tmp_path):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model = load(run.name, tmp_path)
-    assert torch.cuda.max_memory_allocated() - before < 2.1 * model.parallel.model.parameter_counts()["total"]
+    assert torch.cuda.max_memory_allocated() - before < 2.1 * model.parallel.model.parameter_counts().total
 
 
 def test_the_encoder_decoder_and_its_search_follow_the_cpu():

@@ -26,7 +26,7 @@ from lmkiln.modeling.data.loader import micro_batches
 from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.distributed.estimate import Fit
 from lmkiln.modeling.distributed.machines import named_machines
-from lmkiln.modeling.models.registry import build_model
+from lmkiln.modeling.models import build_model
 from lmkiln.modeling.train import trainer as trainer_module
 from lmkiln.modeling.train.heartbeat import Heartbeat
 from lmkiln.storage.run.attempts import RankRecord
@@ -88,9 +88,9 @@ def simulate(folder, ranks, vocab_size, base=None, **sections):
             "peak": meter.peak,
             "waits_with_logging": meter.counts["waits"],
             "attention": sorted(meter.attention_calls),
-            "parameters": trainer.model.model.parameter_counts()["total"],
+            "parameters": trainer.model.model.parameter_counts().total,
             "execution": trainer.execution.model_dump(),
-            "estimate": fit.estimate(None),
+            "estimate": fit.estimate(None).model_dump(),
         }
 
 

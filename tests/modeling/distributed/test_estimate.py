@@ -7,7 +7,7 @@ from lmkiln import Recipe
 from lmkiln.cli.commands.plan import format_plan
 from lmkiln.errors import InputError
 from lmkiln.modeling.distributed.machines import data_sheet_teraflops, named_machines
-from lmkiln.modeling.models.registry import build_model
+from lmkiln.modeling.models import build_model
 from lmkiln.recipes.model import PretrainedConfig
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs.plan import plan
@@ -148,8 +148,8 @@ def test_a_token_meets_only_its_own_experts_of_a_pretrained_mixture(tmp_path):
     """Mistral gives 46.7B and 12.9B parameters for Mixtral 8x7B, which is transformers' default."""
     model = pretrained(tmp_path, "mixtral")
     counts = model.parameter_counts()
-    assert (round(counts["total"] / 1e9, 1), round(counts["active"] / 1e9, 1)) == (46.7, 12.9)
-    assert model.flop_costs().per_token == 6 * (counts["active"] - 32000 * 4096)
+    assert (round(counts.total / 1e9, 1), round(counts.active / 1e9, 1)) == (46.7, 12.9)
+    assert model.flop_costs().per_token == 6 * (counts.active - 32000 * 4096)
 
 
 def test_no_block_lies_inside_another(tmp_path):

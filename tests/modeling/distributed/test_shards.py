@@ -116,7 +116,7 @@ from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.distributed.parallel_model import ParallelModel
 from lmkiln.modeling.hf.sharded_base import read_base_into_shards
 from lmkiln.modeling.models.loading import Loading
-from lmkiln.modeling.models.registry import build_model
+from lmkiln.modeling.models import build_model
 from lmkiln.recipes.model import PretrainedConfig
 from lmkiln.storage.run.attempts import ExecutionConfig
 

@@ -1,13 +1,13 @@
 import torch
 import torch.nn.functional as F
 
+from lmkiln.modeling.models import build_model
 from lmkiln.modeling.models.cognet import Block
-from lmkiln.modeling.models.registry import build_model
 from lmkiln.recipes.model import CogNetConfig
 
 
 def test_the_size_for_tests():
-    assert build_model(CogNetConfig().resolved(136)).parameter_counts()["total"] == 187_776
+    assert build_model(CogNetConfig().resolved(136)).parameter_counts().total == 187_776
 
 
 def test_a_block_equals_its_equations_written_out_channel_by_channel():

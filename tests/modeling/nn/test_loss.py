@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from lmkiln.modeling.models import build_model
 from lmkiln.modeling.models.loading import Loading
 from lmkiln.modeling.models.pretrained import PLAIN_HEADS
-from lmkiln.modeling.models.registry import build_model
 from lmkiln.modeling.nn import loss
 from lmkiln.recipes.model import PretrainedConfig
 

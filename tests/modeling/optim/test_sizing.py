@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lmkiln.modeling.models.registry import build_model
+from lmkiln.modeling.models import build_model
 from lmkiln.modeling.optim import sizing
 from lmkiln.recipes.model import GPTConfig
 

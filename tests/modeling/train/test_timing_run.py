@@ -6,7 +6,7 @@ import pytest
 
 from lmkiln import Recipe
 from lmkiln.errors import InputError
-from lmkiln.modeling.train import rehearsal
+from lmkiln.modeling.train import timing_run
 from lmkiln.modeling.train.heartbeat import Heartbeat
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import fork, plan, resume, status
@@ -17,17 +17,17 @@ from support.training import same_weights, train, weights
 
 @pytest.fixture
 def clock(monkeypatch):
-    """For the rehearsal, a step takes a second, and nothing else any time."""
+    """For the timing run, a step takes a second, and nothing else any time."""
     seconds = count()
     now = [next(seconds)]
-    real_step = rehearsal.Trainer.train_step
+    real_step = timing_run.Trainer.train_step
 
     def train_step(*arguments):
         real_step(*arguments)
         now[0] = next(seconds)
 
-    monkeypatch.setattr(rehearsal.Trainer, "train_step", train_step)
-    monkeypatch.setattr(rehearsal, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(timing_run.Trainer, "train_step", train_step)
+    monkeypatch.setattr(timing_run, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
 
 def with_length(sections, **length):
@@ -65,7 +65,7 @@ def test_a_timed_run_resumes_from_either_recipe_and_forks_by_steps(tmp_path, clo
         fork.plan_fork(run, "twin", 5, ["train.minutes=1"], None)
 
 
-def test_a_stop_in_the_rehearsal_pins_nothing(tmp_path, clock, monkeypatch):
+def test_a_stop_in_the_timing_run_pins_nothing(tmp_path, clock, monkeypatch):
     run = new_run(tmp_path, **with_length({}, minutes=0.25))
     with monkeypatch.context() as patch:
         patch.setattr(Heartbeat, "mark_progress", lambda self: setattr(self, "stop_reason", "asked"))
@@ -77,4 +77,4 @@ def test_a_stop_in_the_rehearsal_pins_nothing(tmp_path, clock, monkeypatch):
 @pytest.mark.parametrize(("seconds", "steps"), [(100, 45), (109, 50), (0.5, 1), (-3, 1)])
 def test_evaluations_take_their_part_of_the_time(tmp_path, seconds, steps):
     recipe = Recipe.load(write_recipe(tmp_path, eval={"every": 10}))
-    assert rehearsal.steps_that_fit(recipe, seconds, step_seconds=1, evaluation_seconds=11) == steps
+    assert timing_run.steps_that_fit(recipe, seconds, step_seconds=1, evaluation_seconds=11) == steps
