@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 from common import LMKILN, documents, last_json, peer_python, timed, write_jsonl, write_recipe
 from data import DATATROVE, train_tokenizer
-from web_pages import f1, marked_pages, record
 
 from lmkiln import Recipe
 from lmkiln.storage.formats import shards
@@ -23,6 +22,7 @@ from lmkiln.tasks.data.filters.redaction import STAND_INS, redact
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.read import extractor_process
 from lmkiln.tasks.data.workers import Workers
+from support.pages import f1, marked_pages, record
 
 CRAWL_FILES = 8
 COPIES_IN_A_FILE = 6

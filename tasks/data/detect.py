@@ -19,12 +19,11 @@ from ...storage import files
 from ...storage.workspace import Workspace
 from .filters import language
 from .read import readers
-from .read.dataset_folders import describe_held_out_names, describe_left_out, split_of
-from .read.endings import describe_ending
+from .read.dataset_folders import HeldOutNameWarning, describe_held_out_names, describe_left_out, split_of
 from .read.formats.delimited import LooksQuoted
 from .read.listing import Listing, list_source
 from .read.rows import TOLERATED_BAD_ROWS, Row, find_column
-from .read.streams import is_remote
+from .read.streams import describe_ending, is_remote
 from .sample import spread_rows
 from .task_formats.base import BadRow, Dropped, decoded, why_bad
 from .task_formats.conversations import KNOWN_COLUMNS, preference_columns, read_conversation
@@ -55,6 +54,11 @@ class Detected:
     """That of nearly all of its text."""
     notes: list[str] = field(default_factory=list)
     """What is left out, and what had to be decided."""
+
+    @property
+    def notes_for_scoring(self) -> list[str]:
+        """The notes that also hold where the files are not trained on."""
+        return [note for note in self.notes if not isinstance(note, HeldOutNameWarning)]
 
 
 class _Table:

@@ -16,11 +16,11 @@ from ...storage.workspace import Workspace
 from . import report, tokenizer
 from .read import readers
 from .read.listing import Listing, list_source
+from .read.retries import with_retries
 from .read.rows import BAD_ROW, TOLERATED_BAD_ROWS, Row
-from .read.streams import FileSlice, with_retries
-from .task_formats.base import Dropped, EncodeStats
-from .task_formats.registry import TASK_FORMATS
-from .task_formats.structured import StructuredFormat
+from .read.streams import FileSlice
+from .task_formats import TASK_FORMATS
+from .task_formats.base import Dropped, EncodeStats, StructuredFormat
 
 _FIRST_ROWS = 1000
 _FIRST_CHARS = 2**20

@@ -1,6 +1,11 @@
-"""Web pages for tests."""
+"""Web pages as inputs: made-up ones, WARC records, the marked pages of the corpora, and the score of an extraction."""
 
-from support import prose
+import gzip
+import json
+import re
+from collections import Counter
+
+from support import corpus, prose
 
 
 def article(seed):
@@ -19,3 +24,39 @@ def page(paragraphs, head=""):
 
 def lines(text):
     return [line for line in text.split("\n") if line]
+
+
+def record(body, url="http://example.org/", *, kind="response", status=200, headers="Content-Type: text/html"):
+    """One WARC record, uncompressed."""
+    block = f"HTTP/1.1 {status} X\r\n{headers}\r\n\r\n".encode() + body if kind == "response" else body
+    content_type = "application/http; msgtype=response" if kind == "response" else "text/plain"
+    fields = {
+        "WARC-Type": kind,
+        "WARC-Record-ID": f"<urn:{url}>",
+        "WARC-Target-URI": url,
+        "WARC-Date": "2024-05-18T01:58:10Z",
+        "WARC-Identified-Payload-Type": "text/html",
+        "Content-Type": content_type,
+        "Content-Length": len(block),
+    }
+    header = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+    return f"WARC/1.0\r\n{header}\r\n".encode() + block + b"\r\n\r\n"
+
+
+def marked_pages():
+    """Each has its `url`, its `html` and its marked `article`."""
+    with gzip.open(corpus("web/pages.jsonl.gz"), "rt", encoding="utf-8") as file:
+        return list(map(json.loads, file))
+
+
+def _four_grams(text):
+    words = re.findall(r"\w+", text)
+    return Counter(zip(words, words[1:], words[2:], words[3:], strict=False))
+
+
+def f1(extracted, articles):
+    """Over word 4-grams, of the mean precision and the mean recall of the pages."""
+    pairs = [(_four_grams(ours), _four_grams(marked)) for ours, marked in zip(extracted, articles, strict=True)]
+    precision = sum((ours & marked).total() / max(1, ours.total()) for ours, marked in pairs) / len(pairs)
+    recall = sum((ours & marked).total() / max(1, marked.total()) for ours, marked in pairs) / len(pairs)
+    return 2 * precision * recall / (precision + recall)

@@ -10,8 +10,15 @@ from typing import IO, Any
 from ....errors import InputError
 from ....recipes.source import SourceConfig
 from . import dataset_folders
-from .endings import describe_ending
-from .streams import DECOMPRESSORS, FileSlice, RawReader, naming_the_file, open_random_access, open_stream
+from .streams import (
+    DECOMPRESSORS,
+    FileSlice,
+    RawReader,
+    describe_ending,
+    naming_the_file,
+    open_random_access,
+    open_stream,
+)
 
 MAX_DEPTH = 3
 MAX_EXPANSION = 200

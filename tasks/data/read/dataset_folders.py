@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ....recipes.source import SourceConfig
-from .endings import WEB_FORMATS, describe_ending
+from .streams import WEB_FORMATS, describe_ending
 
 CARD = "README.md"
 UNKNOWN_ENDING = "with no known ending (set `format` to read them)"
@@ -172,6 +172,10 @@ def describe_left_out(where: str, reasons: dict[str, str]) -> list[str]:
     ]
 
 
+class HeldOutNameWarning(str):
+    """A note that matters only where the files are trained on, and not where they are scored."""
+
+
 def describe_held_out_names(names: Collection[str], split: str) -> list[str]:
     """Return a warning if some of the files that are trained on are named like another split beside the others."""
     if split != "train":
@@ -179,5 +183,5 @@ def describe_held_out_names(names: Collection[str], split: str) -> list[str]:
     plainly_named = [name for name in names if _HELD_OUT_NAME.search(name.lower())]
     held_out = sorted({*_other_splits(names, split), *plainly_named})
     if 0 < len(held_out) < len(names):
-        return [f"{held_out[0]} is named like a held-out split, and is trained on"]
+        return [HeldOutNameWarning(f"{held_out[0]} is named like a held-out split, and is trained on")]
     return []

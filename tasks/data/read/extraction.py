@@ -16,10 +16,9 @@ from pathlib import Path
 from ....errors import KilnError, missing_extra
 from ....recipes.source import Extractor, SourceConfig
 from ....storage.timing import TIMING
-from .endings import WEB_FORMATS
-from .formats.html import MAX_PAGE_BYTES, too_large
+from .formats.web import MAX_PAGE_BYTES, too_large
 from .rows import Page, Row, find_column
-from .streams import FileSlice
+from .streams import WEB_FORMATS, FileSlice
 
 _SCRIPT = Path(__file__).with_name("extractor_process.py")
 _CRASHES = (1, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)

@@ -17,7 +17,7 @@ from ....recipes.source import HubConfig
 from ....storage import files
 from ....storage.stat_cache import StatCache
 from ....storage.timing import TIMING
-from .streams import http_status, is_transient, with_retries
+from .retries import http_status, is_transient, with_retries
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

@@ -17,16 +17,8 @@ from ....storage import files
 from ....storage.workspace import Workspace
 from . import dataset_folders, hub
 from .dataset_folders import CARD
-from .endings import ARCHIVES, FORMATS, describe_ending
-from .streams import (
-    FileSlice,
-    file_stamp,
-    http_status,
-    is_remote,
-    is_transient,
-    remote_filesystem,
-    with_retries,
-)
+from .retries import http_status, is_transient, with_retries
+from .streams import ARCHIVES, FORMATS, FileSlice, describe_ending, file_stamp, is_remote, remote_filesystem
 
 # The entries of fsspec's `info` that change with a remote file's content.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "Digest", "Last-Modified", "LastModified", "mtime")
@@ -48,6 +40,10 @@ class Listing:
     """For a Hub dataset: each file's git hash and size, by URL."""
     notes: list[str] = field(default_factory=list)
     """Sentences on the files of its folders that are left out."""
+
+    @property
+    def has_remote_files(self) -> bool:
+        return any(map(is_remote, self.urls.values()))
 
     def only(self, names: Collection[str]) -> "Listing":
         return replace(self, urls={name: url for name, url in self.urls.items() if name in names})

@@ -6,11 +6,9 @@ from itertools import zip_longest
 from ....errors import InputError
 from ....recipes.source import SourceConfig
 from . import archives, extraction
-from .endings import WEB_FORMATS
-from .formats import columnar, delimited, html, json_rows, plain_text, tmx, warc
-from .rows import Row, open_text, read_lines
-from .streams import FileSlice, naming_the_file
-from .where import Where
+from .formats import columnar, delimited, json_rows, plain_text, tmx, web
+from .rows import Row, Where, open_text, read_lines
+from .streams import WEB_FORMATS, FileSlice, naming_the_file
 
 READERS: dict[str, Callable[[FileSlice, SourceConfig, Sequence[str]], Iterator[Row]]] = {
     "jsonl": json_rows.read_json,
@@ -21,9 +19,9 @@ READERS: dict[str, Callable[[FileSlice, SourceConfig, Sequence[str]], Iterator[R
     "arrow": columnar.read_arrow,
     "text": plain_text.read_text,
     "tmx": tmx.read_tmx,
-    "html": html.read_html,
-    "warc": warc.read_warc,
-    "wet": warc.read_warc,
+    "html": web.read_html,
+    "warc": web.read_warc,
+    "wet": web.read_warc,
 }
 
 

@@ -1,4 +1,4 @@
-"""What the readers share: the row that they yield, how its columns are found, and a file's bytes as lines of text."""
+"""Rows."""
 
 import codecs
 import io
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
 from ....errors import InputError
+from ....recipes.conditions import Condition, NotANumber
 from ....recipes.fields import JsonDict
 from ....recipes.source import SourceConfig
 from .streams import FileSlice, open_stream
@@ -165,3 +166,42 @@ def read_lines(handle: IO[str], file: FileSlice, first_line: int = 1) -> Iterato
             raise too_long_error(file, number)
         yield line
         number += 1
+
+
+REASON_PREFIX = "where: "
+
+
+class Where:
+    """Judges the rows of one file."""
+
+    def __init__(self, source: SourceConfig) -> None:
+        self._conditions = [Condition.parse(written) for written in source.where]
+        self._text_column = source.text
+        self.columns = [condition.column for condition in self._conditions]
+
+    def judged(self, row: Row) -> Row:
+        """Return the row or, if it fails a condition, a dropped one that shows the cell."""
+        for condition in self._conditions:
+            cell = row.get(condition.column)
+            try:
+                if condition.holds(cell):
+                    continue
+                reason = REASON_PREFIX + condition.written
+                remark = f". {text}" if isinstance(text := row.get(self._text_column), str) and text != cell else ""
+            except NotANumber:
+                reason = BAD_ROW
+                remark = ", which is not a number"
+            return row.dropped(reason, f"`{condition.column}` is {'null' if cell is None else repr(cell)}{remark}")
+        return row
+
+    def applied(self, rows: Iterator[Row], file: FileSlice) -> Iterator[Row]:
+        """Yield each row, judged. A file in which no row has one of the columns is refused."""
+        missing_columns = self.columns
+        seen_columns: list[str] = []
+        for row in rows:
+            if missing_columns and not row.problem:
+                missing_columns = [column for column in missing_columns if not row.has(column)]
+                seen_columns = seen_columns or list(row.flat_cells())
+            yield row if row.problem else self.judged(row)
+        if missing_columns and seen_columns:
+            raise missing_column_error(file, missing_columns[0], seen_columns)

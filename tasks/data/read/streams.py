@@ -1,35 +1,73 @@
-"""Byte streams of local and remote files, and retries for the faults that may pass."""
+"""An input file: what its name tells, and how its bytes are opened."""
 
 import bz2
 import gzip
 import io
-import logging
 import lzma
 import re
 import tarfile
-import time
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
-from typing import IO, Any, TypeVar
-from urllib.parse import quote
+from posixpath import splitext
+from typing import IO, Any, Literal, NamedTuple
+from urllib.parse import quote, urlsplit
 
 import fsspec
 import pyarrow as pa
-import tenacity
 
-from ....errors import InputError, KilnError
+from ....errors import InputError
 from ....recipes.source import FileFormat
 from ....storage.formats.dataset import file_id
-from ....storage.timing import TIMING
-from .endings import ARCHIVES, ArchiveFormat
+from .retries import is_transient
 
-T = TypeVar("T")
-log = logging.getLogger(__name__)
+ArchiveFormat = Literal["zip", "tar"]
+
+FORMATS: dict[str, FileFormat] = {
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".tmx": "tmx",
+    ".warc": "warc",
+    ".wet": "wet",
+}
+WEB_FORMATS = ("html", "warc", "wet")
+ARCHIVES: dict[str, ArchiveFormat] = {".zip": "zip", ".tar": "tar"}
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_COMPRESSED_TARS = {".tgz": ".gz", ".tbz2": ".bz2", ".txz": ".xz"}
+
+
+class Ending(NamedTuple):
+    """The meaning of a name's extensions."""
+
+    format: FileFormat | None
+    archive: ArchiveFormat | None
+    compression: str
+    """Such as `.gz`; empty for none."""
+    suffix: str
+    """The extensions themselves, in lower case."""
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.format or self.archive)
+
+
+def describe_ending(url: str) -> Ending:
+    stem, last = splitext((urlsplit(url).path if url.startswith(("http://", "https://")) else url).lower())
+    if last in _COMPRESSED_TARS:
+        return Ending(None, "tar", _COMPRESSED_TARS[last], last)
+    compression = last if last in _COMPRESSIONS else ""
+    extension = splitext(stem)[1] if compression else last
+    return Ending(FORMATS.get(extension), ARCHIVES.get(extension), compression, extension + compression)
+
 
 DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
@@ -47,17 +85,7 @@ _READ_ERRORS = (
 )
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_POINTER_SIZES = range(120, 400)
-TRIES = 6
 _HUB_FILE = re.compile(r"hf://datasets/([^@]+)@(\w+)/(.*)", re.S)
-# Exception classes by name, since the HTTP clients behind fsspec and the Hub share no base class.
-_NETWORK_ERRORS = {
-    "ConnectionError",
-    "TimeoutError",
-    "TransportError",
-    "ClientConnectionError",
-    "ClientPayloadError",
-    "HTTPClientError",
-}
 
 
 @dataclass(frozen=True)
@@ -213,69 +241,4 @@ def naming_the_file(file: FileSlice) -> Iterator[None]:
             raise
         raise InputError(
             f"{file.name} cannot be read as {file.format}{file.compression}; it may be cut short or damaged: {error}"
-        ) from None
-
-
-def _http_response(error: BaseException | None) -> tuple[int | None, Any]:
-    """Return the HTTP status and headers of an exception or of one of its causes: aiohttp's, httpx's or botocore's."""
-    if error is None:
-        return None, {}
-    response = getattr(error, "response", None)
-    if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):
-        return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
-    if isinstance(status, int):
-        return status, getattr(error, "headers", None) or getattr(response, "headers", {})
-    return _http_response(error.__cause__ or error.__context__)
-
-
-def http_status(error: BaseException | None) -> int | None:
-    return _http_response(error)[0]
-
-
-def _requested_wait(error: BaseException | None) -> float:
-    """Return the seconds that the server asked for: in `Retry-After` or, with a 429, in the Hub's `RateLimit`."""
-    status, headers = _http_response(error)
-    retry_after = headers.get("retry-after", "").strip()
-    if retry_after.isdecimal():
-        return int(retry_after)
-    if date := parsedate_tz(retry_after):
-        return mktime_tz(date) - time.time()
-    reset = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) if status == 429 else None
-    return int(reset[1]) + 1 if reset else 0
-
-
-def is_transient(error: BaseException | None) -> bool:
-    """Whether an error may pass on a retry. Causes count too: fsspec reports a failing server as a missing file."""
-    if error is None or isinstance(error, KilnError):
-        return False
-    if status := http_status(error):
-        return status >= 500 or status in (408, 429)
-    is_network_error = any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__)
-    return is_network_error or is_transient(error.__cause__ or error.__context__)
-
-
-def with_retries(what: str, fetch: Callable[[], T]) -> T:
-    """Return `fetch()`, retrying transient errors. `what` names it in the messages.
-
-    It waits as long as the server asks, or else twice as long each time.
-    """
-
-    def seconds_to_wait(state: tenacity.RetryCallState) -> float:
-        requested = _requested_wait(state.outcome.exception() if state.outcome else None)
-        return max(min(requested, TIMING.remote_file_patience), 2.0 ** (state.attempt_number - 2))
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(is_transient),
-        stop=tenacity.stop_after_attempt(TRIES),
-        wait=seconds_to_wait,
-        before_sleep=lambda state: log.warning("%s: fetching failed; trying again in %g s", what, state.upcoming_sleep),
-    )
-    try:
-        return retrying(fetch)
-    except tenacity.RetryError as error:
-        cause = error.last_attempt.exception()
-        detail = f"HTTP {status}" if (status := http_status(cause)) else str(cause and (cause.__cause__ or cause))
-        raise KilnError(
-            f"{what}: fetching failed {TRIES} times ({detail}). Run again: finished files are kept"
         ) from None

@@ -11,7 +11,8 @@ from ....recipes.source import SourceConfig
 from ....storage.workspace import Workspace
 from .formats.json_rows import is_json_lines
 from .listing import Listing
-from .streams import FileSlice, is_remote, naming_the_file, open_seekable, with_retries
+from .retries import with_retries
+from .streams import FileSlice, is_remote, naming_the_file, open_seekable
 
 SLICE_BYTES = 64 * 2**20
 SMALL_FILE_BYTES = 2**20

@@ -1,4 +1,4 @@
-"""The base class of the task formats: what the data stages need to know of a task. Nothing here imports torch."""
+"""The base classes of the task formats."""
 
 import unicodedata
 from collections import Counter
@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
+import orjson
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
+from ....storage.formats.tokenizer import TextTokenizer
 from ..filters import language
 from ..filters.redaction import redact
 from ..read.rows import BAD_ROW, Row
@@ -166,6 +168,12 @@ class TaskFormat:
         """Return the format with which to clean a work unit. It may look at the unit's first rows."""
         return self
 
+    def examples(self, row: Row, source: SourceConfig) -> Iterator[Example]:
+        """Return the examples in any row that a reader yields. One that has a `problem` raises Dropped."""
+        if row.problem:
+            raise Dropped(row.reason, row.problem)
+        return self.parse(row, source)
+
     def parse(self, row: Row, source: SourceConfig) -> Iterator[Example]:
         """Yield the examples in a row, normalised as the source asks. Raises BadRow, or Dropped."""
         raise NotImplementedError
@@ -221,3 +229,50 @@ def check_language_label(row: Row, source: SourceConfig, text: str) -> None:
         label = str(row.get(source.language.column))
         if language.normal_label(label) not in language.kept_labels(source.language):
             raise Dropped("language", text, language_label=label)
+
+
+EncodeExample = Callable[[str, str], JsonDict]
+"""From a stored example and its split to a row: `tokens`, `bytes` and the task's own columns. Raises Dropped."""
+
+
+def dump_json(value: object) -> str:
+    """Return an example as JSON, to be hashed and held out like any text."""
+    try:
+        return orjson.dumps(
+            value, default=lambda other: list(other) if isinstance(other, tuple) else str(other)
+        ).decode()
+    except orjson.JSONEncodeError as error:
+        raise BadRow("the text holds a lone surrogate" if "surrogate" in str(error) else str(error)) from None
+
+
+class StructuredFormat(TaskFormat):
+    """A format whose examples are encoded one by one. A subclass gives the three methods below, and `plain_texts`."""
+
+    def context_needed(self, row: JsonDict) -> int:
+        """Return the least `model.context` that leaves an encoded example whole."""
+        raise NotImplementedError
+
+    def shard_schema(self, vocab_size: int) -> pa.Schema:
+        """Return the shards' schema, with the task's own columns."""
+        raise NotImplementedError
+
+    def example_encoder(self, tokenizer: TextTokenizer, settings: JsonDict, stats: EncodeStats) -> EncodeExample:
+        """Return the function that encodes one example."""
+        raise NotImplementedError
+
+    def encode(
+        self, batches: Iterator[AssignedBatch], encoder: BatchEncoder, settings: JsonDict, stats: EncodeStats
+    ) -> Iterator[EncodedBatch]:
+        schema = self.shard_schema(encoder.tokenizer.vocab_size)
+        encode_example = self.example_encoder(encoder.tokenizer, settings, stats)
+        for documents, split_masks in batches:
+            for split, mask in split_masks.items():
+                rows = []
+                for document in documents.filter(mask).to_pylist():
+                    try:
+                        rows.append(document | encode_example(document["text"], split))
+                    except Dropped as dropped:
+                        shown = dropped.text or "\n".join(self.plain_texts(document["text"]))
+                        stats.drops.add(dropped.reason, Place(document["file"], document["line"]), shown)
+                if rows:
+                    yield EncodedBatch(split, pa.RecordBatch.from_pylist(rows, schema))

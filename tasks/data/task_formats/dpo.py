@@ -12,10 +12,9 @@ from ....recipes.source import SourceConfig
 from ....storage.formats import shards
 from ....storage.formats.tokenizer import TextTokenizer
 from ..read.rows import Row
-from .base import Dropped, EncodeStats, Example
+from .base import Dropped, EncodeExample, EncodeStats, Example, StructuredFormat, dump_json
 from .conversations import preference_columns
 from .sft import SFTFormat, dump_conversation, load_conversation
-from .structured import EncodeExample, StructuredFormat, dump_json
 
 EQUAL_SIDES = "equal sides"
 

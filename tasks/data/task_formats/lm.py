@@ -12,7 +12,7 @@ from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
 from ....storage.formats import shards
-from ..read.chunking import chunks
+from ..read.formats.plain_text import chunks
 from ..read.rows import Row
 from .base import (
     AssignedBatch,

@@ -16,9 +16,18 @@ from ....storage.formats import shards
 from ....storage.formats.tokenizer import TextTokenizer
 from ..filters.redaction import redact_all
 from ..read.rows import Row
-from .base import REFUSED, Dropped, EncodeStats, Example, check_language_label, normalise
+from .base import (
+    REFUSED,
+    Dropped,
+    EncodeExample,
+    EncodeStats,
+    Example,
+    StructuredFormat,
+    check_language_label,
+    dump_json,
+    normalise,
+)
 from .conversations import read_conversation
-from .structured import EncodeExample, StructuredFormat, dump_json
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "</s>")
 _DEFAULTS = tuple(Turn._field_defaults.values())

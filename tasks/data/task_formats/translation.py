@@ -18,8 +18,7 @@ from ....storage.formats import shards
 from ....storage.formats.tokenizer import TextTokenizer
 from ..filters import language
 from ..read.rows import Row
-from .base import BadRow, Dropped, EncodeStats, Example, decoded, normalise
-from .structured import EncodeExample, StructuredFormat, dump_json
+from .base import BadRow, Dropped, EncodeExample, EncodeStats, Example, StructuredFormat, decoded, dump_json, normalise
 
 MAX_SIDE_CHARS = 100_000
 _CALIBRATION_ROWS = 1000

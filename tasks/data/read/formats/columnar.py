@@ -10,9 +10,8 @@ import pyarrow.parquet as pq
 
 from .....errors import InputError
 from .....recipes.source import SourceConfig
-from ..rows import MAX_ROW_VALUES, Row, select_columns
-from ..streams import FileSlice, open_random_access, open_stream
-from ..where import Where
+from ..rows import MAX_ROW_VALUES, Row, Where, select_columns
+from ..streams import FileSlice, naming_the_file, open_random_access, open_seekable, open_stream
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -80,6 +79,12 @@ def _wanted_names(file: FileSlice, columns: Sequence[str], schema: pa.Schema) ->
     """Return the columns to decode. Given none, that is all but dates and times, which Python cannot always hold."""
     names = [field.name for field in schema if columns or not pa.types.is_temporal(field.type)]
     return [name for name in select_columns(file, columns, names) if name in names]
+
+
+def parquet_metadata(file: FileSlice) -> pq.FileMetaData:
+    """Return the footer of a Parquet file, which lists its row groups."""
+    with naming_the_file(file), open_seekable(file.url) as stream:
+        return pq.read_metadata(stream)
 
 
 def read_parquet(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Plain text, which has no limit on the size of a file or a line."""
+"""Plain text, and how a very long text is cut at paragraph, line or word boundaries."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,31 @@ from itertools import zip_longest
 from typing import IO
 
 from .....recipes.source import SourceConfig
-from ..chunking import last_boundary
 from ..rows import Row, missing_column_error, open_text
 from ..streams import FileSlice
+
+LONG_CHARS = 65_536
+CHUNK_CHARS = 16_384
+
+
+def last_boundary(text: str, start: int, stop: int) -> int:
+    """Return the last end of a paragraph in the range; failing that of a line, or of a word; failing that `stop`."""
+    for separator in ("\n\n", "\n", " "):
+        if (index := text.rfind(separator, start, stop)) >= 0:
+            return index + len(separator)
+    return stop
+
+
+def chunks(text: str) -> Iterator[str]:
+    """Yield a text over LONG_CHARS in chunks of about CHUNK_CHARS that join up to it, and any other text whole."""
+    start = 0
+    if len(text) > LONG_CHARS:
+        while len(text) - start > CHUNK_CHARS * 5 // 4:  # the slack keeps the last chunk from being tiny
+            stop = last_boundary(text, start + CHUNK_CHARS // 4, start + CHUNK_CHARS)
+            yield text[start:stop]
+            start = stop
+    yield text[start:]
+
 
 BLOCK_CHARS = 2**22
 

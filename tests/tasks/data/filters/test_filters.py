@@ -9,7 +9,7 @@ from py3langid.langid import MODEL_DIR, MODEL_FILE, LanguageIdentifier
 from lmkiln.errors import InputError
 from lmkiln.recipes.source import SourceConfig
 from lmkiln.tasks.data.filters import gopher, language
-from lmkiln.tasks.data.filters.language_model import VectorisedIdentifier
+from lmkiln.tasks.data.filters.language import VectorisedIdentifier
 from lmkiln.tasks.data.filters.registry import build_filters
 from support import FRENCH, corpus, prose, read_back, write_jsonl
 

@@ -1,15 +1,15 @@
+import gzip
 import ipaddress
+import json
 import random
 
 import pyarrow as pa
 import pytest
-from common import documents
-from web_pages import record
 
 from lmkiln.tasks.data import report_page
 from lmkiln.tasks.data.filters.redaction import STAND_INS, redact
 from support import Prepared, corpus, prose, write_jsonl
-from support.pages import page
+from support.pages import page, record
 
 ALL = list(STAND_INS)
 PHONES = [
@@ -66,7 +66,8 @@ def test_only_what_is_asked_for_is_replaced():
 
 
 def test_the_novels_stay_as_they_are():
-    texts = documents(corpus("en-novels.jsonl.gz").name)
+    with gzip.open(corpus("en-novels.jsonl.gz"), "rt", encoding="utf-8") as file:
+        texts = [json.loads(line)["text"] for line in file]
     assert [text for text in texts if redact(text, ALL) != text] == []
 
 

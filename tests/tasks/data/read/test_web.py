@@ -3,7 +3,6 @@ import random
 import zipfile
 
 import pytest
-from web_pages import f1, marked_pages, record
 
 from lmkiln.errors import InputError
 from lmkiln.recipes.source import SourceConfig
@@ -11,10 +10,10 @@ from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.detect import detect
 from lmkiln.tasks.data.read import extraction, readers
-from lmkiln.tasks.data.read.formats.html import MAX_PAGE_BYTES
+from lmkiln.tasks.data.read.formats.web import MAX_PAGE_BYTES
 from lmkiln.tasks.data.read.listing import list_source
 from support import corpus, read_back, write_jsonl
-from support.pages import article, lines, page
+from support.pages import article, f1, lines, marked_pages, page, record
 
 
 def rows_of(folder, name, **keys):
@@ -56,7 +55,6 @@ def test_utf8_wins_over_the_meta_tag_and_that_over_detection(tmp_path):
 
 @pytest.mark.parametrize(("extractor", "least"), [("auto", 0.94), ("fast", 0.88)])
 def test_extraction_finds_the_marked_articles(tmp_path, extractor, least):
-    corpus("web/pages.jsonl.gz")
     pages = marked_pages()
     for number, each in enumerate(pages):
         (tmp_path / f"{number:02}.html").write_text(each["html"], encoding="utf-8")
