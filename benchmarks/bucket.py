@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import s3
 from common import LMKILN, documents, new_run, write_jsonl
 
 from lmkiln.flows.server import processes
@@ -22,6 +21,9 @@ from lmkiln.storage.run.folder import Run
 from lmkiln.storage.store import LocalStore
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.read import work_units
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support import s3
 
 DELAY = 0.05
 CONTEXT = 256

@@ -20,7 +20,6 @@ from pathlib import Path
 
 import drill
 import psutil
-import s3
 from common import LMKILN, last_json, write_recipe
 from safetensors.numpy import load_file
 
@@ -30,6 +29,9 @@ from lmkiln.storage.store import LocalStore
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.tracking import mlflow_store
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support import s3
 
 URL = f"s3://{s3.BUCKET}/drill"
 STEPS_PER_FAULT = 30

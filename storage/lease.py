@@ -10,13 +10,13 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TypedDict
 
 from filelock import FileLock, Timeout
 
-from ..errors import KilnError
+from ..errors import KilnError, Stopped
 from . import files
 from .threads import in_background
 from .timing import TIMING
@@ -24,6 +24,10 @@ from .timing import TIMING
 
 class LeaseHeld(KilnError):
     """Another process holds the lease."""
+
+
+class LeaseLost(Stopped):
+    """Another machine has taken the lease, so this one may write nothing more."""
 
 
 class Holder(TypedDict):
@@ -77,6 +81,13 @@ class Lease:
             record = files.read_json(self._record) if self._token else None
             self._lost |= record is not None and record["token"] != self._token
         return self._lost
+
+    def inherit(self) -> None:
+        """Write under the lease from now on, as a process that its holder or a further node has started."""
+
+    def join(self) -> AbstractContextManager[None]:
+        """Write under the lease for the block, as a further node of the attempt that its holder runs."""
+        return nullcontext()
 
     @contextmanager
     def _taking_turns(self) -> Iterator[None]:

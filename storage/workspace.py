@@ -3,6 +3,9 @@
 import os
 import posixpath
 import re
+import secrets
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +20,10 @@ from .stat_cache import StatCache
 from .store import JsonRecord, Store
 
 _CHAMPION_SUFFIX = "@champion"
+_CACHE_USERS = "flows/.preparing"
+"""Holds a lease for each process that is using the cache."""
+_CACHE_GATE = f"{_CACHE_USERS}/.lock"
+"""Is held to become a user of the cache, and for all of a `gc`."""
 
 
 class DashboardFiles:
@@ -67,6 +74,28 @@ class Workspace:
     def find_corruption(self, key: str) -> str | None:
         """Check a folder against its manifest, hashing only the files whose `stat` has changed."""
         return manifest.check(self.store, key, self.stat_cache)
+
+    def are_intact(self, keys: Collection[str]) -> bool:
+        """Whether all of these cached outputs match their manifests."""
+        self.store.prefetch_manifests(keys)
+        return not any(map(self.find_corruption, keys))
+
+    @contextmanager
+    def using_cache(self) -> Iterator[None]:
+        """Keep `gc` from deleting outputs that no run names yet. Any number of processes may do so at once."""
+        key = f"{_CACHE_USERS}/{secrets.token_hex(8)}"
+        with ExitStack() as stack:
+            stack.callback(self.store.delete, key)
+            with self.store.lock(_CACHE_GATE):
+                stack.enter_context(self.store.lease(key).hold())
+            yield
+
+    def make_exports_durable(self, runs: Iterable[Run]) -> None:
+        """Store the exports that this machine wrote and then failed to store. No other work on their runs would."""
+        for run in runs:
+            if not self.store.is_durable(run.key) and run.is_finished():
+                with run.lease.hold():
+                    self.store.make_durable(run.key)
 
     def survey(self, *stages: str) -> None:
         """Make questions about many of a stage's outputs quick: a bucket then answers them all in one listing."""

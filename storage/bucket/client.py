@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from ...errors import InputError, KilnError, missing_extra
+from ..store import Unreachable
 from ..timing import TIMING
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,6 @@ _CREDENTIALS = {  # by scheme
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
     "az": "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
 }
-
-
-class Unreachable(KilnError):
-    """The bucket does not answer, or answers that it is unwell."""
 
 
 class Conflict(Exception):

@@ -16,9 +16,9 @@ from typing import NotRequired
 
 from filelock import Timeout
 
-from ...errors import InputError, KilnError, Stopped
+from ...errors import InputError, KilnError
 from .. import files
-from ..lease import Holder, Lease, LeaseHeld, is_locked
+from ..lease import Holder, Lease, LeaseHeld, LeaseLost, is_locked
 from ..threads import in_background
 from ..timing import TIMING
 from .client import Bucket, Conflict, Unreachable
@@ -30,10 +30,6 @@ RECORD = "holder.json"
 _PROBE = ".conditional-writes"
 _CLOCK = ".clock"
 _RELEASE_TRIES = 2
-
-
-class LeaseLost(Stopped):
-    """Another machine has taken the lease, so this one may write nothing more."""
 
 
 class BucketHolder(Holder):

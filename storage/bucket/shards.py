@@ -62,7 +62,9 @@ class RemoteShard:
             raise self._damaged("it is missing") from None
 
     def _damaged(self, cause: object) -> DamagedShard:
-        return DamagedShard(f"the shard {self._store.location}/{self._key} cannot be read: {cause}")
+        return DamagedShard(
+            f"the shard {self._store.location}/{self._key} cannot be read: {cause}", self._key.rpartition("/")[0]
+        )
 
     def _read_layouts(self) -> list[_BatchLayout]:
         """Have pyarrow open a blank file of the shard's size with only its metadata, and see where the arrays are."""

@@ -8,19 +8,20 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .. import files
 from ..formats import manifest
 from ..formats.manifest import FileEntry
 from ..lease import Lease, LeaseHeld
 from ..store import LocalStore, Mirror, Store
+from ..timing import TIMING
 from . import sealed, working_copy
 from .client import Bucket, checked_url, in_parallel, is_valid_key
 from .lease import BucketLease, require_conditional_writes
@@ -57,10 +58,20 @@ def _open_in_worker(url: str, surveyed_at: float) -> "BucketStore":
     return BucketStore(url, working_copy.root_for(url))
 
 
-class BucketStore:
+class _RunLease(BucketLease):
+    """A run's lease, under which its mirror uploads."""
+
+    def __init__(self, store: "BucketStore", mirror: BucketMirror) -> None:
+        super().__init__(store.bucket, store.copy, mirror.key, store.check_writable, mirror.held)
+        self.inherit = mirror.attach  # type: ignore[method-assign]
+        self.join = mirror.joined  # type: ignore[method-assign]
+
+
+class BucketStore(Store):
     """A Store whose record is a bucket. `root` is this machine's working copy."""
 
     is_remote = True
+    takes_over_quickly = True
 
     def __init__(self, url: str, root: Path) -> None:
         self.location = url
@@ -105,6 +116,9 @@ class BucketStore:
             in_run[0].fetch(in_run[1])
         elif match := _IN_SEALED.fullmatch(key):
             self.sealed.fetch(match[1], [match[2]] if match[2] else None)
+        elif is_valid_key(key) and (stored := self.bucket.get(key)):
+            self.path(key).parent.mkdir(parents=True, exist_ok=True)
+            files.write_bytes(self.path(key), stored.data)
         return self.path(key)
 
     def has_copy(self, key: str) -> bool:
@@ -207,6 +221,63 @@ class BucketStore:
         in_run = self._in_run(key)
         assert in_run is not None
         in_run[0].claim(in_run[1])
+        self.path(f"{key}/.created-here").touch()
+
+    def begin_attempt(self, key: str) -> str:
+        self.mirror(key).settle()
+        return super().begin_attempt(key)
+
+    def exchange_records(self, key: str) -> None:
+        if in_run := self._in_run(key):
+            in_run[0].refresh(now=True)
+            in_run[0].sync()
+
+    def has_lost_attempt(self, key: str) -> bool:
+        return not self.path(f"{key}/.created-here").exists()
+
+    def recover_attempt(self, key: str, record_cause: Callable[[str], None]) -> None:
+        deadline = time.monotonic() + TIMING.wipe
+        while self.has_lost_attempt(key):
+            try:
+                self.mirror(key).settle()
+                record_cause("this machine's working copy was deleted")
+                return
+            except FileNotFoundError:  # it is still being deleted
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(TIMING.poll)
+
+    def is_fault(self, error: Exception) -> bool:
+        return super().is_fault(error) or (isinstance(error, FileNotFoundError) and str(self.root) in str(error))
+
+    def explain_missing(self, what: str) -> str:
+        return f"none of {what} has reached the bucket"
+
+    def make_durable(self, key: str, *, in_haste: bool = False) -> None:
+        self.mirror(key).flush(in_haste=in_haste)
+
+    def is_durable(self, key: str) -> bool:
+        return not self.mirror(key).has_unsent()
+
+    def prefetch_manifests(self, keys: Iterable[str]) -> None:
+        for parent in {key.rpartition("/")[0] for key in keys}:
+            self.sealed.survey(parent)
+
+    @property
+    def poll_seconds(self) -> float:
+        return TIMING.bucket_poll
+
+    @property
+    def disk_limit(self) -> float:
+        return self.copy.limit
+
+    def is_shared(self, path: Path) -> bool:
+        return False
+
+    def unfit_for(self, place: Literal["cluster", "container"]) -> str | None:
+        if place == "cluster":
+            return "a workspace in a folder that the cluster's nodes share, and not a bucket"
+        return None
 
     @contextmanager
     def publish(self, key: str) -> Iterator[Path]:
@@ -245,7 +316,9 @@ class BucketStore:
 
     def lease(self, key: str) -> Lease:
         in_run = self._in_run(key)
-        return BucketLease(self.bucket, self.copy, key, self.check_writable, in_run[0].held if in_run else None)
+        if in_run:
+            return _RunLease(self, in_run[0])
+        return BucketLease(self.bucket, self.copy, key, self.check_writable, None)
 
     @contextmanager
     def lock(self, key: str) -> Iterator[None]:

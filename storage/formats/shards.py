@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ...errors import KilnError
-from ..store import Store
+from ..store import StorageFault, Store
 from .dataset import Shard
 
 IntArray = NDArray[np.integer[Any]]
@@ -20,8 +19,12 @@ IntArray = NDArray[np.integer[Any]]
 _FETCHED_TOGETHER = 32
 
 
-class DamagedShard(KilnError):
-    """A shard is missing, or is no Arrow file any more."""
+class DamagedShard(StorageFault):
+    """A shard is missing, or is no Arrow file any more. `folder` is the key of the cached output that holds it."""
+
+    def __init__(self, message: str, folder: str = "") -> None:
+        super().__init__(message)
+        self.folder = folder
 
 
 class ShardSlice(NamedTuple):
@@ -54,7 +57,7 @@ def read(path: Path) -> pa.Table:
         with pa.memory_map(str(path)) as mapped:
             return pa.ipc.open_file(mapped).read_all()
     except (pa.ArrowInvalid, OSError) as error:
-        raise DamagedShard(f"the shard {path} cannot be read: {error}") from None
+        raise DamagedShard(f"the shard {path} cannot be read: {error}", "/".join(path.parent.parts[-3:])) from None
 
 
 def read_each(keys: Sequence[str], store: Store) -> Iterator[pa.Table]:
@@ -68,6 +71,13 @@ def read_each(keys: Sequence[str], store: Store) -> Iterator[pa.Table]:
 def hashes(shards: Sequence[Shard], store: Store) -> Iterator[IntArray]:
     """Yield the text hashes of each shard's rows."""
     return (table["hash"].to_numpy() for table in read_each([shard.path for shard in shards], store))
+
+
+def among_hashes(wanted: IntArray, shards: Sequence[Shard], store: Store) -> NDArray[np.bool_]:
+    """Return whether each text hash is that of a row of the shards."""
+    from ..bucket.shards import among_hashes
+
+    return among_hashes(wanted, shards, store)
 
 
 def existing(shards: Sequence[Shard], store: Store) -> list[Shard]:

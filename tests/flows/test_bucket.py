@@ -10,12 +10,23 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
-import s3
 from safetensors.numpy import load_file
 
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch.supervisor import free_port
-from support import command, command_json, finish, journal, new_run, prose, start, wait_for, write_jsonl, write_recipe
+from support import (
+    command,
+    command_json,
+    finish,
+    journal,
+    new_run,
+    prose,
+    s3,
+    start,
+    wait_for,
+    write_jsonl,
+    write_recipe,
+)
 from support.stack import kill_tree
 from support.training import train
 

@@ -5,14 +5,12 @@ import os
 import secrets
 from unittest import mock
 
-import s3
-
 from lmkiln import Recipe
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.runs.create import create_run
 from lmkiln.tasks.runs.init_model import with_inherited
-from support import write_recipe
+from support import s3, write_recipe
 
 
 class Shared:

@@ -5,14 +5,13 @@ import random
 from pathlib import Path
 
 import pytest
-import s3
 
 from lmkiln.errors import InputError
 from lmkiln.storage.bucket import client
 from lmkiln.storage.bucket.client import Bucket, Conflict, Unreachable
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
-from support import command, write_recipe
+from support import command, s3, write_recipe
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import threading
 import time
 
 import pytest
-import s3
 
 from lmkiln.errors import KilnError
 from lmkiln.modeling.inference import load
@@ -21,7 +20,7 @@ from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch import supervisor
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.runs import status
-from support import command, journal, new_run, wait_for
+from support import command, journal, new_run, s3, wait_for
 from support.training import Crash, same_weights, train, trainer, weights
 
 

@@ -1,4 +1,4 @@
-"""S3 servers on loopback, and a proxy that slows, breaks and counts requests. The tests use them too."""
+"""S3 servers on loopback, and a proxy that slows, breaks and counts requests."""
 
 import asyncio
 import json
