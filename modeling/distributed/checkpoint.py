@@ -140,7 +140,7 @@ class CheckpointWriter:
         if pending:
             pending.result()
 
-    def wait_for_upload(self, *, in_haste: bool = False) -> None:
+    def wait_until_durable(self, *, in_haste: bool = False) -> None:
         """Like `wait`, and also until a bucket has the checkpoints: each node's files, and then the manifests."""
         self.wait()
         if self._run.store.is_remote:
@@ -152,7 +152,7 @@ class CheckpointWriter:
     def wait_for_all_nodes(self) -> None:
         """Wait until every node can read the checkpoints."""
         if self._has_other_nodes:
-            self.wait_for_upload()
+            self.wait_until_durable()
         else:
             self.wait()
 
