@@ -27,9 +27,9 @@ def _part(whole: ShardSlice, index: int, parts: int) -> ShardSlice:
     return ShardSlice(whole.path, whole.start + part.start, part.stop - part.start)
 
 
-def _deal(wholes: list[ShardSlice], limits: PoolLimits | None) -> list[Pool]:
+def _deal(wholes: list[ShardSlice], limits: PoolLimits) -> list[Pool]:
     """Return sets of at most `limits.shards` slices. They depend on no seed, and are the same in each epoch."""
-    if limits is None or len(wholes) <= limits.shards:
+    if len(wholes) <= limits.shards:
         return [wholes]
     # A large shard goes into several sets, or its text would all be read in one stretch of the epoch.
     mean_size = ceil_div(sum(whole.size for whole in wholes), len(wholes))
@@ -44,15 +44,15 @@ def _deal(wholes: list[ShardSlice], limits: PoolLimits | None) -> list[Pool]:
     return sets
 
 
-def token_pools(shards: list[Shard], limits: PoolLimits | None) -> list[Pool]:
+def token_pools(shards: list[Shard], limits: PoolLimits) -> list[Pool]:
     """Return the pools of a source of windows, as slices of tokens."""
     return _deal([ShardSlice(shard.path, 0, shard.tokens) for shard in shards], limits)
 
 
-def row_pools(shards: list[Shard], limits: PoolLimits | None) -> list[list[Pool]]:
+def row_pools(shards: list[Shard], limits: PoolLimits) -> list[list[Pool]]:
     """Return the pools of a source of conversations or pairs, as slices of rows, for each set of shards."""
     sets = _deal([ShardSlice(shard.path, 0, shard.documents) for shard in shards], limits)
-    return [_cut_into_pools(slices, limits) if limits else [slices] for slices in sets]
+    return [_cut_into_pools(slices, limits) for slices in sets]
 
 
 def _cut_into_pools(slices: list[ShardSlice], limits: PoolLimits) -> list[Pool]:

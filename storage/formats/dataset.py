@@ -1,6 +1,6 @@
 """The records of what the data stage made, and of the mixture in which a run reads it. Paths are store keys."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from .benchmark import PackedBenchmark
 
@@ -125,8 +125,10 @@ class PreparedSource(BaseModel):
     """The source's `max_documents`, if reading reached it."""
     closing_stretch: bool = False
     """Whether its end is held out, since it has too few documents to hold out whole ones."""
-    held_out_chunks: list[int] | None = None
-    """The hashes of the held-out chunks of long documents. None if the dedup stage's version 1 made the split."""
+    held_out_chunks: list[int] = []
+    """The hashes of the held-out chunks of long documents."""
+    dedup_version: int = Field(2, exclude_if=lambda version: version == 2)
+    """The version of the dedup stage that split the source. A run's forks and refreshes split it the same way."""
     unused_columns: dict[str, int] = {}
     """The columns that the task left out, each with the number of rows that had text there."""
     warnings: list[str] = []
@@ -204,8 +206,7 @@ class MixtureSource(BaseModel):
     shards: list[Shard]
     position: int = 0
     """How many samples were drawn from this source before the phase began."""
-    pool_limits: PoolLimits | None = None
-    """None shuffles the whole source at once."""
+    pool_limits: PoolLimits
     pool_batches: list[int] | None = None
     """For pairs: the batches in each pool, so that a rank need not read all lengths to find one."""
 

@@ -11,8 +11,8 @@ from ...recipes.fields import JsonDict
 from .. import files
 from ..stat_cache import StatCache
 from ..store import Store
+from ..upgrade import FORMAT_VERSION, upgrade_manifest
 
-FORMAT_VERSION = 1
 NAME = "manifest.json"
 
 
@@ -62,7 +62,12 @@ def encode(manifest: Manifest) -> bytes:
 
 def amend(folder: Path, **fields: Any) -> None:
     """Change some fields of an existing manifest."""
-    files.write_bytes(folder / NAME, _with_checksum(require(folder, Manifest).model_dump(exclude_unset=True) | fields))
+    files.write_bytes(folder / NAME, amended(folder, **fields))
+
+
+def amended(folder: Path, **fields: Any) -> bytes:
+    """Return the content of a folder's manifest with some fields changed."""
+    return _with_checksum(require(folder, Manifest).model_dump(exclude_unset=True) | fields)
 
 
 def _with_checksum(fields: JsonDict) -> bytes:
@@ -90,7 +95,7 @@ def read(folder: Path, manifest_type: type[M], stat_cache: StatCache | None = No
         return None
     if fields["format_version"] > FORMAT_VERSION:
         raise InputError(f"{folder} has format version {fields['format_version']}: upgrade lmkiln to open it")
-    return manifest_type.model_validate(fields)
+    return manifest_type.model_validate(upgrade_manifest(fields))
 
 
 def require(folder: Path, manifest_type: type[M], stat_cache: StatCache | None = None) -> M:

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from pydantic import Field
 
+from ...errors import KilnError
 from ...recipes import syntax
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from .. import upgrade
 from ..bucket.store import open_store
 from ..formats import manifest, tokenizer
 from ..formats.benchmark import PackedBenchmark
@@ -21,15 +23,10 @@ from ..formats.export import BaseModelRef, is_export
 from ..formats.jsonl_log import STAMP_KEYS, JsonlLog
 from ..formats.manifest import Manifest, Record
 from ..store import JsonRecord, Store
+from ..upgrade import RunRecord
 from .attempts import Attempt
 from .checkpoints import Checkpoints
 
-_VALUES_BEFORE_KEY_EXISTED = {
-    "train.optimizer.embedding_decay": 0,
-    "model.embedding_init": 1,
-    "refresh.promote": "lower",
-}
-"""For a run whose stored recipe lacks one of these keys: the value that makes it train as it always did."""
 FOLDER_VARIABLE = "LMKILN_RUN_FOLDER"
 """The environment variable that gives a rank or a Slurm job its run's folder."""
 
@@ -102,8 +99,8 @@ class Run:
         self.checkpoints = Checkpoints(store, f"{key}/checkpoints")
         self.metrics = JsonlLog(store, f"{key}/metrics.jsonl")
         self.samples = JsonlLog(store, f"{key}/samples.jsonl")
-        self.verdict = JsonRecord(store, f"{key}/verdict.json")  # whether a refresh was promoted
-        self.length = JsonRecord(store, f"{key}/length.json")  # the `steps` and `settings` that `train.minutes` became
+        self.verdict = self.record("verdict.json")  # whether a refresh was promoted
+        self.length = self.record("length.json")  # the `steps` and `settings` that `train.minutes` became
         self.common_text = JsonRecord(store, f"{key}/common-text.json")  # the digest of what its sweep scores it on
         self.scores = JsonRecord(store, f"{key}/scores.json")  # on that `text`: each document's `bits` and `bytes`
         self.tracking = JsonRecord(store, f"{key}/tracking.json")  # what has been sent to MLflow
@@ -129,8 +126,21 @@ class Run:
     def _fetch(self, name: str) -> Path:
         return self.store.fetch(f"{self.key}/{name}")
 
-    def _record(self, name: str) -> JsonRecord:
-        return JsonRecord(self.store, f"{self.key}/{name}")
+    def record(self, name: str) -> JsonRecord:
+        """Return one of the JSON files in the run's folder. Each feature keeps its own records this way."""
+        return RunRecord(self.store, f"{self.key}/{name}")
+
+    def upgrade_format(self) -> None:
+        """Rewrite a run of an earlier format in today's. Whatever changes the recipe or starts a process calls this."""
+        if not upgrade.is_outdated(self.store, self.key):
+            return
+        if corruption := manifest.find_corruption(self.folder):  # or the damage would get a valid hash
+            raise KilnError(f"{self.folder}: {corruption}")
+
+        def amend_manifest(**fields: object) -> None:
+            self.store.write(f"{self.key}/{manifest.NAME}", manifest.amended(self.folder, **fields))
+
+        upgrade.rewrite_run(self.store, self.key, amend_manifest)
 
     @property
     def recipe_file(self) -> Path:
@@ -185,8 +195,8 @@ class Run:
         for name in tokenizer.FILES:
             self.store.write(f"{self.key}/tokenizer/{name}", (tokenizer_dir / name).read_bytes())
         self.write_recipe(recipe)
-        self._record("dataset.json").write(dataset.model_dump())
-        self._record("plan.json").write([phase.model_dump() for phase in mixture])
+        self.record("dataset.json").write(dataset.model_dump())
+        self.record("plan.json").write([phase.model_dump() for phase in mixture])
         if dataset.benchmarks:
             self.write_benchmarks(dataset.benchmarks)
         immutable = ("dataset.json", "plan.json", *(f"tokenizer/{name}" for name in tokenizer.FILES))
@@ -210,15 +220,13 @@ class Run:
         return self.manifest.steps or int(self.length.read({"steps": 0})["steps"])
 
     def recipe(self) -> Recipe:
-        """Return the stored recipe. A key that is newer than the run gets the value that the run was trained with."""
+        """Return the stored recipe. Under `train.minutes`, it has the values that the timing run found."""
+        is_outdated = upgrade.is_outdated(self.store, self.key)
         path = self.recipe_file
-        tree = syntax.read(path)
+        tree = upgrade.upgrade_recipe(syntax.read(path)) if is_outdated else syntax.read(path)
         recipe = Recipe.checked(tree, (), path.resolve().parent, origin=str(path))
-        absent = syntax.flatten(recipe.model_dump()).keys() - syntax.flatten(tree).keys()
-        overrides = [f"{key}={value}" for key, value in _VALUES_BEFORE_KEY_EXISTED.items() if key in absent]
-        if recipe.train.minutes:
-            overrides += self.length.read({"settings": []})["settings"]
-        return recipe.with_overrides(overrides) if overrides else recipe
+        length = self.length.read() if recipe.train.minutes else None
+        return recipe.with_values(length["settings"]) if length else recipe
 
     def located_recipe(self) -> Recipe:
         """Return the stored recipe, with its paths relative to the folder of the user's own recipe file."""
@@ -226,22 +234,23 @@ class Run:
 
     def write_recipe(self, recipe: Recipe) -> None:
         """Store it without its later stages, which are runs of their own."""
+        self.upgrade_format()
         tree = recipe.model_dump(mode="json", exclude={"then"})
         self.store.write(f"{self.key}/recipe.yaml", syntax.dump(tree).encode())
 
     def dataset(self) -> Dataset:
-        return Dataset.model_validate_json(self.dataset_file.read_bytes())
+        return Dataset.model_validate(self.record("dataset.json").read())
 
     def benchmarks(self) -> dict[str, PackedBenchmark]:
         """Return those that the run scores, by name. Unlike its data, they may change between attempts."""
-        return {name: PackedBenchmark(**packed) for name, packed in self._record("benchmarks.json").read({}).items()}
+        return {name: PackedBenchmark(**packed) for name, packed in self.record("benchmarks.json").read({}).items()}
 
     def write_benchmarks(self, benchmarks: Mapping[str, PackedBenchmark]) -> None:
-        self._record("benchmarks.json").write({name: packed.model_dump() for name, packed in benchmarks.items()})
+        self.record("benchmarks.json").write({name: packed.model_dump() for name, packed in benchmarks.items()})
 
     def mixture(self) -> list[MixturePhase]:
         """Return the data plan: the mixture of sources in each range of steps."""
-        return [MixturePhase(**phase) for phase in self._record("plan.json").read()]
+        return [MixturePhase(**phase) for phase in self.record("plan.json").read()]
 
     def _attempts_in(self, folder: str) -> list[Attempt]:
         keys = self.store.list(f"{self.key}/{folder}", "[0-9]*")
@@ -271,12 +280,14 @@ class Run:
 
     def new_attempt(self) -> Attempt:
         self.mirror.settle()
+        self.upgrade_format()
         attempt = self.attempt(1 + max((earlier.number for earlier in self.attempts()), default=0))
         attempt.create()
         return attempt
 
     def new_job(self) -> Attempt:
         self.mirror.settle()
+        self.upgrade_format()
         job = self.job(1 + max((earlier.number for earlier in self.jobs()), default=0))
         job.create()
         return job
@@ -302,7 +313,7 @@ class Run:
 
     def test_signatures(self) -> dict[str, str]:
         """Return sacrebleu's signature of each test score, for a finished translation run."""
-        signatures: dict[str, str] = self._record("translations/test.json").read({}).get("signatures", {})
+        signatures: dict[str, str] = self.record("translations/test.json").read({}).get("signatures", {})
         return signatures
 
     def saved_step(self) -> int:

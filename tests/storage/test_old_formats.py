@@ -31,9 +31,9 @@ def test_a_stopped_run_resumes_with_the_same_batches_and_losses(kept, task):
     assert restore.data_is_intact(run.dataset(), home)
     run.write_recipe(resume.resumed_recipe(run, lmkiln.Recipe.load(home.root / f"{task}.yaml")))
     assert train(run).heartbeat.record.resumed_from == 3
-    assert [piece["tokens"] for row in inspect_batch(run, 6)["rows"] for piece in row["pieces"]] == expected[task][
-        "batch"
-    ]
+    assert [
+        piece["tokens"] for row in inspect_batch(run, 6).model_dump()["rows"] for piece in row["pieces"]
+    ] == expected[task]["batch"]
     assert [journal(run, "train/loss")[step] for step in (4, 5, 6)] == pytest.approx(expected[task]["losses"], abs=1e-3)
 
 

@@ -58,7 +58,7 @@ class Assigner:
         self._earlier = earlier
         self._workers = workers
         # These must split as they did for a stored run: version 1 filtered first, and took each chunk for a document.
-        self._version_1 = {name for name, source in earlier.items() if source.held_out_chunks is None}
+        self._version_1 = {name for name, source in earlier.items() if source.dedup_version == 1}
         self._within_limit = table.column("within_limit", bool)
         self._priorities = table.column("priorities", np.uint8)
         self.stretches: list[int] = []

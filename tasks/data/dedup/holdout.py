@@ -132,6 +132,6 @@ def closing_stretch(blocks: Iterable[tuple[Rows, Mask]], share: float) -> Hashes
 
 def as_before(earlier: PreparedSource, share: float, chunk_hashes: Hashes) -> Mask:
     """Return which chunks a run held out. Its forks and refreshes must not validate on what it trained on."""
-    if earlier.held_out_chunks is None:
+    if earlier.dedup_version == 1:
         return below(chunk_hashes, share)
     return np.isin(chunk_hashes, np.array(earlier.held_out_chunks, np.uint64))

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ....modeling.common import UNSPACED_SCRIPTS
 from ....storage import files
 from ....storage.cache import Job, Output
+from ....storage.formats.dataset import PreparedSource
 from .. import clean_output
 from ..clean_output import CleanOutput
 from .table import Column
@@ -66,6 +67,12 @@ def signatures(texts: list[str], version: int = VERSION) -> NDArray[np.uint64]:
     mixed = (minima >> np.uint64(7)) * _MIXERS[:, None]
     bands: NDArray[np.uint64] = mixed.reshape(BANDS, _HASHES_PER_BAND, len(texts)).sum(axis=1)
     return bands
+
+
+def version_for(source_names: list[str], earlier: dict[str, PreparedSource]) -> int:
+    """Return the version of the signatures to use: 1 only to split again a run's sources that version 1 split."""
+    is_all_version_1 = all(name in earlier and earlier[name].dedup_version == 1 for name in source_names)
+    return 1 if is_all_version_1 else VERSION
 
 
 def job(cleaned: CleanOutput, version: int) -> Job[dict[str, int]]:

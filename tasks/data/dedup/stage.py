@@ -15,7 +15,7 @@ from ....storage import files
 from ....storage.cache import Job, Output, labelled_inputs
 from ....storage.formats.dataset import PreparedSource
 from ..benchmarks import search
-from ..task_formats.registry import TASK_FORMATS
+from ..task_formats import TASK_FORMATS
 from ..workers import Workers
 from . import results
 from .assigner import Assigner
@@ -65,7 +65,10 @@ def job(
     if benchmarks:
         settings["decontaminate"] = [f"{name} ({key}, search {search.VERSION})" for name, key in benchmarks]
     if earlier:
-        held_out = [[source_numbers[name], source.held_out_chunks] for name, source in earlier.items()]
+        held_out = [
+            [source_numbers[name], None if source.dedup_version == 1 else source.held_out_chunks]
+            for name, source in earlier.items()
+        ]
         settings["the text that an earlier run held out"] = files.digest(held_out)[:12]
     make = partial(_make, recipe, units, earlier, workers)
     return Job("dedup", VERSION, recipe.name, "all sources", inputs, settings, make)
@@ -91,7 +94,7 @@ def _make(
     scratch_dir.mkdir()
     table = Table(units, [source.name for source in data.sources], scratch_dir)
     assigner = Assigner(data, units, table, earlier, workers)
-    if not recipe.task_spec.reads_pairs:
+    if recipe.task != "translation":
         assigner.drop_copies_of_given()
     if data.dedup != "none":
         assigner.drop_duplicates()
@@ -99,7 +102,7 @@ def _make(
     if data.dedup == "near":
         assigner.drop_near_duplicates()
     overlap = {}
-    if recipe.task_spec.reads_pairs:
+    if recipe.task == "translation":
         overlap = assigner.find_overlap(task_format, remove=data.overlap == "remove")
     assigner.drop_contaminated()
     counts = results.write(units, table, task_format, [config.name for config in data.decontaminate], out)

@@ -1,0 +1,176 @@
+"""From format 1 to format 2. No other module knows what format 1 looked like.
+
+Records are upgraded as they are read. A run is also rewritten, once, when it is next written to. The cache's outputs,
+checkpoints and exports never change, so their manifests stay as they are and are upgraded at each read.
+
+Format 1 gained fields over time, so each function here fills in only what is missing. That also makes it safe to apply
+one twice, as happens after a kill in the middle of `rewrite_run`.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import yaml
+
+from ..recipes import syntax
+from ..recipes.fields import JsonDict
+from . import files
+from .store import JsonRecord, Store
+
+FORMAT_VERSION = 2
+
+_ONE_POOL = {"shards": 2**40, "rows": 2**60}
+"""Pool limits that no source reaches, so that it is shuffled as a whole."""
+
+
+def upgrade_manifest(fields: JsonDict) -> JsonDict:
+    """Return the fields of a manifest in today's shape. `format_version` still says what is stored."""
+    if fields["format_version"] == FORMAT_VERSION:
+        return fields
+    match fields["kind"]:
+        case "run" if fields["given"]["task"] == "translation":
+            return fields | {"given": fields["given"] | {"data.bos": "auto"}}
+        case "checkpoint":
+            return fields | {"layout": _layout(fields["layout"])}
+        case "clean" | "boilerplate" | "select":
+            return fields | {"counts": _clean_counts(fields["counts"])}
+        case "pack":
+            nothing = {"truncated": 0, "dropped": {}, "examples": {}, "warnings": {}}
+            return fields | {"counts": nothing | fields["counts"]}
+    return fields
+
+
+def _layout(layout: JsonDict) -> JsonDict:
+    """Add `shards`. FSDP used to shard a model over all ranks."""
+    return {"shards": layout["ranks"] if layout["strategy"] == "fsdp" else 1} | layout
+
+
+def _clean_counts(counts: JsonDict) -> JsonDict:
+    documents = counts.get("documents", counts["kept"])  # each chunk used to count as a document
+    nothing = {
+        "dropped_chunks": {},
+        "rejections": [],
+        "unused_columns": {},
+        "warnings": {},
+        "notes": [],
+        "edits": {"dropped": {}, "examples": {}},
+        "hosts": {},
+        "starts_in_document": False,
+        "near_the_cut": [],
+    }
+    return {"documents": documents, "passed_filters": documents} | nothing | counts
+
+
+def upgrade_recipe(tree: JsonDict) -> JsonDict:
+    """Write out, in a stored recipe, the values that the run has had for the keys that are newer than it."""
+    tree["train"]["optimizer"].setdefault("embedding_decay", 0.0)
+    tree.setdefault("refresh", {}).setdefault("promote", "lower")
+    if tree["task"] == "translation":
+        tree["model"].setdefault("embedding_init", 1.0)
+        tree["data"]["bos"] = "auto"  # the task has no such key, and its default used to be false
+    return tree
+
+
+def _dataset(dataset: JsonDict) -> JsonDict:
+    for source in dataset["sources"].values():
+        if source.get("held_out_chunks") is None:
+            source |= {"held_out_chunks": [], "dedup_version": 1}
+    return dataset
+
+
+def _plan(phases: list[JsonDict]) -> list[JsonDict]:
+    for phase in phases:
+        for source in phase["sources"]:
+            source["pool_limits"] = source.get("pool_limits") or _ONE_POOL
+    return phases
+
+
+def _length(length: JsonDict) -> JsonDict:
+    """Turn the settings from `key=value` texts, with values as Python prints them, into a mapping."""
+    if isinstance(length["settings"], dict):
+        return length
+    settings = {}
+    for setting in length["settings"]:
+        key, _, text = setting.partition("=")
+        try:
+            settings[key] = json.loads(text.lower())
+        except ValueError:  # a name, such as `muon`
+            settings[key] = text
+    return length | {"settings": settings}
+
+
+def _verdict(verdict: JsonDict) -> JsonDict:
+    return {"gain": None} | verdict
+
+
+def _rank(record: JsonDict) -> JsonDict:
+    return record | {"layout": _layout(record["layout"])} if record.get("layout") else record
+
+
+_RUN_RECORDS: dict[str, Callable[[Any], Any]] = {
+    "dataset.json": _dataset,
+    "plan.json": _plan,
+    "length.json": _length,
+    "verdict.json": _verdict,
+    "attempts/*/rank-*.json": _rank,
+}
+"""The function that upgrades each of a run's JSON files, by the pattern of its name."""
+
+
+class RunRecord(JsonRecord):
+    """A JSON file in a run's folder. It reads in today's shape, whatever the run's format."""
+
+    def read(self, default: Any = None) -> Any:
+        runs, run_name, name = self.key.split("/", 2)
+        upgrade = next((own for pattern, own in _RUN_RECORDS.items() if fnmatchcase(name, pattern)), None)
+        if upgrade is None or not is_outdated(self.store, f"{runs}/{run_name}"):
+            return super().read(default)
+        stored = super().read()
+        return default if stored is None else upgrade(stored)
+
+
+def is_outdated(store: Store, run_key: str) -> bool:
+    """Whether a run is stored in format 1. Ask before reading its files: another process may be rewriting them."""
+    return bool(JsonRecord(store, f"{run_key}/manifest.json").read({}).get("format_version") == 1)
+
+
+def _changed_files(store: Store, run_key: str) -> dict[str, bytes]:
+    """Return the new content of each of a run's files that the upgrade changes, by its name in the run's folder."""
+    changed = {}
+    for pattern in _RUN_RECORDS:
+        for key in store.list(run_key, pattern):
+            upgraded = RunRecord(store, key).read()
+            if upgraded != JsonRecord(store, key).read():
+                changed[key.removeprefix(f"{run_key}/")] = files.encode_json(upgraded)
+    text = store.fetch(f"{run_key}/recipe.yaml").read_bytes()
+    recipe = upgrade_recipe(yaml.safe_load(text))
+    if recipe != yaml.safe_load(text):
+        changed["recipe.yaml"] = syntax.dump(recipe).encode()
+    return changed
+
+
+def rewrite_run(store: Store, run_key: str, amend_manifest: Callable[..., None]) -> None:
+    """Store an intact run of format 1 in format 2. The caller holds its lease.
+
+    The manifest hashes `dataset.json` and `plan.json`, and no store replaces two files at once. So the manifest first
+    lets go of those hashes, and takes the new ones together with the new version. After a kill at any point, the run is
+    intact in format 1, and the next writer does what is left.
+    """
+    changed = _changed_files(store, run_key)
+    hashed = ("dataset.json", "plan.json")
+    listed = JsonRecord(store, f"{run_key}/manifest.json").read()["files"]
+    mirror = store.mirror(run_key)  # a bucket must get the writes in their order
+    if changed.keys() & hashed:
+        amend_manifest(files={name: entry for name, entry in listed.items() if name not in hashed})
+        mirror.flush()
+    for name, content in changed.items():
+        store.write(f"{run_key}/{name}", content)
+    mirror.flush()
+    for name in hashed:
+        content = store.fetch(f"{run_key}/{name}").read_bytes()
+        listed[name] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    amend_manifest(files=listed, format_version=FORMAT_VERSION)
+    mirror.flush()
