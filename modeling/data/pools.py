@@ -1,9 +1,9 @@
 """The order in which a source is read: pool by pool, so that a batch costs the same in any size of corpus.
 
 A pool is what is shuffled together. The shards are dealt into sets like cards, so each set has some from every stretch
-of the corpus, however that is sorted. For windows a set is one pool. For rows, of which a rank holds an index, it is
-cut into as many pools as keep that small. Each epoch takes the sets in a new order, and so the pools of each set.
-A small source is one pool.
+of the corpus, however that is sorted. For windows, a set is one pool. For conversations and pairs, a rank holds an
+index of a pool's rows, so a set is cut into several pools to keep that index small. Each epoch takes the sets in a new
+order, and the pools within each set too. A small source is one pool.
 """
 
 from bisect import bisect_right
@@ -17,7 +17,7 @@ from ..common import ceil_div, derive_seed, even_slice
 from .sampler import permute_index
 
 LIMITS = PoolLimits(shards=128, rows=2**20)
-"""Those of a new run. A run stores its own."""
+"""The limits of a new run. Each run stores its own, so these may change."""
 
 Pool = list[ShardSlice]
 
@@ -72,12 +72,12 @@ def _cut_into_pools(slices: list[ShardSlice], limits: PoolLimits) -> list[Pool]:
 
 
 class PoolIndex(NamedTuple):
-    """Where a sample falls: it is the `index`th to be drawn from the `pool`th pool, counting through the sets."""
+    """Where a sample falls: its pool, numbered across all sets, and its turn within that pool."""
 
     pool: int
     index_in_pool: int
     seed: int
-    """For the order within that pool, in that epoch."""
+    """The seed of the order within that pool, in that epoch."""
 
 
 class PoolOrder:

@@ -69,7 +69,7 @@ class DroppedExample(BaseModel):
     address: str | None = None
     """A web page's URL."""
     score: float | None = None
-    """A classifier's."""
+    """The classifier's score."""
 
 
 class Classifier(BaseModel):
@@ -78,17 +78,17 @@ class Classifier(BaseModel):
     model: str
     good: int
     others: int
-    """With `good`: how many texts of each class it learnt from."""
+    """`good` and `others` are how many texts of each class it learnt from."""
     accuracy: float | None
-    """Balanced, on a fifth of those that a model of the rest did not see."""
+    """The balanced accuracy on a fifth of those texts, of a model that learnt from the other four fifths."""
     warnings: dict[str, int] = {}
-    """About the rows of `like`, and how many each is about."""
+    """Warnings about the rows of `like`, each with its number of rows."""
     threshold: float
     """The lowest score that is kept."""
     histogram: list[int]
     """The source's scores, in equal bins from 0 to 1."""
     near_the_cut: list[DroppedExample] = []
-    """By rising score."""
+    """The documents just below and just above the threshold, by rising score."""
 
 
 class Refinement(BaseModel):
@@ -100,7 +100,8 @@ class Refinement(BaseModel):
     classifier: Classifier | None = None
 
     def all_folders(self) -> list[str]:
-        return [*self.folders, *filter(None, [self.common_lines, self.classifier.model if self.classifier else None])]
+        model = self.classifier.model if self.classifier else None
+        return [folder for folder in (*self.folders, self.common_lines, model) if folder]
 
 
 class PreparedSource(BaseModel):
@@ -137,7 +138,7 @@ class PreparedSource(BaseModel):
     """How many lines were removed, or details replaced, by kind."""
     edit_examples: dict[str, list[DroppedExample]] = {}
     hosts: dict[str, int] = {}
-    """The commonest hosts of the web pages that passed the filters, from the commonest of each unit."""
+    """The commonest hosts of the web pages that passed the filters. Only each unit's commonest are counted."""
     refinement: Refinement = Refinement()
     train: Split
     validation: Split
@@ -170,9 +171,9 @@ class Dataset(BaseModel):
     overlap: dict[str, int] = {}
     """For each held-out split, how many of its pairs share a sentence with a training pair."""
     benchmarks: dict[str, PackedBenchmark] = {}
-    """Those of `eval.benchmarks`, by name."""
+    """The benchmarks of `eval.benchmarks`, by name."""
     decontaminated: dict[str, PackedBenchmark] = {}
-    """Those of `data.decontaminate`."""
+    """The benchmarks of `data.decontaminate`, by name."""
 
     def validation(self) -> dict[str, Split]:
         """Return each source's validation split."""
@@ -195,7 +196,7 @@ class PoolLimits(BaseModel):
 
     shards: int
     rows: int
-    """For conversations and pairs, of which a rank holds an index."""
+    """The limit for conversations and pairs, since a rank holds an index of a pool's rows."""
 
 
 class MixtureSource(BaseModel):
@@ -208,7 +209,7 @@ class MixtureSource(BaseModel):
     """How many samples were drawn from this source before the phase began."""
     pool_limits: PoolLimits
     pool_batches: list[int] | None = None
-    """For pairs: the batches in each pool, so that a rank need not read all lengths to find one."""
+    """For pairs: the batches in each pool, so that a rank need not count them. None if they are not counted."""
 
 
 class MixturePhase(BaseModel):

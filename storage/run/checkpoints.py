@@ -1,6 +1,6 @@
 """A run's checkpoint folders: finding, committing and pruning them. The trainer reads and writes the tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -88,7 +88,8 @@ class Checkpoints:
     def choose(self, which: str) -> Path:
         """Return the verified folder of `latest`, `best` or a step."""
         steps = self.steps()
-        step = {"latest": max(steps, default=None), "best": self.best(), **{str(s): s for s in steps}}.get(which)
+        choices = {"latest": max(steps, default=None), "best": self.best()} | {str(step): step for step in steps}
+        step = choices.get(which)
         if step is None:
             kept = ", ".join(map(str, steps)) or "none yet"
             raise InputError(f"{self.folder.parent.name} has no checkpoint {which!r} (steps kept: {kept})")
@@ -143,10 +144,6 @@ class Checkpoints:
     def damaged(self) -> list[str]:
         """Return the keys of the checkpoints that were set aside as damaged."""
         return self._store.list(self._key, "damaged-*")
-
-    def leftovers(self) -> Sequence[str]:
-        """Return the keys of what interrupted saves and deletions left behind."""
-        return self._store.leftovers(self._key)
 
     def remove_staging_dirs(self) -> None:
         files.remove_hidden_folders(self.folder)

@@ -349,7 +349,7 @@ class Run:
 
     def leftovers(self) -> list[str]:
         """Return the keys of the folders that interrupted writes left behind."""
-        return [*self.checkpoints.leftovers(), *self.store.leftovers(self.key)]
+        return [*self.store.leftovers(f"{self.key}/checkpoints"), *self.store.leftovers(self.key)]
 
     def latest_metrics(self) -> dict[str, float]:
         """Return the latest value of each metric. It reads back only as far as the last evaluation."""

@@ -31,7 +31,7 @@ class Rows:
 
     @property
     def is_chunk(self) -> Mask:
-        """Whether the row is one of several of its document."""
+        """Whether each row is a chunk of a long document."""
         is_chunk = ~self.is_first
         is_chunk[:-1] |= ~self.is_first[1:]
         return is_chunk
@@ -45,21 +45,20 @@ class Rows:
         return reduced.repeat(np.diff(starts, append=len(values)))
 
     def document_hashes(self) -> Hashes:
+        """Return, for each row, the hash of its document's first chunk."""
         return self.per_document(np.maximum, np.where(self.is_first, self.hashes, np.uint64(0)))
 
 
 @dataclass(frozen=True)
 class SourceSummary:
-    """What the choice of a share needs to know of the rows in training. Summaries add up."""
+    """What the choice of a share needs to know of the rows in training. The hashes are those of documents."""
 
     rows: int = 0
     bytes: int = 0
     lowest_hash: int = 2**64
-    """Of a document."""
     highest_hash: int = 0
     chunks: int = 0
-    largest_long_document: int = 0
-    """In bytes."""
+    largest_long_document_bytes: int = 0
 
     @classmethod
     def of(cls, blocks: Iterable[tuple[Rows, Mask]]) -> "SourceSummary":
@@ -74,7 +73,7 @@ class SourceSummary:
                     lowest_hash=int(hashes.min()),
                     highest_hash=int(hashes.max()),
                     chunks=len(long_sizes),
-                    largest_long_document=int(long_sizes.max(initial=0)),
+                    largest_long_document_bytes=int(long_sizes.max(initial=0)),
                 )
         return summary
 
@@ -85,13 +84,13 @@ class SourceSummary:
             min(self.lowest_hash, other.lowest_hash),
             max(self.highest_hash, other.highest_hash),
             self.chunks + other.chunks,
-            max(self.largest_long_document, other.largest_long_document),
+            max(self.largest_long_document_bytes, other.largest_long_document_bytes),
         )
 
     @property
     def has_few_documents(self) -> bool:
         """Whether one long document is a large part of the source."""
-        return self.chunks >= 2 and self.largest_long_document >= _DOMINANT_SHARE * self.bytes
+        return self.chunks >= 2 and self.largest_long_document_bytes >= _DOMINANT_SHARE * self.bytes
 
 
 def below(hashes: Hashes, share: float) -> Mask:
@@ -112,7 +111,7 @@ def fit_share(share: float, documents: SourceSummary) -> float:
 
 
 def sparing_share(share: float, source: SourceSummary, splits: int) -> float:
-    """Lower the share if `splits` of that size would take all of one source's documents."""
+    """Lower the share if so many held-out splits of that size would take all of the source's documents."""
     highest = source.highest_hash / 2**64
     return 0.99 * highest / splits if source.rows and highest < share * splits else share
 

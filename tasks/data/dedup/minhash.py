@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import regex
@@ -18,11 +17,11 @@ from numpy.typing import NDArray
 
 from ....modeling.common import UNSPACED_SCRIPTS
 from ....storage import files
-from ....storage.cache import Job, Output
+from ....storage.cache import Job
 from ....storage.formats.dataset import PreparedSource
 from .. import clean_output
 from ..clean_output import CleanOutput
-from .table import Column
+from .table import Column, Table
 
 VERSION = 2
 BANDS = 14
@@ -37,7 +36,7 @@ _SHINGLE_WORDS = 5
 _WORD = regex.compile(
     rf"[\w--[{UNSPACED_SCRIPTS}]]+|[{UNSPACED_SCRIPTS}\p{{S}}*%]|[-/](?<!\p{{L}}.(?=\p{{L}}))|!(?==)", regex.VERSION1
 )
-# Version 1 ignored marks and signs. It is kept so that a stored run's lost shards come out as they were.
+# Version 1 ignored marks and signs. It makes the lost shards of a run with that `dedup_version` again.
 _UNSPACED_1 = "\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _WORD_BY_VERSION = {1: re.compile(f"[{_UNSPACED_1}]|[^\\W{_UNSPACED_1}]+"), VERSION: _WORD}
 # Random odd multipliers, from RandomState because its numbers are promised never to change. The first row is the
@@ -104,20 +103,24 @@ def _in_groups(texts: list[str]) -> Iterator[list[str]]:
         yield texts[start:stop]
 
 
-def fetcher(output: Output[Any]) -> Callable[[], Path]:
-    """Return a function that gives the file of an output's signatures. It is light enough to send to a worker."""
-    return partial(output.store.fetch, f"{output.location}/{_FILE}")
+def band_reader(table: Table, block: range) -> Callable[[int], NDArray[np.uint64]]:
+    """Return a function that reads one band of the signatures of a block's rows. It is small, to go to a worker."""
+    fetchers: dict[int, Callable[[], Path]] = {}
+    for unit_number in np.unique(table.units.read(block)).tolist():
+        output = table.inputs[unit_number].signatures
+        assert output is not None
+        fetchers[unit_number] = partial(output.store.fetch, f"{output.location}/{_FILE}")
+    return partial(_read_band, fetchers, table.units, table.rows_in_unit, block)
 
 
-def read_band(
+def _read_band(
     fetchers: dict[int, Callable[[], Path]], units: Column, rows_in_unit: Column, block: range, band: int
 ) -> NDArray[np.uint64]:
-    """Return one band of the signature of each row in a block of the table. `fetchers` is by unit."""
     unit_numbers = units.read(block)
     rows = rows_in_unit.read(block)
     order = unit_numbers.argsort(kind="stable")
     keys = np.empty(len(block), np.uint64)
     unit_starts = np.flatnonzero(np.diff(unit_numbers[order])) + 1
-    for indexes in np.split(order, unit_starts):  # one unit at a time, since a map holds its file open
+    for indexes in np.split(order, unit_starts):  # one unit at a time, since a memory map holds its file open
         keys[indexes] = np.load(fetchers[unit_numbers[indexes[0]]](), mmap_mode="r")[band, rows[indexes]]
     return keys

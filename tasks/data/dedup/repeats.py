@@ -1,7 +1,7 @@
 """Finding the rows whose key another row has before them, in partitions that run on the workers.
 
 Each block of rows sorts its keys into a file. Each partition then takes one range of keys from all those files. A
-block passes on one row for each key, so a document that occurs a billion times swells no partition.
+block passes on one row for each key, so a document that occurs a billion times does not overfill a partition.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,12 +41,8 @@ def find_repeats(
     partitions = range(ceil_div(sum(map(len, blocks)), table.BLOCK_ROWS))
     if len(partitions) <= 1:  # too little to be worth sending
         workers = Workers()
-    workers.run_parts(
-        [
-            partial(_sort_block, block, keys_by_block[block], priorities, len(partitions), scratch_dir)
-            for block in blocks
-        ]
-    )
+    sort_block = partial(_sort_block, priorities=priorities, partitions=len(partitions), scratch_dir=scratch_dir)
+    workers.run_parts([partial(sort_block, block, read_keys) for block, read_keys in keys_by_block.items()])
     workers.run_parts([partial(_search_partition, number, blocks, scratch_dir) for number in partitions])
     for number, block in enumerate(blocks):
         repeats = [_read_bucket(scratch_dir / f"repeats-{partition}", number, np.uint64) for partition in partitions]
@@ -55,7 +51,7 @@ def find_repeats(
 
 
 def _sort_block(block: range, read_keys: ReadKeys, priorities: Column, partitions: int, scratch_dir: Path) -> None:
-    """Write the block's first row of each key, by partition, and the repeats that it has by itself."""
+    """Write the block's first row of each key, by partition, and the repeats within the block."""
     priority = priorities.read(block)
     rows = np.flatnonzero(priority != NO_CANDIDATE)
     ranks = priority[rows].astype(np.uint64) << _POSITION_BITS | (rows + block.start).astype(np.uint64)

@@ -11,11 +11,13 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from ....recipes.schema import Recipe
 from ....storage import files
 from .. import clean_output
 from ..benchmarks import search
 from ..benchmarks.search import SearchOutput
 from ..clean_output import CleanOutput
+from ..task_formats import TASK_FORMATS
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, DropExample, Place, TaskFormat
 from .holdout import Mask
 from .table import Table
@@ -33,35 +35,31 @@ from .units import (
     VALIDATION,
     Assignments,
     DedupedUnit,
-    DedupInput,
     UnitCounts,
 )
 
 
-def write(
-    units: list[DedupInput], table: Table, task_format: TaskFormat, benchmarks: list[str], out: Path
-) -> list[UnitCounts]:
-    """Write the assignments into `out`, and return each unit's counts. `benchmarks` are the decontaminated ones."""
-    reasons = DROP_REASONS | {code: f"overlap with {name}" for code, name in enumerate(benchmarks, CONTAMINATED)}
+def write(table: Table, recipe: Recipe, out: Path) -> list[UnitCounts]:
+    """Write the assignments into `out`, and return each unit's counts."""
+    benchmarks = enumerate(recipe.data.decontaminate, CONTAMINATED)
+    benchmark_reasons = {code: f"overlap with {benchmark.name}" for code, benchmark in benchmarks}
+    reasons = DROP_REASONS | benchmark_reasons
     counter = _UnitCounter(table, reasons)
     with (out / ASSIGNMENTS_FILE).open("wb") as file:
-        files.write_array_header(file, np.uint8, (sum(unit.cleaned.counts["kept"] for unit in units),))
-        counts = [counter.count(unit.cleaned, spans, file) for unit, spans in zip(units, table.spans, strict=True)]
-
-    # Examples of dropped documents: for each source and reason, from the first unit with any.
-    done = {(unit.cleaned.job.source, DROP_REASONS[BEYOND_LIMIT]) for unit in units}
-    fetch_assignments = partial(out.joinpath, ASSIGNMENTS_FILE)
-    for given, unit_counts in zip(units, counts, strict=True):
-        unit = DedupedUnit(given.cleaned, fetch_assignments, unit_counts)
-        in_chunks = [
-            reason
-            for code, reason in reasons.items()
-            if code >= CONTAMINATED and reason in unit_counts["dropped_chunks"]
+        files.write_array_header(file, np.uint8, (sum(map(len, table.all_blocks)),))
+        counts = [
+            counter.count(unit.cleaned, spans, file) for unit, spans in zip(table.inputs, table.spans, strict=True)
         ]
+
+    # Examples of dropped documents: for each source and reason, from the first unit that has any.
+    done = {(source, DROP_REASONS[BEYOND_LIMIT]) for source in table.blocks}
+    for given, unit_counts in zip(table.inputs, counts, strict=True):
+        unit = DedupedUnit(given.cleaned, partial(out.joinpath, ASSIGNMENTS_FILE), unit_counts)
+        in_chunks = [reason for reason in benchmark_reasons.values() if reason in unit_counts["dropped_chunks"]]
         for reason in (*unit_counts["dropped"], *in_chunks):
             if (unit.source, reason) not in done:
                 done.add((unit.source, reason))
-                examples = _dropped_rows(unit, given.search, reason, reasons, task_format)
+                examples = _dropped_rows(unit, given.search, reason, reasons, TASK_FORMATS[recipe.task])
                 unit_counts["examples"][reason] = list(islice(examples, EXAMPLES_PER_REASON))
     return counts
 
@@ -69,7 +67,7 @@ def write(
 def _drop_reasons(
     cleaned: CleanOutput, assignments: Assignments, rejections: NDArray[np.int32], reasons: dict[int, str]
 ) -> dict[str, Mask]:
-    """Return a mask of some rows for each reason to drop them. `reasons` is by assignment."""
+    """Return, for each reason, the mask of the rows that it drops. `reasons` has the name of each assignment."""
     masks = {reason: assignments == code for code, reason in reasons.items()}
     rejections = np.where(assignments == FILTERED, rejections, 0)
     return masks | {reason: rejections == n for n, reason in enumerate(cleaned.counts.get("rejections", []), 1)}
@@ -84,10 +82,10 @@ class _UnitCounter:
     def __init__(self, table: Table, reasons: dict[int, str]) -> None:
         self._table = table
         self._reasons = reasons
-        self._outcomes = table.column("outcomes", np.uint8)  # of the row's document
+        self._outcomes = table.column("outcomes", np.uint8)  # the assignment that counts for the row's document
         self._is_chunk = table.column("is_chunk", bool)
         self._rows_counted = 0
-        for block in (block for blocks in table.blocks for block in blocks):
+        for block in table.all_blocks:
             rows = table.rows(block)
             self._outcomes.write(rows.per_document(np.minimum, table.assignments.read(block)), block)
             self._is_chunk.write(rows.is_chunk, block)
@@ -136,7 +134,7 @@ class _UnitCounter:
 def _dropped_rows(
     unit: DedupedUnit, searched: SearchOutput | None, reason: str, reasons: dict[int, str], task_format: TaskFormat
 ) -> Iterator[DropExample]:
-    """Yield the unit's rows that were dropped for this reason. One that has a benchmark's question is shown from it."""
+    """Yield the unit's rows that were dropped for this reason. A contaminated one starts at the question."""
     rejections = clean_output.read_rejections(unit.cleaned)
     matches = search.read_matches(searched) if searched else np.empty(0, search.MATCH)
     first_row = 0
@@ -144,9 +142,8 @@ def _dropped_rows(
         own_rejections = rejections[first_row : first_row + len(batch)]
         for index in np.flatnonzero(_drop_reasons(unit.cleaned, assignments, own_rejections, reasons)[reason]):
             (row,) = batch.slice(index, 1).to_pylist()
-            is_cause = (matches["row"] == first_row + index) & (
-                CONTAMINATED + matches["benchmark"] == assignments[index]
-            )
-            text = search.plain_text(row["text"], task_format)[min(matches["offset"][is_cause], default=0) :]
+            in_row = matches[matches["row"] == first_row + index]
+            offsets = in_row["offset"][CONTAMINATED + in_row["benchmark"] == assignments[index]]
+            text = search.plain_text(row["text"], task_format)[min(offsets, default=0) :]
             yield Place(row["file"], row["line"], row.get(clean_output.ADDRESS)).example(text[:EXAMPLE_CHARS])
         first_row += len(batch)

@@ -1,7 +1,7 @@
-"""The dedup stage's job. It is one over all sources, and hands the search for copies to the workers, in parts.
+"""The dedup stage's job. There is one for all sources, which hands the search for copies to the workers.
 
-It works on hashes alone, of each row: a document, or a chunk of a long one. Duplicates are found chunk by chunk, so a
-file that was appended to adds only its new text.
+It works on the hash of each row: a document, or a chunk of a long one. Duplicates are found chunk by chunk, so if you
+append to a file, only the added text is new.
 """
 
 import shutil
@@ -29,10 +29,11 @@ ORDER_INPUT = "the order of the files"
 
 
 class DedupCounts(TypedDict):
-    """`overlap` counts the held-out pairs that share a sentence with a training pair, by split."""
+    """What the stage reports of its one job."""
 
     validation_share: float
     overlap: dict[str, int]
+    """For each held-out split, how many of its pairs share a sentence with a training pair."""
     closing_stretches: list[int]
     """The indexes of the sources whose end is held out."""
     units: list[UnitCounts]
@@ -47,8 +48,8 @@ def job(
 ) -> Job[DedupCounts]:
     """Return the stage's one job. Its key covers every clean output, and the order of their files.
 
-    `earlier` has, by source, what a run made of it, where the same text must be held out again. `benchmarks` has
-    the name and the cache key of each in `data.decontaminate`.
+    `earlier` has the sources that are taken over from a run, of which the same text must be held out again.
+    `benchmarks` has the name and the cache key of each benchmark in `data.decontaminate`.
     """
     data = recipe.data
     task_format = TASK_FORMATS[recipe.task]
@@ -89,22 +90,21 @@ def _make(
     Benchmarks come last, so that `data.decontaminate` does not change the held-out text.
     """
     data = recipe.data
-    task_format = TASK_FORMATS[recipe.task]
     scratch_dir = out / "scratch"
     scratch_dir.mkdir()
-    table = Table(units, [source.name for source in data.sources], scratch_dir)
-    assigner = Assigner(data, units, table, earlier, workers)
+    names = [source.name for source in data.sources]
+    table = Table(units, names, scratch_dir)
+    assigner = Assigner(recipe, table, earlier, workers)
     if recipe.task != "translation":
         assigner.drop_copies_of_given()
     if data.dedup != "none":
         assigner.drop_duplicates()
-    share = assigner.hold_out(recipe.task_spec, task_format)
+    share = assigner.hold_out()
     if data.dedup == "near":
         assigner.drop_near_duplicates()
-    overlap = {}
-    if recipe.task == "translation":
-        overlap = assigner.find_overlap(task_format, remove=data.overlap == "remove")
+    overlap = assigner.find_overlap() if recipe.task == "translation" else {}
     assigner.drop_contaminated()
-    counts = results.write(units, table, task_format, [config.name for config in data.decontaminate], out)
+    counts = results.write(table, recipe, out)
     shutil.rmtree(scratch_dir)
-    return {"validation_share": share, "overlap": overlap, "closing_stretches": assigner.stretches, "units": counts}
+    stretches = [names.index(name) for name in assigner.closing_stretches]
+    return {"validation_share": share, "overlap": overlap, "closing_stretches": stretches, "units": counts}

@@ -6,7 +6,7 @@ A row is a document, or a chunk of a long one. The table is read a block at a ti
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ BLOCK_ROWS = 2**20
 
 @dataclass(frozen=True)
 class Column:
-    """An array in a file. It is no memory map, whose pages would count towards the memory of the process."""
+    """An array in a file. It is not memory-mapped, since mapped pages would count towards the process's memory."""
 
     path: Path
     dtype: DTypeLike
@@ -37,7 +37,7 @@ class Column:
         return values
 
     def write(self, values: NDArray[Any], *spans: range) -> None:
-        """Store what `read` is to return for these spans."""
+        """Write the values, end to end, into these spans of rows."""
         values = np.ascontiguousarray(values, self.dtype)
         self.path.touch()
         with self.path.open("r+b") as file:
@@ -47,6 +47,7 @@ class Column:
 
 
 def _parts(values: NDArray[Any], spans: tuple[range, ...]) -> Iterator[tuple[range, NDArray[Any]]]:
+    """Yield each span with its part of the values."""
     for span, stop in zip(spans, accumulate(map(len, spans)), strict=True):
         yield span, values[stop - len(span) : stop]
 
@@ -55,26 +56,31 @@ class Table:
     """The columns, and where the rows of each unit and of each source lie in them.
 
     A unit stores its files by content, so its rows may be scattered. `spans[unit][batch]` says where those of one
-    record batch are. `blocks[source]` covers a source's rows in pieces of about BLOCK_ROWS, which part no document.
+    record batch are. `blocks[name]` covers a source's rows in blocks of about BLOCK_ROWS, which split no document.
     """
 
     def __init__(self, units: list[DedupInput], sources: list[str], folder: Path) -> None:
+        self.inputs = units
         self.folder = folder
         self.hashes = self.column("hashes", np.uint64)
         self.sizes = self.column("sizes", np.uint32)
         self.is_first = self.column("is_first", bool)
         self.assignments = self.column("assignments", np.uint8)
-        """They start as TRAIN or FILTERED."""
+        """Each row starts as TRAIN or FILTERED."""
         self.units = self.column("units", np.uint32)
         self.rows_in_unit = self.column("rows_in_unit", np.uint32)
 
         self.spans = _reading_order(units)
-        self._fill(units)
+        self._fill()
         counts: Counter[str] = Counter()
         for unit in units:
             counts[unit.cleaned.job.source] += unit.cleaned.counts["kept"]
         starts = [0, *accumulate(counts[name] for name in sources)]
-        self.blocks = [list(self._cut_into_blocks(start, stop)) for start, stop in pairwise(starts)]
+        self.blocks = {
+            name: list(self._cut_into_blocks(start, stop))
+            for name, (start, stop) in zip(sources, pairwise(starts), strict=True)
+        }
+        self.all_blocks = list(chain.from_iterable(self.blocks.values()))
 
     def column(self, name: str, dtype: DTypeLike) -> Column:
         return Column(self.folder / name, dtype)
@@ -82,10 +88,10 @@ class Table:
     def rows(self, block: range) -> Rows:
         return Rows(self.hashes.read(block), self.sizes.read(block), self.is_first.read(block))
 
-    def _fill(self, units: list[DedupInput]) -> None:
+    def _fill(self) -> None:
         previous_position = -1
         previous_was_last = True
-        for number, unit in enumerate(units):
+        for number, unit in enumerate(self.inputs):
             rejections = clean_output.read_rejections(unit.cleaned)
             start = 0
             batches = clean_output.read_batches(unit.cleaned, "hash", "bytes", "file", "last")

@@ -18,7 +18,7 @@ from ..task_formats.base import DropCounts
 # A row's assignment, as it is stored: its split, or why it is dropped. The clean output has the reason of FILTERED.
 TRAIN, VALIDATION, TEST, DUPLICATE, NEAR_DUPLICATE, OVERLAP, BEYOND_LIMIT, FILTERED = range(8)
 CONTAMINATED = 8
-"""The first of the codes for the benchmarks of `data.decontaminate`, in their order."""
+"""The code of the first benchmark in `data.decontaminate`. The others follow in their order."""
 CODES = 256
 SPLITS = {"train": TRAIN, "validation": VALIDATION, "test": TEST}
 DROP_REASONS = {
@@ -37,17 +37,17 @@ class UnitCounts(DropCounts):
     """What the stage did with one clean output."""
 
     start: int
-    """The index of its first row among all assignments."""
+    """The index of the unit's first row among all assignments."""
     train: int
-    """Its rows in training."""
+    """The number of rows in training."""
     documents: int
-    """The documents that start in it, kept or dropped."""
+    """The number of documents that start in the unit, kept or dropped."""
     further_chunks: dict[str, int]
-    """By split: its rows there, less its documents that count there."""
+    """For each split, the rows that are further chunks of a document already counted."""
     dropped_chunks: dict[str, int]
     held_out_chunks: list[int]
     digest: str
-    """A hash of its documents' splits, for the cache keys of later stages."""
+    """A hash of the rows' splits, for the cache keys of later stages."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class DedupInput:
     file_order: dict[int, int]
     """Each file's position among the files of all sources, by file id. Of two copies, the earlier file's stays."""
     signatures: Output[Any] | None = None
-    """Its MinHash signatures, for `dedup: near`."""
+    """The MinHash signatures, for `dedup: near`."""
     search: SearchOutput | None = None
-    """Where it has the questions of `data.decontaminate`."""
+    """Where the text has the questions of `data.decontaminate`."""
 
 
 @dataclass(frozen=True)
