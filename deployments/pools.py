@@ -24,8 +24,8 @@ _WORKERS = {
 BANNED_IN_NAMES = r"[/%&><]"  # by Prefect, for work pools and deployments
 
 _SCRATCH_DIR = "/scratch"
-_ONLY_FOR_TRAINING = ("gpus", "node_selector", "tolerations")
-_FROM_THE_WORKER = (  # on Docker, by name
+_ONLY_FOR_TRAINING = {"gpus", "node_selector", "tolerations"}
+_FROM_THE_WORKER = (  # the variables that a Docker container takes from its worker's environment
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL"),
     *("GOOGLE_SERVICE_ACCOUNT_KEY", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY", "HF_TOKEN"),
     *("MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"),
@@ -42,7 +42,7 @@ def require_worker(kind: str) -> None:
 
 @dataclass(frozen=True)
 class Pool:
-    """A work pool, as it is or is to be. `template` is its base job template."""
+    """A work pool that exists, or that `save` will create. `template` is its base job template."""
 
     name: str
     kind: str
@@ -87,7 +87,7 @@ class Pool:
         """Return the template with a place for each of lmkiln's job variables. Other deployments see no change."""
         template = deepcopy(self.template)
         if self.kind == "kubernetes":
-            _add_pod_variables(template, self.name)
+            _add_placeholders(template, self.name)
         elif self.kind == "docker" and template["job_configuration"].get("env") == "{{ env }}":
             template["job_configuration"]["env"] = {}  # only then are references in a deployment's `env` resolved
         return template
@@ -104,45 +104,47 @@ class Pool:
         extras = {"kubernetes": {"secret"}, "docker": {"gpus"}}.get(self.kind, set())
         names = self.completed_template().get("variables", {}).get("properties", {})
         public = {name for name in names if not name.startswith("lmkiln_")}
-        return extras | public - {"backoff_limit", "command", "image"}
+        return (extras | public) - {"backoff_limit", "command", "image"}
 
     def job_variables(self, image: str | None, compute: ComputeConfig | None, given: JsonDict) -> JsonDict:
-        """Return a deployment's. `compute` is None unless it trains; `given` are the user's own."""
-        names = self.variable_names() - set(() if compute else _ONLY_FOR_TRAINING)
+        """Return a deployment's job variables. `compute` is None unless it trains; `given` are the user's own."""
+        names = self.variable_names() if compute else self.variable_names() - _ONLY_FOR_TRAINING
         variables = {name: value for name, value in given.items() if name in names}
         env = NO_TELEMETRY | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(TIMING.flow_heartbeat)}
-        own_env = variables.pop("env", {})
-        if not self.runs_containers:
-            return variables | {"env": env | own_env}
-        # Restarts are the automations' alone: neither Prefect's runner nor the Job starts the flow run again.
-        env |= {"LMKILN_SCRATCH": _SCRATCH_DIR, "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR": "crash"}
-        gpus = variables.pop("gpus", compute.devices if compute and compute.device != "cpu" else 0)
-        common = {"image": image, "command": "python -P -m lmkiln.deployments.container"}
+        if self.runs_containers:
+            # Restarts are the automations' alone: neither Prefect's runner nor the Job starts the flow run again.
+            env |= {"LMKILN_SCRATCH": _SCRATCH_DIR, "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR": "crash"}
+            variables |= {"image": image, "command": "python -P -m lmkiln.deployments.container"}
+        gpus = compute.devices if compute and compute.device != "cpu" else 0
         if self.kind == "docker":
             env |= {name: f"{{{{ ${name} }}}}" for name in _FROM_THE_WORKER}
-            gpu_request = {"Driver": "nvidia", "Count": -1 if gpus == "auto" else gpus, "Capabilities": [["gpu"]]}
-            options = {"shm_size": "8g", "init": True} | ({"device_requests": [gpu_request]} if gpus else {})
-            options |= self._default("container_create_kwargs") | variables.pop("container_create_kwargs", {})
-            return {
-                "auto_remove": True,
-                **variables,
-                **common,
-                "env": env | own_env,
-                "container_create_kwargs": options,
-            }
-        secret = variables.pop("secret", None)
-        pod: JsonDict = {
-            "grace_seconds": TIMING.container_grace,
-            "finished_job_ttl": 3600,
-            # Without the usual Secret, a pod may still have credentials from its service account.
-            "lmkiln_secret": {"secretRef": {"name": secret or "lmkiln", "optional": not secret}},
-        }
-        for name, (path, empty_dir) in _POD_VOLUMES.items():
-            pod[f"lmkiln_{name}_volume"] = {"name": f"lmkiln-{name}", "emptyDir": empty_dir}
-            pod[f"lmkiln_{name}_mount"] = {"name": f"lmkiln-{name}", "mountPath": path}
-        if gpus:
-            pod["gpus"] = 1 if gpus == "auto" else gpus
-        return pod | variables | common | {"env": env | own_env, "backoff_limit": 0}
+            options = _docker_options(variables.pop("gpus", gpus)) | self._default("container_create_kwargs")
+            variables["container_create_kwargs"] = options | variables.get("container_create_kwargs", {})
+            variables.setdefault("auto_remove", True)
+        elif self.kind == "kubernetes":
+            variables = _pod_variables(variables.pop("gpus", gpus), variables.pop("secret", None)) | variables
+        return variables | {"env": env | variables.get("env", {})}
+
+
+def _docker_options(gpus: int | str) -> JsonDict:
+    options: JsonDict = {"shm_size": "8g", "init": True}
+    if gpus:
+        count = -1 if gpus == "auto" else gpus
+        options["device_requests"] = [{"Driver": "nvidia", "Count": count, "Capabilities": [["gpu"]]}]
+    return options
+
+
+def _pod_variables(gpus: int | str, secret: str | None) -> JsonDict:
+    """Return the values of the placeholders that `_add_placeholders` makes, and lmkiln's settings for a Job."""
+    variables: JsonDict = {"grace_seconds": TIMING.container_grace, "finished_job_ttl": 3600, "backoff_limit": 0}
+    # Without the usual Secret, a pod may still have credentials from its service account.
+    variables["lmkiln_secret"] = {"secretRef": {"name": secret or "lmkiln", "optional": not secret}}
+    for name, (path, empty_dir) in _POD_VOLUMES.items():
+        variables[f"lmkiln_{name}_volume"] = {"name": f"lmkiln-{name}", "emptyDir": empty_dir}
+        variables[f"lmkiln_{name}_mount"] = {"name": f"lmkiln-{name}", "mountPath": path}
+    if gpus:
+        variables["gpus"] = 1 if gpus == "auto" else gpus
+    return variables
 
 
 def _pod_of(template: JsonDict) -> JsonDict:
@@ -150,7 +152,7 @@ def _pod_of(template: JsonDict) -> JsonDict:
     return pod
 
 
-def _add_pod_variables(template: JsonDict, pool_name: str) -> None:
+def _add_placeholders(template: JsonDict, pool_name: str) -> None:
     """Add placeholders to a Kubernetes pool's Job, which vanish where they get no value. What it sets itself stays."""
     job = template["job_configuration"]["job_manifest"]["spec"]
     if job.setdefault("backoffLimit", 0) not in (0, "{{ backoff_limit }}"):

@@ -6,10 +6,13 @@ import sys
 import time
 from typing import NoReturn
 
+from prefect import get_client
+
 from ..errors import InputError
 from ..flows.server import connection, processes
 from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
+from .pools import Pool, require_worker
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +26,9 @@ def become_worker(workspace: Workspace, pool: str, limit: int) -> NoReturn:
         raise InputError(
             "a worker needs a Prefect server that stays up: set PREFECT_API_URL, or start `lmkiln ui` first"
         )
-    options = [
-        f"--pool={pool}",
-        f"--limit={limit}",
-        f"--type={_type_of(pool, workspace)}",
-        "--install-policy=never",
-        "--no-create-pool-if-not-found",
-    ]
-    defaults = {"PREFECT_WORKER_QUERY_SECONDS": "5"}
+    options = [f"--pool={pool}", f"--limit={limit}", f"--type={_type_of(pool, workspace)}"]
+    options += ["--install-policy=never", "--no-create-pool-if-not-found"]  # either would reach for the network
+    defaults = {"PREFECT_WORKER_QUERY_SECONDS": str(TIMING.worker_poll)}
     if os.environ.keys() & {"PREFECT_API_KEY", "PREFECT_API_AUTH_STRING"}:  # or they would stand in each Job
         defaults["PREFECT_INTEGRATIONS_KUBERNETES_WORKER_STORE_ENV_AS_SECRET"] = "true"
     settings = {"PREFECT_API_URL": api_url, "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO", "PYTHONSAFEPATH": "1"}
@@ -40,11 +38,7 @@ def become_worker(workspace: Workspace, pool: str, limit: int) -> NoReturn:
 
 def _type_of(pool: str, workspace: Workspace) -> str:
     """Return the pool's type. A worker may start before its pool or its server does, and then waits."""
-    from prefect import get_client
-
-    from .pools import Pool, require_worker
-
-    said = None
+    last_obstacle = None
     while True:
         try:
             with connection.connected(workspace), get_client(sync_client=True) as client:
@@ -55,7 +49,7 @@ def _type_of(pool: str, workspace: Workspace) -> str:
             obstacle = f"there is no work pool {pool!r} yet; `lmkiln deploy` creates it"
         except connection.ServerError as error:
             obstacle = str(error)
-        if obstacle != said:
+        if obstacle != last_obstacle:
             log.warning("%s. Waiting", obstacle)
-            said = obstacle
+            last_obstacle = obstacle
         time.sleep(TIMING.server_poll)

@@ -1,5 +1,6 @@
-"""What a flow run shows in Prefect's UI: its name, reports, a progress bar, and the link to MLflow."""
+"""What a flow run shows in Prefect's UI: its name, lmkiln's log, reports, a progress bar, and the link to MLflow."""
 
+import logging
 import os
 import re
 import threading
@@ -11,6 +12,7 @@ import httpx
 from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext
+from prefect.logging.handlers import APILogHandler
 from prefect.settings import get_current_settings
 
 from ..storage.run.folder import Run
@@ -18,8 +20,8 @@ from ..storage.threads import in_background
 from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks.environment import mlflow_store_name
-from ..tasks.runs.status import tracking_record
 from ..tasks.tracking import links
+from ..tasks.tracking_record import TrackingRecord
 from .server import processes
 
 
@@ -27,6 +29,24 @@ def _flow_run_id() -> UUID:
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
     return context.flow_run.id
+
+
+@contextmanager
+def logging_to_prefect() -> Iterator[None]:
+    """Copy lmkiln's log to the flow run's during the block. A subflow adds no second handler.
+
+    Prefect's `logging.extra_loggers` would not do: it is read at import, which a worker or a user's script does first.
+    """
+    logger = logging.getLogger("lmkiln")
+    handler = APILogHandler()
+    handler.addFilter(lambda _: FlowRunContext.get() is not None)  # some threads have no flow
+    if not any(isinstance(existing, APILogHandler) for existing in logger.handlers):
+        logger.addHandler(handler)
+    logger.setLevel(logger.level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def name_flow_run(name: str) -> None:
@@ -52,10 +72,9 @@ def publish(kind: str, name: str, title: str, data: str | float, artifact_type: 
         return client.create_artifact(artifact).id
 
 
-def flow_run_link() -> tuple[str, str]:
-    """Return the current flow run's id, and the address of its page."""
-    flow_run_id = str(_flow_run_id())
-    return flow_run_id, links.prefect_flow_run(get_current_settings().ui_url or "", flow_run_id)
+def flow_run_link() -> str:
+    """Return the address of the current flow run's page."""
+    return links.prefect_flow_run(get_current_settings().ui_url or "", str(_flow_run_id()))
 
 
 def repeating(update: Callable[[], None]) -> AbstractContextManager[None]:
@@ -82,8 +101,8 @@ def linking_to_mlflow(run: Run, workspace: Workspace, say: Callable[[str], None]
 
     def link_once() -> None:
         nonlocal linked
-        record = tracking_record(run)
-        if linked or "run_id" not in record:
+        record = TrackingRecord.read(run)
+        if linked or record.run_id is None or record.experiment_id is None:
             return
         ui_url = os.environ.get("LMKILN_MLFLOW_UI_URL") or mlflow_store_name()
         note = ""
@@ -91,8 +110,8 @@ def linking_to_mlflow(run: Run, workspace: Workspace, say: Callable[[str], None]
             running = processes.running_uis(workspace).get("mlflow")
             ui_url = running or processes.usual_url("mlflow")
             note = "" if running else " (once `lmkiln ui` is up)"
-        link = links.mlflow_run(ui_url, record["experiment_id"], record["run_id"])
-        all_runs = links.mlflow_runs(ui_url, record["experiment_id"])
+        link = links.mlflow_run(ui_url, record.experiment_id, record.run_id)
+        all_runs = links.mlflow_runs(ui_url, record.experiment_id)
         markdown = f"[Open the run in MLflow]({link}), or [all runs]({all_runs})"
         publish("mlflow", run.name, markdown, markdown)
         linked = True
@@ -100,7 +119,7 @@ def linking_to_mlflow(run: Run, workspace: Workspace, say: Callable[[str], None]
 
     with repeating(link_once):
         yield
-    if version := tracking_record(run).get("version"):
+    if version := TrackingRecord.read(run).version:
         say(f"{run.name} is registered as version {version} of {run.model_name}")
 
 

@@ -11,27 +11,21 @@ from .deployed import deployed_flow_run
 
 ALIVE = "lmkiln.flow-run.alive"
 LEAVING = "lmkiln.flow-run.leaving"
-REFRESHED = "lmkiln.refresh"
-"""The outcome follows, after a dot."""
+REFRESHED = "lmkiln.refresh"  # followed by a dot and the outcome
 
 
 def _emit(event: str, **payload: str) -> None:
     if flow_run := deployed_flow_run():
+        resources = [("tag", tag) for tag in flow_run.tags] + [("deployment", str(flow_run.deployment_id))]
         related = [
-            {"prefect.resource.id": f"prefect.tag.{tag}", "prefect.resource.role": "tag"} for tag in flow_run.tags
+            {"prefect.resource.id": f"prefect.{role}.{name}", "prefect.resource.role": role} for role, name in resources
         ]
-        related.append(
-            {
-                "prefect.resource.id": f"prefect.deployment.{flow_run.deployment_id}",
-                "prefect.resource.role": "deployment",
-            }
-        )
         emit_event(event, {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}, related=related, payload=payload)
 
 
 @contextmanager
 def showing_life() -> Iterator[None]:
-    """Emit ALIVE every ten seconds during the block, and then LEAVING. Prefect's heartbeats are 30 s apart at best."""
+    """Emit ALIVE again and again during the block, and then LEAVING. Prefect's heartbeats are 30 s apart at best."""
     try:
         with repeating(lambda: _emit(ALIVE)):
             yield
@@ -40,5 +34,5 @@ def showing_life() -> Iterator[None]:
 
 
 def announce_refresh(name: str, outcome: RefreshOutcome) -> None:
-    """`name` is that of the run that the refresh made."""
+    """Emit the event for the outcome of the refresh that made the run `name`."""
     _emit(f"{REFRESHED}.{outcome['outcome']}", run=name, outcome=outcome["outcome"], summary=format_outcome(outcome))

@@ -1,10 +1,13 @@
 """A run's `tracking.json`: how much of the run each MLflow store has. Reading it needs no MLflow."""
 
+from typing import Any
+
 from filelock import FileLock
 
 from ..storage.formats.manifest import Record
 from ..storage.run.folder import Run
 from ..storage.store import JsonRecord
+from ..storage.workspace import DashboardFiles
 from .environment import external_mlflow_uri, mlflow_store_name
 
 
@@ -41,6 +44,13 @@ class TrackingRecord(Record):
         """Return the run's record, which is empty if nothing has been sent."""
         return cls(**_file(run).read({}).get(mlflow_store_name(), {}))
 
+    @classmethod
+    def update(cls, run: Run, **fields: Any) -> None:
+        """Change some fields of the run's record. It is written only if they differ."""
+        record = cls.read(run)
+        if any(getattr(record, name) != value for name, value in fields.items()):
+            cls(**record.model_dump(exclude_unset=True) | fields).write(run)
+
     def write(self, run: Run) -> None:
         """Store the record beside those for other MLflow stores. The caller holds the `tracking_lock`."""
         file = _file(run)
@@ -52,7 +62,11 @@ def tracking_lock(run: Run, timeout: float) -> FileLock:
     return FileLock(run.store.path(f"{run.key}/.tracking.lock"), timeout=timeout)
 
 
+def is_store_shared(run: Run) -> bool:
+    """Whether all machines send the run to one MLflow store. A bucket's working copies each have their own."""
+    return bool(external_mlflow_uri()) or run.store.is_shared(DashboardFiles(run.store.root).mlflow_database)
+
+
 def _file(run: Run) -> JsonRecord:
-    # Each working copy of a bucket has an MLflow database of its own, so its record must stay on this machine.
-    name = ".tracking.json" if run.store.is_remote and not external_mlflow_uri() else "tracking.json"
-    return JsonRecord(run.store, f"{run.key}/{name}")
+    """Return the run's record file. One whose name starts with a dot stays on this machine."""
+    return run.record("tracking.json" if is_store_shared(run) else ".tracking.json")

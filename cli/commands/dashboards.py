@@ -1,40 +1,34 @@
 """The commands for the Prefect and MLflow servers: `ui` and `repair`."""
 
 from argparse import Namespace
+from contextlib import suppress
 
 from ...errors import InputError, Interrupted, KilnError
+from ...flows.server.processes import running_uis
+from ...flows.server.ui import serve
 from ...storage.workspace import Workspace
-from ...tasks.manage.repair import RepairReport
+from ...tasks.manage.repair import repair_databases
 from ..output import Show
 
 
 def ui(args: Namespace, show: Show) -> None:
     """Serve the Prefect and MLflow UIs until interrupted."""
-    from ...flows.server.ui import serve
 
     def show_urls(urls: dict[str, str]) -> None:
         show(urls, f"Prefect  {urls['prefect']}\nMLflow   {urls['runs']}")
 
-    try:
+    with suppress(Interrupted):  # the usual way to end it
         serve(Workspace(args.workspace), args.host, args.prefect_port, args.mlflow_port, show_urls)
-    except Interrupted:  # the usual way to end it
-        return
 
 
 def repair(args: Namespace, show: Show) -> int:
     """Replace damaged databases, and fill MLflow from the runs."""
-    from ...flows.server.processes import running_uis
-    from ...tasks.manage.repair import repair
-
     workspace = Workspace(args.workspace)
     if running_uis(workspace):
         raise InputError("`lmkiln ui` has the databases open; end it first")
-    report = repair(workspace)
-    show(report, format_repair_report(report))
-    return KilnError.exit_status if report["unsent"] else 0
-
-
-def format_repair_report(report: RepairReport) -> str:
-    lines = [f"A damaged database is now {path}" for path in report["set_aside"]] or ["No database is damaged"]
-    lines.append(f"MLflow has {len(report['sent'])} run(s) in full")
-    return "\n".join(lines + [f"It still lacks some of {name}" for name in report["unsent"]])
+    report = repair_databases(workspace)
+    lines = [f"A damaged database is now {path}" for path in report.set_aside] or ["No database is damaged"]
+    lines.append(f"MLflow has {len(report.sent)} run(s) in full")
+    lines += [f"It still lacks some of {name}" for name in report.unsent]
+    show(report, "\n".join(lines))
+    return KilnError.exit_status if report.unsent else 0

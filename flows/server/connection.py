@@ -5,20 +5,20 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from ...errors import KilnError
 from ...storage.workspace import Workspace
 from ...tasks import environment
-from ...tasks.data.read.streams import http_status
+from ...tasks.data.read.retries import http_status
 from ...tasks.tracking import databases
 from ...tasks.tracking.links import without_password
 from . import processes
 
 log = logging.getLogger(__name__)
 
-_NEEDED_SOON = ("lmkiln.flows.pipeline", "fastapi.encoders")
+_NEEDED_SOON = ["lmkiln.flows.pipeline"]
 
 
 class ServerError(KilnError):
@@ -26,19 +26,16 @@ class ServerError(KilnError):
 
 
 def _may_be_configured() -> bool:
-    """Whether any of the places from which Prefect takes its settings could name a server.
-
-    Asking Prefect itself costs a second of imports, which a command with nothing to do need not wait for.
-    """
+    """Whether any source of Prefect's settings could name a server. If not, a quick command need not import it."""
     places = (os.environ["PREFECT_PROFILES_PATH"], ".env", "prefect.toml", "pyproject.toml")
     contents = (Path(place).read_bytes() for place in places if Path(place).is_file())
     in_a_file = any(re.search(rb"(?i)api[\W_].*url", content, re.S) for content in contents)
     return in_a_file or "prefect" in sys.modules or any(name.upper() == "PREFECT_API_URL" for name in os.environ)
 
 
-def configured_api(workspace: Workspace) -> str | None:
-    """Return the Prefect API URL from the environment or a profile, if any. Call it before importing Prefect."""
-    # Prefect reads these at import. Moving PREFECT_HOME would hide the user's profiles, so their path is set too.
+def configure_prefect(workspace: Workspace) -> None:
+    """Set the variables that Prefect reads when it is imported."""
+    # Moving PREFECT_HOME would hide the user's profiles, so their path is set too.
     user_prefect_home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
     environment.set_defaults(
         {
@@ -49,6 +46,11 @@ def configured_api(workspace: Workspace) -> str | None:
         }
     )
     workspace.dashboards.prefect_home.mkdir(parents=True, exist_ok=True)
+
+
+def configured_api(workspace: Workspace) -> str | None:
+    """Return the Prefect API URL from the environment or a profile, if any."""
+    configure_prefect(workspace)
     if not _may_be_configured():
         return None
     from prefect.settings import get_current_settings
@@ -101,27 +103,35 @@ def connected(workspace: Workspace) -> Iterator[None]:
 @contextmanager
 def _own_server(workspace: Workspace) -> Iterator[str]:
     """Point Prefect at the server of `lmkiln ui`, or else at an embedded one, and yield its URL."""
-    with ExitStack() as stack:
-        url = processes.running_uis(workspace).get("prefect")
-        embedded = url is None
-        ui_url = url or processes.usual_url("prefect")  # where `lmkiln ui` will show an embedded server's history
-        if embedded:
-            log.info("starting a Prefect server")
-            port = processes.claim_port(processes.LOOPBACK, None)
-            url = stack.enter_context(
-                processes.prefect_server(workspace, processes.LOOPBACK, port, ui=False, preload=_NEEDED_SOON)
-            ).url
-        from prefect.context import refresh_global_settings_context
-        from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
+    if url := processes.running_uis(workspace).get("prefect"):
+        with _pointing_prefect_at(url, ui_url=url):
+            yield url
+        return
+    log.info("starting a Prefect server")
+    port = processes.claim_port(processes.LOOPBACK, None)
+    with (
+        processes.prefect_server(workspace, processes.LOOPBACK, port, ui=False, preload=_NEEDED_SOON) as server,
+        _pointing_prefect_at(server.url, ui_url=processes.usual_url("prefect")),  # `lmkiln ui` will show it there
+    ):
+        from .flush_events import wait_until_recorded
 
-        # Temporary settings do not reach Prefect's own threads, which would start a second server and leave it running.
-        stack.callback(refresh_global_settings_context)
-        stack.callback(os.environ.pop, "PREFECT_API_URL")
-        os.environ["PREFECT_API_URL"] = f"{url}/api"
+        try:
+            yield server.url
+        finally:
+            wait_until_recorded()
+
+
+@contextmanager
+def _pointing_prefect_at(url: str, ui_url: str) -> Iterator[None]:
+    from prefect.context import refresh_global_settings_context
+    from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
+
+    # Temporary settings do not reach Prefect's own threads, which would start a second server and leave it running.
+    os.environ["PREFECT_API_URL"] = f"{url}/api"
+    refresh_global_settings_context()
+    try:
+        with temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_UI_URL: ui_url}):
+            yield
+    finally:
+        del os.environ["PREFECT_API_URL"]
         refresh_global_settings_context()
-        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api", PREFECT_UI_URL: ui_url}))
-        if embedded:
-            from .flush_events import wait_until_recorded
-
-            stack.callback(wait_until_recorded)
-        yield str(url)

@@ -16,7 +16,9 @@ from prefect import get_client
 from prefect.context import TaskRunContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import ObjectNotFound
-from prefect.logging.handlers import APILogWorker
+from prefect.logging.handlers import APILogHandler
+
+from ...storage.timing import TIMING
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,21 +37,17 @@ def remembered(body: Callable[P, T]) -> Callable[P, T]:
         try:
             return body(*args, **kwargs)
         finally:
-            _remember_current_task_run()
+            if context := TaskRunContext.get():
+                _last_task_run.append(context.task_run.id)
 
     return wrapped
 
 
-def _remember_current_task_run() -> None:
-    if context := TaskRunContext.get():
-        _last_task_run.append(context.task_run.id)
-
-
-def wait_until_recorded(seconds: float = 15) -> None:
+def wait_until_recorded() -> None:
     """Send the queued logs and events, and wait until the server has the last task run's final state."""
-    deadline = time.monotonic() + seconds
-    APILogWorker.drain_all(timeout=5)
-    EventsWorker.drain_all(timeout=5)
+    deadline = time.monotonic() + TIMING.server_flush
+    APILogHandler().flush()
+    EventsWorker.drain_all(timeout=TIMING.server_grace)
     with get_client(sync_client=True) as client, suppress(httpx.HTTPError):
         while _last_task_run and time.monotonic() < deadline:
             with suppress(ObjectNotFound):

@@ -7,20 +7,19 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from filelock import FileLock
 
 from ...errors import InputError, KilnError
-from ...modeling.common import importing_quickly
 from ...storage import files
 from ...storage.lease import is_locked
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
-from ...tasks.tracking import databases, mlflow_store
-from . import prefect_database
+from ...tasks.tracking import databases
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORTS = {"prefect": 4200, "mlflow": 5000}
@@ -34,7 +33,7 @@ _SERVICES_FOR_WORKERS = (
 def answers(url: str) -> bool:
     """Whether a GET of the URL succeeds, with no proxy in between."""
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=3):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=TIMING.server_probe):
             return True
     except OSError:
         return False
@@ -51,51 +50,52 @@ def claim_port(host: str, wanted: int | None, usual: int = 0) -> int:
     raise InputError(f"cannot listen on {host}:{port}: {problem}")
 
 
+def server_url(host: str, port: int) -> str:
+    return f"http://{LOOPBACK if host == '0.0.0.0' else host}:{port}"
+
+
+def usual_url(name: str) -> str:
+    """Return the URL at which `lmkiln ui` serves `prefect` or `mlflow` by default."""
+    return server_url(LOOPBACK, USUAL_PORTS[name])
+
+
 @dataclass(frozen=True)
 class Server:
     """A server process that has been started, and may not answer yet."""
 
     url: str
-    health_path: str
     process: subprocess.Popen[bytes]
     log: Path
 
-    def wait_until_up(self) -> None:
+    def wait_until_up(self, health_path: str) -> None:
         """Wait for the health check to pass. Raises if the process exits first, or takes too long."""
         deadline = time.monotonic() + TIMING.server_start
-        while not answers(self.url + self.health_path):
+        while not answers(self.url + health_path):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise KilnError(f"the server for {self.url} did not start; see {self.log}")
             time.sleep(0.05)
 
 
 @contextmanager
-def _serving(command: list[str], env: dict[str, str], url: str, health_path: str, log: Path) -> Iterator[Server]:
-    """Run `python -m COMMAND` for the block, in the log's folder. It ends with this process, however that dies."""
-    log.parent.mkdir(parents=True, exist_ok=True)
+def serving(command: list[str], env: dict[str, str], host: str, port: int, folder: Path) -> Iterator[Server]:
+    """Run `python -m COMMAND --host HOST --port PORT` for the block. It ends with this process, however that dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    log = folder / "server.log"
+    command = [sys.executable, "-P", "-m", *command, "--host", host, "--port", str(port)]
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.exit_with_parent", sys.executable, "-P", "-m", *command],
+            [sys.executable, "-P", "-m", f"{__package__}.exit_with_parent", *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            cwd=log.parent,
+            cwd=folder,
             env=os.environ | env,
             start_new_session=True,
         )
     try:
-        yield Server(url, health_path, process, log)
+        yield Server(server_url(host, port), process, log)
     finally:
         process.communicate()  # closes its standard input, which tells it to exit
-
-
-def _url(host: str, port: int) -> str:
-    return f"http://{LOOPBACK if host == '0.0.0.0' else host}:{port}"
-
-
-def usual_url(name: str) -> str:
-    """Return the URL at which `lmkiln ui` serves `prefect` or `mlflow` by default."""
-    return _url(LOOPBACK, USUAL_PORTS[name])
 
 
 @contextmanager
@@ -107,84 +107,49 @@ def prefect_server(
     `ui` turns on the web UI and the services that workers need. `preload` has modules to import during the wait.
     """
     folder = workspace.dashboards.prefect_home
-    folder.mkdir(parents=True, exist_ok=True)
+    database = workspace.dashboards.prefect_database
     env = {
         "PREFECT_HOME": str(folder),
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": "sqlite+aiosqlite:///prefect.db",
-        "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{database.name}",
+        "PREFECT_SERVER_DATABASE_TIMEOUT": str(TIMING.database_lock),
         "PREFECT_SERVER_UI_ENABLED": str(ui),
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": str(ui),
         "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": str(ui),  # or it imports every integration, for nothing
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
-        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": _url(host, port),
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": server_url(host, port),
         **{f"PREFECT_SERVER_SERVICES_{service}_ENABLED": str(ui) for service in _SERVICES_FOR_WORKERS},
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
         "PY_KEY_VALUE_DISABLE_BEARTYPE": "true",  # or a library of Prefect's rewrites its own code on import
-        "PREFECT_API_URL": f"{_url(host, port)}/api",
+        "PREFECT_API_URL": f"{server_url(host, port)}/api",
     }
-    command = [
-        "uvicorn",
-        "--factory",
-        f"{__package__}.prefect_app:create_app",
-        "--host",
-        host,
-        "--port",
-        str(port),
-        "--no-access-log",
-    ]
-    startup_lock = FileLock(folder / ".starting")  # two servers must not migrate the database at once
-    with startup_lock:
-        database = workspace.dashboards.prefect_database
-        if not database.exists() or not (folder / ".created").exists():  # its first start may have been killed
-            prefect_database.create(database)
-        with _serving(command, env, _url(host, port), "/api/health", folder / "server.log") as server:
+    command = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--no-access-log"]
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".starting") as startup_lock:  # two servers must not migrate the database at once
+        if not database.exists():
+            databases.create(database, "prefect")
+        with serving(command, env, host, port, folder) as server:
             for module in preload:
-                with importing_quickly(), suppress(ImportError):
-                    __import__(module)
+                import_module(module)
             try:
-                server.wait_until_up()
+                server.wait_until_up("/api/health")
             except KilnError:
                 databases.require_intact(database)
                 raise
-            (folder / ".created").touch()
             startup_lock.release()
             yield server
 
 
-@contextmanager
-def mlflow_server(workspace: Workspace, host: str, port: int) -> Iterator[Server]:
-    """Run the workspace's MLflow server for the block, which begins at once: call `wait_until_up`."""
-    mlflow_store.connect(workspace)
-    stores = [
-        "--backend-store-uri",
-        mlflow_store.local_uri(workspace),
-        "--default-artifact-root",
-        mlflow_store.artifact_root(workspace),
-    ]
-    command = [
-        "mlflow",
-        "server",
-        *stores,
-        "--no-serve-artifacts",
-        "--host",
-        host,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
-    env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    log = workspace.dashboards.mlflow_artifacts / "server.log"
-    with _serving(command, env, _url(host, port), "/health", log) as server:
-        yield server
+def _identity(workspace: Workspace) -> dict[str, str]:
+    """Return what tells a `ui.json` of this machine and folder from one that was shared or copied."""
+    return {"host": socket.gethostname(), "workspace": files.digest(str(workspace.root))}
 
 
 def running_uis(workspace: Workspace) -> dict[str, str]:
     """Return the `prefect` and `mlflow` URLs of a `lmkiln ui` that serves this workspace on this machine, or {}."""
     record = files.read_json(workspace.dashboards.ui_record, {})
-    if record.get("host") != socket.gethostname() or record.get("workspace") != files.digest(str(workspace.root)):
+    if any(record.get(key) != value for key, value in _identity(workspace).items()):
         return {}
     # If the lock is free, `lmkiln ui` was killed, and other programs may have its ports.
     return dict(record["urls"]) if is_locked(FileLock(workspace.dashboards.ui_lock)) else {}
@@ -194,10 +159,8 @@ def running_uis(workspace: Workspace) -> dict[str, str]:
 def announced(workspace: Workspace, urls: dict[str, str]) -> Iterator[None]:
     """Record the UIs' URLs in the workspace during the block, for `running_uis` in other processes."""
     path = workspace.dashboards.ui_record
-    with FileLock(workspace.dashboards.ui_lock, timeout=5):
-        files.write_json(
-            path, {"host": socket.gethostname(), "workspace": files.digest(str(workspace.root)), "urls": urls}
-        )
+    with FileLock(workspace.dashboards.ui_lock, timeout=TIMING.server_grace):
+        files.write_json(path, {**_identity(workspace), "urls": urls})
         try:
             yield
         finally:

@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 import httpx
 
@@ -12,19 +12,28 @@ from ...errors import KilnError
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ...tasks.environment import external_mlflow_uri, mlflow_store_name
-from ...tasks.runs.status import tracking_record
 from ...tasks.tracking import links, mlflow_run, mlflow_store
 from ...tasks.tracking.tracker import catch_up, relink
+from ...tasks.tracking_record import TrackingRecord
 from . import processes
 from .connection import configured_api
 
 log = logging.getLogger(__name__)
 
 
+def _mlflow_server(workspace: Workspace, host: str, port: int) -> AbstractContextManager[processes.Server]:
+    """Run the workspace's MLflow server for the block, which begins before the server answers."""
+    mlflow_store.connect(workspace)  # creates the database, or mends it after a move
+    command = ["mlflow", "server", "--workers=1", f"--backend-store-uri={mlflow_store.local_uri(workspace)}"]
+    command += ["--no-serve-artifacts", f"--default-artifact-root={mlflow_store.artifact_root(workspace)}"]
+    env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    return processes.serving(command, env, host, port, workspace.dashboards.mlflow_artifacts)
+
+
 def _with_runs_page(urls: dict[str, str], workspace: Workspace) -> dict[str, str]:
     """Add `runs`: the list of the latest run's experiment. MLflow's front page shows no training runs."""
-    records = (tracking_record(run) for run in sorted(workspace.runs(), key=lambda run: -run.manifest.created))
-    experiment_id = next((record["experiment_id"] for record in records if "experiment_id" in record), None)
+    records = (TrackingRecord.read(run) for run in sorted(workspace.runs(), key=lambda run: -run.manifest.created))
+    experiment_id = next((record.experiment_id for record in records if record.experiment_id), None)
     if experiment_id is not None and urls["mlflow"].startswith("http"):
         with suppress(Exception):  # `catch_up` reports a store that is down
             mlflow_run.save_runs_view(mlflow_store.connect(workspace), experiment_id)
@@ -67,28 +76,34 @@ def serve(
         log.info("starting the servers")
         if not external_mlflow_uri():
             port = processes.claim_port(host, mlflow_port, processes.USUAL_PORTS["mlflow"])
-            servers["mlflow"] = stack.enter_context(processes.mlflow_server(workspace, host, port))
+            servers["mlflow"] = stack.enter_context(_mlflow_server(workspace, host, port))
         if not api_url:
             port = processes.claim_port(host, prefect_port, processes.USUAL_PORTS["prefect"])
             servers["prefect"] = stack.enter_context(processes.prefect_server(workspace, host, port, ui=True))
-        for name, server in servers.items():
-            server.wait_until_up()
-            urls[name] = server.url
+        if "mlflow" in servers:  # it has been starting meanwhile
+            servers["mlflow"].wait_until_up("/health")
+        urls |= {name: server.url for name, server in servers.items()}
 
         def bring_up_to_date() -> None:
             catch_up(workspace.runs(), workspace)
             if "prefect" in servers:
                 relink(workspace.runs(), workspace, urls["prefect"])
-            if len(servers) == 2:
+            if "prefect" in servers and "mlflow" in servers:
                 _relink_artifacts(urls["prefect"], urls["mlflow"])
 
         stack.enter_context(processes.announced(workspace, urls))
         bring_up_to_date()
         on_ready(_with_runs_page(urls, workspace))
         while servers:
-            for _ in range(TIMING.mlflow_catch_up):
-                time.sleep(1)
-                for name, server in servers.items():
-                    if server.process.poll() is not None:
-                        raise KilnError(f"the {name} server has ended; see {server.log}")
+            _watch(servers, TIMING.mlflow_catch_up)
             bring_up_to_date()
+
+
+def _watch(servers: dict[str, processes.Server], seconds: float) -> None:
+    """Wait that long, and raise if a server ends meanwhile."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        time.sleep(TIMING.poll)
+        for name, server in servers.items():
+            if server.process.poll() is not None:
+                raise KilnError(f"the {name} server has ended; see {server.log}")

@@ -1,13 +1,15 @@
 """Trimming the history in the workspace's own Prefect database. Deployments, pools and schedules stay.
 
-It is done in SQL: through Prefect's API it would take a server, and a request for each flow run.
+This is lmkiln's only SQL on Prefect's tables. Prefect's `db_vacuum` service cannot do the job: it needs a server,
+has no dry run and no counts, keeps at least an hour, and never shrinks the file.
 """
 
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TypedDict
+
+from pydantic import BaseModel
 
 from ...errors import KilnError
 from ...storage.timing import TIMING
@@ -22,6 +24,7 @@ _FIND_OLD = f"""
         AND flow_run_id NOT IN (SELECT id FROM flow_run WHERE {_ENDED})
     )
 """
+_COUNT_OLD = "SELECT count(*), (SELECT count(*) FROM task_run WHERE flow_run_id IN old) FROM old"
 _DELETIONS = (
     "DELETE FROM log WHERE flow_run_id IN old",
     "DELETE FROM artifact WHERE flow_run_id IN old",
@@ -32,33 +35,30 @@ _DELETIONS = (
 )
 
 
-class OldHistory(TypedDict):
+class OldHistory(BaseModel):
     """The flow runs that ended more than `keep_days` ago, and their task runs."""
 
     keep_days: int
-    flow_runs: int
-    task_runs: int
-    database_bytes: int
+    flow_runs: int = 0
+    task_runs: int = 0
+    database_bytes: int = 0
     """The size of the whole database; after the trimming, if there was one."""
 
 
 def trim(database: Path, keep_days: int, *, delete: bool) -> OldHistory:
     """Count the old history and, with `delete`, delete it with its logs, artifacts and events. A server may be up."""
-    old = OldHistory(keep_days=keep_days, flow_runs=0, task_runs=0, database_bytes=0)
+    old = OldHistory(keep_days=keep_days)
     if not database.exists():
         return old
     now = datetime.now(UTC)
-    age = timedelta(seconds=min(keep_days * 86_400, now.timestamp()))
+    age = timedelta(seconds=min(keep_days * 86_400, now.timestamp()))  # a larger age would overflow
     parameters = {"cutoff": f"{now - age:%Y-%m-%d %H:%M:%S.%f}"}
     try:
         with closing(sqlite3.connect(database, timeout=TIMING.database_lock)) as connection:
             connection.execute("PRAGMA foreign_keys = ON")
             connection.execute(_FIND_OLD, parameters)
-            (old["flow_runs"],) = connection.execute("SELECT count(*) FROM old").fetchone()
-            (old["task_runs"],) = connection.execute(
-                "SELECT count(*) FROM task_run WHERE flow_run_id IN old"
-            ).fetchone()
-            if delete and old["flow_runs"]:
+            old.flow_runs, old.task_runs = connection.execute(_COUNT_OLD).fetchone()
+            if delete and old.flow_runs:
                 with connection:
                     for statement in _DELETIONS:
                         connection.execute(statement, parameters)
@@ -67,5 +67,5 @@ def trim(database: Path, keep_days: int, *, delete: bool) -> OldHistory:
     except sqlite3.DatabaseError as error:
         databases.require_intact(database)
         raise KilnError(f"Prefect's history in {database} could not be trimmed and compacted: {error}") from None
-    old["database_bytes"] = database.stat().st_size
+    old.database_bytes = database.stat().st_size
     return old

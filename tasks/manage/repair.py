@@ -1,13 +1,13 @@
 """`lmkiln repair`: replacing a workspace's damaged MLflow or Prefect database."""
 
-from typing import TypedDict
+from pydantic import BaseModel
 
 from ...storage.workspace import Workspace
 from ..tracking import databases
 from ..tracking.tracker import Tracker
 
 
-class RepairReport(TypedDict):
+class RepairReport(BaseModel):
     """The result of `lmkiln repair --json`."""
 
     set_aside: list[str]
@@ -17,7 +17,7 @@ class RepairReport(TypedDict):
     unsent: list[str]
 
 
-def repair(workspace: Workspace) -> RepairReport:
+def repair_databases(workspace: Workspace) -> RepairReport:
     """Set aside each damaged database, and send MLflow every run that it lacks. Prefect's history starts afresh."""
     dashboards = workspace.dashboards
     damaged = filter(databases.is_damaged, (dashboards.mlflow_database, dashboards.prefect_database))
@@ -25,5 +25,6 @@ def repair(workspace: Workspace) -> RepairReport:
     for run in sorted(workspace.runs(), key=lambda run: run.manifest.created):
         if run.attempts():
             is_sent = Tracker(run, workspace).try_to_send()
-            report["sent" if is_sent else "unsent"].append(run.name)
+            names = report.sent if is_sent else report.unsent
+            names.append(run.name)
     return report

@@ -1,36 +1,72 @@
-"""The SQLite files of a workspace's own MLflow and Prefect: finding damage, and setting a damaged one aside."""
+"""The SQLite files of a workspace's own MLflow and Prefect: creating one, finding damage, and setting one aside."""
 
+import os
 import shlex
 import sqlite3
+import subprocess
+import sys
+import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
 from ...errors import KilnError
+from ...storage import files
 
 _SHARED_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "fuse.", "9p")
+# Each library's own command that makes `new.db` in the current folder.
+_MIGRATE = {"prefect": ["server", "database", "upgrade", "--yes"], "mlflow": ["db", "upgrade", "sqlite:///new.db"]}
 
 
-class DamagedDatabase(KilnError):
-    """A dashboard's database is corrupt."""
+def create(database: Path, library: str) -> None:
+    """Create an empty database for `prefect` or `mlflow`. It appears whole, so a kill leaves nothing half made.
+
+    Migrations take seconds, so their result is kept as a template in the user's cache, for each version of a library.
+    """
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    template = user_cache / "lmkiln" / "templates" / f"{library}-{version(library)}.db"
+    if os.access(template, os.R_OK) and not is_damaged(template):
+        content = template.read_bytes()
+    else:
+        content = _run_migrations(library)
+        with suppress(OSError):  # without a cache, each workspace runs the migrations
+            template.parent.mkdir(parents=True, exist_ok=True)
+            files.write_bytes(template, content)
+    for journal in database.parent.glob(f"{database.name}-*"):  # of a database that was deleted
+        journal.unlink()
+    files.write_bytes(database, content)
 
 
-def is_damaged(database: Path) -> bool:
-    """Whether SQLite finds the file corrupt. One that is missing or locked is not. It reads the whole file."""
+def _run_migrations(library: str) -> bytes:
+    """Return the content of the empty database that the library's migrations make."""
+    command = [sys.executable, "-P", "-m", library, *_MIGRATE[library]]
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"PREFECT_HOME": folder, "PREFECT_SERVER_DATABASE_CONNECTION_URL": "sqlite+aiosqlite:///new.db"}
+        result = subprocess.run(command, cwd=folder, env=os.environ | settings, capture_output=True, text=True)
+        if result.returncode:
+            raise KilnError(f"{library} could not create its database: {(result.stdout + result.stderr)[-1000:]}")
+        with closing(sqlite3.connect(Path(folder, "new.db"))) as connection:
+            return connection.serialize()
+
+
+def is_damaged(database: Path, *, schema_only: bool = False) -> bool:
+    """Whether SQLite finds the file corrupt. One that is missing or locked is not. A full check reads all of it."""
+    check = "SELECT 'ok' FROM sqlite_schema" if schema_only else "PRAGMA quick_check(1)"
     try:
         with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", uri=True)) as connection:
-            return bool(connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok")
+            return any(answer != "ok" for (answer,) in connection.execute(check))
     except sqlite3.DatabaseError as error:
         return error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
 
 
-def require_intact(database: Path) -> None:
-    """Raise DamagedDatabase, with the command that mends it, if that is why something has failed."""
-    if is_damaged(database):
+def require_intact(database: Path, *, schema_only: bool = False) -> None:
+    """Raise an error that gives the command to mend the database, if it is damaged."""
+    if is_damaged(database, schema_only=schema_only):
         root = database.parent if database.name == "mlflow.db" else database.parent.parent
-        raise DamagedDatabase(
+        raise KilnError(
             f"{database} is damaged; the runs are not. To set it aside and fill a new one from them: "
             f"lmkiln repair --workspace {shlex.quote(str(root))}"
         )

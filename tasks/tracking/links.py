@@ -27,3 +27,7 @@ def prefect_flow_run(ui_url: str, flow_run_id: str) -> str:
     base = without_password(ui_url).rstrip("/")
     current = "" if base.endswith("/v2") or "/account/" in base else "/v2"
     return f"{base}{current}/runs/flow-run/{flow_run_id}"
+
+
+def flow_run_id(page_url: str) -> str:
+    return page_url.rpartition("/")[2]

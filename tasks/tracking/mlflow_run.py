@@ -1,35 +1,28 @@
 """A run's counterpart in MLflow: finding or creating it, and its params, tags, description and first artifacts."""
 
 import json
-import textwrap
 import time
-from itertools import islice
-from typing import TYPE_CHECKING
+
+from mlflow import MlflowClient
+from mlflow.entities import Dataset, DatasetInput, InputTag, Param, RunInfo, RunTag
+from mlflow.exceptions import MlflowException
 
 from ...errors import KilnError
 from ...recipes.syntax import flatten
 from ...storage import files
-from ...storage.formats.jsonl_log import Sample
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from .. import environment
 from ..data import report, report_page
-from ..runs import status
+from ..tracking_record import TrackingRecord
 from . import links, mlflow_store
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import RunInfo
-
-DESCRIPTION_TAG = "mlflow.note.content"
+_DESCRIPTION_TAG = "mlflow.note.content"
 _MAX_PARAM_CHARS = 6000
-_SAMPLE_COLUMNS = 90
 
 
-def find(client: "MlflowClient", uid: str, known_id: str | None) -> "RunInfo | None":
+def find(client: MlflowClient, uid: str, known_id: str | None) -> RunInfo | None:
     """Return the live MLflow run that is tagged with a run's uid: the known one, or else any in any experiment."""
-    from mlflow.exceptions import MlflowException
-
     try:
         if known_id and (info := client.get_run(known_id).info).lifecycle_stage == "active":
             return info
@@ -40,21 +33,15 @@ def find(client: "MlflowClient", uid: str, known_id: str | None) -> "RunInfo | N
     while True:
         page = client.search_experiments(max_results=200, page_token=page_token)
         ids = [experiment.experiment_id for experiment in page]
-        for tagged_run in islice(client.search_runs(ids, f"tags.`lmkiln.uid` = '{uid}'") if ids else (), 1):
-            return tagged_run.info
+        if ids and (tagged := client.search_runs(ids, f"tags.`lmkiln.uid` = '{uid}'")):
+            return tagged[0].info
         if not (page_token := page.token):
             return None
 
 
-def create(client: "MlflowClient", run: Run, workspace: Workspace) -> "RunInfo":
-    """Create a run's MLflow run. It is timed from the first attempt."""
-    started = next((attempt.read().started for attempt in run.attempts()), 0) or time.time()
-    return create_named(client, run.name, run.manifest.uid, run.recipe().tracking.experiment, started, workspace)
-
-
 def create_named(
-    client: "MlflowClient", title: str, uid: str, experiment_name: str, started: float, workspace: Workspace
-) -> "RunInfo":
+    client: MlflowClient, title: str, uid: str, experiment_name: str, started: float, workspace: Workspace
+) -> RunInfo:
     """Create an MLflow run, and its experiment if need be."""
     experiment = client.get_experiment_by_name(experiment_name)
     if experiment and experiment.lifecycle_stage != "active":
@@ -73,7 +60,7 @@ def create_named(
     return info
 
 
-def save_runs_view(client: "MlflowClient", experiment_id: str) -> None:
+def save_runs_view(client: MlflowClient, experiment_id: str) -> None:
     """Give the experiment the view that `links.mlflow_runs` opens, unless it has it; a user may have changed it."""
     tag = f"mlflow.sharedViewState.{links.RUNS_VIEW}"
     if tag not in client.get_experiment(experiment_id).tags:
@@ -83,7 +70,7 @@ def save_runs_view(client: "MlflowClient", experiment_id: str) -> None:
         client.set_experiment_tag(experiment_id, tag, json.dumps(view))
 
 
-def _parent_tags(client: "MlflowClient", run: Run) -> tuple[dict[str, str], str]:
+def _parent_tags(client: MlflowClient, run: Run) -> tuple[dict[str, str], str]:
     """Return the tags of a fork or a later stage, and a line of Markdown that links to the run that it comes from.
 
     MLflow's own tag for a parent would fold the fork away, out of the list and the charts.
@@ -93,57 +80,42 @@ def _parent_tags(client: "MlflowClient", run: Run) -> tuple[dict[str, str], str]
         return {}, ""
     origin = f"{parent.name} at step {parent.step}"
     tag, words = ("lmkiln.forked_from", "A fork of") if run.manifest.parent else ("lmkiln.after", "The stage after")
-    info = find(client, parent.uid, status.tracking_record(Workspace(run.store).run(parent.name)).get("run_id"))
+    info = find(client, parent.uid, TrackingRecord.read(Workspace(run.store).run(parent.name)).run_id)
     if info is None or client.get_run(info.run_id).data.tags.get("lmkiln.uid") != parent.uid:
         return {tag: origin}, ""
     link = f"{words} [{report.escape_markdown(origin)}]({links.mlflow_run('', info.experiment_id, info.run_id)})"
     return {tag: origin, "lmkiln.parent_run_id": info.run_id}, link
 
 
-def _flow_run_tags(logged: dict[str, str], flow_run: tuple[str, str] | None, parent_link: str) -> dict[str, str]:
-    """Return the tags that link to a flow run. Of a description that is there, only the link changes."""
-    tags = {"prefect.flow_run_id": flow_run[0], "prefect.url": flow_run[1]} if flow_run else {}
-    description = logged.get(DESCRIPTION_TAG)
-    if description is None:
-        lines = [parent_link, f"[The flow run in Prefect]({flow_run[1]})" if flow_run else ""]
-        description = "\n\n".join(filter(None, lines))
-    elif flow_run and "prefect.url" in logged:
-        description = description.replace(logged["prefect.url"], flow_run[1])
-    elif flow_run:
-        description += f"\n\n[The flow run in Prefect]({flow_run[1]})"
-    return tags | ({DESCRIPTION_TAG: description} if description else {})
+def send_params(client: MlflowClient, run: Run, run_id: str, prefect_url: str | None) -> None:
+    """Send the recipe as params, and the tags and description that link to the run's parent and its flow run.
 
-
-def send_params(client: "MlflowClient", run: Run, run_id: str, flow_run: tuple[str, str] | None) -> None:
-    """Send the recipe as params, and the tags. Params are immutable, so a changed key becomes the tag `now.KEY`.
-
-    `flow_run` is the id and the address of the Prefect flow run to link to.
+    Params are immutable, so a changed key becomes the tag `now.KEY`.
     """
-    from mlflow.entities import Param, RunTag
-
     logged = client.get_run(run_id).data
-    params = {
-        key: (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:_MAX_PARAM_CHARS]
-        for key, value in flatten(run.recipe().model_dump(mode="json", exclude={"then"})).items()
-    }
-    changes = {
-        f"now.{key}": value
-        for key, value in params.items()
-        if logged.params.get(key, value) != value or f"now.{key}" in logged.tags
-    }
-    parent_tags, parent_link = _parent_tags(client, run)
-    tags = parent_tags | _flow_run_tags(logged.tags, flow_run, parent_link) | changes
-    client.log_batch(
-        run_id,
-        params=[Param(key, value) for key, value in params.items() if key not in logged.params],
-        tags=[RunTag(key, value) for key, value in tags.items()],
-    )
+    tags, parent_link = _parent_tags(client, run)
+    description = logged.tags.get(_DESCRIPTION_TAG, parent_link)  # a user may have edited it, so only the link changes
+    if prefect_url:
+        tags |= {"prefect.flow_run_id": links.flow_run_id(prefect_url), "prefect.url": prefect_url}
+        if _DESCRIPTION_TAG in logged.tags and "prefect.url" in logged.tags:
+            description = description.replace(logged.tags["prefect.url"], prefect_url)
+        else:
+            description = f"{description}\n\n[The flow run in Prefect]({prefect_url})".lstrip()
+    if description:
+        tags[_DESCRIPTION_TAG] = description
+
+    params = []
+    for key, value in flatten(run.recipe().model_dump(mode="json", exclude={"then"})).items():
+        text = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:_MAX_PARAM_CHARS]
+        if key not in logged.params:
+            params.append(Param(key, text))
+        elif logged.params[key] != text or f"now.{key}" in logged.tags:
+            tags[f"now.{key}"] = text
+    client.log_batch(run_id, params=params, tags=[RunTag(key, value) for key, value in tags.items()])
 
 
-def send_inputs(client: "MlflowClient", run: Run, run_id: str) -> None:
+def send_inputs(client: MlflowClient, run: Run, run_id: str) -> None:
     """Send each source as an MLflow dataset; and the data report, the recipe and the tokenizer as artifacts."""
-    from mlflow.entities import Dataset, DatasetInput, InputTag
-
     dataset = run.dataset()
     inputs = []
     for name, source in dataset.sources.items():
@@ -161,14 +133,3 @@ def send_inputs(client: "MlflowClient", run: Run, run_id: str) -> None:
     client.log_artifact(run_id, str(run.dataset_file), "data")
     client.log_artifact(run_id, str(run.recipe_file))
     client.log_artifacts(run_id, str(run.fetch_tokenizer()), "tokenizer")
-
-
-def samples_page(samples: list[Sample]) -> str:
-    """Return samples as text for MLflow's viewer, which wraps no line."""
-
-    def block(label: str, text: str) -> str:
-        lines = (part for line in text.splitlines() for part in textwrap.wrap(line, _SAMPLE_COLUMNS) or [""])
-        return "\n".join([f"{label}:", *(f"    {line}" for line in lines)])
-
-    pages = (f"{block('Prompt', sample['prompt'] or '(none)')}\n{block('Model', sample['text'])}" for sample in samples)
-    return "\n\n---\n\n".join(pages) + "\n"

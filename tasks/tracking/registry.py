@@ -6,31 +6,30 @@ import tempfile
 import warnings
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import mlflow
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput, Metric, RunInfo
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from ...recipes.training import SamplingConfig
 from ...storage.formats import manifest
 from ...storage.formats.export import NATIVE, ExportManifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..export import model_card
-from ..export.merged import merged_model
+from ..export import merged_model, model_card
 from ..runs import lineage
 from . import mlflow_store
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import RunInfo
 
 CHAMPION = "champion"
 """The alias of the version to use: the first, until a refresh beats it."""
 _MAX_DESCRIPTION_CHARS = 5000
-
-
 _MAIN_SCORE = re.compile(r"\w+/\w+|final/.*|bench/.*/(accuracy|accuracy_norm|stderr)")
 
 
-def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
+def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
     """Register the run's export, and return its version's number. It is safe to repeat after a failure at any point."""
     name = run.model_name
     verdict = lineage.verdict(run)
@@ -51,6 +50,7 @@ def register(client: "MlflowClient", run: Run, mlflow_run_id: str) -> int:
         number = client.create_model_version(name, source, mlflow_run_id, tags, description=description).version
     shutil.rmtree(run.fetch_merged(), ignore_errors=True)
     champion = Workspace(run.store).champion(name)
+    # A first run that is sent late must not take the alias from a version that somebody has chosen since.
     alias_is_free = CHAMPION not in client.get_registered_model(name).aliases
     if champion and champion.name == run.name and (verdict or run.manifest.stage or alias_is_free):
         client.set_registered_model_alias(name, CHAMPION, number)
@@ -65,21 +65,13 @@ def _description(run: Run, scores: dict[str, float]) -> str:
     return f"{headline}\n{body}".strip()[:_MAX_DESCRIPTION_CHARS]
 
 
-def _list_among_models(client: "MlflowClient", run: Run, info: "RunInfo", scores: dict[str, float]) -> None:
-    """Give the run an entry, with its scores, on MLflow 3's Models page. An older server has none.
+def _list_among_models(client: MlflowClient, run: Run, info: RunInfo, scores: dict[str, float]) -> None:
+    """Give the run an entry, with its scores, on MLflow's Models page.
 
     The entry is of the kind that holds no files, since those stay among the run's artifacts.
     """
-    from mlflow.entities import LoggedModelOutput, Metric
-    from mlflow.exceptions import MlflowException
-
     name = re.sub(r"""[/:.%"']""", "-", run.name)  # what MLflow forbids here
-    try:
-        listed = client.search_logged_models([info.experiment_id], f"source_run_id = '{info.run_id}'")
-    except MlflowException as error:
-        if error.error_code == "ENDPOINT_NOT_FOUND":
-            return
-        raise
+    listed = client.search_logged_models([info.experiment_id], f"source_run_id = '{info.run_id}'")
     tags = {"mlflow.model.isExternal": "true", "lmkiln.files": f"runs:/{info.run_id}/model"}
     model = listed[0] if listed else client.create_logged_model(info.experiment_id, name, info.run_id, tags)
     if not model.metrics:
@@ -95,9 +87,7 @@ def _list_among_models(client: "MlflowClient", run: Run, info: "RunInfo", scores
     client.finalize_logged_model(model.model_id, "READY")
 
 
-def _ensure_registered_model(client: "MlflowClient", name: str) -> None:
-    from mlflow.exceptions import MlflowException
-
+def _ensure_registered_model(client: MlflowClient, name: str) -> None:
     try:
         client.create_registered_model(name)
     except MlflowException as error:
@@ -105,12 +95,8 @@ def _ensure_registered_model(client: "MlflowClient", name: str) -> None:
             raise
 
 
-def _log_model(client: "MlflowClient", run: Run, mlflow_run_id: str) -> None:
+def _log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
     """Package the export as a pyfunc model, and upload it as the MLflow run's artifact `model`."""
-    import mlflow.pyfunc
-    from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-
     defaults = SamplingConfig().model_dump(exclude={"seed"})
     params = [ParamSpec(key, "long" if isinstance(value, int) else "double", value) for key, value in defaults.items()]
     text_schema = Schema([ColSpec("string")])

@@ -11,11 +11,10 @@ from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import s3
 import yaml
 
 from lmkiln.tasks.runs import status
-from support import ROOT, command, command_json, prose, sabotage, wait_for, write_jsonl, write_recipe
+from support import ROOT, command, command_json, prose, s3, sabotage, wait_for, write_jsonl, write_recipe
 from support.kubernetes import cluster
 from support.manual import commands
 from support.stack import BIN, kill_tree

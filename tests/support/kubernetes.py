@@ -9,11 +9,10 @@ import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
-import s3
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from support import needs, wait_for
+from support import needs, s3, wait_for
 
 
 class Cluster:
