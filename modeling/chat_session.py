@@ -14,8 +14,8 @@ from .generate.sampling import Decoder
 from .inference import TrainedModel, check_prompt, sampling_config
 from .objectives.base import ShouldContinue, never_stop
 
-_REPLY_SHARE = 0.25  # of the context, that is kept free for a reply
-_KEPT_SHARE = 0.5  # of the context, once it is full. Each cut loses the cache, so it makes room for several turns
+_REPLY_SHARE = 0.25  # the share of the context that is kept free for a reply
+_KEPT_SHARE = 0.5  # a full context is cut to this share. Each cut loses the cache, so it makes room for several turns
 
 
 class ChatSession:
@@ -31,7 +31,7 @@ class ChatSession:
         self._decoder = Decoder(model.parallel)
         self._system = [] if system is None else [Turn("system", system)]
         self._exchanges: list[Turn] = []
-        self._first_seen = 0  # among the exchanges
+        self._first_seen = 0  # the index of the oldest turn that the model still sees
         self.notes: list[str] = []
         """What the user should know of the last reply."""
 
@@ -47,11 +47,11 @@ class ChatSession:
         first = self._first_seen
         ids = self._encode(first, question)
         if len(ids) > self._context - min(self._sampling.max_new_tokens, _REPLY_SHARE * self._context):
-            while first < len(self._exchanges) and (
-                first == self._first_seen or len(ids) > _KEPT_SHARE * self._context
-            ):
+            while first < len(self._exchanges):
                 first += 2
                 ids = self._encode(first, question)
+                if len(ids) <= _KEPT_SHARE * self._context:
+                    break
         if len(ids) >= self._context:
             raise InputError(f"that message makes {len(ids):,} tokens, and the model's context holds {self._context:,}")
         if first > self._first_seen:
@@ -61,20 +61,19 @@ class ChatSession:
 
     @torch.no_grad()
     def reply(self, message: str, should_continue: ShouldContinue = never_stop) -> Iterator[str]:
-        """Yield the reply piece by piece, and then add both to the turns. One that is cut short stays as it is."""
+        """Yield the reply piece by piece. Then add the message and the reply to the turns, even if it was cut short."""
         self.notes = []
         question = Turn("user", message)
         check_prompt([*self._system, question])
         prompt = self._fitting_prompt(question)
         room = min(self._sampling.max_new_tokens, self._context - len(prompt))
-        seed = self._sampling.seed + len(self._exchanges) // 2
-        sampling = self._sampling.model_copy(update={"max_new_tokens": room, "seed": seed})
+        seed = (self._sampling.seed + len(self._exchanges) // 2) % 2**63
+        sampling = self._sampling.replace(max_new_tokens=room, seed=seed)
         tokenizer = self._model.tokenizer
         stream = DecodeStream(skip_special_tokens=False)  # it holds back the first bytes of a character
+        stop_ids = self._template.stop_ids
         pieces = []
-        for token in self._decoder.sample(
-            prompt, sampling, tokenizer.vocab_size, self._template.stop_ids, should_continue
-        ):
+        for token in self._decoder.sample(prompt, sampling, tokenizer.vocab_size, stop_ids, should_continue):
             pieces.append(stream.step(tokenizer.backend, token) or "")
             yield pieces[-1]
         if len(pieces) == room:

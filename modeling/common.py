@@ -13,13 +13,13 @@ SOURCE_PAD = -1
 UNSPACED_SCRIPTS = r"\p{Line_Break=SA}\p{Han}\p{scx=Hiragana}\p{Katakana}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}"
 """The scripts without spaces between words, for a `regex` character class. SA is Thai, Lao, Khmer, Myanmar and Tai."""
 MAX_USEFUL_EPOCHS = 4
-"""Up to so many, repeated text is nearly as good as new (Muennighoff and others, 2023)."""
+"""Up to this many epochs, repeated text is nearly as good as new (Muennighoff and others, 2023)."""
 BYTES_PER_TOKEN = 4
-"""What to suppose where no tokenizer is at hand."""
+"""The bytes of text in a token, where no tokenizer is at hand."""
 SHARE_CORES = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "10000"}
-"""To set before torch is imported. Threads that spin at OpenMP's barriers starve each other beside a busy process.
+"""Environment variables to set before torch is imported, so that OpenMP's threads spin only briefly and then sleep.
 
-But to sleep at once costs a run that is alone about 8%, so they spin briefly first.
+Threads that keep spinning starve each other beside a busy process, and sleeping at once slows a lone run by about 8%.
 """
 
 
@@ -29,7 +29,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def shared_length(one: list[int], other: list[int]) -> int:
-    """Return the length of the start that they have in common."""
+    """Return the length of the two lists' common prefix."""
     differing = (index for index, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
     return next(differing, min(len(one), len(other)))
 

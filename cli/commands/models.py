@@ -1,22 +1,28 @@
 """The commands that use a model: `generate`, `chat`, `translate` and `export`."""
 
+import readline
+import signal
 import sys
+import threading
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
-from ...errors import InputError
+from ...errors import InputError, Interrupted
 from ...modeling.chat import messages
-from ...modeling.inference import TrainedModel
+from ...modeling.chat_session import ChatSession
+from ...modeling.inference import TrainedModel, load
 from ...recipes.fields import JsonDict
 from ...recipes.training import SamplingConfig
 from ...storage.workspace import Workspace
-from ..output import Show
+from ...tasks.export import huggingface
+from ..output import Show, log, printable
 
 
 def _load_model(args: Namespace, device: str | None = None) -> TrainedModel:
     """Return the model that RUN names: a run, or an exported folder."""
-    from ...modeling.inference import load
-
     options = {"checkpoint": args.checkpoint, "base": args.base, "precision": getattr(args, "precision", None)}
     return load(args.run, args.workspace, device=device or args.device, **options)
 
@@ -26,7 +32,7 @@ def _read_input(name: str) -> str:
     try:
         return (sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()).decode("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        problem = getattr(error, "strerror", "not UTF-8 text; save it as UTF-8")
+        problem = error.strerror if isinstance(error, OSError) else "not UTF-8 text; save it as UTF-8"
         raise InputError(f"{'standard input' if name == '-' else name}: {problem}") from None
 
 
@@ -39,16 +45,62 @@ def _read_tools(argument: str) -> list[JsonDict]:
 
 
 def _sampling(args: Namespace) -> JsonDict:
+    """Return the sampling settings that were given as flags."""
     return {key: value for key in SamplingConfig.model_fields if (value := getattr(args, key)) is not None}
+
+
+@contextmanager
+def _on_ctrl_c(handler: Callable[..., object]) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _typed_lines() -> Iterator[str]:
+    """Yield the user's lines until Ctrl-D. Ctrl-C drops the current line or, if that is empty, ends the chat."""
+    log.info("Ctrl-C ends a reply, and Ctrl-D the conversation")
+    while True:
+        try:
+            with _on_ctrl_c(signal.default_int_handler):
+                line = input("> ")
+            yield line
+        except (EOFError, KeyboardInterrupt) as error:
+            print(file=sys.stderr)
+            if isinstance(error, EOFError) or not readline.get_line_buffer().strip():
+                return
+
+
+def _converse(session: ChatSession, output: TextIO) -> None:
+    """Reply to each line of standard input. In a terminal, a message that is refused does not end the conversation."""
+    is_terminal = sys.stdin.isatty()
+    lines = _typed_lines() if is_terminal else sys.stdin
+    pressed = threading.Event()
+    for line in lines:
+        if not (message := line.removeprefix("\ufeff").strip()):
+            continue
+        pressed.clear()
+        try:
+            with _on_ctrl_c(lambda *_: pressed.set()):  # so that no forward pass is left half done
+                for piece in session.reply(message, lambda: not pressed.is_set()):
+                    print(printable(piece), end="", file=output, flush=True)
+        except InputError as error:
+            if not is_terminal:
+                raise
+            log.error("%s", error)
+            continue
+        print("\n" if is_terminal else "", file=output, flush=True)
+        for note in session.notes:
+            log.warning("%s", note)
+        if pressed.is_set() and not is_terminal:
+            raise Interrupted("SIGINT")
 
 
 def chat(args: Namespace, show: Show) -> None:
     """Hold a conversation. Under `--json`, the replies stream to standard error, and the turns are shown at the end."""
-    from ...modeling.chat_session import ChatSession
-    from ..chat import converse
-
     session = ChatSession(_load_model(args), args.system, _sampling(args))
-    converse(session, sys.stderr if args.json else args.stdout)
+    _converse(session, sys.stderr if args.json else args.stdout)
     if args.json:
         show({"turns": [turn.message() for turn in session.turns]}, "")
 
@@ -62,7 +114,8 @@ def generate(args: Namespace, show: Show) -> None:
     model = _load_model(args)
     completion = model.generate(args.prompt if args.system is None else turns, tools=tools, **_sampling(args))
     text = args.prompt + completion if model.objective.continues_prompt else completion
-    calls = [{"name": call.name, "arguments": call.arguments} for call in messages.find_calls(completion) if tools]
+    found = messages.find_calls(completion) if tools else []
+    calls = [{"name": call.name, "arguments": call.arguments} for call in found]
     show({"prompt": args.prompt, "completion": completion, "text": text, "tool_calls": calls}, text)
 
 
@@ -86,12 +139,12 @@ def export(args: Namespace, show: Show) -> None:
     folder = Path(args.folder).resolve()
     if folder.is_relative_to(Workspace(args.workspace).runs_dir.resolve()):
         raise InputError(f"{folder} is among the runs' own folders; give another")
-    from ...tasks.export import huggingface, push
+    from ...tasks.export import push  # only this command needs the Hub's client
 
     repo = push.Repo(args.push, public=args.public) if args.push else None
     model = _load_model(args, "cpu")
     if args.format == "gguf":
-        from ...tasks.export import gguf
+        from ...tasks.export import gguf  # this imports transformers
 
         paths = gguf.export(model, folder, args.dtype or "fp16")
     else:

@@ -1,4 +1,4 @@
-"""A rank's place among the processes of a run, and the collectives that they agree through."""
+"""A rank's place among the processes of a run, and the collectives through which the ranks agree."""
 
 import os
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class DistContext:
         return tensor
 
     def any_rank(self, flag: bool) -> bool:
-        """Return whether the flag is set on any rank."""
+        """Return whether the flag is set on any rank. All ranks must call it."""
         if self.world_size == 1:
             return flag
         votes = torch.tensor([flag], dtype=torch.int32)

@@ -1,18 +1,16 @@
-"""Whether a recipe fits some machines, how it would run there, and for how long. All of it is estimated."""
+"""Estimates of whether a recipe fits some machines, how it would run there, and for how long."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from pydantic import BaseModel
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
-from ...recipes.training import ComputeConfig, Precision
-from ...storage.run.attempts import ExecutionConfig
-from ..common import ceil_div, cpu_count
+from ..common import ceil_div
 from ..models.base import TrainableModel
 from . import hardware
 from .machines import GPUS_PER_NODE, Machines
@@ -22,7 +20,7 @@ _MAX_NODES = 128
 
 
 class Range(BaseModel):
-    """The ends of a range."""
+    """A lower and an upper estimate."""
 
     low: float
     high: float
@@ -34,7 +32,7 @@ _MFU = {"cuda": Range(low=0.35, high=0.48), "cpu": Range(low=0.6, high=0.9)}
 
 
 class Estimate(BaseModel):
-    """The `estimate` of `lmkiln plan --json`."""
+    """The `estimate` of `lmkiln plan`."""
 
     on: str
     fits: bool
@@ -43,11 +41,11 @@ class Estimate(BaseModel):
     micro_batch_size: int
     peak_gb: float
     hours: Range | None
-    """Of training alone. None if the amount of data is still unknown."""
+    """The time of training alone. None if the amount of data is still unknown."""
     mfu: Range
-    """What `hours` supposes."""
+    """The MFU that `hours` assumes."""
     least: str | None
-    """If it does not fit: the least that would, with room to spare."""
+    """If it does not fit: the smallest setup that would, with room to spare."""
 
 
 class Workload(NamedTuple):
@@ -55,6 +53,11 @@ class Workload(NamedTuple):
 
     rows: float
     row_length: float
+
+
+def usual_flops(machines: Machines) -> float:
+    """Estimate the FLOP/s of training on the machines. It takes the low MFU, since `init` sizes small models by it."""
+    return _MFU[machines.device].low * hardware.total_peak_flops(machines, machines.default_precision)
 
 
 class Fit:
@@ -65,29 +68,28 @@ class Fit:
         self._model = model
         self._machines = machines
         memory = MemoryModel(recipe, model)
-        execution = hardware.resolve_execution(recipe, machines, memory)
-        if hardware.searches_micro_batch(recipe, execution):
-            execution = _with_largest_micro_batch(execution, recipe.train.batch_size, memory)
-        self.execution = execution
-        self.needed = memory.peak(execution)
-        self.available = execution.gpu_bytes or machines.memory
+        self.execution = hardware.expected_execution(recipe, machines, memory)
+        self.needed = memory.peak(self.execution)
+        self.available = machines.memory_under(self.execution)
         self.fits = self.needed <= self.available
-        self.is_tight = not memory.fits(execution, machines.memory)
-        self.supposes_full_rows = recipe.task_spec.sample_unit == "row"
-        """Whether the rows may be far shorter than the context, and the need with them."""
+        self.is_tight = not memory.leaves_room(self.execution, machines)
+        self.supposes_full_rows = recipe.task in ("sft", "dpo")
+        """Whether the rows may be far shorter than the context, which makes `needed` only an upper bound."""
         # The state is known exactly. Compilation, or an unusual architecture, may save much of the rest.
-        state = memory.resident(execution) + memory.gradients(execution)
-        self.surely_overflows = state + (0 if self.supposes_full_rows else (self.needed - state) / 2) > self.available
+        state = memory.state(self.execution)
+        least_activations = 0 if self.supposes_full_rows else (self.needed - state) / 2
+        self.surely_overflows = state + least_activations > self.available
 
     def problem(self) -> str:
-        """Say that it does not fit, and what would."""
+        """Return the message for a model that does not fit, with a setup that would."""
         sizes = f"a rank needs about {self.needed / 1e9:.1f} GB and has {self.available / 1e9:.1f} on {self._machines}"
-        sizes += ", if its rows fill the context" if self.supposes_full_rows else ""
-        least = self.least()
+        if self.supposes_full_rows:
+            sizes += ", if its rows fill the context"
+        least = self._smallest_setup()
         return f"{sizes}. It would fit {least}" if least else f"{sizes}. Take a smaller model or a shorter context"
 
     def warnings(self) -> list[str]:
-        """Say what would be unwise on these machines, though it may run."""
+        """Return what is unwise about running on these machines."""
         machines = self._machines
         compute = self._recipe.compute
         warnings = []
@@ -102,46 +104,6 @@ class Fit:
             warnings.append(f"to use all of {machines}, set compute.device and compute.devices to `auto`")
         return warnings
 
-    def _busy_ranks(self) -> float:
-        """Return how many ranks' worth of work a step has. It lasts as long as the rank with the most rows."""
-        ranks = self._machines.ranks
-        rows = self._recipe.train.batch_size
-        return ranks if self._recipe.task_spec.sample_unit == "batch" else rows / ceil_div(rows, ranks)
-
-    def least(self) -> str | None:
-        """Return the fewest such devices that would do with room to spare, with the fewest changes to the recipe."""
-        for machines in self._same_or_more():
-            for changes in self._changes():
-                try:
-                    fit = Fit(self._recipe.with_overrides(changes), self._model, machines)
-                except InputError:  # a setting that does not go with these machines
-                    continue
-                if not fit.is_tight:
-                    return f"on {machines}" + (f" with {' and '.join(changes)}" if changes else "")
-        return None
-
-    def _same_or_more(self) -> Iterator[Machines]:
-        machines = self._machines
-        yield machines
-        while machines.device == "cuda" and machines.nodes < _MAX_NODES:
-            if machines.nodes == 1 and machines.local_ranks < GPUS_PER_NODE:
-                machines = replace(machines, local_ranks=min(GPUS_PER_NODE, 2 * machines.local_ranks))
-            else:
-                machines = replace(machines, nodes=machines.nodes + max(1, machines.nodes // 4))
-            yield machines
-
-    def _changes(self) -> Iterator[list[str]]:
-        """Yield ever longer lists of settings that save memory and change no batch."""
-        compute = self._recipe.compute
-        wanted = {
-            "compute.micro_batch_size=1": self.execution.micro_batch_size > 1,
-            "compute.strategy=auto": compute.strategy == "ddp",
-            "compute.shards=auto": compute.shards != "auto",
-            "compute.activation_checkpointing=true": not compute.activation_checkpointing,
-        }
-        changes = [change for change, is_wanted in wanted.items() if is_wanted]
-        return (changes[:count] for count in range(len(changes) + 1))
-
     def estimate(self, workload: Workload | None) -> Estimate:
         return Estimate(
             on=str(self._machines),
@@ -152,7 +114,7 @@ class Fit:
             peak_gb=self.needed / 1e9,
             hours=self._hours(workload),
             mfu=_MFU[self._machines.device],
-            least=None if self.fits else self.least(),
+            least=None if self.fits else self._smallest_setup(),
         )
 
     def _hours(self, workload: Workload | None) -> Range | None:
@@ -161,32 +123,53 @@ class Fit:
         if workload is None:
             return None
         machines = self._machines
-        lengths = np.array([workload.row_length])  # of a source too, for a model that has one
+        lengths = np.array([workload.row_length])  # also of the source sentence, for a model that has one
         flops = workload.rows * self._model.flop_costs().of(lengths, lengths)
-        flops *= 4 / 3 if self.execution.recompute else 1  # a second forward pass
-        peak = _peak_flops(machines, self.execution.precision) * self._busy_ranks() / machines.ranks
+        if self.execution.recompute:  # a second forward pass
+            flops *= 4 / 3
+        peak = hardware.total_peak_flops(machines, self.execution.precision) * self._busy_ranks() / machines.ranks
         mfu = _MFU[machines.device]
         return Range(low=flops / peak / mfu.high / 3600, high=flops / peak / mfu.low / 3600)
 
+    def _busy_ranks(self) -> float:
+        """Return how many ranks' worth of work a step has. It lasts as long as the rank with the most rows."""
+        ranks = self._machines.ranks
+        rows = self._recipe.train.batch_size
+        return ranks if self._recipe.task == "translation" else rows / ceil_div(rows, ranks)
 
-def _peak_flops(machines: Machines, precision: Precision) -> float:
-    """Return the FLOP/s of all the machines together."""
-    if machines.teraflops:  # TF32 has half the speed of bf16
-        return machines.ranks * machines.teraflops * 1e12 / (2 if precision == "fp32" else 1)
-    # A measurement takes one GPU, or all of a machine's cores.
-    devices = machines.ranks if machines.device == "cuda" else machines.nodes
-    return devices * hardware.peak_flops(torch.device(machines.device), precision, cpu_count())
+    def _smallest_setup(self) -> str | None:
+        """Name the fewest such devices that would leave room to spare, and then the fewest changes to the recipe."""
+        savings = self._memory_savings()
+        for machines in _same_or_more(self._machines):
+            for count in range(len(savings) + 1):
+                changes = dict(savings[:count])
+                with suppress(InputError):  # a setting that does not go with these machines
+                    if not Fit(self._recipe.with_values(changes), self._model, machines).is_tight:
+                        settings = " and ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+                        return f"on {machines} with {settings}" if changes else f"on {machines}"
+        return None
+
+    def _memory_savings(self) -> list[tuple[str, object]]:
+        """Return the settings that would save memory and change no batch, in the order in which to try them."""
+        compute = self._recipe.compute
+        savings: list[tuple[str, object]] = []
+        if self.execution.micro_batch_size > 1:
+            savings.append(("compute.micro_batch_size", 1))
+        if compute.strategy == "ddp":
+            savings.append(("compute.strategy", "auto"))
+        if compute.shards != "auto":
+            savings.append(("compute.shards", "auto"))
+        if not compute.activation_checkpointing:
+            savings.append(("compute.activation_checkpointing", True))
+        return savings
 
 
-def usual_flops(machines: Machines) -> float:
-    """Estimate the FLOP/s of training on the machines, cautiously: a run that is sized for them has a small model."""
-    precision = hardware.resolve_precision(ComputeConfig(), machines)
-    return _MFU[machines.device].low * _peak_flops(machines, precision)
-
-
-def _with_largest_micro_batch(execution: ExecutionConfig, batch_size: int, memory: MemoryModel) -> ExecutionConfig:
-    """Foresee the trainer's search: the fewest micro-batches whose rows fit."""
-    rows = ceil_div(batch_size, execution.ranks)
-    sizes = sorted({ceil_div(rows, count) for count in range(1, min(rows, 4096) + 1)}, reverse=True)
-    options = (execution.model_copy(update={"micro_batch_size": size}) for size in sizes)
-    return next((option for option in options if memory.fits(option, execution.gpu_bytes)), execution)
+def _same_or_more(machines: Machines) -> Iterator[Machines]:
+    """Yield these machines, and then ever more of their GPUs: first a full node, and then more nodes."""
+    yield machines
+    while machines.device == "cuda" and machines.nodes < _MAX_NODES:
+        if machines.nodes == 1 and machines.local_ranks < GPUS_PER_NODE:
+            machines = replace(machines, local_ranks=min(GPUS_PER_NODE, 2 * machines.local_ranks))
+        else:
+            machines = replace(machines, nodes=machines.nodes + max(1, machines.nodes // 4))
+        yield machines

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...errors import InputError
-from ...recipes.training import ComputeConfig
+from ...recipes.training import ComputeConfig, Precision
+from ...storage.run.attempts import ExecutionConfig
 from ..common import host_memory
 
 GPUS_PER_NODE = 8
@@ -38,7 +39,7 @@ _TERAFLOPS_BY_DEVICE_NAME = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835,
     name.partition("-")[0]: gpu.teraflops for name, gpu in GPUS.items()
 }
 _ALIASES = {"A100": "A100-80GB", "4090": "RTX4090"}
-_BY_HAND = re.compile(r"(\d{1,4}(?:\.\d+)?)GB,(\d{1,6}(?:\.\d+)?)TFLOPS")
+_MEMORY_AND_SPEED = re.compile(r"(\d{1,4}(?:\.\d+)?)GB,(\d{1,6}(?:\.\d+)?)TFLOPS")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Machines:
 
     device: Literal["cpu", "cuda"]
     name: str
-    """The GPU's, or `CPU`."""
+    """The GPU's name, or `CPU`."""
     nodes: int
     local_ranks: int
     memory: int
@@ -55,13 +56,23 @@ class Machines:
     has_bf16: bool = False
     """Whether it is a GPU of Ampere's generation or a later one."""
     teraflops: float | None = None
-    """One GPU's, where a data sheet is known."""
+    """The speed of one GPU, if its data sheet is known."""
     is_named: bool = False
-    """Whether they are those of `plan --on`, whose packages are not known."""
+    """Whether `--on` named them. Then nothing is known of the packages that they have."""
 
     @property
     def ranks(self) -> int:
         return self.nodes * self.local_ranks
+
+    @property
+    def default_precision(self) -> Precision:
+        if self.device == "cpu":
+            return "fp32"
+        return "bf16" if self.has_bf16 else "fp16"
+
+    def memory_under(self, execution: ExecutionConfig) -> int:
+        """Return the bytes that one rank may use."""
+        return execution.gpu_bytes or self.memory
 
     def __str__(self) -> str:
         return f"{self.ranks}x{self.name}" if self.device == "cuda" else "this machine's CPU"
@@ -100,14 +111,14 @@ def these_machines(compute: ComputeConfig) -> Machines:
 
 
 def named_machines(text: str, nodes: int) -> Machines:
-    """Read `8xH100`, or `2x48GB,360TFLOPS`: the GPUs of each node. Without `nodes`, `64xH100` is eight nodes."""
+    """Parse each node's GPUs, such as `8xH100` or `2x48GB,360TFLOPS`. If `nodes` is 1, `64xH100` is eight nodes."""
     match = re.fullmatch(r"(?:([1-9]\d{0,3})X)?(.*)", re.sub(r"\s", "", text.upper()))
     assert match is not None
     count = int(match[1] or 1)
     spellings = {name.replace("-", ""): name for name in GPUS} | _ALIASES
     name = spellings.get(match[2].replace("-", ""), match[2])
-    by_hand = _BY_HAND.fullmatch(name)
-    gpu = GPU(int(float(by_hand[1]) * 1e9), float(by_hand[2])) if by_hand else GPUS.get(name)
+    figures = _MEMORY_AND_SPEED.fullmatch(name)
+    gpu = GPU(int(float(figures[1]) * 1e9), float(figures[2])) if figures else GPUS.get(name)
     if not (gpu and gpu.memory and gpu.teraflops):
         raise InputError(
             f"--on: give a number of GPUs and one of {', '.join(GPUS)}, as in 8xH100; "

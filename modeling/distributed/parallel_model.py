@@ -82,7 +82,7 @@ class ParallelModel:
             self._apply_fsdp()
         if next(model.parameters()).is_meta:
             self._allocate()
-        # The trainable ones. Taken once: between forward and backward, FSDP puts gathered tensors under these names.
+        # The trainable parameters. They are looked up once, since during a step FSDP swaps in the gathered tensors.
         self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._wrapped: nn.Module = model
         if is_wrapped and not self._uses_fsdp:
@@ -98,11 +98,13 @@ class ParallelModel:
             )
 
     def _apply_fsdp(self) -> None:
-        """Shard over each run of `shard_count` ranks, and replicate across those runs. Four-bit weights stay whole."""
+        """Shard within each group of `shard_count` ranks, and replicate across groups. Four-bit weights stay whole."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        dims = ({"replica": self.replica_count} if self.replica_count > 1 else {}) | {"shard": self.shard_count}
+        dims = {"replica": self.replica_count, "shard": self.shard_count}
+        if self.replica_count == 1:
+            del dims["replica"]
         mesh = init_device_mesh(self.dist.device.type, tuple(dims.values()), mesh_dim_names=tuple(dims))
         policy = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         quantised = {parameter for parameter in self.model.parameters() if not parameter.is_floating_point()}
@@ -121,7 +123,7 @@ class ParallelModel:
             module: Any = self.model
             module._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
         for name, values in buffers.items():
-            if not values.is_meta:  # as is peft's copy of the rows that it trains, which only unmerging reads
+            if not values.is_meta:  # peft's copy of the rows that it trains is meta, and only unmerging reads it
                 self.model.get_buffer(name).copy_(values)
 
     def init_weights(self, seed: int) -> None:
@@ -133,7 +135,7 @@ class ParallelModel:
                 self.shard(name).copy_from_full(full)
 
     def compile(self) -> None:
-        """Compile the loss, and each block's `forward`: so parameter names stay, and FSDP's hooks stay outside.
+        """Compile the loss and each block's `forward`. Parameters keep their names, and FSDP's hooks stay eager.
 
         A block gets one graph for the run's fixed shape, and one for all others.
         """
@@ -151,18 +153,14 @@ class ParallelModel:
         self._compiled = True
 
     def shard(self, name: str, state: Tensor | None = None) -> TensorShard:
-        """Describe this rank's rows of a parameter, or of optimizer `state` that is sharded like it."""
-        return self._describe(self.parameters[name], state)
+        """Describe this rank's rows of a trainable parameter, or of optimizer `state` that is sharded like it."""
+        return self.shard_of(self.parameters[name], state)
 
-    def _describe(self, parameter: Tensor, state: Tensor | None = None) -> TensorShard:
+    def shard_of(self, parameter: Tensor, state: Tensor | None = None) -> TensorShard:
         replica, index = divmod(self.dist.rank, self.shard_count)
         first_row = min(len(parameter), index * ceil_div(len(parameter), self.shard_count))
         tensor = to_local(parameter) if state is None else state
         return TensorShard(tensor, first_row, len(parameter), replica, self.replica_count)
-
-    def all_shards(self) -> dict[str, TensorShard]:
-        """Describe this rank's rows of every parameter, frozen or not, before the first forward pass."""
-        return {name: self._describe(parameter) for name, parameter in self.model.named_parameters()}
 
     def model_state(self) -> dict[str, TensorShard]:
         """Return the trainable parameters under their names in a checkpoint."""
@@ -180,7 +178,7 @@ class ParallelModel:
 
     @contextmanager
     def micro_batch(self, *, is_last: bool, has_fixed_shapes: bool) -> Iterator[None]:
-        """Wrap a micro-batch's forward and backward passes. The replicas exchange gradients only in a step's last.
+        """Wrap a micro-batch's forward and backward passes. The replicas exchange gradients only in the last one.
 
         FSDP's shards exchange theirs each time, since holding them back would take the whole gradient's memory.
         """
@@ -189,8 +187,8 @@ class ParallelModel:
             wrapped.set_requires_all_reduce(is_last)
         self._has_fixed_shapes = has_fixed_shapes
         try:
-            holds_back = not is_last and wrapped is not self.model
-            with wrapped.no_sync() if holds_back else nullcontext(), _cudnn_attention(has_fixed_shapes):
+            skips_ddp_sync = not is_last and wrapped is not self.model
+            with wrapped.no_sync() if skips_ddp_sync else nullcontext(), _cudnn_attention(has_fixed_shapes):
                 yield
         finally:
             self._has_fixed_shapes = False

@@ -29,7 +29,7 @@ def process_logits(logits: Tensor, previous_ids: list[int], sampling: SamplingCo
 
 
 class Decoder:
-    """A model with its KV cache. Of each text, it reads only what differs from the one before."""
+    """A model with its KV cache. It feeds only the tokens in which a text differs from the previous one."""
 
     def __init__(self, model: ParallelModel) -> None:
         self._model = model
@@ -37,14 +37,15 @@ class Decoder:
         self._cached: list[int] = []
 
     def _next_logits(self, ids: list[int]) -> Tensor:
-        """Return the logits (V,) of the token after these, which fit the context."""
+        """Return the logits (V,) of the token after `ids`, which must fit the context."""
         module = self._model.model
         kept = len(self._cached) if ids[:-1] == self._cached else shared_length(self._cached, ids[:-1])
-        if kept < len(self._cached) and not (kept and module.drop_cached(self._caches, len(self._cached) - kept)):
+        stale = len(self._cached) - kept
+        if stale and not (kept and module.drop_cached(self._caches, stale)):
             self._caches = module.new_caches()
             kept = 0
         tokens = torch.tensor([ids[kept:]], device=self._model.dist.device)
-        logits: Tensor = self._model(tokens, **({"caches": self._caches} if self._caches else {}))
+        logits: Tensor = self._model(tokens, caches=self._caches) if self._caches else self._model(tokens)
         self._cached = list(ids) if self._caches else []
         return logits[0, -1]
 
@@ -65,7 +66,7 @@ class Decoder:
         ids = list(prompt)
         start = max(0, len(ids) - context)
         while len(ids) - len(prompt) < sampling.max_new_tokens and should_continue():
-            if len(ids) - start > context:  # the model never saw later positions: slide the window on
+            if len(ids) - start > context:  # slide the window; by a quarter, since each slide loses the cache
                 start = len(ids) - (max(1, context * 3 // 4) if self._caches else context)
             probs = process_logits(self._next_logits(ids[start:])[:vocab_size].cpu(), ids, sampling).softmax(-1)
             token = self._model.dist.from_rank_0(int(torch.multinomial(probs, 1, generator=generator)))

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from ...recipes.fields import JsonDict
 from ...recipes.model import GPTConfig, ModelConfig, Seq2SeqConfig
@@ -13,7 +14,7 @@ from ...storage import files
 from ...storage.formats.export import NATIVE
 from ..distributed.parallel_model import ParallelModel
 from ..models.base import TrainableModel
-from . import pegasus
+from ..models.seq2seq import sinusoidal_positions
 
 WEIGHTS_FILE = "model.safetensors"
 _TRAINING_ONLY_FILE = "training.safetensors"  # the MoE routers' noise weights; transformers has no such parameter
@@ -36,12 +37,26 @@ _SPARSE_NAMES = {
     "MixtralForCausalLM": ("block_sparse_moe", {"ffn.up": ["w1", "w3"], "ffn.out": ["w2"]}),
     "Qwen3MoeForCausalLM": ("mlp", {"ffn.up": ["gate_proj", "up_proj"], "ffn.out": ["down_proj"]}),
 }
+_PEGASUS_LINEARS = {
+    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "attention.out": ["self_attn.out_proj"],
+    "cross.q": ["encoder_attn.q_proj"],
+    "cross.kv": ["encoder_attn.k_proj", "encoder_attn.v_proj"],
+    "cross.out": ["encoder_attn.out_proj"],
+    "ffn.up": ["fc1"],
+    "ffn.out": ["fc2"],
+}
+_PEGASUS_NORMS = {
+    "attention_norm": "self_attn_layer_norm",
+    "cross_norm": "encoder_attn_layer_norm",
+    "ffn_norm": "final_layer_norm",
+}
 
 
 def architecture(config: ModelConfig) -> str:
     """Return the transformers class that computes the same as this model, or NATIVE."""
     if isinstance(config, Seq2SeqConfig):
-        return pegasus.ARCHITECTURE
+        return "PegasusForConditionalGeneration"
     if not isinstance(config, GPTConfig) or (config.norm, config.activation) != ("rms", "swiglu"):
         return NATIVE
     if config.qk_norm:
@@ -57,7 +72,7 @@ def _hf_names(name: str, config: ModelConfig) -> list[str]:
     if hf_class == NATIVE or name.endswith(".noise"):
         return [name]
     if not isinstance(config, GPTConfig):
-        return pegasus.hf_names(name)
+        return _pegasus_names(name)
     if not name.startswith("blocks."):
         return [f"{module}.weight" for module in _DENSE_NAMES[name]]
     _, layer, name = name.split(".", 2)
@@ -78,7 +93,7 @@ def hf_config(config: ModelConfig) -> JsonDict:
     if hf_class == NATIVE:
         return {"model_type": NATIVE, "model": config.model_dump()}
     if isinstance(config, Seq2SeqConfig):
-        return pegasus.hf_config(config)
+        return _pegasus_config(config)
     assert isinstance(config, GPTConfig)
     fields: JsonDict = {
         "architectures": [hf_class],
@@ -108,30 +123,76 @@ def hf_config(config: ModelConfig) -> JsonDict:
     return fields
 
 
+def _pegasus_names(name: str) -> list[str]:
+    """Return the names of the Pegasus weights that, stacked by rows, make one of lmkiln's parameters."""
+    if name == "embedding":
+        return ["model.shared.weight"]
+    stack = name.partition("_")[0]  # encoder or decoder
+    top, *rest = name.replace(".gain", ".weight").split(".")
+    if top.endswith("_norm"):
+        return [f"model.{stack}.layer_norm.{rest[0]}"]
+    layer, module, parameter = rest
+    prefix = f"model.{stack}.layers.{layer}"
+    if module in _PEGASUS_NORMS:
+        return [f"{prefix}.{_PEGASUS_NORMS[module]}.{parameter}"]
+    return [f"{prefix}.{linear}.weight" for linear in _PEGASUS_LINEARS[f"{module}.{parameter}"]]
+
+
+def _pegasus_constants(config: Seq2SeqConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return what Pegasus stores and lmkiln does not learn: the position tables, and a zero for each bias."""
+    linears = {name: weight for name, weight in weights.items() if ".layers." in name and weight.dim() == 2}
+    biases = {name.replace(".weight", ".bias"): torch.zeros(len(weight)) for name, weight in linears.items()}
+    table = sinusoidal_positions(0, config.context + 1, config.width, torch.device("cpu"))
+    tables = {f"model.{stack}.embed_positions.weight": table.clone() for stack in ("encoder", "decoder")}
+    return biases | tables | {"final_logits_bias": torch.zeros(1, config.vocab_size or 0)}
+
+
+def _pegasus_config(config: Seq2SeqConfig) -> JsonDict:
+    return {
+        "architectures": [architecture(config)],
+        "model_type": "pegasus",
+        "dtype": "float32",
+        "vocab_size": config.vocab_size,
+        "d_model": config.width,
+        "encoder_layers": config.layers,
+        "decoder_layers": config.decoder_layers,
+        "encoder_attention_heads": config.heads,
+        "decoder_attention_heads": config.heads,
+        "encoder_ffn_dim": config.ffn_width,
+        "decoder_ffn_dim": config.ffn_width,
+        "activation_function": "relu",
+        "dropout": config.dropout,
+        "max_position_embeddings": config.context + 1,
+        "scale_embedding": True,
+        "tie_word_embeddings": True,
+    }
+
+
 def save(folder: Path, model: TrainableModel, token_ids: Mapping[str, int | None], dtype: torch.dtype) -> None:
     """Write the weights, and `config.json` with the special `token_ids` in it.
 
     Fused projections and stacked experts are split into their parts: (E, 2F, D) becomes 2E matrices (F, D).
     """
     config = model.config
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         names = _hf_names(name, config)
         weight = parameter.detach().to("cpu", dtype)
         if isinstance(config, GPTConfig) and name.endswith("qkv") and len(names) > 1:
             kv_width = config.n_kv_heads * config.head_dim
             parts = weight.split([config.width, kv_width, kv_width])
+        elif len(names) > 1:
+            parts = weight.flatten(0, -2).chunk(len(names))
         else:
-            parts = weight.flatten(0, -2).chunk(len(names)) if len(names) > 1 else (weight,)
+            parts = (weight,)
         tensors |= dict(zip(names, parts, strict=True))
     if isinstance(config, Seq2SeqConfig):
-        tensors |= pegasus.constant_weights(config, tensors)
+        tensors |= _pegasus_constants(config, tensors)
     if noise := {name: tensors.pop(name) for name in list(tensors) if name.endswith(".noise")}:
         save_file(noise, folder / _TRAINING_ONLY_FILE)
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    files.write_json(
-        folder / "config.json", {**hf_config(config), **token_ids, "dtype": str(dtype).removeprefix("torch.")}
-    )
+    dtype_name = str(dtype).removeprefix("torch.")
+    files.write_json(folder / "config.json", {**hf_config(config), **token_ids, "dtype": dtype_name})
 
 
 def load_weights(folder: Path, model: ParallelModel) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from ..common import ceil_div
 from ..distributed.parallel_model import ParallelModel
 from ..models.loading import read_pretrained
 from ..models.pretrained import HFCausalLM
@@ -31,7 +32,7 @@ def _weights_of_other_types(folder: Path) -> dict[str, torch.Tensor]:
 
 def _release(weight: torch.Tensor) -> None:
     """Unmap the whole pages of a tensor that is never used again. The kernel maps many more than are read."""
-    start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    start = ceil_div(weight.data_ptr(), mmap.PAGESIZE) * mmap.PAGESIZE
     size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if weight.is_contiguous() and size > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
@@ -39,10 +40,10 @@ def _release(weight: torch.Tensor) -> None:
 
 @torch.no_grad()
 def read_base_into_shards(model: HFCausalLM, folder: Path, parallel: ParallelModel, *, frozen_only: bool) -> None:
-    """Fill this rank's rows of a model that was built for shards. A checkpoint may have the trained ones.
+    """Fill this rank's rows of a model that was built for shards. On a resume, only the frozen weights are needed.
 
-    Asked for the type in which they are stored, transformers maps the files into memory, under its own names for the
-    weights. So only the rows that are copied are ever read.
+    If transformers is asked for the weights in their stored type, it maps the files into memory. So it does the
+    renaming, and only the rows that are copied are ever read.
     """
     stored = read_pretrained(folder, model.config, dtype=base_dtype(folder))
     unrounded = _weights_of_other_types(folder)
@@ -51,9 +52,10 @@ def read_base_into_shards(model: HFCausalLM, folder: Path, parallel: ParallelMod
             parameter.data = unrounded[name]
     tables = {layer.weight for layer in (stored.get_input_embeddings(), stored.get_output_embeddings())}
     new_ids = model.new_ids
-    for name, shard in parallel.all_shards().items():
+    for name, parameter in model.named_parameters():
         if frozen_only and name in parallel.parameters:
             continue
+        shard = parallel.shard_of(parameter)
         # peft starts a new token's own embedding as the base's row, and LoRA's B as zero.
         base_name = model.unread_weights.get(name.replace("trainable_tokens_delta.default", "base_layer.weight"))
         shard.tensor.zero_()
@@ -62,9 +64,9 @@ def read_base_into_shards(model: HFCausalLM, folder: Path, parallel: ParallelMod
         weight = stored.get_parameter(base_name)
         rows = weight[shard.first_row : shard.first_row + len(shard.tensor)]
         shard.tensor[: len(rows)] = rows
-        if weight not in tables:  # which may be read twice
+        if weight not in tables:  # an embedding may be read twice
             _release(weight)
-        elif new_ids:
+        elif new_ids:  # the added tokens start as the mean embedding
             own_ids = slice(max(0, new_ids.start - shard.first_row), max(0, new_ids.stop - shard.first_row))
             new_rows = shard.tensor[own_ids] if name in model.unread_weights else shard.tensor
             if len(new_rows):

@@ -1,4 +1,4 @@
-"""The interface that the trainer, the optimizer and the parallel wrappers need of a model."""
+"""What the trainer, the optimizer and the parallel wrappers know of a model."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -39,7 +39,8 @@ class FlopCosts(NamedTuple):
         """Return the FLOPs of rows of these lengths (B,). `source_lengths` is empty for a model without an encoder."""
         target = lengths.astype(float)
         flops = self.per_token * target.sum() + self.per_pair * target @ target
-        if len(source := source_lengths.astype(float)):
+        source = source_lengths.astype(float)
+        if len(source):
             flops += self.per_source_token * source.sum() + self.per_source_pair * source @ source
             flops += self.per_cross_pair * source @ target
         return float(flops)
@@ -55,6 +56,7 @@ class TrainableModel(nn.Module):
 
     config: Any
     """The recipe's `model` section."""
+    blocks: nn.ModuleList
     activation_checkpointing = False
     scores_trees = False
     """Whether the rows of a Scoring may branch."""
@@ -70,7 +72,7 @@ class TrainableModel(nn.Module):
 
     def get_blocks(self) -> Iterable[nn.Module]:
         """Return the blocks. Each is compiled and sharded as a unit."""
-        raise NotImplementedError
+        return self.blocks
 
     def init_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor | None:
         """Return a parameter's initial value, whole and on CPU; or None for one that was loaded with the model."""
@@ -80,7 +82,7 @@ class TrainableModel(nn.Module):
         """Return empty KV caches, to pass to `forward` as `caches`; or None if the model generates without any."""
 
     def drop_cached(self, caches: Any, count: int) -> bool:
-        """Take the last positions out of the caches. Return False, and change nothing, if this model cannot."""
+        """Drop the last `count` positions of the caches. Return False, and change nothing, if this model cannot."""
         return False
 
     def widths(self) -> tuple[int, int]:
@@ -99,12 +101,12 @@ class TrainableModel(nn.Module):
         return FlopCosts(6 * self.parameter_counts().active)
 
     def activation_bytes(self, itemsize: int) -> int:
-        """Estimate what a block saves of one token for the backward pass, uncompiled. Its norms work in fp32."""
+        """Estimate the bytes that an uncompiled block saves for one token's backward pass. Its norms work in fp32."""
         width, hidden_width = self.widths()
         return (16 + itemsize * 8) * width + itemsize * 4 * hidden_width
 
     def loss_bytes(self, tokens: int, itemsize: int, device_type: str) -> int:
-        """Estimate the memory that the loss of so many tokens takes."""
+        """Estimate the bytes that computing the loss of this many tokens takes."""
         head_shape = (self.config.vocab_size, self.config.width)
         return chunked_loss_bytes(tokens, head_shape, itemsize, device_type, trains_head=True)
 

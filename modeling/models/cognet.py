@@ -3,18 +3,14 @@
 In the shapes, C is the number of channels and W their width.
 """
 
-from collections.abc import Iterable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...recipes.model import CogNetConfig
 from ..common import IGNORE_INDEX
-from ..nn.cpu_kernels import swiglu
-from ..nn.layers import FeedForward, RMSNorm, empty_parameter
+from ..nn.layers import FeedForward, RMSNorm, apply_rope, empty_parameter, rope_cos_sin, swiglu
 from ..nn.loss import LossSums
-from ..nn.rope import apply_rope, rope_cos_sin
 from ..nn.scoring import Scoring, TokenScores
 from .base import ParameterRole, TrainableModel
 
@@ -88,7 +84,7 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the new residual stream (B, T, D), and the channels' weights (B, T, C)."""
-        counts = torch.arange(1, x.shape[1] + 1, device=x.device)[:, None]
+        counts = torch.arange(1, x.shape[1] + 1, device=x.device)[:, None]  # (T, 1)
         weights = (F.linear(x, self.query) * F.linear(x, self.key).float().cumsum(1) / counts).softmax(-1)
         per_channel = F.linear(x, self.split).unflatten(-1, (len(self.query), -1)) * weights[..., None]
         return x + self.norm(F.linear(self.channels(per_channel).flatten(2), self.join)), weights
@@ -110,7 +106,7 @@ class Memory(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the new residual stream (B, T, D), and the tiers' weights (B, T, 3)."""
-        scores = F.linear(F.linear(x, self.probe), self.keys) * len(self.probe) ** -0.5
+        scores = F.linear(F.linear(x, self.probe), self.keys) * len(self.probe) ** -0.5  # (B, T, slots)
         tiers = zip(scores.split(self.tier_sizes, dim=-1), self.values.split(self.tier_sizes), strict=True)
         reads = torch.stack([tier_scores.softmax(-1) @ values for tier_scores, values in tiers], dim=-2)  # (B, T, 3, D)
         weights = F.linear(reads.flatten(-2), self.gate).softmax(-1)
@@ -139,9 +135,9 @@ class Block(nn.Module):
         x, channel_weights = self.router(x)
         x, tier_weights = self.memory(x)
         one_pass = self.first(x)
-        early_exit = F.linear(one_pass, self.halt).float().sigmoid().clamp(0.1, 0.9)
+        early_exit = F.linear(one_pass, self.halt).float().sigmoid().clamp(0.1, 0.9)  # (B, T, 1)
         x = self.halt_norm(torch.lerp(self.second(one_pass), one_pass, early_exit))
-        bound = torch.mul(*F.linear(x, self.bind).chunk(2, dim=-1))
+        bound = torch.mul(*F.linear(x, self.bind).chunk(2, dim=-1))  # (B, T, key_width)
         x = self.norm(x + self.bind_norm(F.linear(bound + _shift_right(bound, 1), self.unbind)))
         entropy = torch.special.entr(channel_weights.detach()).sum(-1, keepdim=True)
         return x, torch.cat((entropy, tier_weights, early_exit), dim=-1).detach()
@@ -175,12 +171,9 @@ class CogNet(TrainableModel):
             return scoring.scores(self.norm(x), self.embedding)
         if targets is None:
             return F.linear(self.norm(x), self.embedding).float()
-        totals = (torch.stack(block_stats).mean(0) * (targets != IGNORE_INDEX)[..., None]).sum((0, 1))
+        totals = (torch.stack(block_stats).mean(0) * (targets != IGNORE_INDEX)[..., None]).sum((0, 1))  # (5,)
         loss = self._loss(self.norm(x), self.embedding, targets)
         return {"loss": loss} | {f"cognet/{name}": total for name, total in zip(_STAT_NAMES, totals, strict=True)}
-
-    def get_blocks(self) -> Iterable[nn.Module]:
-        return self.blocks
 
     def init_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:
@@ -188,12 +181,12 @@ class CogNet(TrainableModel):
         return torch.empty(shape).normal_(0, 0.02, generator=generator)
 
     def activation_bytes(self, itemsize: int) -> int:
-        """It has seven norms, two feed-forward layers, and the channels."""
+        """A block has seven norms, two feed-forward layers, and the channels."""
         config = self.config
         in_channels = (20 + 20 * itemsize) * config.channels * config.channel_width
         return (64 + 16 * itemsize) * config.width + 8 * itemsize * config.ffn_width + in_channels
 
     def parameter_role(self, name: str, parameter: Tensor) -> ParameterRole:
-        """Lookup tables, taps and gates are no hidden layers, so Muon leaves them to AdamW."""
+        """Lookup tables, taps and gates are not hidden layers, so Muon leaves them to AdamW."""
         for_adamw = name.endswith(("embedding", "taps", "keys", "values", "halt", "gate", "query", "key"))
         return "head" if for_adamw else super().parameter_role(name, parameter)

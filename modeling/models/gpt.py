@@ -1,7 +1,6 @@
 """The decoder-only transformer (`kind: gpt`), dense or with a mixture of experts."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 from ...recipes.model import GPTConfig
 from ..common import IGNORE_INDEX
 from ..nn.attention import Attention, AttentionInputs, KVCache
-from ..nn.layers import FeedForward, LayerNorm, RMSNorm, empty_parameter
+from ..nn.layers import FeedForward, LayerNorm, RMSNorm, empty_parameter, rope_cos_sin
 from ..nn.loss import LossSums
 from ..nn.moe import MoE, sum_router_stats
-from ..nn.rope import rope_cos_sin
 from ..nn.scoring import Scoring, TokenScores
 from .base import FlopCosts, ParameterCounts, ParameterRole, TrainableModel
 
@@ -66,7 +64,7 @@ class GPT(TrainableModel):
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config, config.is_sparse(layer)) for layer in range(config.layers))
         self.norm = _make_norm(config)
-        # A tied head is no parameter of its own, so no wrapper or checkpoint can untie it.
+        # A tied head is not a parameter of its own, so no wrapper or checkpoint can untie it.
         self.head = None if config.tie_embeddings else empty_parameter(config.vocab_size, config.width)
 
     def forward(
@@ -121,9 +119,6 @@ class GPT(TrainableModel):
             cache.length -= count
         return True
 
-    def get_blocks(self) -> Iterable[nn.Module]:
-        return self.blocks
-
     def init_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """Norm gains start at 1 and biases at 0. Matrices follow `model.init`, as tabulated in docs/models.md."""
         config = self.config
@@ -133,9 +128,10 @@ class GPT(TrainableModel):
             std = math.sqrt(0.1 / shape[-1])
             return nn.init.trunc_normal_(torch.empty(shape), 0, std, -2 * std, 2 * std, generator)
         is_output_projection = name.endswith(".out")
-        if config.init != "zero_out" or name.endswith(("head", ".router", ".noise")):
-            # Output projections start smaller, so that the residual stream does not grow with the depth.
-            std = 0.02 / math.sqrt(2 * config.layers) if is_output_projection and config.init != "plain" else 0.02
+        if config.init == "plain" or name.endswith(("head", ".router", ".noise")):
+            std = 0.02
+        elif config.init != "zero_out":  # output projections start smaller, or the residual stream grows with depth
+            std = 0.02 / math.sqrt(2 * config.layers) if is_output_projection else 0.02
         elif is_output_projection:
             std = 0
         else:

@@ -16,23 +16,9 @@ class Loading(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    """That of the computation, and of the weights that are not trained."""
+    """The type of the computation, and of the weights that are not trained."""
     purpose: Literal["training", "shards", "inference"]
-    """For `shards`, the weights stay on the meta device, to be read once they are sharded. Four-bit ones do not."""
-
-
-def _read_hf_config(folder: Path, config: PretrainedConfig) -> Any:
-    """Return transformers' configuration of the model, which must be a causal one."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    try:
-        hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"model.path: transformers cannot load {config.path}: {str(error).splitlines()[0]}") from None
-    if hf_config.is_encoder_decoder or type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"model.path: {config.path} is a {hf_config.model_type}, which is not a causal model")
-    return hf_config
+    """For `shards`, all but four-bit weights stay on the meta device, to be read once they are sharded."""
 
 
 def read_pretrained(folder: Path, config: PretrainedConfig, **options: Any) -> Any:
@@ -56,10 +42,16 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn
 
 
 def load_hf_model(folder: Path, config: PretrainedConfig, loading: Loading | None) -> Any:
-    """Return transformers' model, quantised if the recipe asks. Without `loading`, it is all on the meta device."""
+    """Return transformers' causal model, quantised if the recipe asks. Without `loading`, it has no memory."""
     import transformers
 
-    hf_config = _read_hf_config(folder, config)
+    transformers.logging.disable_progress_bar()
+    try:
+        hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.path: transformers cannot load {config.path}: {str(error).splitlines()[0]}") from None
+    if hf_config.is_encoder_decoder or type(hf_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"model.path: {config.path} is a {hf_config.model_type}, which is not a causal model")
     if loading is None:
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(hf_config)
@@ -93,13 +85,14 @@ def add_token_rows(model: Any, folder: Path, config: PretrainedConfig) -> range:
     new_ids = range(min(base_vocab_size, embedding_rows), config.vocab_size or 0)
     if new_ids.stop > embedding_rows:
         model.resize_token_embeddings(new_ids.stop, mean_resizing=False)
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()) if new_ids else ():
-        table.weight.data[new_ids.start : new_ids.stop] = table.weight.data[: new_ids.start].mean(0)
+    if new_ids:
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.data[new_ids.start : new_ids.stop] = table.weight.data[: new_ids.start].mean(0)
     return new_ids
 
 
 def add_lora(model: Any, config: PretrainedConfig, new_ids: range) -> Any:
-    """Freeze the model and wrap it in peft's. The adapters and the embeddings of `new_ids` are trained, in fp32."""
+    """Freeze the model and add peft's adapters. They and the embeddings of `new_ids` are trained, in fp32."""
     import peft
 
     assert config.lora is not None

@@ -25,14 +25,14 @@ PLAIN_HEADS = frozenset(
 
 
 class _CacheHolder:
-    """Holds transformers' KV cache between calls. It is no list, which FSDP would copy on its way into the model."""
+    """Holds transformers' KV cache between calls. FSDP would copy a list or a dict on its way into the model."""
 
     def __init__(self) -> None:
         self.arguments: dict[str, Any] = {}
 
 
 class HFCausalLM(TrainableModel):
-    """A transformers model, in `inner`. Unlike lmkiln's own it may be built with its weights."""
+    """A transformers model, in `inner`. Unlike lmkiln's own models, it may be built with its weights."""
 
     config: PretrainedConfig
 
@@ -52,18 +52,12 @@ class HFCausalLM(TrainableModel):
         """For each weight of the base that was left on the meta device, its name there."""
         freeze_all_but_text(model)
         head = model.get_output_embeddings()
-        self._has_plain_head = (
-            model.config.model_type in PLAIN_HEADS
-            and not getattr(self._hf_config, "final_logit_softcapping", None)
-            and type(head) is nn.Linear
-            and head.bias is None
-        )
-        # A mask of the caller's replaces the model's own, and with it any sliding window.
-        self.scores_trees = (
-            model.config.model_type in PLAIN_HEADS
-            and self._hf_config._attn_implementation == "sdpa"
-            and (getattr(self._hf_config, "sliding_window", None) or config.context) >= config.context
-        )
+        is_plain = model.config.model_type in PLAIN_HEADS
+        self._caps_logits = bool(getattr(self._hf_config, "final_logit_softcapping", None))
+        self._has_plain_head = is_plain and not self._caps_logits and type(head) is nn.Linear and head.bias is None
+        # A tree's mask replaces the model's own mask, and would switch off a sliding window.
+        window = getattr(self._hf_config, "sliding_window", None) or config.context
+        self.scores_trees = is_plain and self._hf_config._attn_implementation == "sdpa" and window >= config.context
         self.train()
 
     @property
@@ -121,13 +115,13 @@ class HFCausalLM(TrainableModel):
         return None if getattr(self.inner, "_is_stateful", False) else _CacheHolder()
 
     def drop_cached(self, caches: _CacheHolder, count: int) -> bool:
-        """Only the plain models: the cache of a sliding window has forgotten what would come back into it."""
+        """Only a plain model can. The cache of a sliding window has lost the positions that would come back."""
         if self.scores_trees:
             next(iter(caches.arguments.values())).crop(-count)
         return self.scores_trees
 
     def get_blocks(self) -> Iterable[nn.Module]:
-        """The outermost, of the text model only: FSDP fails on an image tower's, which never run."""
+        """Return the text model's outermost blocks. FSDP fails on an image tower's blocks, which never run."""
         is_multimodal = self._hf_config is not self.base.config
         modules = (self.base.get_decoder() if is_multimodal else self.base).modules()
         blocks = [module for module in modules if type(module).__name__ in self._block_classes]
@@ -154,9 +148,7 @@ class HFCausalLM(TrainableModel):
         """Return the weights of a mixture's experts, which transformers stacks along the first dimension."""
         if not getattr(self._hf_config, "num_experts_per_tok", None):
             return []
-        return [
-            parameter for name, parameter in self.named_parameters() if ".experts." in name and parameter.dim() == 3
-        ]
+        return [weight for name, weight in self.named_parameters() if ".experts." in name and weight.dim() == 3]
 
     def activation_bytes(self, itemsize: int) -> int:
         """Without LoRA the residual stream is fp32, and each of five projections saves its own cast of it."""
@@ -175,7 +167,7 @@ class HFCausalLM(TrainableModel):
         head_shape = (self._hf_config.vocab_size, self.widths()[0])
         if self._has_plain_head:
             return chunked_loss_bytes(tokens, head_shape, itemsize, device_type, trains_head=not self.config.lora)
-        capped = itemsize if getattr(self._hf_config, "final_logit_softcapping", None) else 0
+        capped = itemsize if self._caps_logits else 0
         return (12 + capped) * tokens * int(head_shape[0])  # the log-probabilities and two gradients are fp32
 
     def parameter_counts(self) -> ParameterCounts:
@@ -203,7 +195,7 @@ class HFCausalLM(TrainableModel):
         A four-bit base is dequantised, since the adapters were trained on those values. It is not quantised again,
         which would round the adapters away.
         """
-        unquantised = self.config.model_copy(update={"quantize": None})
+        unquantised = self.config.replace(quantize=None)
         plain = HFCausalLM(unquantised, base_dir, Loading(torch.device("cpu"), torch.float32, "inference"))
         for name, parameter in self.named_parameters():
             values = parameter.data

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from ...recipes.model import Seq2SeqConfig
 from ..common import SOURCE_PAD
-from ..nn.layers import FeedForward, LayerNorm, empty_parameter
+from ..nn.layers import FeedForward, LayerNorm, empty_parameter, rope_cos_sin
 from ..nn.loss import LossSums
-from ..nn.rope import rope_cos_sin
 from .base import FlopCosts, ParameterRole, TrainableModel
 
 _EPS = 1e-5

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...recipes.model import GPTConfig
-from .layers import RMSNorm, empty_parameter
-from .rope import CosSin, apply_rope
+from .layers import CosSin, RMSNorm, apply_rope, empty_parameter
 
 
 class KVCache:
@@ -36,7 +35,7 @@ class AttentionInputs:
     rope: CosSin
     """cos and sin, each (T, 1, head_dim / 2), or with B before that."""
     is_causal: bool
-    """For SDPA. Decided outside the blocks, where a comparison of a varying length would break a compiled graph."""
+    """For SDPA. It is decided outside the blocks, since comparing a varying length would break a compiled graph."""
     groups_heads: bool
     """Whether SDPA has a fused kernel here for grouped heads. If not, keys and values are repeated for it."""
     use_flash: bool = False
@@ -50,9 +49,9 @@ class AttentionInputs:
         """`documents` (B, T) numbers each token's document within its row, to keep attention inside documents."""
         cos = rope[0]
         # Only the GPU kernels for half precision from Ampere on take grouped heads, and not all of them with a mask.
-        in_half = torch.is_autocast_enabled("cuda")
-        groups_heads = not cos.is_cuda or (in_half and documents is None and _is_ampere_or_later(cos.device))
-        if documents is None:  # a single position, as a cache is fed, may attend to all before it
+        is_unmasked_half = torch.is_autocast_enabled("cuda") and documents is None
+        groups_heads = not cos.is_cuda or (is_unmasked_half and torch.cuda.get_device_capability(cos.device)[0] >= 8)
+        if documents is None:  # a single new position needs no mask: it attends to the whole cache
             return cls(rope, len(cos) > 1, groups_heads, use_flash)
         if not use_flash:
             mask = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
@@ -63,20 +62,16 @@ class AttentionInputs:
 
     @classmethod
     def after_cache(cls, rope: CosSin, cached: int) -> "AttentionInputs":
-        """For several new positions after so many cached ones. SDPA's own causal mask would start at the first key."""
+        """Mask several new positions after `cached` ones. SDPA's own causal mask would start at the first key."""
         cos = rope[0]
         mask = torch.ones(len(cos), cached + len(cos), dtype=torch.bool, device=cos.device).tril(cached)
         return cls(rope, False, not cos.is_cuda, mask=mask)
 
     @classmethod
     def for_trees(cls, rope: CosSin, positions: Tensor, mask: Tensor | None) -> "AttentionInputs":
-        """Each token is rotated by its entry in `positions` (B, T). flash-attn takes no such mask."""
+        """Rotate each token of a prefix tree by its entry in `positions` (B, T). flash-attn takes no such mask."""
         cos, sin = rope
         return cls((cos[positions], sin[positions]), False, not cos.is_cuda, mask=mask)
-
-
-def _is_ampere_or_later(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def _flash_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..common import IGNORE_INDEX
+from .layers import compute_dtype
 
 LossSums = dict[str, Tensor]
 """What a model returns when it is given targets: scalars summed over the target tokens, by metric name.
@@ -20,8 +21,8 @@ Being sums, they add up across micro-batches and ranks. The trainer backpropagat
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 
 _ChunkLoss = Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor | None]]
-"""From logits (N, V), targets (N, 1) and the smoothing, to the targets' log-probabilities (N, 1) and, if it is asked
-for, the gradient of the logits: the softmax minus the smoothed one-hot target."""
+"""Takes logits (N, V), targets (N, 1), the smoothing and `needs_grad`. Returns the targets' log-probabilities (N, 1),
+and the gradient of the logits if it is needed: the softmax minus the smoothed one-hot target."""
 
 
 def chunk_rows(vocab_size: int, device_type: str) -> int:
@@ -34,7 +35,8 @@ def chunked_loss_bytes(
     """Estimate the peak memory of `summed_cross_entropy`, uncompiled."""
     vocab_size, width = head_shape
     logits = min(tokens, chunk_rows(vocab_size, device_type)) * vocab_size
-    return (4 + 2 * itemsize) * logits + (4 + itemsize) * vocab_size * width * trains_head + 4 * tokens * width
+    head_gradient = (4 + itemsize) * vocab_size * width if trains_head else 0
+    return (4 + 2 * itemsize) * logits + head_gradient + 4 * tokens * width
 
 
 def summed_cross_entropy(
@@ -96,17 +98,16 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         needs_grad: bool,
         chunk_loss: _ChunkLoss,
     ) -> Tensor:
-        device_type = hidden.device.type
-        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else hidden.dtype
+        dtype = compute_dtype(hidden)
         weight = head.to(dtype)
-        mask = (targets != IGNORE_INDEX)[:, None]
+        mask = (targets != IGNORE_INDEX)[:, None]  # (N, 1)
         targets = targets.clamp(min=0)[:, None]
         loss = torch.zeros((), device=hidden.device)
         if needs_grad:
             hidden_grad = torch.empty_like(hidden)
             head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
             ctx.save_for_backward(hidden_grad, head_grad)
-        chunk_size = chunk_rows(len(head), device_type)
+        chunk_size = chunk_rows(len(head), hidden.device.type)
         for start in range(0, len(hidden), chunk_size):
             rows = slice(start, start + chunk_size)
             x = hidden[rows].to(dtype)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...recipes.model import GPTConfig, MoEConfig
-from .layers import FeedForward, empty_parameter
+from .layers import FeedForward, compute_dtype, empty_parameter
 from .loss import LossSums
 
 
@@ -29,7 +29,7 @@ class MoE(FeedForward):
         self.config = config.moe
         self.router = empty_parameter(config.moe.experts, config.width)
         self.noise = empty_parameter(config.moe.experts, config.width) if config.moe.noisy else None
-        self.draws_noise = True  # if not, `noise` still needs its gradient, of zero
+        self.draws_noise = True  # if false it draws zeros, since `noise` must still get a gradient
 
     def forward(self, x: Tensor, token_mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         """Route each token of `x` (B, T, D) to its top-k experts; return (B, T, D), and None.
@@ -64,9 +64,7 @@ class MoE(FeedForward):
         expert_ids = torch.arange(self.config.experts, device=x.device)
         ends = torch.searchsorted(sorted_experts, expert_ids, right=True, out_int32=True)
         rows = x.index_select(0, order // self.config.top_k)
-        device_type = x.device.type
-        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else x.dtype
-        grouped = can_group(dtype, *self.out.shape[1:])
+        grouped = can_group(compute_dtype(x), *self.out.shape[1:])
         outputs = self.experts_grouped(rows.bfloat16(), ends) if grouped else self.experts_looped(rows, ends)
         return outputs.index_select(0, order.argsort())
 
@@ -77,7 +75,7 @@ class MoE(FeedForward):
         return outputs
 
     def experts_looped(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """The same as `experts_grouped`, one expert at a time. On a GPU it waits for the device, to read `ends`."""
+        """Compute the same as `experts_grouped`, one expert at a time. Reading `ends` waits for a GPU."""
         blocks = rows.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
         experts = zip(blocks, self.up, self.out, strict=True)
         return torch.cat([F.linear(self.activation(F.linear(block, up)), out) for block, up, out in experts])

@@ -19,7 +19,7 @@ class TokenScores(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """What a model is asked of a batch (B, T): N targets, each predicted at one of M places.
+    """Which tokens to score in a batch (B, T): N targets, each predicted at one of M places.
 
     A row may be a prefix tree in depth-first order, so that continuations share the work on their context. Then each
     token has its depth as its position, and attends to its ancestors alone.
@@ -30,11 +30,11 @@ class Scoring(NamedTuple):
     picks: Tensor
     """(N,), each target's index into `places`."""
     targets: Tensor
-    """(N,)"""
+    """(N,), the token ids."""
     positions: Tensor | None = None
-    """(B, T), if some row branches."""
+    """(B, T), each token's depth; None unless some row branches."""
     subtree_ends: Tensor | None = None
-    """(B, T) likewise: the index after each token's last descendant."""
+    """(B, T), the index after each token's last descendant; None unless some row branches."""
 
     def attention_mask(self) -> Tensor | None:
         """Return (B, 1, T, T), true where a query may attend to a key; None if the rows are plain sequences."""
@@ -44,7 +44,7 @@ class Scoring(NamedTuple):
         return (queries < self.subtree_ends[:, None, None, :]).tril()
 
     def scores(self, hidden: Tensor, head: Tensor | None) -> TokenScores:
-        """`hidden` is (B, T, D) and the `head` (V, D). Without a head, `hidden` is the logits (B, T, V)."""
+        """Score the targets from `hidden` (B, T, D) and the `head` (V, D). Without a head, `hidden` is the logits."""
         hidden = hidden.flatten(0, 1)
         log_probs = torch.zeros(len(self.targets), device=hidden.device)
         likeliest = torch.empty_like(self.places)
@@ -55,11 +55,11 @@ class Scoring(NamedTuple):
         for index, x in enumerate(hidden[self.places].split(chunk_size)):
             start = index * chunk_size
             picked, likeliest[start : start + len(x)] = score_chunk(x, head, start)
-            log_probs = torch.where(self.picks >= start, picked, log_probs)  # those of later chunks are replaced
+            log_probs = torch.where(self.picks >= start, picked, log_probs)  # later chunks overwrite their own
         return TokenScores(log_probs, likeliest[self.picks] == self.targets)
 
     def _score_chunk(self, x: Tensor, head: Tensor | None, start: int) -> tuple[Tensor, Tensor]:
-        """`x` (C, D) is at the places from `start` on. Return the targets' log-probabilities (N,), and argmax (C,)."""
+        """Return the targets' log-probabilities (N,), and the argmax (C,), given `x` (C, D) from place `start` on."""
         logits = (x if head is None else F.linear(x, head)).float()
         likeliest = logits.argmax(-1)
         log_probs = logits.log_softmax(-1) if logits.requires_grad else torch.log_softmax(logits, -1, out=logits)

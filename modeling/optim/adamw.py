@@ -9,11 +9,10 @@ from torch.optim.adamw import adamw
 
 from ...recipes.training import OptimizerConfig
 from ..distributed.parallel_model import ParallelModel, TensorShard, to_local
-from .base import StepArgs
 
 
 class AdamW:
-    """Fused AdamW on the named parameters, at `lr_scale` times the schedule's learning rate."""
+    """Fused AdamW on this rank's rows of the named parameters, at `lr_scale` times the schedule's learning rate."""
 
     def __init__(
         self, model: ParallelModel, names: Iterable[str], config: OptimizerConfig, lr_scale: float, weight_decay: float
@@ -35,7 +34,7 @@ class AdamW:
             shards[f"{name}/updates"] = TensorShard.replicated(self._step_counts[name], self._model.dist)
         return shards
 
-    def step(self, grads: dict[str, Tensor], args: StepArgs) -> None:
+    def step(self, grads: dict[str, Tensor], lr: float, grad_divisor: Tensor, skip: Tensor) -> None:
         names = [name for name in self._weights if name in grads and grads[name].numel()]
         adamw(
             [self._weights[name] for name in names],
@@ -45,19 +44,19 @@ class AdamW:
             [],
             [self._step_counts[name] for name in names],
             fused=True,
-            grad_scale=args.grad_divisor,
-            found_inf=args.skip.float(),
+            grad_scale=grad_divisor,
+            found_inf=skip.float(),
             amsgrad=False,
             beta1=self._config.resolved_betas[0],
             beta2=self._config.resolved_betas[1],
-            lr=args.lr * self._lr_scale,
+            lr=lr * self._lr_scale,
             weight_decay=self._weight_decay,
             eps=self._config.eps,
             maximize=False,
         )
         # A rank that holds no rows of a parameter still counts its steps, since it may be the one that saves the count.
         for name in self._weights.keys() - names:
-            self._step_counts[name] += ~args.skip
+            self._step_counts[name] += ~skip
 
 
 class AdamW8bit:
@@ -80,7 +79,7 @@ class AdamW8bit:
         self._step_counts = {name: torch.zeros((), dtype=torch.int64) for name in self._parameters}
 
     def state(self) -> dict[str, TensorShard]:
-        """The quantisation maps are constants, and `updates` holds the step count as a tensor."""
+        """Return the state without the quantisation maps, which are constants. `updates` is the step count."""
         return {
             f"{name}/{key}": TensorShard.replicated(value, self._dist)
             for name, parameter in self._parameters.items()
@@ -88,12 +87,12 @@ class AdamW8bit:
             if key not in ("step", "qmap1", "qmap2")
         }
 
-    def step(self, grads: dict[str, Tensor], args: StepArgs) -> None:
-        if args.skip:
+    def step(self, grads: dict[str, Tensor], lr: float, grad_divisor: Tensor, skip: Tensor) -> None:
+        if skip:
             return
         for name in self._parameters.keys() & grads:
-            grads[name].div_(args.grad_divisor)
+            grads[name].div_(grad_divisor)
             self._inner.state[self._parameters[name]]["step"] = int(self._step_counts[name])
             self._step_counts[name] += 1
-        self._inner.param_groups[0]["lr"] = args.lr * self._lr_scale
+        self._inner.param_groups[0]["lr"] = lr * self._lr_scale
         self._inner.step()

@@ -1,27 +1,8 @@
 """Learning-rate schedules, as pure functions of the step."""
 
 import math
-from collections.abc import Callable
 
 from ...recipes.training import ScheduleConfig
-
-Decay = Callable[[ScheduleConfig, int, int, int], float]
-"""The shape after warm-up, from 1 towards 0. It takes the config, the steps done, the warm-up steps and all steps."""
-
-
-def _cosine(config: ScheduleConfig, done: int, warmup: int, total: int) -> float:
-    return (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2
-
-
-def _warmup_stable_decay(config: ScheduleConfig, done: int, warmup: int, total: int) -> float:
-    return min(1.0, (total - done) / max(1.0, min(float(config.decay) * total, total - warmup)))
-
-
-def _inverse_sqrt(config: ScheduleConfig, done: int, warmup: int, total: int) -> float:
-    return math.sqrt(max(1, warmup) / (done + 1))
-
-
-DECAYS: dict[str, Decay] = {"cosine": _cosine, "wsd": _warmup_stable_decay, "noam": _inverse_sqrt}
 
 
 def lr_factor(config: ScheduleConfig, step: int, total_steps: int) -> float:
@@ -32,4 +13,13 @@ def lr_factor(config: ScheduleConfig, step: int, total_steps: int) -> float:
     warmup = int(config.warmup)
     if step <= warmup:
         return step / warmup
-    return config.floor + (1 - config.floor) * DECAYS[config.kind](config, step - 1, warmup, total_steps)
+    done = step - 1
+    match config.kind:
+        case "cosine":
+            decayed = (1 + math.cos(math.pi * (done - warmup) / (total_steps - warmup))) / 2
+        case "wsd":
+            decay_steps = max(1.0, min(float(config.decay) * total_steps, total_steps - warmup))
+            decayed = min(1.0, (total_steps - done) / decay_steps)
+        case "noam":
+            decayed = math.sqrt(max(1, warmup) / step)
+    return config.floor + (1 - config.floor) * decayed

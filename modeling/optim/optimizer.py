@@ -10,15 +10,19 @@ from ...recipes.training import OptimizerConfig, TrainConfig
 from ..distributed.parallel_model import ParallelModel, TensorShard, to_local
 from ..nn.loss import LossSums
 from .adamw import AdamW, AdamW8bit
-from .base import GroupOptimizer, StepArgs
 from .muon import Muon
 from .spike_guard import SpikeGuard
+
+GroupOptimizer = AdamW | AdamW8bit | Muon
+"""The optimizer of one group of parameters.
+
+Its `step` divides this rank's gradients by `grad_divisor`, and may overwrite them. If `skip` is true, it changes
+neither the weights nor its state. Both are scalars on the device, so that the host need not wait for them.
+"""
 
 
 class GradScaler:
     """The dynamic loss scale of fp16: halved after an overflow, and doubled after 2,000 steps without one."""
-
-    _GROWTH_INTERVAL = 2000
 
     def __init__(self, device: torch.device) -> None:
         self.scale = torch.tensor(2.0**16, device=device)
@@ -26,7 +30,7 @@ class GradScaler:
 
     def update(self, overflowed: Tensor) -> None:
         self.steps_since_change.copy_(torch.where(overflowed, 0, self.steps_since_change + 1))
-        grow = self.steps_since_change >= self._GROWTH_INTERVAL
+        grow = self.steps_since_change >= 2000
         self.scale.mul_(torch.where(overflowed, 0.5, torch.where(grow, 2.0, 1.0)))
         self.steps_since_change.mul_(~grow)
 
@@ -112,9 +116,9 @@ class Optimizer:
         non_finite = ~(loss + grad_norm).isfinite()
         is_spike = self.spike_guard.check_and_update(loss)
         divisor = loss_scale * (grad_norm / self._max_grad_norm).clamp(min=1) if self._max_grad_norm else loss_scale
-        args = StepArgs(lr, divisor, skip=non_finite | is_spike)
+        skip = non_finite | is_spike
         for group in self._groups:
-            group.step(grads, args)
+            group.step(grads, lr, divisor, skip)
         model.zero_grad()
         if self._scaler:
             self._scaler.update(non_finite)

@@ -20,7 +20,7 @@ class ModelSize(NamedTuple):
 
     @property
     def weights(self) -> int:
-        """Those that a token is multiplied by: all but the embedding."""
+        """The number of weights that a token is multiplied by: all but the embedding."""
         return 16 * self.width**2 * self.layers + self.vocab_size * self.width
 
     @property
@@ -35,7 +35,7 @@ class Sizing(NamedTuple):
     batch_size: int
     steps: int
     share: float
-    """Of the compute, which those steps take. It is under 1 if more would read the text too often."""
+    """The share of the FLOP budget that is used; below 1 when there is too little text."""
 
 
 SIZES = [
@@ -59,13 +59,8 @@ SIZES = [
 ]
 
 
-def batch_tokens(tokens: float) -> float:
-    """Return the tokens of a step that suit a run of so many: 2,048 for 5 million, and 2**19 for 10 billion."""
-    return 2048 * math.pow(tokens / 5e6, 0.73)
-
-
 def choose(flops: float, text_bytes: int, ranks: int = 1) -> Sizing:
-    """Return the run that should do best for these FLOPs on so much text."""
+    """Return the model and the run that should do best with this FLOP budget and this much text."""
     text_tokens = max(1, text_bytes // BYTES_PER_TOKEN)
     best = min(SIZES, key=lambda size: abs(math.log(flops / size.token_flops / size.weights / _TOKENS_PER_WEIGHT)))
     useful_tokens = MAX_USEFUL_EPOCHS * text_tokens
@@ -74,6 +69,9 @@ def choose(flops: float, text_bytes: int, ranks: int = 1) -> Sizing:
         best = min(supported, key=lambda size: abs(math.log(flops / size.token_flops / useful_tokens)))
     affordable = flops / best.token_flops
     tokens = min(affordable, _MAX_EPOCHS * text_tokens)
-    rows = 2 ** max(2, round(math.log2(min(2**22, batch_tokens(tokens)) / best.context)))
+    # 2,048 tokens a step suit a run of 5 million, and 2**19 suit one of 10 billion.
+    batch_tokens = min(2**22, 2048 * math.pow(tokens / 5e6, 0.73))
+    rows = 2 ** max(2, round(math.log2(batch_tokens / best.context)))
     batch_size = ranks * ceil_div(rows, ranks)
-    return Sizing(best, batch_size, max(20, round(int(tokens) // (batch_size * best.context), -1)), tokens / affordable)
+    steps = max(20, round(int(tokens) // (batch_size * best.context), -1))
+    return Sizing(best, batch_size, steps, tokens / affordable)

@@ -11,8 +11,8 @@ from ..distributed.parallel_model import TensorShard
 REVIEW_EVERY = 10
 """Steps between the host's decisions on a loss that stays high. Fixed, so that logging and stops cannot move them."""
 
-_WINDOW = 20
-_MIN_RISE = 0.2
+_WINDOW = 20  # steps
+_MIN_RISE = 0.2  # a smaller rise of the loss is never a spike
 
 
 class SpikeGuard:

@@ -1,6 +1,6 @@
-"""`train.minutes`: a rehearsal times some steps and a part of an evaluation, and the run pins the steps that fit.
+"""`train.minutes`: a timing run measures some steps and a part of an evaluation, and the run pins the steps that fit.
 
-The rehearsal's steps are then undone, so the run is bit for bit one that was given that number as `train.steps`.
+The timed steps are then undone, so the run is bit for bit one that was given that number as `train.steps`.
 """
 
 import time
@@ -19,27 +19,27 @@ from ..optim import defaults
 from .heartbeat import Heartbeat
 from .trainer import Trainer, eval_interval
 
-_SHARE = 0.05  # of the run's time, for the timed steps
+_TIMING_SHARE = 0.05  # the share of the run's time that is spent on timing steps
 _MAX_SECONDS = 60
-_UNTIMED_STEPS = 3  # which compile, and allocate
+_UNTIMED_STEPS = 3  # the first steps compile and allocate
 _MIN_TIMED_STEPS = 3
-_EVALUATION_SHARE = 0.1  # of the validation text
-_PROVISIONAL_STEPS = 10_000  # decides only the learning rates of the rehearsal
+_EVALUATION_SHARE = 0.1  # the share of the validation text that is timed
+_PROVISIONAL_STEPS = 10_000  # decides only the learning rates of the timing run
 _MAX_STEPS = 2**40
 
 
 def build_trainer(run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext, heartbeat: Heartbeat) -> Trainer:
-    """Return the Trainer of an attempt. If the run has no steps yet, find and pin them first."""
+    """Return the Trainer of an attempt. Under `train.minutes`, first measure how many steps fit, and pin them."""
     minutes = recipe.train.minutes
     if minutes is None:
         return Trainer(run, attempt, recipe, dist, heartbeat)
-    provisional = defaults.resolve_auto(recipe.with_overrides(["train.length_warmup=null"]), _PROVISIONAL_STEPS)
+    provisional = defaults.resolve_auto(recipe.with_values({"train.length_warmup": None}), _PROVISIONAL_STEPS)
     trainer = Trainer(run, attempt, provisional, dist, heartbeat)
     weights = trainer.model.model_state()
     first_weights = {name: shard.tensor.to("cpu", copy=True) for name, shard in weights.items()}
 
     began = time.monotonic()
-    step_seconds = _time_steps(trainer, min(_MAX_SECONDS, _SHARE * 60 * minutes))
+    step_seconds = _time_steps(trainer, min(_MAX_SECONDS, _TIMING_SHARE * 60 * minutes))
     evaluation_seconds = _time_evaluation(trainer)
     for name, shard in trainer.model.model_state().items():
         shard.tensor.copy_(first_weights[name])
@@ -52,7 +52,7 @@ def build_trainer(run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext,
     settings = defaults.auto_settings(recipe, steps)
     if dist.rank == 0:
         run.length.write({"steps": steps, "settings": settings})
-    trainer.start_over(recipe.with_overrides(settings))
+    trainer.start_over(recipe.with_values(settings))
     heartbeat.add_note(
         f"a step takes {step_seconds:.3g} s and an evaluation {evaluation_seconds:.3g} s, "
         f"so {minutes:g} minute(s) are {steps:,} steps{_remark_on_repeats(trainer)}"
@@ -63,7 +63,7 @@ def build_trainer(run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext,
 
 
 def steps_that_fit(recipe: Recipe, seconds: float, step_seconds: float, evaluation_seconds: float) -> int:
-    """Return the most steps that take no longer with their evaluations, and at least one."""
+    """Return the most steps that fit into `seconds` with their evaluations, and at least one."""
 
     def duration(steps: int) -> float:
         return steps * step_seconds + ceil_div(steps, eval_interval(recipe, steps)) * evaluation_seconds
@@ -79,7 +79,7 @@ def _now(trainer: Trainer) -> float:
 
 
 def _time_steps(trainer: Trainer, seconds: float) -> float:
-    """Train for about that long, and return the mean seconds of a step."""
+    """Train for about `seconds`, and return the mean seconds of a step."""
     with closing(Prefetcher(trainer.data.batches, trainer.execution.micro_batch_size, trainer.dist)) as loader:
 
         def step() -> None:
@@ -100,7 +100,7 @@ def _time_steps(trainer: Trainer, seconds: float) -> float:
 
 
 def _time_evaluation(trainer: Trainer) -> float:
-    """Return the seconds of an evaluation, from those of a part of the validation text, and of the samples."""
+    """Estimate the seconds of an evaluation, by timing a part of the validation text and all the samples."""
     objective = trainer.objective
     config = trainer.recipe.eval
     all_targets = sum(eval_set.targets for eval_set in trainer.data.eval_sets.values())
@@ -116,9 +116,9 @@ def _time_evaluation(trainer: Trainer) -> float:
 
 
 def _remark_on_repeats(trainer: Trainer) -> str:
-    """Return the end of a sentence, if the steps read a run of plain text often."""
+    """Return a warning to append to the note if the steps repeat a plain text too often, and else nothing."""
     recipe = trainer.recipe
     tokens = trainer.total_steps * recipe.train.batch_size * recipe.model.context
     epochs = tokens / sum(shard.tokens for shard in trainer.run.dataset().training_shards())
-    is_often = recipe.task_spec.sample_unit == "window" and epochs > MAX_USEFUL_EPOCHS
+    is_often = recipe.task == "lm" and epochs > MAX_USEFUL_EPOCHS
     return f". They read the text {epochs:.1f} times, so watch the validation loss" if is_often else ""

@@ -1,5 +1,6 @@
 """Export to GGUF, the one file that llama.cpp loads. It is converted from a checked export for transformers."""
 
+import json
 import logging
 import re
 import tempfile
@@ -16,12 +17,13 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...errors import InputError
-from ...modeling.hf import convert
+from ...modeling.hf import base_model, convert
 from ...modeling.inference import TrainedModel
 from ...modeling.models.pretrained import HFCausalLM
-from ...recipes.tasks import TASKS
+from ...recipes.fields import JsonDict
 from ...storage import files
-from . import gguf_tokenizer, huggingface, model_card
+from ..data.tokenizer import SPLIT_PATTERN
+from . import huggingface, model_card
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +42,21 @@ _TYPES = {
 }
 _EXPERT = re.compile(r"(.*)\.(?:block_sparse_moe|mlp)\.experts\.(\d+)\.(\w+)\.weight")
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_QWEN2 = SPLIT_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
+_PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
+    (SPLIT_PATTERN, "bytes"): "qwen35",
+    (_QWEN2, "bytes"): "qwen2",
+    (_QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "bytes"): "llama-bpe",
+    ("digits", "words and bytes"): "smollm",
+    ("words and bytes",): "gpt-2",
+}
+"""llama.cpp's name for each pre-tokenizer, by its steps. It reads no pattern from a file, so no other can be used."""
 
 
 def export(model: TrainedModel, folder: Path, dtype: str) -> list[Path]:
     """Write `NAME.TYPE.gguf` and a model card into the folder, and return their paths. Other files there stay."""
     config = _checked_config(model)
-    vocabulary = gguf_tokenizer.Vocabulary(model)
+    pre_tokenizer = _checked_pre_tokenizer(model)
     if folder.is_file():
         raise InputError(f"{folder} is a file; give a folder, and the GGUF file goes into it")
     path = folder / f"{files.slug(model.metadata.run.name)}.{_TYPES[dtype][0].name}.gguf"
@@ -56,7 +67,7 @@ def export(model: TrainedModel, folder: Path, dtype: str) -> list[Path]:
         writer = gguf.GGUFWriter(Path(scratch, path.name), gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[config.model_type]])
         writer.add_name(model.metadata.run.name)
         _add_sizes(writer, config, model.config.context)
-        vocabulary.add_to(writer, config.vocab_size)
+        _add_vocabulary(writer, model, pre_tokenizer, config.vocab_size)
         _add_tensors(writer, _tensors(source, config), dtype)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -68,7 +79,7 @@ def export(model: TrainedModel, folder: Path, dtype: str) -> list[Path]:
     if card_file.exists() and model_card.GGUF_TAGS.encode() not in card_file.read_bytes():
         log.warning("%s is not the card of a GGUF file, so it stays, and this one gets none", card_file)
         return [path]
-    files.write_text(card_file, model_card.for_gguf(card, path.name, TASKS[model.metadata.task].is_chat))
+    files.write_text(card_file, model_card.for_gguf(card, path.name, is_chat=not model.objective.continues_prompt))
     return [path, card_file]
 
 
@@ -84,21 +95,84 @@ def _checked_config(model: TrainedModel) -> Any:
             "takes a `gpt` with `norm: rms`, `activation: swiglu`, and experts in every layer or in none"
         )
     config = transformers.AutoConfig.for_model(**fields)
-    rope_type = config.rope_parameters["rope_type"]
-    is_llama = config.model_type == "llama"
-    reasons = {
-        "llama.cpp wants experts in every layer or in none, as with `moe.every: 1`": bool(
-            getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1
-        ),
-        "llama.cpp would normalise its experts' weights": not getattr(config, "norm_topk_prob", True),
-        f"its rotary positions are scaled as `{rope_type}`": rope_type not in ("default", *["llama3"] * is_llama),
-        "it has a sliding window": (getattr(config, "sliding_window", None) or 2**31) < model.config.context,
-        f"its activation is {config.hidden_act}": config.hidden_act != "silu",
-        "lmkiln did not train it, so llama.cpp's own converter is the tool for it": not model.metadata.run.uid,
-    }
-    if reason := next((reason for reason, applies in reasons.items() if applies), None):
+    if reason := _why_not(model, config):
         raise InputError(f"{refusal}: {reason}")
     return config
+
+
+def _why_not(model: TrainedModel, config: Any) -> str | None:
+    """Return why a model of a known architecture cannot be written as GGUF, or None if it can."""
+    rope_type = config.rope_parameters["rope_type"]
+    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1:
+        return "llama.cpp wants experts in every layer or in none, as with `moe.every: 1`"
+    if not getattr(config, "norm_topk_prob", True):
+        return "llama.cpp would normalise its experts' weights"
+    if rope_type != "default" and (config.model_type, rope_type) != ("llama", "llama3"):
+        return f"its rotary positions are scaled as `{rope_type}`"
+    if (window := getattr(config, "sliding_window", None)) and window < model.config.context:
+        return "it has a sliding window"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    if not model.metadata.run.uid:
+        return "lmkiln did not train it, so llama.cpp's own converter is the tool for it"
+    return None
+
+
+def _describe_step(step: JsonDict) -> str:
+    """Describe one step of a pre-tokenizer in `tokenizer.json`."""
+    match step:
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            return pattern
+        case {"type": "Digits", "individual_digits": True}:
+            return "digits"
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "words and bytes" if step["use_regex"] else "bytes"
+    return "other"
+
+
+def _checked_pre_tokenizer(model: TrainedModel) -> str:
+    """Return llama.cpp's name for the model's pre-tokenizer. Refuse any tokenizer but a known byte-level BPE."""
+    stored = json.loads(model.tokenizer.backend.to_str())
+    pre_tokenizer = stored["pre_tokenizer"] or {}
+    steps = tuple(map(_describe_step, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
+    # llama.cpp normalises nothing, which for Qwen's NFC matters only on text that is not composed.
+    is_plain = stored["model"]["type"] == "BPE" and stored["normalizer"] in (None, {"type": "NFC"})
+    if not is_plain or steps not in _PRE_TOKENIZERS:
+        raise InputError(
+            f"{model.metadata.run.name} cannot be written as GGUF: its tokenizer is not a byte-level BPE that cuts "
+            "text as those of lmkiln, Llama 3, Qwen, SmolLM or GPT-2 do, so llama.cpp would give other tokens"
+        )
+    return _PRE_TOKENIZERS[steps]
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, model: TrainedModel, pre_tokenizer: str, rows: int) -> None:
+    """Add the tokenizer and its chat template. An embedding's `rows` beyond the tokenizer's get placeholders."""
+    tokenizer = model.tokenizer
+    stored = json.loads(tokenizer.backend.to_str())
+    tokens = [f"[PAD{token_id}]" for token_id in range(rows)]
+    types = [gguf.TokenType.UNUSED] * rows
+    for token, token_id in stored["model"]["vocab"].items():
+        tokens[token_id] = token
+        types[token_id] = gguf.TokenType.NORMAL
+    for added in stored["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre_tokenizer)
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges([" ".join(pair) for pair in stored["model"]["merges"]])
+
+    objective = model.objective
+    writer.add_add_bos_token(bool(objective.export_settings().prefix_ids))
+    writer.add_bos_token_id(tokenizer.eos if tokenizer.bos is None else tokenizer.bos)
+    writer.add_eos_token_id(tokenizer.eos)
+    writer.add_pad_token_id(tokenizer.pad)
+    other_stops = (token_id for token_id in objective.stop_ids if token_id != tokenizer.eos)
+    for add, token_id in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
+        add(token_id)
+    if tokenizer.chat_template and not objective.continues_prompt:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _head_dim(config: Any) -> int:
@@ -139,7 +213,7 @@ def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, Tensor]]:
             return new_name
         raise InputError(f"GGUF has no place for the model's {name}")
 
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in sorted(folder.glob(base_model.WEIGHTS)):
         with safe_open(path, framework="pt") as file:
             for name in list(file.keys()):
                 weight = file.get_tensor(name)
@@ -159,7 +233,7 @@ def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _add_tensors(writer: gguf.GGUFWriter, tensors: Iterator[tuple[str, Tensor]], dtype: str) -> None:
-    """Vectors and routers stay in F32, as llama.cpp expects. Q8_0 takes only rows of whole blocks."""
+    """Add the weights. Vectors and routers stay in F32, as llama.cpp expects. Q8_0 needs rows of whole blocks."""
     wanted, file_type = _TYPES[dtype]
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

@@ -15,6 +15,7 @@ from ...modeling.hf import convert
 from ...modeling.hf.sharded_base import base_dtype
 from ...modeling.inference import TrainedModel
 from ...modeling.models.pretrained import HFCausalLM
+from ...recipes.fields import JsonDict
 from ...recipes.model import Seq2SeqConfig
 from ...storage import files
 from ...storage.formats import manifest, tokenizer
@@ -48,35 +49,22 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
     if merge and not metadata.has_adapters:
         raise InputError(f"--merge: {metadata.run.name} has no adapters")
     module = model.parallel.model
-    settings = model.objective.export_settings()
-    token_ids = {
-        "bos_token_id": model.tokenizer.bos,
-        "eos_token_id": model.tokenizer.eos,
-        "pad_token_id": model.tokenizer.pad,
-        **settings.token_ids,
-    }
-    stored_dtype = DTYPES[dtype or "fp32"]
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad or not metadata.has_adapters]
-    if dtype and not merge:
-        _cast(trained, stored_dtype)
-        _cast(trained, torch.float32)
+    if dtype and not merge:  # round the model itself, so that the export can be compared with it
+        _cast(_exported_parameters(model), DTYPES[dtype])
+        _cast(_exported_parameters(model), torch.float32)
     probe = _probe(model)
     with files.atomic_dir(folder) as staging_dir:
-        parameter_count = module.parameter_counts().total
-        if isinstance(module, HFCausalLM) and merge:
-            architecture, parameter_count, probe = _save_merged(model, module, staging_dir, probe, dtype)
-        elif isinstance(module, HFCausalLM):
-            _cast(trained, stored_dtype)
-            architecture = _save_pretrained(model, module, staging_dir)
-            _cast(trained, torch.float32)
+        counts = module.parameter_counts()
+        if merge:
+            architecture, counts.total, probe = _save_merged(model, staging_dir, probe, dtype)
         else:
-            convert.save(staging_dir, module, token_ids, stored_dtype)
-            architecture = convert.architecture(model.config)
-        files.write_json(staging_dir / _GENERATION_CONFIG, {**token_ids, **settings.generation})
+            architecture = _save_weights(model, staging_dir, DTYPES[dtype or "fp32"])
+        generation = _special_token_ids(model) | model.objective.export_settings().generation
+        files.write_json(staging_dir / _GENERATION_CONFIG, generation)
         _save_tokenizer(model, staging_dir)
         is_full_pretrained = isinstance(module, HFCausalLM) and architecture != _ADAPTER_ARCHITECTURE
         exported = _new_manifest(metadata, architecture, is_full_pretrained)
-        card = model_card.heading(exported, parameter_count, module.parameter_counts().trainable)
+        card = model_card.heading(exported, counts.total, counts.trainable)
         if model.run:
             card += model_card.record(model.run, metadata, final=folder == model.run.export_path)
         else:  # the model was loaded from an export
@@ -88,8 +76,19 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
         manifest.amend(staging_dir, logit_difference=_check_reloaded(model, staging_dir, architecture, probe))
 
 
+def _special_token_ids(model: TrainedModel) -> JsonDict:
+    own = model.tokenizer
+    ids = {"bos_token_id": own.bos, "eos_token_id": own.eos, "pad_token_id": own.pad}
+    return {**ids, **model.objective.export_settings().token_ids}
+
+
+def _exported_parameters(model: TrainedModel) -> list[Tensor]:
+    """Return the adapters of a model that has some, and else all its parameters."""
+    return [p for p in model.parallel.model.parameters() if p.requires_grad or not model.metadata.has_adapters]
+
+
 def _new_manifest(metadata: ExportManifest, architecture: str, is_full_pretrained: bool) -> ExportManifest:
-    """Return the new folder's manifest. `metadata` may be another export's, so it gives only what describes the model.
+    """Return the new folder's manifest. `metadata` may be another export's, whose files must not be copied.
 
     A pretrained model that is saved in full has no adapters and no quantisation any more.
     """
@@ -110,7 +109,7 @@ def require_fits_fp16(weight: Tensor) -> None:
 
 
 def _cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
-    """Change their type in place. A module's `to` would round its rotary frequencies too."""
+    """Change the parameters' type in place. A module's `to` would round its rotary frequencies too."""
     for parameter in parameters:
         parameter.data = parameter.data.to(dtype)
         if dtype == torch.float16:
@@ -118,14 +117,13 @@ def _cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def _save_merged(
-    model: TrainedModel, module: HFCausalLM, folder: Path, probe: _Probe, dtype: str | None
-) -> tuple[str, int, _Probe]:
+def _save_merged(model: TrainedModel, folder: Path, probe: _Probe, dtype: str | None) -> tuple[str, int, _Probe]:
     """Save the base with the adapters added in; by default in the precision in which the base is stored.
 
     Return its class's name, its number of parameters, and the probe with the logits of the rounded weights.
     """
-    assert model.base_dir is not None
+    module = model.parallel.model
+    assert isinstance(module, HFCausalLM) and model.base_dir is not None
     merged = module.merge_adapters(model.base_dir).eval()
     _require_close(model, probe.logits, merged(probe.tokens[None]).logits[0])
     _cast(merged.parameters(), DTYPES[dtype] if dtype else base_dtype(model.base_dir))
@@ -134,8 +132,13 @@ def _save_merged(
     return type(merged).__name__, merged.num_parameters(), probe._replace(logits=merged(probe.tokens[None]).logits[0])
 
 
-def _save_pretrained(model: TrainedModel, module: HFCausalLM, folder: Path) -> str:
-    """Save a fine-tuned model's adapters, or else all its weights. Return the name of the class that loads them."""
+def _save_weights(model: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
+    """Save the model's adapters, or else all its weights. Return the name of the class that loads them."""
+    module = model.parallel.model
+    if not isinstance(module, HFCausalLM):
+        convert.save(folder, module, _special_token_ids(model), dtype)
+        return convert.architecture(model.config)
+    _cast(_exported_parameters(model), dtype)
     if module.config.lora:
         base = model.metadata.base
         assert base is not None
@@ -143,9 +146,10 @@ def _save_pretrained(model: TrainedModel, module: HFCausalLM, folder: Path) -> s
         lora_config.base_model_name_or_path = base.name
         lora_config.revision = base.commit
         module.inner.save_pretrained(folder, save_embedding_layers=False)
-        return _ADAPTER_ARCHITECTURE
-    module.inner.save_pretrained(folder)
-    return type(module.inner).__name__
+    else:
+        module.inner.save_pretrained(folder)
+    _cast(_exported_parameters(model), torch.float32)
+    return _ADAPTER_ARCHITECTURE if module.config.lora else type(module.inner).__name__
 
 
 def _require_replaceable(folder: Path) -> None:
@@ -178,15 +182,28 @@ def _probe(model: TrainedModel) -> _Probe:
     return _Probe(tokens, source, model.logits(tokens.tolist(), source))
 
 
+@torch.no_grad()
 def _check_reloaded(model: TrainedModel, folder: Path, architecture: str, probe: _Probe) -> float:
-    """Reload the export, and return how far its logits are from the probe's. Raise if too far."""
+    """Reload the export, and return how far its logits are from the probe's. Raise if they or its token ids differ."""
     tokens, source, expected = probe
     if architecture in (NATIVE, _ADAPTER_ARCHITECTURE):
-        reloaded = TrainedModel.from_export(folder, base=model.base_dir).logits(tokens.tolist())
+        reloaded = TrainedModel.from_export(folder, base=model.base_dir)
+        return _require_close(model, expected, reloaded.logits(tokens.tolist()))
+    import transformers
+
+    settings = model.objective.export_settings()
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(_PROBE_TEXT)["input_ids"]
+    if ids != settings.prefix_ids + model.encode(_PROBE_TEXT) + settings.suffix_ids:
+        raise KilnError("transformers gives other ids than lmkiln for the exported tokenizer")
+
+    transformers.logging.disable_progress_bar()
+    auto_class: Any = transformers.AutoModelForSeq2SeqLM if source else transformers.AutoModelForCausalLM
+    theirs = auto_class.from_pretrained(folder, dtype=torch.float32)
+    if source:
+        output = theirs(input_ids=torch.tensor([source]), decoder_input_ids=tokens[None])
     else:
-        _check_tokenizer(model, folder)
-        reloaded = _transformers_logits(folder, tokens, source)
-    return _require_close(model, expected, reloaded)
+        output = theirs(input_ids=tokens[None])
+    return _require_close(model, expected, output.logits[0])
 
 
 def _require_close(model: TrainedModel, expected: Tensor, actual: Tensor) -> float:
@@ -197,29 +214,3 @@ def _require_close(model: TrainedModel, expected: Tensor, actual: Tensor) -> flo
     if not difference <= _LOGIT_TOLERANCE * max(1.0, float(expected.abs().max())):  # NaN fails too
         raise KilnError(f"the export's logits differ from the model's by {difference:.2g}")
     return difference
-
-
-def _check_tokenizer(model: TrainedModel, folder: Path) -> None:
-    """Raise unless transformers, with the exported tokenizer, encodes a text as training did."""
-    import transformers
-
-    settings = model.objective.export_settings()
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(_PROBE_TEXT)["input_ids"]
-    if ids != settings.prefix_ids + model.encode(_PROBE_TEXT) + settings.suffix_ids:
-        raise KilnError("transformers gives other ids than lmkiln for the exported tokenizer")
-
-
-@torch.no_grad()
-def _transformers_logits(folder: Path, tokens: Tensor, source: list[int] | None) -> Tensor:
-    """Load the export with transformers, and return its logits (T, V) for `tokens` (T,). `source` feeds an encoder."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    auto_class: Any = transformers.AutoModelForSeq2SeqLM if source else transformers.AutoModelForCausalLM
-    inputs = (
-        {"input_ids": torch.tensor([source]), "decoder_input_ids": tokens[None]}
-        if source
-        else {"input_ids": tokens[None]}
-    )
-    logits: Tensor = auto_class.from_pretrained(folder, dtype=torch.float32)(**inputs).logits[0]
-    return logits

@@ -6,7 +6,6 @@ import shlex
 from importlib.metadata import version
 from pathlib import Path
 
-from ...recipes.tasks import TASKS
 from ...storage.formats.export import NATIVE, ExportManifest, WeightsRef
 from ...storage.run.folder import Run
 from ...version import __version__
@@ -17,6 +16,15 @@ NAME = "README.md"
 GGUF_TAGS = "tags: [lmkiln, gguf]"
 _SCORES = "\n## Scores\n"
 _PACKAGES = ("torch", "transformers", "tokenizers", "peft", "sacrebleu")
+_EXAMPLE = """{imports}
+
+folder = "path/to/this/folder"
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = {model_class}.from_pretrained(folder)
+{inputs}
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0], skip_special_tokens=True))"""
+_CHAT_INPUTS = """turns = [{"role": "user", "content": "Some text"}]
+inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")"""
 
 
 def scores_of(run: Run, weights: WeightsRef, final: bool) -> dict[str, float]:
@@ -30,33 +38,18 @@ def scores_of(run: Run, weights: WeightsRef, final: bool) -> dict[str, float]:
     return scores
 
 
-def _usage(metadata: ExportManifest) -> list[str]:
-    """Return the lines of a Python example that uses the export."""
-    task = TASKS[metadata.task]
+def _usage(metadata: ExportManifest) -> str:
+    """Return a Python example that uses the export."""
     if metadata.architecture == NATIVE:
-        return ["import lmkiln", "", 'model = lmkiln.load("path/to/this/folder")', 'print(model.generate("Some text"))']
+        return 'import lmkiln\n\nmodel = lmkiln.load("path/to/this/folder")\nprint(model.generate("Some text"))'
     if metadata.has_adapters:
         model_class = "AutoPeftModelForCausalLM"
-        imports = [f"from peft import {model_class}", "from transformers import AutoTokenizer"]
+        imports = f"from peft import {model_class}\nfrom transformers import AutoTokenizer"
     else:
-        model_class = "AutoModelForSeq2SeqLM" if task.reads_pairs else "AutoModelForCausalLM"
-        imports = [f"from transformers import {model_class}, AutoTokenizer"]
-    if task.is_chat:
-        inputs = [
-            'turns = [{"role": "user", "content": "Some text"}]',
-            'inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")',
-        ]
-    else:
-        inputs = ['inputs = tokenizer("Some text", return_tensors="pt")']
-    return [
-        *imports,
-        "",
-        'folder = "path/to/this/folder"',
-        "tokenizer = AutoTokenizer.from_pretrained(folder)",
-        f"model = {model_class}.from_pretrained(folder)",
-        *inputs,
-        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0], skip_special_tokens=True))",
-    ]
+        model_class = "AutoModelForSeq2SeqLM" if metadata.task == "translation" else "AutoModelForCausalLM"
+        imports = f"from transformers import {model_class}, AutoTokenizer"
+    inputs = _CHAT_INPUTS if metadata.task in ("sft", "dpo") else 'inputs = tokenizer("Some text", return_tensors="pt")'
+    return _EXAMPLE.format(imports=imports, model_class=model_class, inputs=inputs)
 
 
 def heading(metadata: ExportManifest, parameter_count: int, trained_count: int) -> str:
@@ -64,7 +57,7 @@ def heading(metadata: ExportManifest, parameter_count: int, trained_count: int) 
     fields = {"tags": "[lmkiln]"}
     if metadata.architecture != NATIVE:
         fields["library_name"] = "peft" if metadata.has_adapters else "transformers"
-        fields["pipeline_tag"] = "translation" if TASKS[metadata.task].reads_pairs else "text-generation"
+        fields["pipeline_tag"] = "translation" if metadata.task == "translation" else "text-generation"
     base = metadata.base
     if base and base.commit:  # the Hub refuses a card whose base is a local path
         fields["base_model"] = json.dumps(base.name)
@@ -76,11 +69,11 @@ def heading(metadata: ExportManifest, parameter_count: int, trained_count: int) 
     if base:
         summary += f" It started from {escape_markdown(base.name)}."
     front_matter = "\n".join(["---", *(f"{key}: {value}" for key, value in fields.items()), "---"])
-    example = "\n".join(["```python", *_usage(metadata), "```"])
+    example = f"```python\n{_usage(metadata)}\n```"
     return "\n\n".join([front_matter, f"# {escape_markdown(metadata.run.name)}", summary, "## Usage", example, ""])
 
 
-def for_gguf(card: str, file_name: str, is_chat: bool) -> str:
+def for_gguf(card: str, file_name: str, *, is_chat: bool) -> str:
     """Return an export's card with the Hub's metadata and the example of a GGUF file."""
     card = card.replace("tags: [lmkiln]", GGUF_TAGS, 1).replace("library_name: transformers", "library_name: gguf", 1)
     start, _, rest = card.partition("\n## Usage\n")
@@ -89,13 +82,13 @@ def for_gguf(card: str, file_name: str, is_chat: bool) -> str:
 
 
 def record_in(folder: Path) -> str:
-    """Return the `record` part of an export's card."""
+    """Return the part of an earlier export's card that `record` wrote."""
     card = (folder / NAME).read_text(encoding="utf-8")
     return card[card.index(_SCORES) + 1 :]
 
 
 def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
-    """Return the rest of the card. `final` marks the run's final model, to which the test scores belong."""
+    """Return the scores, data, recipe and versions. `final` marks the final model, which has the test scores."""
     weights = metadata.run
     steps = f"the mean of steps {weights.averaged}" if weights.averaged else f"step {weights.step:,}"
     origin = f"The weights are those of {steps} of {run.total_steps:,}."
@@ -106,30 +99,21 @@ def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
     metrics = scores_of(run, weights, final)
     scores = [[name, f"{value:.4f}"] for name, value in sorted(metrics.items()) if not name.startswith("bench/")]
     benchmarks = run.benchmarks()
-    benchmark_rows = benchmark_report.table_rows(
-        metrics, {name: packed.questions for name, packed in benchmarks.items()}
-    )
+    question_counts = {name: packed.questions for name, packed in benchmarks.items()}
+    sections = ["## Scores", origin]
+    if scores:
+        sections.append(markdown_table(("metric", "value"), scores))
+    if rows := benchmark_report.table_rows(metrics, question_counts):
+        sections += [markdown_table(benchmark_report.HEADINGS, rows), benchmark_report.LEGEND]
+    if not metrics:
+        sections.append("These weights were not evaluated.")
+
+    dataset = run.dataset().model_copy(update={"benchmarks": benchmarks})
+    sections += ["## Data", *map(escape_markdown, sentences(dataset))]
+    # The recipe is indented, since its text could close a fenced block.
     recipe_lines = run.recipe_file.read_text(encoding="utf-8").splitlines()
-    versions = [
-        ["Python", platform.python_version()],
-        ["lmkiln", __version__],
-        *([name, version(name)] for name in _PACKAGES),
-    ]
-    sections = [
-        "## Scores",
-        origin,
-        *([markdown_table(("metric", "value"), scores)] if scores else []),
-        *(
-            [markdown_table(benchmark_report.HEADINGS, benchmark_rows), benchmark_report.LEGEND]
-            if benchmark_rows
-            else []
-        ),
-        *([] if metrics else ["These weights were not evaluated."]),
-        "## Data",
-        *map(escape_markdown, sentences(run.dataset().model_copy(update={"benchmarks": benchmarks}))),
-        "## Recipe",
-        "\n".join(f"    {line}" for line in recipe_lines),  # unlike a fenced block, no text can close an indented one
-        "## Versions",
-        markdown_table(("package", "version"), versions),
-    ]
+    sections += ["## Recipe", "\n".join(f"    {line}" for line in recipe_lines)]
+    versions = [["Python", platform.python_version()], ["lmkiln", __version__]]
+    versions += [[name, version(name)] for name in _PACKAGES]
+    sections += ["## Versions", markdown_table(("package", "version"), versions)]
     return "\n\n".join(sections) + "\n"

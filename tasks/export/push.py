@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
 from ...errors import InputError, KilnError
-from ..data.read.streams import http_status
+from ..data.read.retries import http_status
 
 _LOG_IN = "set HF_TOKEN to a token that may write, or run `hf auth login`"
 # The files of an earlier upload that transformers might load in place of the new weights.
@@ -36,6 +36,7 @@ class Repo:
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turn the Hub client's errors into messages."""
         try:
             yield
         except Exception as error:
@@ -46,7 +47,7 @@ class Repo:
             raise KilnError(f"--push {self._name}: {str(error).strip()}. The same command tries again") from None
 
     def upload(self, paths: list[Path], message: str) -> str:
-        """Add the files in one commit, so that a cut upload changes nothing. Return the repository's URL."""
+        """Add the files in one commit, so that an interrupted upload changes nothing. Return the repository's URL."""
         names = {path.name for path in paths}
         with self._explaining():
             url = self._api.create_repo(self._name, private=not self._public, exist_ok=True)
