@@ -3,6 +3,7 @@
 from typing import Any
 
 from filelock import FileLock
+from pydantic import Field
 
 from ..storage.formats.manifest import Record
 from ..storage.run.folder import Run
@@ -32,7 +33,7 @@ class TrackingRecord(Record):
     """The digest of the forecast that the run is shown against."""
     version: int | None = None
     """The registered model's version."""
-    behind: list[str] = []
+    behind: list[str] = Field(default_factory=list)
     """The parts that could not be sent at the last try."""
     failure: str | None = None
     """Why the model could not be registered, if that was no outage."""
