@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -96,6 +96,10 @@ class Output(Generic[Counts]):
         """Return one of the folder's files. Open it at once: a working copy may evict it later."""
         return self.store.fetch(f"{self.location}/{name}")
 
+    def fetcher(self, name: str = "") -> Callable[[], Path]:
+        """Return a function that fetches a file, or the folder. A worker is sent this, and not the whole job."""
+        return partial(self.store.fetch, f"{self.location}/{name}" if name else self.location)
+
     @property
     def cached(self) -> bool:
         return self.made is not None
@@ -131,8 +135,9 @@ class Output(Generic[Counts]):
         return True
 
 
-RunJobs = Callable[[list[Job[Any]]], list[Output[Any]]]
-"""Looks the jobs up in the cache and, unless it is a dry run, builds those that are missing."""
+def all_built(outputs: Iterable[Output[Any]]) -> bool:
+    """Whether all of these outputs exist. Only a dry run leaves any unbuilt."""
+    return all(output.cached for output in outputs)
 
 
 def cache_key_of(location: str) -> str:
@@ -194,10 +199,9 @@ class Cache:
 
     def built(self, outputs: list[Output[Counts]]) -> list[Output[Counts]]:
         """Return one stage's outputs, which have just been built, with their manifests."""
-        new = [output for output in outputs if not output.cached]
-        if new:
-            self._workspace.survey(new[0].job.stage)
-        self._present.update(output.location for output in new)
+        new = [output.location for output in outputs if not output.cached]
+        self._store.prefetch_manifests(new)
+        self._present.update(new)
 
         def with_manifest(output: Output[Counts]) -> Output[Counts]:
             folder = manifest.fetch(self._store, output.location)
@@ -246,6 +250,11 @@ def labelled_inputs(digests: Iterable[tuple[str, str]]) -> dict[str, str]:
     for label, digest in digests:
         inputs[f"{label} ({len(inputs)})" if label in inputs else label] = digest
     return inputs
+
+
+def keys_of(outputs: Iterable[Output[Any]]) -> dict[str, str]:
+    """Return other jobs' outputs as a job's inputs."""
+    return labelled_inputs((output.job.label, output.job.key) for output in outputs)
 
 
 def job_of_existing_output(store: Store, location: str, source: str) -> Job[Any]:

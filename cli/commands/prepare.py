@@ -2,35 +2,36 @@
 
 from argparse import Namespace
 
-from ...flows.results import PrepareResult
+from ...flows import api
+from ...storage.formats.dataset import Dataset
+from ...storage.workspace import Workspace
+from ...tasks.data import report
+from ...tasks.data.prepare import PrepareResult
+from ...tasks.data.task_formats.base import EXPLAINED_REASONS
 from ..arguments import load_recipe
-from ..output import Show, overlap_lines, table
+from ..output import Show, table
 
 
 def prepare(args: Namespace, show: Show) -> None:
     """Run the data stage, and show its report."""
-    recipe = load_recipe(args)
-    from ...flows import api
+    result = PrepareResult.model_validate(api.prepare(load_recipe(args), args.workspace, rebuild=args.rebuild))
+    dataset = Workspace(args.workspace).load_dataset(result.dataset)
+    assert dataset is not None
+    paths = [f"tokenizer: {result.vocab_size:,} tokens, in {result.tokenizer}", f"report: {result.report}"]
+    show(result, "\n".join([*_report_lines(dataset), "", *paths]))
 
-    result = api.prepare(recipe, args.workspace, rebuild=args.rebuild)
-    show(result, format_data_report(result))
 
-
-def format_data_report(result: PrepareResult) -> str:
-    """Return each source's counts, examples of its dropped documents, and the tokenizer's size."""
-    from ...tasks.data.report import HEADINGS, drop_counts, origin, remarks, table_row
-    from ...tasks.data.task_formats.base import EXPLAINED_REASONS
-
-    sources = result["sources"]
-    lines = [table([HEADINGS, *(table_row(name, source) for name, source in sources.items())], right=range(1, 8))]
-    lines += [remark for name, source in sources.items() for remark in remarks(name, source)]
-    for name, source in sources.items():
-        for reason, count in drop_counts(source).items():
+def _report_lines(dataset: Dataset) -> list[str]:
+    """Return each source's counts and remarks, examples of its dropped documents, and the benchmarks' overlap."""
+    lines = [table([report.HEADINGS, *report.table_rows(dataset)], right=range(1, len(report.HEADINGS)))]
+    for name, source in dataset.sources.items():
+        lines += report.remarks(name, source)
+    for name, source in dataset.sources.items():
+        for reason, count in report.drop_counts(source).items():
             lines.append(f"\n{name}: {count} dropped as {reason}")
-            for example in source["examples"].get(reason, []):
-                text = example["text"] if reason in EXPLAINED_REASONS else example["text"][:70]
-                lines.append(f"  {origin(example)}  {text!r}")
-    if result["benchmarks"]:
-        lines += ["", *overlap_lines(result["benchmarks"])]
-    lines += [f"\ntokenizer: {result['vocab_size']:,} tokens, in {result['tokenizer']}", f"report: {result['report']}"]
-    return "\n".join(lines)
+            for example in source.examples.get(reason, []):
+                text = example.text if reason in EXPLAINED_REASONS else example.text[:70]
+                lines.append(f"  {report.origin(example.file, example.line, example.address)}  {text!r}")
+    if overlaps := report.benchmark_sentences(dataset):
+        lines += ["", *overlaps]
+    return lines

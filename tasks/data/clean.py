@@ -19,23 +19,25 @@ from .filters import language, line_rules
 from .filters.redaction import STAND_INS, redact_quoted
 from .filters.registry import Filter, FilterFailed, build_filters, first_reason, user_filter_file
 from .read import archives, readers
+from .read.retries import with_retries
 from .read.rows import BAD_ROW, TOLERATED_BAD_ROWS, Row, missing_column_error
-from .read.streams import FileSlice, file_stamp, is_remote, with_retries
+from .read.streams import FileSlice, file_stamp, is_remote
 from .read.work_units import WorkUnit
+from .task_formats import TASK_FORMATS
 from .task_formats.base import EXAMPLE_CHARS, Dropped, Example, Place, TaskFormat, normalise
-from .task_formats.registry import TASK_FORMATS
 
 VERSION = 2
 _MAX_UNUSED_COLUMNS = 50
 _MAX_ADDRESS_CHARS = 2000
 _EARLY_CHECK_ROWS = 1000
-_KEYS_OF_OTHER_STAGES = {"name", "files", "hub", "format", "eos", "separator", "weight", "repeat"}
-_KEYS_OF_OTHER_STAGES |= {"boilerplate", "classifier"}
+_DETECTED_DROPS = 20  # how many of the documents in another language have that language detected
+_MAX_OTHER_LANGUAGES = 50
+_UNUSED_KEYS = {"name", "files", "hub", "format", "boilerplate", "classifier", "eos", "separator", "weight", "repeat"}
 
 
 def cache_settings(source: SourceConfig, recipe: Recipe) -> JsonDict:
     """Return the settings that shape a source's clean output. Defaults are left out, so a new key changes no cache."""
-    settings = source.model_dump(mode="json", exclude=_KEYS_OF_OTHER_STAGES, exclude_defaults=True)
+    settings = source.model_dump(mode="json", exclude=_UNUSED_KEYS, exclude_defaults=True)
     if source.is_aligned_files:  # these are paths, and files are known by their content
         del settings["source"], settings["target"]
     if source.language:
@@ -46,16 +48,22 @@ def cache_settings(source: SourceConfig, recipe: Recipe) -> JsonDict:
     return settings | TASK_FORMATS[recipe.task].cache_settings("clean", source, recipe)
 
 
-def job(source: SourceConfig, unit: WorkUnit, settings: JsonDict, recipe: Recipe) -> Job[CleanCounts]:
-    """Return the job that cleans one unit. `settings` is the source's `cache_settings`."""
+def jobs(source: SourceConfig, units: list[WorkUnit], recipe: Recipe) -> list[Job[CleanCounts]]:
+    """Return the job that cleans each of a source's units."""
+    settings = cache_settings(source, recipe)
+    return [_job(source, unit, dict(settings), recipe) for unit in units]
+
+
+def _job(source: SourceConfig, unit: WorkUnit, settings: JsonDict, recipe: Recipe) -> Job[CleanCounts]:
     # Only a unit that may alone exceed `max_documents` stops there, and has the limit in its cache key.
     # A group cannot stop early, since its files are not in the source's order.
     limit = source.max_documents
-    if limit and (unit.grouped or (unit.slices[0].rows or limit + 1) <= limit):
-        settings = {key: value for key, value in settings.items() if key != "max_documents"}
+    known_rows = unit.slices[0].rows
+    if limit and (unit.grouped or (known_rows and known_rows <= limit)):
+        del settings["max_documents"]
         limit = None
     if source.format != "auto" and any(file.is_archive for file in unit.slices):
-        settings = settings | {"format": source.format}  # of the members
+        settings["format"] = source.format  # of the archive's members
     inputs = {file.name: files.digest([file.content, file.format, file.compression, file.span]) for file in unit.slices}
     make = partial(_make, source, TASK_FORMATS[recipe.task], unit, limit, recipe.code_folder)
     label = f"{source.name}: {unit.name}"
@@ -82,12 +90,12 @@ def _make(
             for file_slice in unit.slices:
                 try:
                     cleaner.read(file_slice)
-                except FilterFailed as error:
+                except FilterFailed as error:  # the user's filter is at fault, and not the file
                     raise InputError(str(error)) from None
                 except InputError as error:
                     raise BadFile(str(error), getattr(error, "name", file_slice.name)) from None
-                for file in filter(None, (file_slice, file_slice.target_file)):
-                    if file_stamp(file.url) != file.stamp:  # or its new text would be cached under its old hash
+                for file in (file_slice, file_slice.target_file):
+                    if file and file_stamp(file.url) != file.stamp:  # its new text would be cached under its old hash
                         raise KilnError(f"{file.name} changed while it was being prepared; run again")
             return cleaner.finish(out)
 
@@ -108,6 +116,7 @@ class _Cleaner:
         self._source = source
         self._format = task_format
         self._filters = filters
+        self._is_filtered = source.split == "train" or not task_format.holds_out_unfiltered
         self._limit = limit
         self._writer = writer
         self._rows_read = 0
@@ -119,7 +128,7 @@ class _Cleaner:
         self._warnings: Counter[str] = Counter()
         self._notes: list[str] = []
         self._member_names: dict[int, list[str]] = {}  # by the archive's id
-        # Of the file that is being read; for a member, of its archive:
+        # The file that is being read. For an archive's member, these describe the archive.
         self._file_name = ""
         self._file_id = 0
         self._line_offset = 0
@@ -167,16 +176,14 @@ class _Cleaner:
                     break
                 self._check_bad_rows(max(0.5, source.max_bad_share))
         self._writer.end_document(goes_on=not file.is_last)
-        if file.target_file:  # read on: only their ends tell whether two files are aligned
+        if file.target_file:  # read to the end, since only that shows whether the two files are aligned
             deque(rows, maxlen=0)
         if missing_columns and seen_columns:
             raise missing_column_error(file, min(missing_columns), list(seen_columns))
 
     def _clean_row(self, row: Row, file: FileSlice) -> None:
         try:
-            if row.problem:
-                raise Dropped(row.reason, row.problem)
-            for example in self._format.parse(row, self._source):
+            for example in self._format.examples(row, self._source):
                 self._keep_or_drop(example, file, self._place(row, example.line))
                 if example.unused_columns and len(self._unused_columns) < _MAX_UNUSED_COLUMNS:
                     self._unused_columns.update(example.unused_columns)
@@ -197,8 +204,8 @@ class _Cleaner:
         except UnicodeError:
             self._drop(BAD_ROW, file, place, "the text holds a lone surrogate")
             return
-        is_filtered = self._source.split == "train" or not self._format.holds_out_unfiltered
-        if not is_filtered or not (reason := self._drop_reason(example)):
+        reason = self._drop_reason(example) if self._is_filtered else None
+        if not reason:
             self._keep(example.stored, data, file, place)
         elif self._format.holds_out_unfiltered and reason != "empty":  # dedup drops it, unless it is held out
             self._rejected_rows.setdefault(reason, []).append(self._writer.rows)
@@ -230,14 +237,14 @@ class _Cleaner:
             return reason
         for text in example.texts:
             if reason := first_reason(text, example.document_chars or len(text), self._source, self._filters):
-                if reason == "language" and self._writer.drops.counts[reason] < 20:
+                if reason == "language" and self._writer.drops.counts[reason] < _DETECTED_DROPS:
                     self._count_other_language(language.detect(text)[0] or "none")
                 return reason
         return None
 
     def _count_other_language(self, label: str) -> None:
         """Note a language that was dropped, for the message about a source of which nothing is left."""
-        if label in self._other_languages or len(self._other_languages) < 50:
+        if label in self._other_languages or len(self._other_languages) < _MAX_OTHER_LANGUAGES:
             self._other_languages[label[:20]] += 1
 
     def _drop(self, reason: str, file: FileSlice, place: Place, text: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NotRequired
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from ...recipes.fields import JsonDict
 from ...storage import files
 from ...storage.cache import Output
 from ...storage.formats.dataset import InputFile
-from .read.formats.html import host_of
+from .read.formats.web import host_of
 from .task_formats.base import DropCounts, DropExample, DropLog, Place
 
 FILE = "documents.arrow"
@@ -31,7 +31,7 @@ SCHEMA = pa.schema(
     }
 )
 ADDRESS = "address"
-"""One more column, with a web page's URL. Older outputs lack it."""
+"""One more column, with a web page's URL. Cached files are never rewritten, and the oldest lack it."""
 
 REJECTIONS_FILE = "rejected.npy"
 MEMBERS_FILE = "members.json"
@@ -46,42 +46,37 @@ _BATCH_ROWS = 2**15
 
 
 class CleanCounts(DropCounts):
-    """What a clean job did. Outputs of version 1 lack the optional keys."""
+    """What a clean job did. An output that is rewritten from another counts the work of both."""
 
     kept: int
-    """The rows of its file."""
+    """The rows in FILE."""
     bytes: int
+    documents: int
+    """The documents that passed the filters and end in this unit."""
+    passed_filters: int
+    """`documents` as it was before any rewriting, which is what `max_documents` counts."""
+    starts_in_document: bool
+    """Whether the first row belongs to a document that began in the unit before."""
+    dropped_chunks: dict[str, int]
+    edits: DropCounts
+    """What was removed from, or replaced in, the documents that stay."""
+    hosts: dict[str, int]
+    """The documents of the commonest hosts."""
+    rejections: list[str]
+    """The drop reasons that `read_rejections` numbers."""
     other_languages: dict[str, int]
     """A sample of the languages that the language filter dropped."""
-    documents: NotRequired[int]
-    """The documents that passed the filters and end in this unit."""
-    dropped_chunks: NotRequired[dict[str, int]]
-    rejections: NotRequired[list[str]]
-    """The reasons that `read_rejections` numbers."""
-    unused_columns: NotRequired[dict[str, int]]
+    unused_columns: dict[str, int]
     """How many rows had text in each column that the task left out."""
-    warnings: NotRequired[dict[str, int]]
-    """How many rows each is true of."""
-    notes: NotRequired[list[str]]
-    """Sentences on the members of its archives that are left out."""
-    edits: NotRequired[DropCounts]
-    """What was removed from, or replaced in, the documents that stay."""
-    hosts: NotRequired[dict[str, int]]
-    """The documents of its commonest hosts."""
-    starts_in_document: NotRequired[bool]
-    """Whether its first row belongs to a document that began in the unit before."""
-    passed_filters: NotRequired[int]
-    """For an output that is made from another: the first one's `documents`, which is what `max_documents` counts."""
-    near_the_cut: NotRequired[list[tuple[float, DropExample]]]
+    warnings: dict[str, int]
+    """How many rows each warning is about."""
+    notes: list[str]
+    """Sentences on the members of archives that are left out."""
+    near_the_cut: list[tuple[float, DropExample]]
     """The highest scores that a classifier dropped, and the lowest that it kept."""
 
 
 CleanOutput = Output[CleanCounts]
-
-
-def passed_filters(counts: CleanCounts) -> int:
-    """Return the documents that `max_documents` counts."""
-    return counts.get("passed_filters", counts.get("documents", counts["kept"]))
 
 
 def read_batches(output: CleanOutput, *columns: str) -> Iterator[pa.RecordBatch]:
@@ -111,9 +106,9 @@ def read_row(output: CleanOutput, row: int) -> JsonDict:
 def read_rejections(output: CleanOutput) -> NDArray[np.int32]:
     """Return, for each row, 0 if it passed the filters, or else 1 + the index of its reason in `rejections`.
 
-    Only a format that holds out unfiltered examples stores the others.
+    Only a task that holds out unfiltered examples stores rows that failed the filters.
     """
-    if not output.counts.get("rejections"):
+    if not output.counts["rejections"]:
         return np.zeros(output.counts["kept"], np.int32)
     rejections: NDArray[np.int32] = np.load(output.file(REJECTIONS_FILE), mmap_mode="r")
     return rejections
@@ -126,7 +121,7 @@ def _member_names(path: Path) -> dict[str, list[str]]:
 
 
 def start_of_member(line: int) -> int:
-    """Return the stored `line` that stands before the first of the same file, or of the same member of an archive."""
+    """Return line 0 of the file, or of the archive's member, that a stored `line` is in."""
     return line - line % LINES_PER_MEMBER
 
 
@@ -138,12 +133,14 @@ def locate(file: InputFile, line: int, member_lists: Iterable[Path]) -> tuple[st
     member, line = divmod(line, LINES_PER_MEMBER)
     if not member:
         return file.name, line
-    names = next(filter(None, (_member_names(path).get(str(file.id)) for path in member_lists)), None)
-    return file.name + (names[member - 1] if names else f", member {member}"), line
+    for path in member_lists:
+        if names := _member_names(path).get(str(file.id)):
+            return file.name + names[member - 1], line
+    return f"{file.name}, member {member}", line
 
 
 def find_address(path: Path, file: int, line: int) -> str | None:
-    """Return the URL of the page at that place, if this FILE has it."""
+    """Return the URL of the page from this file and line, if the FILE at `path` has it."""
     for batch in _read_batches(path, ("file", "line", ADDRESS)):
         matches = np.flatnonzero((batch["file"].to_numpy() == file) & (batch["line"].to_numpy() == line))
         if len(matches):
@@ -153,7 +150,7 @@ def find_address(path: Path, file: int, line: int) -> str | None:
 
 
 class DocumentWriter:
-    """Writes a clean output's rows, and counts its documents. One is dropped only if all its chunks are."""
+    """Writes a clean output's rows, and counts its documents. A document is dropped only if all its chunks are."""
 
     def __init__(self, writer: Any) -> None:
         self._writer = writer
@@ -181,14 +178,17 @@ class DocumentWriter:
         if self._latest_chunk:
             self._latest_chunk[_LAST] = False
         elif place.address and (host := host_of(place.address)):
-            self._count_host(host)
-        self._starts_in_document |= not (self.rows or self._began_here)
+            self._hosts[host] += 1
+            if len(self._hosts) > _MAX_HOSTS:
+                self._hosts = Counter(dict(self._hosts.most_common(_MAX_HOSTS // 10)))
+        if not self.rows and not self._began_here:
+            self._starts_in_document = True
         self._latest_chunk = self.append(text, place)
 
     def append(self, text: bytes, place: Place) -> list[object]:
         """Write a row that counts as no document, and return it. It can be changed until the next one comes."""
         if self._buffer_bytes >= _BATCH_BYTES or len(self._buffer) >= _BATCH_ROWS:
-            self.flush()
+            self._flush()
         self._buffer.append([text, len(text), xxh3_64_intdigest(text), place.file, place.line, True, place.address])
         self._buffer_bytes += len(text)
         self.rows += 1
@@ -210,12 +210,7 @@ class DocumentWriter:
         self._pending_drops.clear()
         self._latest_chunk = None
 
-    def _count_host(self, host: str) -> None:
-        self._hosts[host] += 1
-        if len(self._hosts) > _MAX_HOSTS:
-            self._hosts = Counter(dict(self._hosts.most_common(_MAX_HOSTS // 10)))
-
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if self._buffer:
             columns = [list(column) for column in zip(*self._buffer, strict=True)]
             self._writer.write_batch(pa.record_batch(columns, schema=_STORED_SCHEMA))
@@ -224,19 +219,24 @@ class DocumentWriter:
         self._buffer_bytes = 0
 
     def finish(self) -> CleanCounts:
-        self.flush()
-        drops = self.drops.summary()
+        """Write the last rows, and return the counts. Those that only the caller can know are empty."""
+        self._flush()
         return {
+            **self.drops.summary(),
             "kept": self.rows,
-            "documents": self.documents,
             "bytes": self._bytes,
-            "dropped": drops["dropped"],
-            "examples": drops["examples"],
+            "documents": self.documents,
+            "passed_filters": self.documents,
+            "starts_in_document": self._starts_in_document,
             "dropped_chunks": dict(self._dropped_chunks),
             "edits": self.edits.summary(),
             "hosts": dict(self._hosts.most_common(TOP_HOSTS)),
-            "starts_in_document": self._starts_in_document,
+            "rejections": [],
             "other_languages": {},
+            "unused_columns": {},
+            "warnings": {},
+            "notes": [],
+            "near_the_cut": [],
         }
 
 

@@ -4,29 +4,32 @@ The rates are measured ones: `benchmarks/scale.py` prints each estimate beside t
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
-import pyarrow.parquet as pq
+from pydantic import BaseModel
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
 from ...storage.workspace import Workspace
 from .dedup import minhash
-from .prepare import Prepared, TextSize, total_size
+from .prepare import Prepared
 from .read import readers
+from .read.formats.columnar import parquet_metadata
 from .read.listing import Listing, list_source
+from .read.retries import with_retries
 from .read.rows import Row
-from .read.streams import FileSlice, is_remote, naming_the_file, open_front_to_back, open_seekable, with_retries
+from .read.streams import FileSlice, is_remote, naming_the_file, open_front_to_back
 from .read.work_units import SLICE_BYTES
 from .sample import first_rows
+from .sources import CleanedSource
+from .task_formats import TASK_FORMATS
 from .task_formats.base import Dropped, TaskFormat
-from .task_formats.registry import TASK_FORMATS
 from .workers import MIN_POOL_BYTES, worker_count
 
 _HEAD_BYTES = 2**21
@@ -45,13 +48,25 @@ _LANGUAGE_MODEL_MEMORY = 0.17e9
 _TRAINER_MEMORY_PER_BYTE = 12
 
 
-class DataNeeds(TypedDict):
+class DataNeeds(BaseModel):
     """The estimated peaks of the data stage, in bytes, supposing that nothing is dropped."""
 
     disk: int
     memory: int
-    """Of all its processes on this machine."""
+    """The memory of all its processes on this machine."""
     workers: int
+
+
+class TextSize(NamedTuple):
+    """An amount of clean text: its bytes, and the documents, conversations or pairs that they make."""
+
+    bytes: float
+    rows: float
+
+
+def total_size(sizes: Iterable[TextSize]) -> TextSize:
+    sizes = list(sizes)
+    return TextSize(sum(size.bytes for size in sizes), sum(size.rows for size in sizes))
 
 
 class _CountingReader:
@@ -78,8 +93,7 @@ def _text_of(rows: list[Row], source: SourceConfig, task_format: TaskFormat) -> 
     sizes = []
     for row in rows:
         with suppress(Dropped):
-            examples = [] if row.problem else task_format.parse(row, source)
-            sizes += [len(example.stored.encode(errors="replace")) for example in examples]
+            sizes += [len(example.stored.encode(errors="replace")) for example in task_format.examples(row, source)]
     return TextSize(sum(sizes), len(sizes))
 
 
@@ -91,15 +105,15 @@ def _head(file: FileSlice, source: SourceConfig, task_format: TaskFormat) -> tup
         text = _text_of(rows, source, task_format)
         if file.format != "parquet" or file.compression:
             return text, text.bytes
-        with naming_the_file(file), open_seekable(file.url) as stream:
-            metadata = pq.read_metadata(stream)
+        metadata = parquet_metadata(file)
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         size = sum(group.total_byte_size for group in groups) if file.size > SLICE_BYTES else file.size
         return text, size * len(rows) / max(1, metadata.num_rows)
     rows = []
     with naming_the_file(file), open_front_to_back(file.url) as stream:
         reader: Any = _CountingReader(stream)
-        # A reader is ahead of its rows, but by the same amount each time that it has just read on.
+        # A reader buffers ahead of the rows that it yields, but by the same amount right after each read.
+        # So the rows between two such moments take the bytes that were read between them.
         marks: list[_Mark] = []
         for _, row in readers.read_member_rows(replace(file, stream=reader), source, columns, []):
             if not marks or marks[-1].bytes_read < reader.count < file.size:
@@ -111,7 +125,7 @@ def _head(file: FileSlice, source: SourceConfig, task_format: TaskFormat) -> tup
 
 
 def _heads(listing: Listing, task_format: TaskFormat, workspace: Workspace) -> Iterator[tuple[TextSize, float]]:
-    """Yield the `_head` of the first file and, while those are small and local, of the next."""
+    """Yield the `_head` of the first file and, while the files are small and local, of the next ones."""
     left = _HEAD_BYTES
     for file in islice(listing.files(workspace), _HEAD_FILES):
         with suppress(InputError):  # the stage itself reports a bad file
@@ -123,65 +137,77 @@ def _heads(listing: Listing, task_format: TaskFormat, workspace: Workspace) -> I
 
 def _input_bytes(listing: Listing, workspace: Workspace) -> float:
     """Return the `text_size` of all files. Remote ones are supposed to be like the first."""
-    if any(map(is_remote, listing.urls.values())):
+    if listing.has_remote_files:
         return len(listing.urls) * next(listing.files(workspace)).text_size
     return sum(file.text_size for file in listing.all_files(workspace))
 
 
+def _text_to_clean(source: SourceConfig, recipe: Recipe, dry_run: Prepared, workspace: Workspace) -> TextSize:
+    input_bytes: float = sum(output.job.size for output in dry_run.sources[source.name].unrefined if not output.cached)
+    if not input_bytes:
+        return TextSize(0, 0)
+    listing = list_source(source, recipe.folder, workspace)
+    heads = list(_heads(listing, TASK_FORMATS[recipe.task], workspace))
+    sample = total_size(text for text, _ in heads)
+    if not sample.bytes:
+        return TextSize(input_bytes, 1)
+    if source.max_documents:  # the dry run has stopped at the first file that is not cleaned
+        input_bytes = _input_bytes(listing, workspace)
+    scale = min(input_bytes / sum(share for _, share in heads), (source.max_documents or math.inf) / sample.rows)
+    return TextSize(sample.bytes * scale, sample.rows * scale)
+
+
 def text_to_clean(recipe: Recipe, dry_run: Prepared, workspace: Workspace) -> dict[str, TextSize]:
     """Estimate the text that each source has yet to give, supposing that its filters drop nothing."""
-    sizes = {}
-    for source in recipe.data.sources:
-        sizes[source.name] = TextSize(0, 0)
-        if not (input_bytes := float(dry_run.input_bytes.get(source.name, 0))):
-            continue
-        listing = list_source(source, recipe.folder, workspace)
-        heads = list(_heads(listing, TASK_FORMATS[recipe.task], workspace))
-        sample = total_size(text for text, _ in heads)
-        if not sample.bytes:
-            sizes[source.name] = TextSize(input_bytes, 1)
-            continue
-        if source.max_documents:  # the dry run has stopped at the first file that is not cleaned
-            input_bytes = _input_bytes(listing, workspace)
-        scale = min(input_bytes / sum(share for _, share in heads), (source.max_documents or math.inf) / sample.rows)
-        sizes[source.name] = TextSize(sample.bytes * scale, sample.rows * scale)
-    return sizes
+    return {source.name: _text_to_clean(source, recipe, dry_run, workspace) for source in recipe.data.sources}
+
+
+def _cleaned_text(source: CleanedSource) -> dict[str, TextSize]:
+    """Return the text that is cleaned already, by its job's label. A refined output replaces the unrefined one."""
+    built = (output for output in (*source.unrefined, *source.outputs) if output.cached)
+    return {output.job.label: TextSize(output.counts["bytes"], output.counts["kept"]) for output in built}
 
 
 def whole_text(dry_run: Prepared, to_clean: dict[str, TextSize]) -> dict[str, TextSize]:
     """Return each source's text, cleaned or not."""
-    return {name: total_size([size, *dry_run.cleaned.get(name, {}).values()]) for name, size in to_clean.items()}
+    return {name: total_size([new, *_cleaned_text(dry_run.sources[name]).values()]) for name, new in to_clean.items()}
 
 
 def data_needs(recipe: Recipe, dry_run: Prepared, to_clean: dict[str, TextSize]) -> DataNeeds:
     """Estimate what it takes to do the jobs that the dry run found missing."""
-    pending = {(job["stage"], job["name"]) for job in dry_run.stages if not job["cached"]}
-    stages = {stage for stage, _ in pending}
+    pending = {(job.stage, job.name) for job in dry_run.stages if not job.cached}
+    pending_stages = {stage for stage, _ in pending}
+    cleaned = {label: size for source in dry_run.sources.values() for label, size in _cleaned_text(source).items()}
     new = total_size(to_clean.values())
+    whole = whole_text(dry_run, to_clean).values()
 
     def text_for(stage: str, suffix: str = "") -> TextSize:
-        cleaned = (item for sizes in dry_run.cleaned.values() for item in sizes.items())
-        return total_size([new, *(size for label, size in cleaned if (stage, label + suffix) in pending)])
+        return total_size([new, *(size for label, size in cleaned.items() if (stage, label + suffix) in pending)])
 
-    whole = whole_text(dry_run, to_clean)
-    to_pack = text_for("pack")
-    kept = _CLEAN_BYTES_PER_BYTE * max(new.bytes, dry_run.grouped_bytes) + _CLEAN_BYTES_PER_ROW * new.rows
+    # Groups of small files are cleaned whatever `max_documents` says.
+    grouped_bytes = sum(
+        output.job.size
+        for source in dry_run.sources.values()
+        for output, file_indexes in zip(source.unrefined, source.file_indexes, strict=True)
+        if len(file_indexes) > 1 and not output.cached
+    )
+    kept = _CLEAN_BYTES_PER_BYTE * max(new.bytes, grouped_bytes) + _CLEAN_BYTES_PER_ROW * new.rows
     if recipe.data.dedup == "near":
         kept += _MINHASH_BYTES_PER_ROW * text_for("dedup", minhash.LABEL_SUFFIX).rows
-    scratch = _SCRATCH_BYTES_PER_ROW * total_size(whole.values()).rows if "dedup" in stages else 0
+    scratch = _SCRATCH_BYTES_PER_ROW * total_size(whole).rows if "dedup" in pending_stages else 0
+    to_pack = text_for("pack")
     id_bytes = 2 if _vocab_size(recipe, dry_run) <= 2**16 else 4
     shards = id_bytes * to_pack.bytes / bytes_per_token(recipe, dry_run) + _SHARD_BYTES_PER_ROW * to_pack.rows
 
     compute = recipe.compute
     uses_pool = compute.dask or compute.workers != "auto" or to_pack.bytes > MIN_POOL_BYTES
     workers = worker_count(compute) if uses_pool else 1
-    filters_language = any(source.languages and to_clean[source.name].bytes for source in recipe.data.sources)
-    memory = _FLOW_MEMORY + workers * (_WORKER_MEMORY + _LANGUAGE_MODEL_MEMORY * filters_language)
-    if "tokenizer" in stages and recipe.tokenizer_in_use.kind == "bpe":
-        memory += _TRAINER_MEMORY_PER_BYTE * sum(
-            min(size.bytes, recipe.tokenizer.sample_bytes) for size in whole.values()
-        )
-    return {"disk": int(kept + max(scratch, shards)), "memory": int(memory), "workers": workers}
+    memory = _FLOW_MEMORY + workers * _WORKER_MEMORY
+    if any(source.languages and to_clean[source.name].bytes for source in recipe.data.sources):
+        memory += workers * _LANGUAGE_MODEL_MEMORY
+    if "tokenizer" in pending_stages and recipe.tokenizer_in_use.kind == "bpe":
+        memory += _TRAINER_MEMORY_PER_BYTE * sum(min(size.bytes, recipe.tokenizer.sample_bytes) for size in whole)
+    return DataNeeds(disk=int(kept + max(scratch, shards)), memory=int(memory), workers=workers)
 
 
 def _vocab_size(recipe: Recipe, dry_run: Prepared) -> int:

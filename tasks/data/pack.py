@@ -16,12 +16,13 @@ from ...storage.formats.tokenizer import FILES, TextTokenizer
 from . import clean_output
 from .clean_output import CleanOutput
 from .dedup.units import SPLITS, DedupedUnit
-from .task_formats.base import AssignedBatch, DropExample, EncodedBatch, EncodeStats, TaskFormat
+from .jobs import JobRunner
+from .task_formats.base import AssignedBatch, DropCounts, EncodedBatch, EncodeStats, TaskFormat
 from .task_formats.batch_encoder import BatchEncoder, EngineMismatch
 from .tokenizer import TokenizerOutput
 
 VERSION = 2
-ASSIGNMENTS_INPUT = "its list of dropped and held-out documents"
+_ASSIGNMENTS_INPUT = "its list of dropped and held-out documents"
 """The label of the input that comes from the dedup stage."""
 
 
@@ -33,37 +34,48 @@ class ShardCounts(TypedDict):
     bytes: int
 
 
-class PackCounts(TypedDict):
-    """A split has counts only if it has a shard. A stored output may lack the last four keys."""
+class PackCounts(DropCounts):
+    """What a pack job did. A split has counts only if it has a shard."""
 
     train: NotRequired[ShardCounts]
     validation: NotRequired[ShardCounts]
     test: NotRequired[ShardCounts]
     unknown_tokens: int
     engine: str
-    truncated: NotRequired[int]
-    dropped: NotRequired[dict[str, int]]
-    examples: NotRequired[dict[str, list[DropExample]]]
-    warnings: NotRequired[dict[str, int]]
+    truncated: int
+    warnings: dict[str, int]
 
 
 PackOutput = Output[PackCounts]
 
 
-def job_inputs(cleaned: CleanOutput, assignments_digest: str, tokenizer: TokenizerOutput) -> dict[str, str]:
+def _inputs(cleaned: CleanOutput, assignments_digest: str, tokenizer: TokenizerOutput) -> dict[str, str]:
     """Return a pack job's inputs. The tokenizer counts by its content, so an identical new one repacks nothing."""
     tokenizer_digest = files.digest([tokenizer.manifest.files[name].sha256 for name in FILES])
-    return {"its text": cleaned.job.key, ASSIGNMENTS_INPUT: assignments_digest, "the tokenizer": tokenizer_digest}
+    return {"its text": cleaned.job.key, _ASSIGNMENTS_INPUT: assignments_digest, "the tokenizer": tokenizer_digest}
 
 
 def job(unit: DedupedUnit, tokenizer: TokenizerOutput, task_format: TaskFormat, settings: JsonDict) -> Job[PackCounts]:
     """Return the job that packs one unit. `settings` is the format's `cache_settings` for this stage."""
-    inputs = job_inputs(unit.cleaned, unit.counts["digest"], tokenizer)
-    make = partial(
-        _make, unit, partial(tokenizer.store.fetch, tokenizer.location), inputs["the tokenizer"], task_format, settings
-    )
+    inputs = _inputs(unit.cleaned, unit.counts["digest"], tokenizer)
+    make = partial(_make, unit, tokenizer.fetcher(), inputs["the tokenizer"], task_format, settings)
     size = unit.cleaned.counts["bytes"]
     return Job("pack", VERSION, unit.source, unit.cleaned.job.label, inputs, settings, make, size)
+
+
+def predict(
+    cleaned: CleanOutput, tokenizer: TokenizerOutput | None, settings: JsonDict, runner: JobRunner
+) -> tuple[bool, str]:
+    """Say whether a unit's shards will be cached, and why, in a dry run that cannot yet compute their key."""
+    if not cleaned.cached:
+        return False, cleaned.reason
+    if tokenizer is None:
+        return False, "the tokenizer may change"
+    for location, earlier in runner.cache.with_label("pack", cleaned.job.label):
+        inputs = _inputs(cleaned, earlier.inputs[_ASSIGNMENTS_INPUT], tokenizer)
+        if earlier.inputs == inputs and earlier.settings == settings and not runner.workspace.find_corruption(location):
+            return True, f"unchanged, unless {_ASSIGNMENTS_INPUT} changes"
+    return False, "it is not yet packed in this way"
 
 
 def shards_of(outputs: list[PackOutput], split: str) -> list[Shard]:
@@ -74,7 +86,7 @@ def shards_of(outputs: list[PackOutput], split: str) -> list[Shard]:
 
 @lru_cache(maxsize=1)
 def _load_encoder(folder: Path, digest: str) -> BatchEncoder:
-    """Cached from job to job, since loading costs as much as encoding megabytes. `digest` is only the cache's key."""
+    """Return the encoder, kept from job to job: loading costs as much as encoding megabytes. `digest` keys that."""
     return BatchEncoder(TextTokenizer(folder))
 
 

@@ -1,29 +1,28 @@
 """From a recipe's sources to their clean outputs, and the checks of sources that need no preparing."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
-from ...storage.cache import CLEAN_STAGES, Job, RunJobs, job_of_existing_output
 from ...storage.formats.dataset import InputFile, PreparedSource, Refinement
 from ...storage.workspace import Workspace
 from . import clean
-from .clean_output import CleanCounts, CleanOutput
+from .clean_output import CleanOutput
 from .filters import language
 from .filters.registry import load_user_filter
+from .jobs import JobRunner
 from .read.listing import Listing, list_source
 from .read.rows import missing_column_error
 from .read.work_units import WorkUnit, work_units
 from .refine.examples import check_like
 from .refine.stage import Refiner
 from .sample import first_rows
+from .task_formats import TASK_FORMATS
 from .task_formats.base import why_bad
-from .task_formats.registry import TASK_FORMATS
 from .workers import worker_count
 
 
@@ -51,51 +50,25 @@ class CleanedSource:
     files: list[InputFile]
     """In reading order."""
     outputs: list[CleanOutput]
+    unrefined: list[CleanOutput]
+    """The outputs as they were before `boilerplate` and `classifier`."""
     file_indexes: list[list[int]]
-    """For each output, the indexes into `files` of those that it was read from."""
+    """For each output, the indexes into `files` of the files that it was read from."""
+    refinement: Refinement
+    notes: list[str]
+    """Sentences on the files that are left out of the source's folders."""
     earlier: PreparedSource | None = None
-    """What a run made of this source, if it is taken over from one."""
-    notes: list[str] = field(default_factory=list)
-    """The listing's."""
-    refinement: Refinement = field(default_factory=Refinement)
-    unrefined: list[CleanOutput] = field(default_factory=list)
-    """The outputs as they were read, before `boilerplate` and `classifier`."""
+    """What a run made of this source, if its outputs are taken over."""
 
-    def appended_to(self, earlier: "CleanedSource") -> "CleanedSource":
-        shifted = [[index + len(earlier.files) for index in indexes] for indexes in self.file_indexes]
-        files = earlier.files + self.files
-        outputs = earlier.outputs + self.outputs
+    def appended_to(self, first: "CleanedSource") -> "CleanedSource":
+        shifted = [[index + len(first.files) for index in indexes] for indexes in self.file_indexes]
         return replace(
             self,
-            files=files,
-            outputs=outputs,
-            file_indexes=earlier.file_indexes + shifted,
-            earlier=earlier.earlier,
-            unrefined=earlier.unrefined + self.unrefined,
-        )
-
-
-@dataclass(frozen=True)
-class _InProgress:
-    """A source that is being read: the units so far, and the output of each."""
-
-    listing: Listing
-    units: list[WorkUnit] = field(default_factory=list)
-    outputs: list[CleanOutput] = field(default_factory=list)
-
-    def jobs(self, units: list[WorkUnit], recipe: Recipe) -> list[Job[CleanCounts]]:
-        settings = clean.cache_settings(self.listing.source, recipe)
-        return [clean.job(self.listing.source, unit, settings, recipe) for unit in units]
-
-    def result(self, refiner: Refiner) -> CleanedSource:
-        contents = {file.name: file.content for unit in self.units for file in unit.slices}
-        indexes = {name: index for index, name in enumerate(sorted(contents))}
-        files = [InputFile(name=name, content=contents[name]) for name in indexes]
-        file_indexes = [[indexes[file.name] for file in unit.slices] for unit in self.units]
-        outputs = refiner.refined(self.outputs)
-        listing = self.listing
-        return CleanedSource(
-            listing.commit, files, outputs, file_indexes, None, listing.notes, refiner.record, self.outputs
+            files=first.files + self.files,
+            outputs=first.outputs + self.outputs,
+            unrefined=first.unrefined + self.unrefined,
+            file_indexes=first.file_indexes + shifted,
+            earlier=first.earlier,
         )
 
 
@@ -108,9 +81,13 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
             load_user_filter(name, recipe.code_folder)
         if source.source and source.source.lower() == str(source.target).lower() and not source.is_aligned_files:
             raise InputError(f"source {source.name!r}: `source` and `target` are the same column")
-        for config in filter(None, (source, source.like_source())):
-            if _is_local(config):
+        for config in (source, source.like_source()):
+            if config and _is_local(config):
                 list_source(config, recipe.folder, workspace)
+
+
+def _is_local(source: SourceConfig) -> bool:
+    return not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source))
 
 
 def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> None:
@@ -120,118 +97,130 @@ def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace)
     task_format = TASK_FORMATS[recipe.task]
     listing = list_source(source, recipe.folder, workspace)
     file = next(listing.files(workspace))
-    text_column = task_format.input_columns(source)[:1]
+    text_columns = task_format.input_columns(source)[:1]
 
-    first = first_rows(file, listing.source, text_column, [])
-    if not first and len(listing.urls) == 1:
-        raise InputError(f"source {source.name!r} gives no documents from {file.name}: there are none")
-    if len(listing.urls) == 1 and source.max_bad_share < 1 and all(row.is_bad for _, row in first):
-        raise InputError(f"{first[0][0]}, line {first[0][1].line}: {first[0][1].problem}")
-    if not (rows := [row for _, row in first if not row.problem]):
+    first = first_rows(file, listing.source, text_columns, [])
+    if len(listing.urls) == 1:
+        if not first:
+            raise InputError(f"source {source.name!r} gives no documents from {file.name}: there are none")
+        if source.max_bad_share < 1 and all(row.is_bad for _, row in first):
+            member_name, row = first[0]
+            raise InputError(f"{member_name}, line {row.line}: {row.problem}")
+    rows = [row for _, row in first if not row.problem]
+    if not rows:
         return
-    if text_column:
-        if not any(row.has(text_column[0]) for row in rows):
-            raise missing_column_error(file, text_column[0], list(rows[0].flat_cells()))
+    if text_columns:
+        if not any(row.has(text_columns[0]) for row in rows):
+            raise missing_column_error(file, text_columns[0], list(rows[0].flat_cells()))
     elif all(problems := [why_bad(partial(list, task_format.parse(row, source))) for row in rows]):
         raise InputError(f"{file.name}: {problems[0]}")
 
 
-def _is_local(source: SourceConfig) -> bool:
-    return not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source))
-
-
-def existing_outputs(prepared: PreparedSource, name: str, workspace: Workspace, run_jobs: RunJobs) -> list[CleanOutput]:
-    """Return the clean outputs that a source was made from, which must be intact."""
-    workspace.survey(*CLEAN_STAGES)
-    return run_jobs([job_of_existing_output(workspace.store, unit.folder, name) for unit in prepared.units])
-
-
 def clean_sources(
-    recipe: Recipe, workspace: Workspace, selections: dict[str, SourceSelection], run_jobs: RunJobs
+    recipe: Recipe, runner: JobRunner, selections: dict[str, SourceSelection]
 ) -> dict[str, CleanedSource]:
     """Run the clean stage over every source, or over its selection, and return the results in the recipe's order."""
-
-    def existing(prepared: PreparedSource, name: str) -> CleanedSource:
-        outputs = existing_outputs(prepared, name, workspace, run_jobs)
-        indexes = [unit.files for unit in prepared.units]
-        return CleanedSource(
-            prepared.commit, prepared.files, outputs, indexes, prepared, [], prepared.refinement, outputs
-        )
-
-    results = {}
-    in_progress = {}
+    listings = {}
     for source in recipe.data.sources:
         selection = selections.get(source.name)
-        if isinstance(selection, PreparedSource):
-            results[source.name] = existing(selection, source.name)
-        else:
-            in_progress[source.name] = _InProgress(_list_selection(source, selection, recipe, workspace))
+        if not isinstance(selection, PreparedSource):
+            listings[source.name] = _list_files(source, selection, recipe, runner.workspace)
 
     # The jobs of all sources without `max_documents` are submitted together, to keep the workers busy.
-    unlimited = [reading for reading in in_progress.values() if not reading.listing.source.max_documents]
-    for reading in unlimited:
-        reading.units.extend(work_units(reading.listing, workspace))
-    outputs = iter(run_jobs([job for reading in unlimited for job in reading.jobs(reading.units, recipe)]))
-    for reading in unlimited:
-        reading.outputs.extend(islice(outputs, len(reading.units)))
+    unlimited = {name: listing for name, listing in listings.items() if not listing.source.max_documents}
+    all_units = {name: list(work_units(listing, runner.workspace)) for name, listing in unlimited.items()}
+    jobs = [job for name, units in all_units.items() for job in clean.jobs(listings[name].source, units, recipe)]
+    all_outputs = runner.run(jobs)
 
-    for name, reading in in_progress.items():
-        if limit := reading.listing.source.max_documents:
-            _clean_until(limit, reading, work_units(reading.listing, workspace), recipe, run_jobs)
-        subset = selection if isinstance(selection := selections.get(name), FileSubset) else None
-        earlier = subset.refinement if subset else None
-        results[name] = reading.result(Refiner(reading.listing.source, recipe, workspace, run_jobs, earlier))
-        if subset and subset.preceded_by:
-            results[name] = results[name].appended_to(existing(subset.preceded_by, name))
-    return {source.name: results[source.name] for source in recipe.data.sources}
+    results = {}
+    for source in recipe.data.sources:
+        name = source.name
+        selection = selections.get(name)
+        if isinstance(selection, PreparedSource):
+            results[name] = _taken_over(selection, name, runner)
+            continue
+        if source.max_documents:
+            units, outputs = _clean_until(source.max_documents, listings[name], recipe, runner)
+        else:
+            units, outputs = all_units[name], [output for output in all_outputs if output.job.source == name]
+        refiner = Refiner(listings[name].source, recipe, runner, selection.refinement if selection else None)
+        results[name] = _refined_source(listings[name], units, outputs, refiner)
+        if selection and selection.preceded_by:
+            results[name] = results[name].appended_to(_taken_over(selection.preceded_by, name, runner))
+    return results
 
 
-def _list_selection(source: SourceConfig, subset: FileSubset | None, recipe: Recipe, workspace: Workspace) -> Listing:
+def existing_outputs(prepared: PreparedSource, name: str, runner: JobRunner) -> list[CleanOutput]:
+    """Return the clean outputs that a source was made from, which must be intact."""
+    return runner.existing([unit.folder for unit in prepared.units], name)
+
+
+def _taken_over(prepared: PreparedSource, name: str, runner: JobRunner) -> CleanedSource:
+    outputs = existing_outputs(prepared, name, runner)
+    indexes = [unit.files for unit in prepared.units]
+    return CleanedSource(prepared.commit, prepared.files, outputs, outputs, indexes, prepared.refinement, [], prepared)
+
+
+def _list_files(source: SourceConfig, subset: FileSubset | None, recipe: Recipe, workspace: Workspace) -> Listing:
     """Check the source's languages, and list its files: all of them, or the subset."""
     for config in source.languages:
         language.require_detectable(config, source.name)
     if subset and source.hub:
-        source = source.model_copy(update={"hub": source.hub.model_copy(update={"revision": subset.commit})})
+        source = source.replace(hub=source.hub.replace(revision=subset.commit))
     listing = list_source(source, recipe.folder, workspace)
     return listing.only(subset.names) if subset else listing
 
 
-def _clean_until(
-    limit: int, reading: _InProgress, units: Iterator[WorkUnit], recipe: Recipe, run_jobs: RunJobs
-) -> None:
-    """Clean units until they have kept `limit` documents.
+def _refined_source(
+    listing: Listing, units: list[WorkUnit], unrefined: list[CleanOutput], refiner: Refiner
+) -> CleanedSource:
+    contents = {file.name: file.content for unit in units for file in unit.slices}
+    indexes = {name: index for index, name in enumerate(sorted(contents))}
+    files = [InputFile(name=name, content=contents[name]) for name in indexes]
+    file_indexes = [[indexes[file.name] for file in unit.slices] for unit in units]
+    outputs = refiner.refined(unrefined)
+    return CleanedSource(listing.commit, files, outputs, unrefined, file_indexes, refiner.record, listing.notes)
 
-    They run in waves no larger than is sure to be needed, judging by the most documents per byte so far. Past one for
-    each worker, a wave at most doubles the units, in case later ones are denser. Groups of small files come first, and
-    are all needed, since any may have the first file.
+
+def _clean_until(
+    limit: int, listing: Listing, recipe: Recipe, runner: JobRunner
+) -> tuple[list[WorkUnit], list[CleanOutput]]:
+    """Clean a source's units until they have kept `limit` documents. Return those units, and their outputs.
+
+    The units run in waves. A wave is no larger than is sure to be needed, judging by the most documents per byte so
+    far. Past one unit for each worker, it at most doubles the units, in case later ones are denser.
     """
-    for unit in units:
+    remaining = work_units(listing, runner.workspace)
+    units = []
+    for unit in remaining:  # groups of small files come first, and are all needed, since any may have the first file
         if not unit.grouped:
-            units = chain([unit], units)
+            remaining = chain([unit], remaining)
             break
-        reading.units.append(unit)
-    reading.outputs.extend(run_jobs(reading.jobs(reading.units, recipe)))
+        units.append(unit)
+    outputs = runner.run(clean.jobs(listing.source, units, recipe))
     kept = 0
     density = 0.0
     while kept < limit:
-        most_units = max(worker_count(recipe.compute), len(reading.units)) if density else 1
+        most_units = max(worker_count(recipe.compute), len(units)) if density else 1
         wave = []
         expected = 0.0
-        for unit in islice(units, most_units):
+        for unit in islice(remaining, most_units):
             wave.append(unit)
             expected += density * unit.text_size
             if kept + expected >= limit:
                 break
         if not wave:
-            return
-        for unit, output in zip(wave, run_jobs(reading.jobs(wave, recipe)), strict=True):
-            if kept < limit:  # what a wave overshoots is left out, or the counts would depend on the workers
-                reading.units.append(unit)
-                reading.outputs.append(output)
-                if not output.cached:  # a dry run, which cannot know how many more it would take
-                    return
-                density = max(density, output.counts["documents"] / max(1, unit.text_size))
-                kept += output.counts["documents"]
+            break
+        for unit, output in zip(wave, runner.run(clean.jobs(listing.source, wave, recipe)), strict=True):
+            if kept >= limit:  # what a wave overshoots is left out, or the counts would depend on the workers
+                break
+            units.append(unit)
+            outputs.append(output)
+            if not output.cached:  # a dry run, which cannot know how many more it would take
+                return units, outputs
+            density = max(density, output.counts["documents"] / max(1, unit.text_size))
+            kept += output.counts["documents"]
+    return units, outputs
 
 
 def format_counts(counts: Counter[str]) -> str:

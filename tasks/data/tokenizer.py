@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
 
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -23,8 +22,8 @@ from ...storage.formats.tokenizer import MODEL_FILE, SPECIAL_TOKENS
 from ...storage.workspace import Workspace
 from .dedup.units import TRAIN, DedupedUnit
 from .read import hub
-from .read.chunking import chunks
-from .task_formats.registry import TASK_FORMATS
+from .read.formats.plain_text import chunks
+from .task_formats import TASK_FORMATS
 
 VERSION = 2
 
@@ -39,13 +38,8 @@ _LONG_RUN = re.compile(r"[^\W\d_]{257,}|(?:[^\w\s]|_){257,}+|\s{257,}")
 _MAX_WORD_CHARS = 256
 _MAX_CUT_WORDS = 2048
 
-
-class TokenizerCounts(TypedDict):
-    """What the stage reports."""
-
-    vocab_size: int
-
-
+TokenizerCounts = dict[str, int]
+"""The one count, `vocab_size`."""
 TokenizerOutput = Output[TokenizerCounts]
 
 
@@ -76,9 +70,9 @@ def _training_config(recipe: Recipe) -> TokenizerConfig:
 def _with_chat_template(
     config: TokenizerConfig, template: str | None, *, bos: bool, add_roles: bool = True
 ) -> TokenizerConfig:
-    """Return the config with this template; given none, with lmkiln's own and, if `add_roles`, its role tokens.
+    """Return the config with this chat template, or with lmkiln's own if none is given.
 
-    With `bos`, a template that has no start token gets one.
+    With `add_roles`, lmkiln's own template brings its role tokens. With `bos`, a template gets a start token.
     """
     roles = []
     if not template or template == chat_template.BUILTIN:
@@ -86,7 +80,7 @@ def _with_chat_template(
         roles = ROLE_TOKENS if add_roles else []
     if bos and "bos_token" not in template:
         template = "{{ bos_token }}" + template
-    return config.model_copy(update={"chat_template": template, "add_tokens": roles + config.add_tokens})
+    return config.replace(chat_template=template, add_tokens=roles + config.add_tokens)
 
 
 def _cache_settings(config: TokenizerConfig, *keys: str) -> JsonDict:
@@ -97,7 +91,8 @@ def _cache_settings(config: TokenizerConfig, *keys: str) -> JsonDict:
 
 def sample(units: list[DedupedUnit], size: int) -> Iterator[str]:
     """Yield about `size` bytes of training documents, picked by their hashes' low bits, which no split looks at."""
-    share = size / max(1, sum(u.cleaned.counts["bytes"] * u.counts["train"] / u.cleaned.counts["kept"] for u in units))
+    in_training = (unit.cleaned.counts["bytes"] * unit.counts["train"] / unit.cleaned.counts["kept"] for unit in units)
+    share = size / max(1, sum(in_training))
     for unit in units:
         for batch, assignments in unit.batches("text", "hash"):
             picked = (batch["hash"].to_numpy() & np.uint64(2**24 - 1)) < share * 2**24
@@ -114,8 +109,8 @@ def train(recipe: Recipe, documents: Iterable[str], out: Path) -> TokenizerCount
     config = _training_config(recipe)
     texts = (text for document in documents for text in TASK_FORMATS[recipe.task].plain_texts(document))
     special_tokens = list(dict.fromkeys([*SPECIAL_TOKENS.values(), *config.add_tokens]))
-    backend = {"bpe": _train_bpe, "char": _train_characters}[config.kind](texts, config.vocab_size, special_tokens)
-    return _save(out, backend, SPECIAL_TOKENS, config.chat_template)
+    train_backend = _train_bpe if config.kind == "bpe" else _train_characters
+    return _save(out, train_backend(texts, config.vocab_size, special_tokens), SPECIAL_TOKENS, config.chat_template)
 
 
 def _train_bpe(texts: Iterator[str], size: int, special_tokens: list[str]) -> Tokenizer:
@@ -136,7 +131,7 @@ def _train_bpe(texts: Iterator[str], size: int, special_tokens: list[str]) -> To
 
 
 def _in_short_words(texts: Iterable[str]) -> Iterator[str]:
-    """Yield the texts in chunks, with each long run cut into words. Past a limit on those, a run's rest is left out."""
+    """Yield the texts in chunks, with each long run cut into words. After _MAX_CUT_WORDS, only a run's start stays."""
     words_left = _MAX_CUT_WORDS
     for text in (chunk for whole in texts for chunk in chunks(whole)):
         start = 0
@@ -145,7 +140,8 @@ def _in_short_words(texts: Iterable[str]) -> Iterator[str]:
             for cut in cuts[: words_left + 1]:
                 yield text[start:cut]
                 start = cut
-            start = run.end() if len(cuts) > words_left else start
+            if len(cuts) > words_left:
+                start = run.end()
             words_left = max(0, words_left - len(cuts))
         yield text[start:]
 
@@ -157,9 +153,8 @@ def _train_characters(texts: Iterator[str], size: int, special_tokens: list[str]
         counts.update(text)
     commonest = sorted(counts, key=lambda character: (-counts[character], character))
     symbols = list(dict.fromkeys([*special_tokens, "\n", "\t", *commonest]))[:size]
-    backend = Tokenizer(
-        models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [], unk_token=SPECIAL_TOKENS["unk"])
-    )
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token=SPECIAL_TOKENS["unk"]))
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(special_tokens)
     return backend
@@ -178,7 +173,7 @@ def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job[TokenizerCounts]
     if recipe.task_spec.is_chat:
         template = config.chat_template or pretrained_tokenizer.read_chat_template(paths)
         bos = recipe.data.bos is True
-        if recipe.data.bos and template in (None, chat_template.BUILTIN):  # under `auto`, any other decides itself
+        if recipe.data.bos and template in (None, chat_template.BUILTIN):  # under `auto`, other templates decide
             backend, special_tokens = pretrained_tokenizer.load(config, paths)
             if bos and "bos" not in special_tokens:
                 raise InputError("data.bos: the tokenizer has no start token")
@@ -186,15 +181,8 @@ def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job[TokenizerCounts]
         # `init_from` needs the same vocabulary, so there the roles are spelt out in ordinary tokens.
         config = _with_chat_template(config, template, bos=bos, add_roles=not recipe.model.init_from)
     inputs = {name: files.sha256(path) for name, path in paths.items()}
-    return Job(
-        "tokenizer",
-        VERSION,
-        "pretrained",
-        "tokenizer",
-        inputs,
-        _cache_settings(config, "eos"),
-        partial(_import_pretrained, config, paths),
-    )
+    make = partial(_import_pretrained, config, paths)
+    return Job("tokenizer", VERSION, "pretrained", "tokenizer", inputs, _cache_settings(config, "eos"), make)
 
 
 def pretrained_vocab_size(recipe: Recipe, workspace: Workspace) -> int:
@@ -206,13 +194,11 @@ def pretrained_vocab_size(recipe: Recipe, workspace: Workspace) -> int:
 def find_pretrained_files(path: str, recipe: Recipe, workspace: Workspace) -> dict[str, Path]:
     """Return a tokenizer's files by their usual names. `path` is a run's name, a folder, a file or a Hub name."""
     key = "tokenizer.path" if recipe.tokenizer.path else "model.path"
-    names = pretrained_tokenizer.FILES
     run = workspace.run(path)
-    location = (
-        run.fetch_tokenizer()
-        if "/" not in path and run.exists()
-        else hub.find_or_download(key, path, recipe.folder, names)
-    )
+    if "/" not in path and run.exists():
+        location = run.fetch_tokenizer()
+    else:
+        location = hub.find_or_download(key, path, recipe.folder, pretrained_tokenizer.FILES)
     if location.is_file() and location.name != MODEL_FILE:
         return {MODEL_FILE: location}
     folder = location.parent if location.is_file() else location

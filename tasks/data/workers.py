@@ -5,23 +5,18 @@ they import no Prefect. Each has an executor of its own, so that a job that kill
 other job.
 """
 
-import gc
 import logging
 import os
 import signal
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from importlib import import_module
-from importlib.abc import MetaPathFinder
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import loky
-import pyarrow as pa
 
 from ...errors import KilnError, Stopped
 from ...modeling.common import cpu_count
@@ -37,9 +32,6 @@ MIN_POOL_BYTES = 24e6
 """The input that one process cleans and packs in about the time that a pool takes to start."""
 
 _TRIES = 2
-_NEEDED_SOON = (f"{__package__}.pack", "gigatoken", "awkward")  # gigatoken imports the last when it first encodes
-
-_started_early: ContextVar["WorkerPool | None"] = ContextVar("started_early", default=None)
 
 
 class Workers:
@@ -60,28 +52,6 @@ def worker_count(compute: ComputeConfig) -> int:
     return cpu_count() if compute.workers == "auto" else compute.workers
 
 
-class _HidePandas(MetaPathFinder):
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name == "pandas":
-            raise ImportError(name)
-
-
-def _keep_pandas_out_of_arrow() -> None:
-    """Save half a second: pyarrow imports pandas when it first converts a list, unless it has once found none."""
-    sys.meta_path.insert(0, finder := _HidePandas())
-    pa.array([0])
-    sys.meta_path.remove(finder)
-
-
-def _import_libraries() -> None:
-    gc.disable()
-    for module in _NEEDED_SOON:
-        with suppress(ImportError):
-            import_module(module)
-    gc.freeze()
-    gc.enable()
-
-
 def _init_worker(parent_pid: int) -> None:
     """Leave the stop signals to the parent, and exit when that dies, however it does."""
 
@@ -93,7 +63,6 @@ def _init_worker(parent_pid: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    _keep_pandas_out_of_arrow()
 
 
 def died_too_often(name: str) -> KilnError:
@@ -107,7 +76,8 @@ class WorkerPool:
     """Up to `count` processes, started on first use. That many threads may use `call` at once."""
 
     def __init__(self, count: int) -> None:
-        self.closed = False
+        self._count = count
+        self._closed = False
         self._executors: list[Any] = []
         self._idle: SimpleQueue[Any] = SimpleQueue()
         for _ in range(count):
@@ -118,53 +88,34 @@ class WorkerPool:
         self._executors.append(loky.ProcessPoolExecutor(1, initializer=_init_worker, initargs=(os.getpid(),), env=env))
         return self._executors[-1]
 
-    def start(self) -> None:
-        """Start the processes now, and let them import what the stages need."""
-        for executor in self._executors:
-            executor.submit(_import_libraries)
-
     def call(self, name: str, function: Callable[[], T]) -> T:
         """Call a function in a worker. If that process dies, try once more in a new one. `name` is for messages."""
         executor = self._idle.get()
         try:
             for tries_left in reversed(range(_TRIES)):
-                if self.closed:
+                if self._closed:
                     raise Stopped("the data stage was stopped")
                 try:
                     result: T = executor.submit(function).result()
                     return result
                 except loky.BrokenProcessPool:
                     executor = self._new_executor()
-                    if tries_left and not self.closed:
+                    if tries_left and not self._closed:
                         log.warning("%s: its worker died; trying again", name)
             raise died_too_often(name)
         finally:
             self._idle.put(executor)
 
+    def call_all(self, name: str, functions: Sequence[Callable[[], None]]) -> None:
+        """Call the functions on all workers at once. The first fault is raised without waiting for the others."""
+        threads = ThreadPoolExecutor(self._count)
+        try:
+            list(threads.map(partial(self.call, name), functions))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def close(self) -> None:
-        """Kill the processes. One that is still at a job, after a failure or a stop, might take minutes."""
-        self.closed = True
+        """Kill the processes. After a failure or a stop, waiting for their jobs might take minutes."""
+        self._closed = True
         for executor in self._executors:
             executor.shutdown(kill_workers=True)
-
-
-@contextmanager
-def starting_early(compute: ComputeConfig, input_bytes: int) -> Iterator[None]:
-    """Start a pool for `new_pool` to return, if this input calls for one. So it starts while Prefect does."""
-    count = worker_count(compute)
-    pool = WorkerPool(count) if count > 1 and not compute.dask and input_bytes > MIN_POOL_BYTES else None
-    token = _started_early.set(pool)
-    try:
-        if pool:
-            pool.start()
-        yield
-    finally:
-        _started_early.reset(token)
-        if pool:
-            pool.close()
-
-
-def new_pool(count: int) -> WorkerPool:
-    """Return the pool that was started early, or else a new one. The caller closes it."""
-    pool = _started_early.get()
-    return pool if pool and not pool.closed else WorkerPool(count)

@@ -15,8 +15,9 @@ from ....storage.formats.benchmark import Question, write_questions
 from ....storage.workspace import Workspace
 from ..read import readers
 from ..read.listing import list_source
+from ..read.retries import with_retries
 from ..read.rows import Row
-from ..read.streams import FileSlice, is_remote, with_retries
+from ..read.streams import FileSlice, is_remote
 from ..task_formats.base import BadRow
 from . import shapes
 from .letters import RUN_LETTERS, can_be_found, count_letters

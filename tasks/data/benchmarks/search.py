@@ -1,19 +1,22 @@
-"""The overlap stage's first job: search a clean output for the questions of some benchmarks."""
+"""The overlap stage: search each clean output for benchmarks' questions, and count the matches in training."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ....recipes.fields import JsonDict
 from ....storage import files
-from ....storage.cache import Job, Output, labelled_inputs
+from ....storage.cache import Job, Output, cache_key_of, keys_of
 from ....storage.formats import benchmark
+from ....storage.formats.benchmark import BenchmarkOverlap, OverlapExample
+from ....storage.formats.dataset import Dataset
+from ....storage.formats.shards import among_hashes
 from .. import clean_output
 from ..clean_output import CleanOutput
-from ..task_formats.base import TaskFormat
+from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, TaskFormat
 from .letters import PassageFinder
 from .questions import QuestionsOutput
 
@@ -25,22 +28,14 @@ _FILE = "matches.npy"
 
 _finders: dict[tuple[str, ...], tuple[PassageFinder, NDArray[np.intp]]] = {}
 
-
-class SearchCounts(TypedDict):
-    """What a search found."""
-
-    matches: int
+SearchOutput = Output[dict[str, int]]
+Searched = tuple[CleanOutput, SearchOutput]
 
 
-SearchOutput = Output[SearchCounts]
-
-
-def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[SearchCounts]:
+def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[dict[str, int]]:
     """Return the job that searches one unit. A match's `benchmark` is an index into `benchmarks`."""
-    inputs = labelled_inputs(
-        [("its text", cleaned.job.key), *((output.job.label, output.job.key) for output in benchmarks)]
-    )
-    fetchers = [partial(output.store.fetch, f"{output.location}/{benchmark.FILE}") for output in benchmarks]
+    inputs = {"its text": cleaned.job.key} | keys_of(benchmarks)
+    fetchers = [output.fetcher(benchmark.FILE) for output in benchmarks]
     make = partial(_make, cleaned, tuple(output.job.key for output in benchmarks), fetchers, task_format)
     return Job("overlap", VERSION, cleaned.job.source, cleaned.job.label, inputs, {}, make, cleaned.job.size)
 
@@ -52,23 +47,22 @@ def read_matches(output: SearchOutput) -> NDArray[np.void]:
 
 
 def plain_text(stored: str, task_format: TaskFormat) -> str:
-    """Return the text that is searched of a document, a conversation or a pair."""
+    """Return a document, a conversation or a pair as the plain text that is searched."""
     return "\n".join(task_format.plain_texts(stored))
 
 
 def _finder(keys: tuple[str, ...], fetchers: Sequence[Callable[[], Path]]) -> tuple[PassageFinder, NDArray[np.intp]]:
     """Return the finder, and each passage's benchmark and question, (passages, 2). The next job may reuse them."""
-    if (cached := _finders.get(keys)) is None:
-        owned = [
-            (passage, number, index)
-            for number, fetch in enumerate(fetchers)
-            for index, question in enumerate(benchmark.read_questions(fetch()))
-            for passage in question.passages
-        ]
+    if keys not in _finders:
+        passages = []
+        owners = []
+        for number, fetch in enumerate(fetchers):
+            for index, question in enumerate(benchmark.read_questions(fetch())):
+                passages += question.passages
+                owners += [(number, index)] * len(question.passages)
         _finders.clear()
-        owners = np.array([owner for _, *owner in owned], np.intp).reshape(-1, 2)
-        cached = _finders[keys] = PassageFinder([passage for passage, _, _ in owned]), owners
-    return cached
+        _finders[keys] = PassageFinder(passages), np.array(owners, np.intp).reshape(-1, 2)
+    return _finders[keys]
 
 
 def _make(
@@ -77,7 +71,7 @@ def _make(
     fetchers: Sequence[Callable[[], Path]],
     task_format: TaskFormat,
     out: Path,
-) -> SearchCounts:
+) -> dict[str, int]:
     finder, owners = _finder(keys, fetchers)
     parts = [np.empty(0, MATCH)]
     first_row = 0
@@ -89,3 +83,44 @@ def _make(
     matches = np.concatenate(parts)
     files.write_array(out / _FILE, matches)
     return {"matches": len(matches)}
+
+
+def overlap_job(
+    name: str, dataset: Dataset, units: list[Searched], benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat
+) -> Job[list[JsonDict]]:
+    """Return the job whose counts are each benchmark's BenchmarkOverlap. `name` is the recipe's."""
+    inputs = keys_of(output for _, output in units)
+    shards = [shard.path for shard in dataset.training_shards()]
+    names = [[key, [file.name for file in source.files]] for key, source in dataset.sources.items()]
+    settings = {"the training text": files.digest([[cache_key_of(path) for path in shards], names])[:12]}
+    make = partial(_count_overlap, dataset, units, benchmarks, task_format)
+    return Job("overlap", VERSION, name, "all sources", inputs, settings, make)
+
+
+def _example(
+    match: np.void, cleaned: CleanOutput, dataset: Dataset, questions: QuestionsOutput, task_format: TaskFormat
+) -> OverlapExample:
+    row = clean_output.read_row(cleaned, int(match["row"]))
+    file = next(file for file in dataset.sources[cleaned.job.source].files if file.id == row["file"])
+    name, line = clean_output.locate(file, row["line"], [cleaned.file(clean_output.MEMBERS_FILE)])
+    text = plain_text(row["text"], task_format)[match["offset"] :][:EXAMPLE_CHARS]
+    question = benchmark.read_questions(questions.file(benchmark.FILE))[match["question"]]
+    return OverlapExample(source=cleaned.job.source, file=name, line=line, text=text, question_line=question.line)
+
+
+def _count_overlap(
+    dataset: Dataset, units: list[Searched], benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat, _: Path
+) -> list[JsonDict]:
+    by_unit = [read_matches(output) for _, output in units]
+    matches: NDArray[np.void] = np.concatenate([np.empty(0, MATCH), *by_unit])
+    unit_numbers = np.arange(len(units)).repeat([len(unit_matches) for unit_matches in by_unit])
+    is_trained_on = among_hashes(matches["hash"], dataset.training_shards(), benchmarks[0].store)
+    overlaps = []
+    for number, questions in enumerate(benchmarks):
+        hits = np.flatnonzero(is_trained_on & (matches["benchmark"] == number))
+        firsts = np.unique(matches["hash"][hits], return_index=True)[1]
+        shown = hits[np.sort(firsts)[:EXAMPLES_PER_REASON]]
+        examples = [_example(matches[at], units[unit_numbers[at]][0], dataset, questions, task_format) for at in shown]
+        count = len(np.unique(matches["question"][hits]))
+        overlaps.append(BenchmarkOverlap(questions=count, documents=len(firsts), examples=examples).model_dump())
+    return overlaps

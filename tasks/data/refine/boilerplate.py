@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 from ....errors import InputError
 from ....recipes.fields import JsonDict
 from ....recipes.source import SourceConfig
-from ....storage.cache import Job, Output, labelled_inputs
+from ....storage.cache import Job, Output, keys_of
 from .. import clean_output
 from ..clean_output import CleanCounts, CleanOutput, DocumentWriter
 from ..filters.registry import FilterFailed, build_filters, first_reason
@@ -40,16 +40,16 @@ _MAX_TALLIED_LINES = 10_000
 _LETTER = re.compile(r"[^\W\d_]")
 
 Pairs = NDArray[np.uint64]
-"""(pairs, 2): the hash of a line, and that of a document that has it."""
+"""(pairs, 2): the hash of a line, and the hash of a document that has the line."""
 
 
 def _line_hashes(lines: list[str]) -> list[int]:
-    """Return 0 for a line without letters, such as a rule or a closing brace, which always stays."""
+    """Hash each line. A line without letters, such as a rule or a closing brace, gets 0 and always stays."""
     return [xxh3_64_intdigest(line.strip().encode()) if _LETTER.search(line) else 0 for line in lines]
 
 
 def _distinct(pairs: Pairs, most: int) -> tuple[Pairs, NDArray[np.intp]]:
-    """Return the pairs sorted, each once and no more than `most` of a line, with each one's rank in its line."""
+    """Return the distinct pairs, sorted and at most `most` for each line, and each pair's rank among its line's."""
     pairs = pairs[np.lexsort((pairs[:, 1], pairs[:, 0]))]
     is_new = np.ones(len(pairs), bool)
     is_new[1:] = (pairs[1:] != pairs[:-1]).any(axis=1)
@@ -58,16 +58,12 @@ def _distinct(pairs: Pairs, most: int) -> tuple[Pairs, NDArray[np.intp]]:
     return pairs[ranks < most], ranks[ranks < most]
 
 
-def _most_needed(source: SourceConfig) -> int:
-    return _USUAL_DOCUMENTS if source.boilerplate is True else source.boilerplate
-
-
 def cache_settings(source: SourceConfig) -> JsonDict:
     return {"boilerplate": source.boilerplate}
 
 
 def hashing_job(cleaned: CleanOutput, source: SourceConfig) -> Job[dict[str, int]]:
-    most = _most_needed(source)
+    most = _USUAL_DOCUMENTS if source.boilerplate is True else source.boilerplate
     make = partial(_hash_lines, cleaned, most)
     inputs = {"its text": cleaned.job.key}
     size = rewrite.text_bytes(cleaned)
@@ -75,7 +71,7 @@ def hashing_job(cleaned: CleanOutput, source: SourceConfig) -> Job[dict[str, int
 
 
 def _hash_lines(cleaned: CleanOutput, most: int, out: Path) -> dict[str, int]:
-    """A document goes by the hash of its first chunk, so its copies count once."""
+    """Write a unit's Pairs. A document goes by the hash of its first chunk, so its copies count once."""
     written = 0
     document = None
     with (out / _PAIRS_FILE).open("wb") as file:
@@ -98,10 +94,10 @@ def counting_job(
 ) -> Job[dict[str, int]]:
     """Return the job that finds the common lines. `known` is an earlier such output, whose lines stay common.
 
-    `documents` is how many the source has. Of fewer than twenty, half make a line common, but at least three.
+    In a source of fewer than twenty `documents`, a line is common if it is in half of them, and in at least three.
     """
     needed = min(_USUAL_DOCUMENTS, max(3, (documents + 1) // 2)) if source.boilerplate is True else source.boilerplate
-    inputs = labelled_inputs((output.job.label, output.job.key) for output in (*hashed, *filter(None, [known])))
+    inputs = keys_of([*hashed, known] if known else hashed)
     label = f"{source.name}: the common lines"
     make = partial(_count_lines, hashed, needed, known)
     return Job("lines", VERSION, source.name, label, inputs, cache_settings(source), make)
@@ -110,7 +106,7 @@ def counting_job(
 def _count_lines(
     hashed: list[Output[dict[str, int]]], needed: int, known: Output[Any] | None, out: Path
 ) -> dict[str, int]:
-    """The pairs are first parted by ranges of the line's hash, so that only one part is in memory at a time."""
+    """Write the lines that `needed` documents have. One range of the lines' hashes is in memory at a time."""
     count = 1 + sum(output.counts["pairs"] for output in hashed) // PARTITION_PAIRS
     bounds = np.array([2**64 * number // count for number in range(1, count)], np.uint64)
 
@@ -143,8 +139,7 @@ def _read_common(path: Path) -> NDArray[np.uint64]:
 
 
 def removing_job(cleaned: CleanOutput, common: Output[Any], source: SourceConfig, recipe_dir: Path) -> Job[CleanCounts]:
-    fetch_common = partial(common.store.fetch, f"{common.location}/{COMMON_FILE}")
-    make = partial(_remove_lines, cleaned, fetch_common, source, recipe_dir)
+    make = partial(_remove_lines, cleaned, common.fetcher(COMMON_FILE), source, recipe_dir)
     job = rewrite.job("boilerplate", cleaned, {"the common lines": common.job.key}, cache_settings(source), make)
     return replace(job, reads_local_files=bool(source.filters))
 
@@ -152,7 +147,7 @@ def removing_job(cleaned: CleanOutput, common: Output[Any], source: SourceConfig
 def _remove_lines(
     cleaned: CleanOutput, fetch_common: Callable[[], Path], source: SourceConfig, recipe_dir: Path, out: Path
 ) -> CleanCounts:
-    """A document that loses lines must pass the source's filters again. The examples are the commonest lines."""
+    """Rewrite a unit without the common lines. A document that loses any must pass the source's filters again."""
     common = _read_common(fetch_common())
     filters = build_filters(source, recipe_dir)
     tally: Counter[str] = Counter()
@@ -170,7 +165,8 @@ def _remove_lines(
         if reason:
             writer.drop(REASON_PREFIX + reason, place, text[:EXAMPLE_CHARS])
             return
-        writer.keep((left + text[len(text.rstrip("\n")) :]).encode(), place)
+        closing_newlines = text[len(text.rstrip("\n")) :]
+        writer.keep((left + closing_newlines).encode(), place)
         writer.edits.counts[EDIT] += int(is_common.sum())
         for line in compress(lines, is_common):
             if (shown := line.strip()[:EXAMPLE_CHARS]) in places or len(places) < _MAX_TALLIED_LINES:
@@ -181,7 +177,7 @@ def _remove_lines(
         counts = rewrite.rewrite(cleaned, revise, out)
     except FilterFailed as error:
         raise InputError(f"{cleaned.job.label}: {error}") from None
-    if tally:
+    if tally:  # the report shows the commonest lines, and not the first
         commonest = tally.most_common(EXAMPLES_PER_REASON)
         counts["edits"]["examples"][EDIT] = [places[line].example(line) for line, _ in commonest]
     return counts

@@ -5,17 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
 from ....recipes.fields import JsonDict
 from ....recipes.source import ClassifierConfig, SourceConfig
 from ....storage import files
-from ....storage.cache import Job, Output, labelled_inputs
+from ....storage.cache import Job, Output, keys_of, labelled_inputs
+from ....storage.workspace import Workspace
 from .. import clean_output
 from ..clean_output import CleanCounts, CleanOutput, DocumentWriter
-from ..read.streams import FileSlice, is_remote, with_retries
+from ..read.listing import list_source
+from ..read.retries import with_retries
+from ..read.streams import FileSlice, is_remote
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, Place
 from . import examples, linear_model, rewrite
 from .linear_model import LinearModel
@@ -29,32 +32,15 @@ _SAMPLED_UNITS = 32
 _CUT_BINS = 2**20
 
 
-class ModelCounts(TypedDict):
-    """How many texts of each class the model learnt from, and its held-out accuracy."""
+def training_job(source: SourceConfig, outputs: list[CleanOutput], folder: Path, workspace: Workspace) -> Job[JsonDict]:
+    """Return the job that trains the model, and whose counts are fields of the source's Classifier record.
 
-    good: int
-    others: int
-    accuracy: float | None
-    warnings: dict[str, int]
-
-
-class CutCounts(TypedDict):
-    """The lowest score that is kept."""
-
-    threshold: float
-
-
-class ScoreCounts(TypedDict):
-    """How many of a unit's scores are in each twentieth from 0 to 1."""
-
-    histogram: list[int]
-
-
-def training_job(source: SourceConfig, like_files: list[FileSlice], outputs: list[CleanOutput]) -> Job[ModelCounts]:
-    """Without labels, it learns against a sample of a few of the outputs, so most new files leave it as it is."""
+    Without labels, the model learns against a sample of a few of the outputs, so most new files leave it as it is.
+    """
     config = source.classifier
     like = source.like_source()
     assert config and like
+    like_files = list_source(like, folder, workspace).all_files(workspace)
     with_text = (output for output in outputs if not output.cached or output.counts["kept"])
     sampled = [] if config.label else heapq.nsmallest(_SAMPLED_UNITS, with_text, key=lambda output: output.job.key)
     digests = [(file.name, files.digest([file.content, file.format, file.compression])) for file in like_files]
@@ -67,7 +53,7 @@ def training_job(source: SourceConfig, like_files: list[FileSlice], outputs: lis
 
 def _train(
     like_files: list[FileSlice], like: SourceConfig, label: str | None, sampled: list[CleanOutput], out: Path
-) -> ModelCounts:
+) -> JsonDict:
     good, bad, warnings = with_retries("classifier.like", partial(examples.of_like, like_files, like, label))
     others = bad or examples.of_source(sampled)
     LinearModel.fit(good, others).save(out)
@@ -75,13 +61,14 @@ def _train(
     return {"good": len(good), "others": len(others), "accuracy": accuracy, "warnings": dict(warnings)}
 
 
-def scoring_job(cleaned: CleanOutput, model: Output[ModelCounts]) -> Job[ScoreCounts]:
+def scoring_job(cleaned: CleanOutput, model: Output[JsonDict]) -> Job[JsonDict]:
+    """Return the job that scores a unit's rows, and counts them in a histogram from 0 to 1."""
     inputs = {"its text": cleaned.job.key, "the model": model.job.key}
-    make = partial(_score, cleaned, partial(model.store.fetch, f"{model.location}/{linear_model.FILE}"))
+    make = partial(_score, cleaned, model.fetcher(linear_model.FILE))
     return Job("score", VERSION, cleaned.job.source, cleaned.job.label, inputs, {}, make, rewrite.text_bytes(cleaned))
 
 
-def _score(cleaned: CleanOutput, fetch_model: Callable[[], Path], out: Path) -> ScoreCounts:
+def _score(cleaned: CleanOutput, fetch_model: Callable[[], Path], out: Path) -> JsonDict:
     model = LinearModel.load(fetch_model())
     histogram = np.zeros(HISTOGRAM_BINS, np.int64)
     with (out / _SCORES_FILE).open("wb") as file:
@@ -93,12 +80,13 @@ def _score(cleaned: CleanOutput, fetch_model: Callable[[], Path], out: Path) -> 
     return {"histogram": histogram.tolist()}
 
 
-def cutting_job(source: str, scored: list[Output[ScoreCounts]], keep: float) -> Job[CutCounts]:
-    inputs = labelled_inputs((output.job.label, output.job.key) for output in scored)
-    return Job("select", VERSION, source, f"{source}: the cut", inputs, {"keep": keep}, partial(_cut, scored, keep))
+def cutting_job(source: str, scored: list[Output[JsonDict]], keep: float) -> Job[JsonDict]:
+    """Return the job that finds the threshold: the lowest score among the `keep` share of the best."""
+    make = partial(_cut, scored, keep)
+    return Job("select", VERSION, source, f"{source}: the cut", keys_of(scored), {"keep": keep}, make)
 
 
-def _cut(scored: list[Output[ScoreCounts]], keep: float, out: Path) -> CutCounts:
+def _cut(scored: list[Output[JsonDict]], keep: float, out: Path) -> JsonDict:
     """Find the quantile to a millionth, by counting. At least one document is kept."""
     counts = np.zeros(_CUT_BINS + 1, np.int64)
     for output in scored:
@@ -114,11 +102,10 @@ def cache_settings(config: ClassifierConfig) -> JsonDict:
 def selecting_job(
     cleaned: CleanOutput, scored: Output[Any], threshold: float | None, config: ClassifierConfig
 ) -> Job[CleanCounts]:
-    """`threshold` is None in a dry run that cannot know it."""
+    """Return the job that keeps a unit's best rows. `threshold` is None in a dry run that cannot know it."""
+    inputs = {"its scores": scored.job.key, "the cut": str(threshold)}
     make = partial(_select, cleaned, scored, threshold or 0)
-    return rewrite.job(
-        "select", cleaned, {"its scores": scored.job.key, "the cut": str(threshold)}, cache_settings(config), make
-    )
+    return rewrite.job("select", cleaned, inputs, cache_settings(config), make)
 
 
 def _select(cleaned: CleanOutput, scored: Output[Any], threshold: float, out: Path) -> CleanCounts:

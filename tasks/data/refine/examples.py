@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from heapq import heappush, heappushpop
+from heapq import heappop, heappush
 from itertools import islice
 from typing import Any
 
@@ -31,17 +31,17 @@ Labelled = tuple[str, float]
 
 
 def _sample(examples: Iterable[Labelled], count: int) -> list[Labelled]:
-    """Return the middles of so many different texts, whatever their order."""
+    """Return the middle parts of up to `count` different texts. The sample does not depend on their order."""
     heap: list[tuple[int, str, float]] = []
     seen = set()
     for text, label in examples:
         key = xxh3_64_intdigest(text.encode(errors="replace"), _SEED)
         if key not in seen and (len(heap) < count or key > heap[0][0]):
             seen.add(key)
-            middle = text[max(0, (len(text) - _EXAMPLE_CHARS) // 2) :][:_EXAMPLE_CHARS]
-            (heappush if len(heap) < count else heappushpop)(
-                heap, (key, middle.encode(errors="replace").decode(), label)
-            )
+            start = max(0, (len(text) - _EXAMPLE_CHARS) // 2)
+            heappush(heap, (key, text[start : start + _EXAMPLE_CHARS].encode(errors="replace").decode(), label))
+            if len(heap) > count:
+                heappop(heap)
     return [(text, label) for _, text, label in sorted(heap)]
 
 
@@ -59,14 +59,13 @@ def _read(
     files: Iterable[FileSlice], like: SourceConfig, column: str | None, warnings: Counter[str]
 ) -> Iterator[Labelled]:
     """Yield each text that is not blank, with its label. A row that cannot be read is an InputError."""
+    columns = [like.text, column] if column else [like.text]
     for file in files:
-        for member, row in readers.read_member_rows(file, like, [like.text, *filter(None, [column])], []):
+        for member, row in readers.read_member_rows(file, like, columns, []):
             try:
-                if row.problem:
-                    raise Dropped(row.reason, row.problem)
-                if column and not row.has(column):
+                if column and not row.problem and not row.has(column):
                     raise missing_column_error(member, column, list(row.flat_cells()))
-                for example in LMFormat().parse(row, like):
+                for example in LMFormat().examples(row, like):
                     warnings.update(example.warnings)
                     if example.stored.strip():
                         yield example.stored, _label(row.get(column), column) if column else 1
@@ -76,6 +75,7 @@ def _read(
 
 
 def of_source(outputs: list[CleanOutput]) -> list[str]:
+    """Return a sample of the texts in a source's clean outputs."""
     batches = (batch for output in outputs for batch in clean_output.read_batches(output, "text"))
     texts = ((text, 0.0) for batch in batches for text in batch["text"].to_pylist())
     return [text for text, _ in _sample(texts, MAX_EXAMPLES)]
@@ -100,16 +100,17 @@ def of_like(
 def _classes(
     labelled: Iterable[Labelled], files: list[FileSlice], like: SourceConfig, column: str | None
 ) -> tuple[list[str], list[str]]:
-    """Return a sample's good and bad texts, of which too few are an InputError. A label above the mean is good."""
+    """Return a sample's good and bad texts, or refuse too few of them. A label above the mean is good."""
     examples = _sample(labelled, MAX_EXAMPLES * (2 if column else 1))
     mean = math.fsum(label for _, label in examples) / max(1, len(examples)) if column else 0
     good = [text for text, label in examples if label > mean]
     bad = [text for text, label in examples if label <= mean]
     if len(good) < MIN_EXAMPLES or (column and len(bad) < MIN_EXAMPLES):
         amount = f"{len(good):,} good and {len(bad):,} bad" if column else f"{len(good):,}"
-        hint = ". To cut a text file up, set `classifier.documents: paragraph`" * (files[0].format == "text")
+        least = f"{MIN_EXAMPLES} of each" if column else MIN_EXAMPLES
+        hint = ". To cut a text file up, set `classifier.documents: paragraph`" if files[0].format == "text" else ""
         raise InputError(
             f"source {like.name!r}: classifier.like has {amount} different document(s), and needs at least "
-            f"{MIN_EXAMPLES}{' of each' * bool(column)}; a few hundred are better{hint}"
+            f"{least}; a few hundred are better{hint}"
         )
     return good, bad

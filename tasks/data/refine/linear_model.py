@@ -20,7 +20,7 @@ _HELD_OUT_EVERY = 5
 
 
 def features(text: str) -> NDArray[np.uint32]:
-    """Return the text's features, sorted and each once. Each has the value that gives the vector a length of 1."""
+    """Return the indexes of the text's features, sorted. They share one value, which gives a vector of length 1."""
     data = text.encode().ljust(4)
     runs = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))
     hashes = runs * _GOLDEN_RATIO >> np.uint32(32 - FEATURE_BITS)
@@ -36,7 +36,7 @@ class LinearModel(NamedTuple):
 
     @classmethod
     def fit(cls, good: Sequence[str], others: Sequence[str]) -> "LinearModel":
-        """Both classes weigh the same, however many texts each has."""
+        """Train a model in which both classes weigh the same, however many texts each has."""
         from scipy.sparse import csr_matrix
         from sklearn.linear_model import LogisticRegression
 
@@ -69,7 +69,8 @@ def held_out_accuracy(good: list[str], others: list[str]) -> float | None:
     """Return the balanced accuracy on every fifth text, of a model of the rest. None if a class has under five."""
     if min(len(good), len(others)) < _HELD_OUT_EVERY:
         return None
-    learnt = ([text for index, text in enumerate(texts) if index % _HELD_OUT_EVERY] for texts in (good, others))
-    model = LinearModel.fit(*learnt)
-    recalls = [(model.scores(good[::_HELD_OUT_EVERY]) >= 0.5), (model.scores(others[::_HELD_OUT_EVERY]) < 0.5)]
-    return float(np.mean([is_right.mean() for is_right in recalls]))
+    trained_on = ([text for index, text in enumerate(texts) if index % _HELD_OUT_EVERY] for texts in (good, others))
+    model = LinearModel.fit(*trained_on)
+    good_recall = np.mean(model.scores(good[::_HELD_OUT_EVERY]) >= 0.5)
+    other_recall = np.mean(model.scores(others[::_HELD_OUT_EVERY]) < 0.5)
+    return float(good_recall + other_recall) / 2

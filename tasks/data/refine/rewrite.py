@@ -20,7 +20,7 @@ Revise = Callable[[DocumentWriter, int, str, Place], None]
 def job(
     stage: str, cleaned: CleanOutput, inputs: dict[str, str], settings: JsonDict, make: Callable[[Path], CleanCounts]
 ) -> Job[CleanCounts]:
-    """Return the job that revises an output. Its settings include that one's, so that a refresh can compare them."""
+    """Return the job that revises an output. It carries that output's settings too, for a refresh to compare."""
     first = cleaned.job
     inputs = {"its text": first.key} | inputs
     return Job(stage, VERSION, first.source, first.label, inputs, first.settings | settings, make, text_bytes(cleaned))
@@ -31,9 +31,10 @@ def text_bytes(cleaned: CleanOutput) -> int:
 
 
 def rewrite(cleaned: CleanOutput, revise: Revise, out: Path) -> CleanCounts:
+    """Write the rows that `revise` keeps into `out`, and return the counts of both outputs together."""
     before = cleaned.counts
     index = 0
-    is_last = not before.get("starts_in_document")
+    is_last = not before["starts_in_document"]
     previous_file = None
     with clean_output.writing(out) as writer:
         for batch in clean_output.read_batches(cleaned, "text", "file", "line", "last", ADDRESS):
@@ -50,10 +51,12 @@ def rewrite(cleaned: CleanOutput, revise: Revise, out: Path) -> CleanCounts:
         copyfile(cleaned.file(MEMBERS_FILE), out / MEMBERS_FILE)
     return {
         **before,
-        **after,
         **add_up([before, after]),
-        "edits": add_up([counts["edits"] for counts in (before, after) if "edits" in counts]),
-        "dropped_chunks": dict(Counter(before.get("dropped_chunks")) + Counter(after["dropped_chunks"])),
-        "other_languages": before["other_languages"],
-        "passed_filters": clean_output.passed_filters(before),
+        "kept": after["kept"],
+        "bytes": after["bytes"],
+        "documents": after["documents"],
+        "starts_in_document": after["starts_in_document"],
+        "hosts": after["hosts"],
+        "edits": add_up([before["edits"], after["edits"]]),
+        "dropped_chunks": dict(Counter(before["dropped_chunks"]) + Counter(after["dropped_chunks"])),
     }

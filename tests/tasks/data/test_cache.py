@@ -108,5 +108,5 @@ def test_a_cached_run_opens_no_input_and_no_output(tmp_path, monkeypatch):
     opened = []
     real_open = Path.open
     monkeypatch.setattr(Path, "open", lambda path, *args, **more: opened.append(path) or real_open(path, *args, **more))
-    assert all(job["cached"] for job in prepare(recipe, Workspace(tmp_path / "workspace"), None).stages)
+    assert all(job.cached for job in prepare(recipe, Workspace(tmp_path / "workspace"), None).stages)
     assert [path.name for path in opened] == ["memo.json"]

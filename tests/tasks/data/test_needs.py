@@ -10,7 +10,7 @@ import pytest
 from lmkiln import Recipe
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data import needs
-from lmkiln.tasks.data.prepare import prepare, total_size
+from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.read.formats import plain_text
 from lmkiln.tasks.runs import plan
 from support import Prepared, write_jsonl, write_recipe
@@ -55,7 +55,7 @@ def test_the_text_is_told_from_a_files_head_whatever_else_it_holds(tmp_path, mon
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     recipe = recipe_of(tmp_path, {"files": name, "max_documents": limit})
     home = Workspace(tmp_path / "workspace")
-    estimate = total_size(needs.text_to_clean(recipe, prepare(recipe, home, None), home).values())
+    estimate = needs.total_size(needs.text_to_clean(recipe, prepare(recipe, home, None), home).values())
     kept = [row["text"] for row in rows[:limit]]
     assert estimate == pytest.approx((sum(map(len, kept)), len(kept)), rel=0.1)
 
@@ -71,7 +71,7 @@ def test_the_text_is_told_of_a_reader_that_reads_a_block_ahead(tmp_path, monkeyp
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress((tmp_path / "a.txt").read_bytes()))
     recipe = recipe_of(tmp_path, {"files": name, "documents": "line"})
     home = Workspace(tmp_path / "workspace")
-    estimate = total_size(needs.text_to_clean(recipe, prepare(recipe, home, None), home).values())
+    estimate = needs.total_size(needs.text_to_clean(recipe, prepare(recipe, home, None), home).values())
     assert estimate == pytest.approx((sum(map(len, lines)), count), rel=0.1)
 
 
@@ -92,7 +92,7 @@ def test_plan_foresees_that_grouped_files_are_all_cleaned_under_max_documents(tm
     recipe = recipe_of(tmp_path, {"files": "a", "max_documents": 30})
     home = Workspace(tmp_path / "workspace")
     before = plan.plan(recipe, home)
-    assert [job["name"] for job in before["stages"]] == [job["name"] for job in prepare(recipe, home).stages]
+    assert [job["name"] for job in before["stages"]] == [job.name for job in prepare(recipe, home).stages]
     assert 0.7 < before["data_stage"]["disk"] / cache_bytes(home) < 1.4
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from web_pages import record
 
 from lmkiln.tasks import init_recipe
 from lmkiln.tasks.data import report_page
 from support import command, command_json, needs, prose, quiz, read_back, write_jsonl
-from support.pages import page
+from support.pages import page, record
 
 SCRIPT = "<script>document.title = 'run'</script><img src=//example.org/a onerror=alert(1)>"
 

@@ -1,0 +1,111 @@
+"""Each source's PreparedSource: the counts of its clean, dedup and pack outputs, added up."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from operator import itemgetter
+
+from ...recipes.schema import Recipe
+from ...recipes.source import SourceConfig
+from ...storage.formats.dataset import CleanUnit, DroppedExample, PreparedSource, Split
+from . import clean_output, pack, report
+from .dedup.stage import DedupCounts
+from .dedup.units import DedupedUnit, UnitCounts
+from .filters.registry import filter_names
+from .pack import PackOutput
+from .sources import CleanedSource
+from .task_formats import TASK_FORMATS
+from .task_formats.base import EXAMPLES_PER_REASON, DropCounts, DropExample, add_up
+
+_MAX_ARCHIVE_NOTES = 10
+
+
+def summarise(
+    recipe: Recipe,
+    sources: dict[str, CleanedSource],
+    deduped: DedupCounts,
+    units: list[DedupedUnit],
+    packs: list[PackOutput],
+) -> dict[str, PreparedSource]:
+    """Return what the data stage made of each source, in the recipe's order."""
+    task_format = TASK_FORMATS[recipe.task]
+    prepared = {}
+    for index, config in enumerate(recipe.data.sources):
+        own_units = [unit.counts for unit in units if unit.source == config.name]
+        own_packs = [output for output in packs if output.job.source == config.name]
+        source = _prepared_source(config, sources[config.name], own_units, own_packs)
+        source.closing_stretch = index in deduped["closing_stretches"]
+        if config.split == "train" or not task_format.holds_out_unfiltered:
+            source.filters = task_format.filter_names(config) + filter_names(config)
+        prepared[config.name] = source
+    return prepared
+
+
+def _prepared_source(
+    config: SourceConfig, source: CleanedSource, deduped: list[UnitCounts], packs: list[PackOutput]
+) -> PreparedSource:
+    cleaned = [output.counts for output in source.outputs]
+    packed = [output.counts for output in packs]
+    files = {file.id: file for file in reversed(source.files)}  # of files with the same content, the first
+
+    def located(example: DropExample, score: float | None = None) -> DroppedExample:
+        member_lists = (output.file(clean_output.MEMBERS_FILE) for output in source.outputs)
+        name, line = clean_output.locate(files[example["file"]], example["line"], member_lists)
+        return DroppedExample(file=name, line=line, text=example["text"], address=example.get("address"), score=score)
+
+    def examples(counts: DropCounts) -> dict[str, list[DroppedExample]]:
+        return {reason: [located(example) for example in rows] for reason, rows in counts["examples"].items()}
+
+    def split(name: str) -> Split:
+        further_chunks = sum(counts["further_chunks"][name] for counts in deduped)
+        return Split(shards=pack.shards_of(packs, name), further_chunks=further_chunks)
+
+    unused_columns = _total(counts["unused_columns"] for counts in cleaned)
+    row_warnings = _total(counts["warnings"] for counts in cleaned) + _total(counts["warnings"] for counts in packed)
+    archive_notes = [note for counts in cleaned for note in counts["notes"]]
+    if len(archive_notes) > _MAX_ARCHIVE_NOTES:
+        archive_notes[_MAX_ARCHIVE_NOTES:] = [f"and {len(archive_notes) - _MAX_ARCHIVE_NOTES:,} more such notes"]
+    warnings = [*source.notes, *archive_notes, *report.row_warnings(unused_columns, row_warnings)]
+
+    refinement = source.refinement.model_copy(deep=True)  # it may belong to an earlier run's record
+    if classifier := refinement.classifier:
+        warnings += [f"classifier.like: {text}" for text in report.row_warnings({}, classifier.warnings)]
+        scored = sorted((pair for counts in cleaned for pair in counts["near_the_cut"]), key=itemgetter(0))
+        cut = sum(score < classifier.threshold for score, _ in scored)
+        nearest = scored[max(0, cut - EXAMPLES_PER_REASON) : cut + EXAMPLES_PER_REASON]
+        classifier.near_the_cut = [located(example, score) for score, example in nearest]
+
+    drops = add_up([*cleaned, *deduped, *packed])
+    edits = add_up(counts["edits"] for counts in cleaned)
+    dropped_by_clean = sum(sum(counts["dropped"].values()) for counts in cleaned)
+    dropped_chunks = _total(counts["dropped_chunks"] for stage in (cleaned, deduped) for counts in stage)
+    reached_limit = sum(counts["passed_filters"] for counts in cleaned) >= (config.max_documents or 0)
+    units = zip(source.outputs, source.file_indexes, strict=True)
+    return PreparedSource(
+        files=source.files,
+        units=[CleanUnit(folder=output.location, files=indexes) for output, indexes in units],
+        commit=source.commit,
+        read=dropped_by_clean + sum(counts["documents"] for counts in deduped),
+        stopped_at=config.max_documents if reached_limit else None,
+        dropped_chunks=dropped_chunks,
+        held_out_chunks=[chunk for counts in deduped for chunk in counts["held_out_chunks"]],
+        dropped=drops["dropped"],
+        examples=examples(drops),
+        edits=edits["dropped"],
+        edit_examples=examples(edits),
+        hosts=dict(_total(counts["hosts"] for counts in cleaned).most_common(clean_output.TOP_HOSTS)),
+        refinement=refinement,
+        unused_columns=unused_columns,
+        warnings=warnings,
+        unknown_tokens=sum(counts["unknown_tokens"] for counts in packed),
+        truncated=sum(counts["truncated"] for counts in packed),
+        train=split("train"),
+        validation=split("validation"),
+        test=split("test"),
+    )
+
+
+def _total(all_counts: Iterable[Mapping[str, int]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for counts in all_counts:
+        total.update(counts)
+    return total
