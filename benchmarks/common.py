@@ -11,6 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LMKILN = str(Path(sys.executable).with_name("lmkiln"))
+# The benchmarks use some of the tests' servers and made-up data.
+sys.path += [str(ROOT / "tests"), str(ROOT / "tests/support/trainer_only")]
 
 
 def corpus(name):
@@ -43,11 +45,10 @@ def new_run(folder, tree):
     from lmkiln.storage.workspace import Workspace
     from lmkiln.tasks.data.prepare import prepare
     from lmkiln.tasks.runs.create import create_run
+    from lmkiln.tasks.runs.spec import resolve_new
 
-    recipe, workspace = Recipe.load(write_recipe(folder, tree)), Workspace(folder / "workspace")
-    run = workspace.run(recipe.name)
-    create_run(run, recipe, prepare(recipe, workspace).dataset, workspace)
-    return run
+    spec = resolve_new(Recipe.load(write_recipe(folder, tree)), Workspace(folder / "workspace"))
+    return create_run(spec, prepare(spec.recipe, spec.workspace).dataset)
 
 
 def peer_python(name, *installs):

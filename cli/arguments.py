@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..recipes.schema import Recipe
 from ..storage.workspace import Workspace
+from ..tasks.runs.resume import require_not_renamed
 
 
 def load_recipe(args: Namespace) -> Recipe:
@@ -13,8 +14,6 @@ def load_recipe(args: Namespace) -> Recipe:
     workspace = Workspace(args.workspace)
     run = workspace.run(path.resolve().parent.name if path.is_file() else str(args.recipe))
     if run.exists() and (not path.is_file() or path.resolve() == run.recipe_file.resolve()):
-        from ..tasks.runs.resume import require_not_renamed
-
         require_not_renamed(run)
         return run.located_recipe().with_overrides(args.set)
     return Recipe.load(path, args.set)

@@ -5,6 +5,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from pydantic import BaseModel
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from ..recipes.fields import JsonDict
 from ..storage.formats.benchmark import PackedBenchmark
@@ -51,17 +54,20 @@ def log_to_terminal() -> None:
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    """Return the rows in aligned columns. `right` has the indexes of the right-aligned ones."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    """Return the rows in columns that align in a terminal. `right` has the indexes of the right-aligned ones."""
+    grid = Table.grid(padding=(0, 2))
+    for index in range(len(rows[0]) if rows else 0):
+        grid.add_column(justify="right" if index in right else "left")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    page = Console(width=10**6, color_system=None, force_jupyter=False)  # so wide that nothing is wrapped
+    with page.capture() as captured:
+        page.print(grid)
+    return "\n".join(line.rstrip() for line in captured.get().split("\n")).rstrip("\n")
 
 
-def overlap_lines(benchmarks: Mapping[str, JsonDict]) -> list[str]:
-    return [benchmark_report.overlap_sentence(name, PackedBenchmark(**record)) for name, record in benchmarks.items()]
+def overlap_lines(benchmarks: Mapping[str, PackedBenchmark]) -> list[str]:
+    return [benchmark_report.overlap_sentence(name, record) for name, record in benchmarks.items()]
 
 
 def benchmark_table(metrics: Mapping[str, float], totals: Mapping[str, int]) -> str:

@@ -13,7 +13,7 @@ from ..tasks.data import report
 from ..tasks.data.prepare import JobStatus, prepare
 from ..tasks.data.sources import SourceSelection
 from ..tasks.runs import restore
-from ..tasks.runs.init_model import with_inherited
+from ..tasks.runs.spec import RunSpec
 from .artifacts import publish
 from .task_runner import DataWorkers
 
@@ -27,8 +27,6 @@ def prepare_data(
 
     `selections` gives, by source, what to use in place of all its files: some of them, or an earlier result.
     """
-    if selections is None:
-        recipe = with_inherited(recipe, workspace)
     with using_cache(workspace), DataWorkers(recipe.compute, workspace) as workers:
         prepared = prepare(recipe, workspace, workers, rebuild=rebuild, selections=selections)
         dataset = prepared.dataset
@@ -41,17 +39,17 @@ def prepare_data(
     return prepared.stages, dataset
 
 
-def prepared_dataset(recipe: Recipe, workspace: Workspace, digest: str | None) -> Dataset:
+def prepared_dataset(spec: RunSpec, digest: str | None) -> Dataset:
     """Return the dataset that was saved under `digest`; without one, the recipe's, if all of it is cached.
 
     The digest gives `train` just what `prepare` made, whatever has happened to the files in between.
     """
     if digest is None:
-        dataset = prepare(with_inherited(recipe, workspace), workspace, None).dataset
+        dataset = prepare(spec.recipe, spec.workspace, None).dataset
     else:
-        dataset = workspace.load_dataset(digest)
+        dataset = spec.workspace.load_dataset(digest)
     if dataset is None:
-        raise InputError(f"the data of {recipe.name} is not prepared: run the `prepare` or the `pipeline` flow")
+        raise InputError(f"the data of {spec.run.name} is not prepared: run the `prepare` or the `pipeline` flow")
     return dataset
 
 

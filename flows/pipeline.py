@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from itertools import chain
 from typing import Annotated, Any, ParamSpec
 
 import httpx
@@ -28,29 +29,25 @@ from ..recipes.schema import Recipe
 from ..storage.bucket.lease import LeaseLost
 from ..storage.cache_lock import using_cache
 from ..storage.lease import LeaseHeld
-from ..storage.run.folder import Provenance, Run
+from ..storage.run.folder import Run
+from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks.data import report
-from ..tasks.runs import chain, lineage
+from ..tasks.data.report import PrepareResult
+from ..tasks.runs import lineage
+from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.create import create_run
-from ..tasks.runs.lineage import (
-    RefreshOutcome,
-    format_outcome,
-    outcome_of,
-    record_outcome,
-    record_verdict,
-    recording_failure,
-)
-from ..tasks.runs.refresh import RefreshPlan, create_refresh, plan_refresh, set_aside, skipped_outcome
-from ..tasks.runs.resume import resumed_recipe, warn_of_changed_inputs, with_experiment_of
-from ..tasks.runs.status import RunStatus, describe
+from ..tasks.runs.lineage import RefreshOutcome, Verdict
+from ..tasks.runs.refresh import RefreshPlan, create_refresh, plan_refresh, resolve_and_check_refresh, set_aside
+from ..tasks.runs.resume import warn_of_changed_inputs
+from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new, resolve_stored
+from ..tasks.runs.status import RefreshResult, RunResult, describe
 from ..tasks.tracking.tracker import catch_up
 from . import events
 from .artifacts import linking_to_mlflow, name_flow_run, publish
 from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_benchmarks
 from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard
 from .prefect_log import logging_to_prefect
-from .results import PrepareResult, RefreshResult, RunResult, prepare_result, run_result
 from .stored_recipe import given_recipe
 from .train_tasks import train_and_register
 
@@ -58,20 +55,25 @@ log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 
+
+def _validated(recipe: object) -> Recipe | RunSpec:
+    return recipe if isinstance(recipe, RunSpec) else Recipe.model_validate(recipe)
+
+
 # On import, Prefect makes a JSON schema of each flow's parameters. With all keys of a recipe that would take a second.
-LoadedRecipe = Annotated[
-    Recipe,
-    GetPydanticSchema(lambda *_: no_info_plain_validator_function(Recipe.model_validate)),
-    WithJsonSchema({"type": "object"}),
-]
+_OPAQUE = GetPydanticSchema(lambda *_: no_info_plain_validator_function(_validated))
+LoadedRecipe = Annotated[Recipe, _OPAQUE, WithJsonSchema({"type": "object"})]
+RecipeOrSpec = str | Annotated[Recipe | RunSpec, _OPAQUE, WithJsonSchema({"type": "object"})]
+"""A recipe or its path, which the flow resolves and checks; or the spec of a caller that has done both."""
 
 
 class _RecipeFlow(Flow[..., Any]):
     """A flow whose runs store only the name of a Recipe. The server refuses parameters over half a megabyte."""
 
     def serialize_parameters(self, parameters: JsonDict) -> JsonDict:
-        brief = {key: value.name if isinstance(value, Recipe) else value for key, value in parameters.items()}
-        return super().serialize_parameters(brief)
+        recipe = parameters["recipe"]
+        recipe = recipe.given if isinstance(recipe, RunSpec) else recipe
+        return super().serialize_parameters(parameters | {"recipe": getattr(recipe, "name", recipe)})
 
 
 def recipe_flow(body: Callable[P, object]) -> Any:
@@ -100,75 +102,87 @@ def recipe_flow(body: Callable[P, object]) -> Any:
     return _RecipeFlow(wrapped, name=body.__name__, persist_result=False)
 
 
+def _checked_spec(
+    recipe: str | Recipe | RunSpec,
+    workspace: str | None,
+    overrides: list[str] | None,
+    resolve_and_check: Callable[[Recipe, Workspace], RunSpec],
+) -> RunSpec:
+    """Name the flow run, and return the spec that its parameters stand for."""
+    if isinstance(recipe, RunSpec):
+        name_flow_run(recipe.run.name)
+        return recipe
+    ws = Workspace(workspace)
+    given = given_recipe(recipe, overrides, ws)
+    name_flow_run(given.name)
+    return resolve_and_check(given, ws)
+
+
 @recipe_flow
 def prepare(
-    recipe: str | LoadedRecipe, workspace: str | None = None, overrides: list[str] | None = None, rebuild: bool = False
-) -> PrepareResult:
+    recipe: RecipeOrSpec, workspace: str | None = None, overrides: list[str] | None = None, rebuild: bool = False
+) -> JsonDict:
     """Turn the sources into shards, redoing only what has changed."""
-    ws = Workspace(workspace)
-    recipe = given_recipe(recipe, overrides, ws)
-    with flow_guard(recipe, ws, exclusive=False):
-        jobs, dataset = prepare_data(recipe, ws, rebuild=rebuild)
-    return prepare_result(jobs, dataset, recipe.task, ws)
+    spec = _checked_spec(recipe, workspace, overrides, lambda *given: check(resolve_new(*given), Part.PREPARING).spec)
+    with flow_guard(spec, exclusive=False):
+        jobs, dataset = prepare_data(spec.recipe, spec.workspace, rebuild=rebuild)
+    return PrepareResult.of(jobs, dataset, spec.recipe.task, spec.workspace).model_dump(mode="json")
 
 
 @recipe_flow
 def train(
-    recipe: str | LoadedRecipe,
-    workspace: str | None = None,
-    overrides: list[str] | None = None,
-    dataset: str | None = None,
-) -> RunStatus:
+    recipe: RecipeOrSpec, workspace: str | None = None, overrides: list[str] | None = None, dataset: str | None = None
+) -> JsonDict:
     """Train on prepared data, or resume; then export and register."""
-    ws = Workspace(workspace)
-    recipe = given_recipe(recipe, overrides, ws)
-    run = ws.run(recipe.name)
-    with run.lease.hold(), flow_guard(recipe, ws, exclusive=False):
-        if not run.exists():
-            with using_cache(ws):
-                create_run(run, recipe, prepared_dataset(recipe, ws, dataset), ws)
-                run.mirror.flush()  # or `gc` would find no run that needs the data
-        recipe = resumed_recipe(run, recipe)
+    parts = Part.START | Part.TRAINING
+    spec = _checked_spec(recipe, workspace, overrides, lambda *given: check(resolve(*given), parts).spec)
+    if spec.is_new:
+        with using_cache(spec.workspace):
+            spec = resolve_stored(create_run(spec, prepared_dataset(spec, dataset)), spec.given)
+    run = spec.run
+    with run.lease.hold(), flow_guard(spec, exclusive=False):
         if not run.is_finished():
-            update_benchmarks(run, recipe, ws)
-            run.write_recipe(recipe)
-        train_and_register(run, recipe, ws)
-    return describe(run)
+            update_benchmarks(run, spec.recipe, spec.workspace)
+            run.write_recipe(spec.recipe)
+        train_and_register(run, spec.recipe, spec.workspace)
+    return describe(run).model_dump(mode="json")
 
 
 @recipe_flow
 def pipeline(
-    recipe: str | LoadedRecipe,
+    recipe: RecipeOrSpec,
     workspace: str | None = None,
     overrides: list[str] | None = None,
     train_deployment: str | None = None,
-) -> RunResult:
+) -> JsonDict:
     """Prepare, train, export and register, stage by stage. A run that exists keeps to the data that it started with."""
-    ws = Workspace(workspace)
-    recipe = given_recipe(recipe, overrides, ws)
-    with flow_guard(recipe, ws, exclusive=True):
-        first_run = _train_run(recipe, ws, train_deployment)
-        return run_result([first_run, *_train_later_stages(recipe, first_run, ws, train_deployment)])
+    parts = Part.NEW_RUN if train_deployment else Part.ALL
+    spec = _checked_spec(recipe, workspace, overrides, lambda *given: check_stages(resolve(*given), parts)[0])
+    with flow_guard(spec, exclusive=True):
+        runs = [_train_run(stage, train_deployment) for stage in chain([spec], later_stages(spec))]
+        return RunResult.of(runs).model_dump(mode="json")
 
 
 @recipe_flow
 def refresh(
-    recipe: str | LoadedRecipe,
+    recipe: RecipeOrSpec,
     workspace: str | None = None,
     overrides: list[str] | None = None,
     train_deployment: str | None = None,
-) -> RefreshResult:
+) -> JsonDict:
     """Continue training the champion (the best model so far) on new files, and promote the result if it is better.
 
     Any later stages are trained again from a new champion. While there is none, this does what `pipeline` does.
     """
-    ws = Workspace(workspace)
-    recipe = given_recipe(recipe, overrides, ws)
-    with flow_guard(recipe, ws, exclusive=True):
-        with recording_failure(recipe.name, ws):
-            run, outcome = _refresh_first_stage(recipe, ws, train_deployment)
-        later_runs = _train_later_stages(recipe, ws.champion(recipe.name) or run, ws, train_deployment)
-    return {**describe(run), "refresh": outcome, "then": [describe(later) for later in later_runs]}
+    parts = Part.NEW_RUN if train_deployment else Part.ALL
+    spec = _checked_spec(recipe, workspace, overrides, functools.partial(resolve_and_check_refresh, parts=parts))
+    name = spec.run.name
+    with flow_guard(spec, exclusive=True):
+        with lineage.recording_failure(name, spec.workspace):
+            run, outcome = _refresh_first_stage(spec, train_deployment)
+        champion = spec.workspace.champion(name) or run
+        later_runs = [_train_run(stage, train_deployment) for stage in later_stages(spec, champion)]
+    return RefreshResult.of(run, outcome, later_runs).model_dump(mode="json")
 
 
 @recipe_flow
@@ -180,51 +194,39 @@ def prepare_fork(recipe: LoadedRecipe, workspace: str, parent: str) -> JsonDict:
     return dataset.model_dump()
 
 
-def _refresh_first_stage(recipe: Recipe, workspace: Workspace, deployment: str | None) -> tuple[Run, RefreshOutcome]:
-    """Train the first run or a challenger, and record and announce the outcome."""
-    lineage.upload_unsent(workspace.runs_of(recipe.name))
-    catch_up(workspace.runs_of(recipe.name), workspace)
-    if workspace.champion(recipe.name) is None:
-        run = _train_run(recipe, workspace, deployment)
-        outcome = outcome_of(run)
+def _train_run(spec: RunSpec, train_deployment: str | None) -> Run:
+    """Train the spec's run, and return it. If it is new, prepare its data and create it first."""
+    if spec.problem:  # a later stage is resolved only now, so no check has seen this
+        raise spec.problem
+    if spec.origin.stage:
+        log.info("stage %s: %s", spec.origin.stage, spec.run.name)
+    if spec.is_new:
+        with using_cache(spec.workspace):
+            dataset = prepared_dataset(spec, prepare(spec, spec.workspace.location)["dataset"])
+            spec = resolve_stored(create_run(spec, dataset), spec.given)
     else:
-        run, outcome = _train_challenger(recipe, workspace, deployment)
-    summary = format_outcome(outcome)
-    log.info("%s", summary)
-    record_outcome(recipe.name, workspace, outcome["outcome"], summary)
-    publish("refresh", recipe.name, "Refresh", report.escape_markdown(summary))
+        # It may have to hash the whole corpus, and only warns, so training does not wait for it.
+        threading.Thread(target=warn_of_changed_inputs, args=(spec.run, spec.recipe), daemon=True).start()
+    _call_train(spec, train_deployment)
+    return spec.run
+
+
+def _refresh_first_stage(spec: RunSpec, train_deployment: str | None) -> tuple[Run, RefreshOutcome]:
+    """Train the first run or a challenger, and record and announce the outcome."""
+    name = spec.run.name
+    workspace = spec.workspace
+    lineage.upload_unsent(workspace.runs_of(name))
+    catch_up(workspace.runs_of(name), workspace)
+    if workspace.champion(name) is None:
+        run = _train_run(spec, train_deployment)
+        outcome = RefreshOutcome.of(run)
+    else:
+        run, outcome = _train_challenger(spec.given, workspace, train_deployment)
+    log.info("%s", outcome)
+    lineage.record_outcome(name, workspace, outcome.outcome, str(outcome))
+    publish("refresh", name, "Refresh", report.escape_markdown(str(outcome)))
     events.announce_refresh(run.name, outcome)
     return run, outcome
-
-
-def _train_later_stages(recipe: Recipe, first_run: Run, workspace: Workspace, deployment: str | None) -> list[Run]:
-    """Train each stage of `then` that has not finished, and return all their runs."""
-    runs = []
-    for stage in chain.later_stages(recipe, workspace, first_run):
-        stage.require_current()
-        log.info("stage %s: %s", stage.provenance.stage, stage.run.name)
-        runs.append(_train_run(stage.recipe, workspace, deployment, None if stage.run.exists() else stage.start()))
-    return runs
-
-
-def _train_run(
-    recipe: Recipe, workspace: Workspace, train_deployment: str | None, provenance: Provenance | None = None
-) -> Run:
-    """Train the run that has the recipe's name, and return it. If it is new, prepare its data and create it first."""
-    run = workspace.run(recipe.name)
-    if run.exists():
-        # It may have to hash the whole corpus, and only warns, so training does not wait for it.
-        arguments = (run, resumed_recipe(run, recipe), Workspace(workspace.store))
-        threading.Thread(target=warn_of_changed_inputs, args=arguments, daemon=True).start()
-    else:
-        with using_cache(workspace):
-            digest = prepare(recipe, workspace.location)["dataset"]
-            dataset = prepared_dataset(recipe, workspace, digest)
-            with run.lease.hold():
-                if not run.exists():
-                    create_run(run, recipe, dataset, workspace, provenance)
-    _call_train(run, recipe, workspace, train_deployment)
-    return run
 
 
 def _train_challenger(recipe: Recipe, workspace: Workspace, train_deployment: str | None) -> tuple[Run, RefreshOutcome]:
@@ -235,16 +237,18 @@ def _train_challenger(recipe: Recipe, workspace: Workspace, train_deployment: st
         plan, run = _create_challenger(recipe, workspace)
         unreadable_files = plan.unreadable_files
         if run is None:
-            return plan.champion, skipped_outcome(plan)
+            return plan.champion, plan.skipped()
     try:
-        _call_train(run, with_experiment_of(run, recipe), workspace, train_deployment)
+        _call_train(resolve_stored(run, recipe), train_deployment)
     except KilnError:
         attempt = run.last_attempt()
         if attempt is None or (record := attempt.read()).ended != "diverged":
             raise
         # Decline it, or every later refresh would resume it and diverge on the same files.
-        record_verdict(run, False, f"it diverged: {record.message}")
-    return run, {**outcome_of(run), "unreadable_files": unreadable_files}
+        Verdict(promoted=False, reason=f"it diverged: {record.message}").write(run)
+    outcome = RefreshOutcome.of(run)
+    outcome.unreadable_files = unreadable_files
+    return run, outcome
 
 
 def _create_challenger(recipe: Recipe, workspace: Workspace) -> tuple[RefreshPlan, Run | None]:
@@ -261,24 +265,25 @@ def _create_challenger(recipe: Recipe, workspace: Workspace) -> tuple[RefreshPla
     return plan, None
 
 
-def _call_train(run: Run, recipe: Recipe, workspace: Workspace, deployment: str | None) -> None:
+def _call_train(spec: RunSpec, deployment: str | None) -> None:
     """Run the `train` flow and wait for it: in this process, or as a flow run of `deployment`."""
     # The terminal gets these messages from `train`.
-    with linking_to_mlflow(run, workspace, get_run_logger().info), cancelled_as_stopped():
-        if deployment is None or run.is_finished():
-            train(recipe, workspace.location)
+    with linking_to_mlflow(spec.run, spec.workspace, get_run_logger().info), cancelled_as_stopped():
+        if deployment is None or spec.run.is_finished():
+            train(spec, spec.workspace.location)
         else:
-            child = submit_training(run, resumed_recipe(run, recipe), workspace, deployment)
+            child = submit_training(spec, deployment)
             log.info("training as a flow run of %s", deployment)
-            wait_for_training(run, child)
+            wait_for_training(spec.run, child)
 
 
-def submit_training(run: Run, recipe: Recipe, workspace: Workspace, deployment: str) -> Any:
+def submit_training(spec: RunSpec, deployment: str) -> Any:
     """Schedule a flow run of a deployment of `train`, and return it."""
-    restore_shards(run, recipe, workspace)  # here, so that no GPU waits for it
-    update_benchmarks(run, recipe, workspace)
-    run.write_recipe(recipe)
-    parameters = {"recipe": f"{run.location}/{run.recipe_file.name}", "workspace": workspace.location, "overrides": []}
+    run = spec.run
+    restore_shards(run, spec.recipe, spec.workspace)  # here, so that no GPU waits for it
+    update_benchmarks(run, spec.recipe, spec.workspace)
+    run.write_recipe(spec.recipe)
+    parameters = {"recipe": f"{run.location}/recipe.yaml", "workspace": spec.workspace.location, "overrides": []}
     # With this key, a flow run that is restarted after a crash finds its child again.
     idempotency_key = f"{flow_run.id} {run.manifest.uid}"
     return run_deployment(deployment, parameters=parameters, timeout=0, idempotency_key=idempotency_key)
@@ -289,7 +294,7 @@ def wait_for_training(run: Run, child: Any) -> None:
     state = child.state
     # An automation restarts a crashed one, or fails it. One that was restarted by mistake is skipped, and trains on.
     while not state.is_final() or state.is_crashed() or (state.name == "Skipped" and run.lease.holder()):
-        time.sleep(3)
+        time.sleep(TIMING.server_poll)
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             state = client.read_flow_run(child.id).state
     run.mirror.settle()

@@ -107,6 +107,10 @@ class Recipe(Section):
     def task_spec(self) -> TaskSpec:
         return TASKS[self.task]
 
+    def experiment(self, *, only_written: bool = False) -> JsonDict:
+        """Return the sections that a run pins, by dotted key. `only_written` leaves out the defaults."""
+        return syntax.flatten(self.model_dump(mode="json", include=set(EXPERIMENT), exclude_unset=only_written))
+
     def later_stages(self, first_run: str | None = None, generation: int = 1) -> list["Recipe"]:
         """Return the recipes of `then`. After a refresh, they start from its run, and are of its generation."""
         tree = self.written() | {"name": first_run or self.name}

@@ -40,8 +40,6 @@ class TaskSpec:
     """Whether its loss compares with the model that the run starts from, so that there must be one."""
     static_shapes: bool = False
     """Whether all batches have one shape, so that `torch.compile` needs one graph."""
-    refreshable: bool = False
-    """Whether `lmkiln refresh` can continue its runs."""
     try_it: str = 'lmkiln generate {} "Some text"'
     """The command to suggest for a finished model, with a slot for its name."""
     defaults: TaskDefaults = TaskDefaults()
@@ -84,7 +82,6 @@ TASKS: dict[str, TaskSpec] = {
         model_kinds=_CAUSAL_MODELS,
         sample_unit="window",
         static_shapes=True,
-        refreshable=True,
     ),
     "sft": TaskSpec(
         keys=_CHAT_KEYS | {"loss_on"},

@@ -5,10 +5,10 @@ from collections import Counter
 
 from ...errors import InputError
 from ...modeling.distributed.estimate import Estimate
-from ...storage.run.attempts import ExecutionConfig
 from ...storage.workspace import Workspace
 from ...tasks.data.prepare import JobStatus
 from ...tasks.runs.plan import ExampleReport, PlanReport
+from ...tasks.runs.plan import plan as plan_recipe
 from ..arguments import load_recipe
 from ..output import Show, log, table
 
@@ -21,22 +21,20 @@ def plan(args: Namespace, show: Show) -> int:
     except InputError as error:
         args.context["problems"] = [str(error)]
         raise
-    from ...tasks.runs.plan import plan
-
-    report = plan(recipe, Workspace(args.workspace), args.on)
+    report = plan_recipe(recipe, Workspace(args.workspace), args.on)
     show(report, format_plan(report))
-    for problem in report["problems"]:
+    for problem in report.problems:
         log.error(problem)
-    return InputError.exit_status if report["problems"] else 0
+    return InputError.exit_status if report.problems else 0
 
 
 def _example(example: ExampleReport) -> str:
-    """Return a rendered conversation, with a line for each stretch. A long one loses its middle."""
-    lines = [f"example, from {example['file']}:{example['line']}"]
-    for span in example["spans"]:
-        text = span["text"].replace("\n", "\\n")
+    """Return a rendered conversation, with a line for each span. A long one loses its middle."""
+    lines = [f"example, from {example.file}:{example.line}"]
+    for span in example.spans:
+        text = span.text.replace("\n", "\\n")
         shown = f"{text[:300]} … {text[-300:]}" if len(text) > 700 else text
-        lines.append(f"  {'learnt ' if span['learnt'] else 'context'}  {shown}")
+        lines.append(f"  {'learnt ' if span.learnt else 'context'}  {shown}")
     return "\n".join(lines)
 
 
@@ -60,57 +58,56 @@ def _job_table(jobs: list[JobStatus]) -> str:
 
 def _model_summary(report: PlanReport) -> str:
     """Return a line with the parameter counts and the exported architecture."""
-    counts = report["parameters"]
+    counts = report.parameters
     if not counts:
         return "known once its base is found"
-    subsets = {"active": counts["active"], "trainable": counts["trainable"]}
-    details = "".join(f", {count:,} {name}" for name, count in subsets.items() if count != counts["total"])
-    return f"{counts['total']:,} parameters{details}; exports as {report['exports_as']}"
+    subsets = {"active": counts.active, "trainable": counts.trainable}
+    details = "".join(f", {count:,} {name}" for name, count in subsets.items() if count != counts.total)
+    return f"{counts.total:,} parameters{details}; exports as {report.exports_as}"
 
 
 def _hours(estimate: Estimate) -> str:
     """Return the range of training time, and the MFU that it supposes."""
-    hours = estimate["hours"]
+    hours = estimate.hours
     if hours is None:
         return "known once the data is prepared"
     units = {"hours": 1, "minutes": 60, "seconds": 3600}
-    unit = next((unit for unit, scale in units.items() if hours["high"] * scale >= 2), "seconds")
+    unit = next((unit for unit, scale in units.items() if hours.high * scale >= 2), "seconds")
     scale = units[unit]
     low, high = (
-        f"{time:,.0f}" if time >= 10 else f"{max(time, 0.1):.1f}"
-        for time in (hours["low"] * scale, hours["high"] * scale)
+        f"{time:,.0f}" if time >= 10 else f"{max(time, 0.1):.1f}" for time in (hours.low * scale, hours.high * scale)
     )
-    mfu = estimate["mfu"]
-    return f"an estimate: {low} to {high} {unit} on {estimate['on']}, at {mfu['low']:.0%} to {mfu['high']:.0%} MFU"
+    mfu = estimate.mfu
+    return f"an estimate: {low} to {high} {unit} on {estimate.on}, at {mfu.low:.0%} to {mfu.high:.0%} MFU"
 
 
 def format_plan(report: PlanReport) -> str:
     """Return what a run would be and need, then the data stage's jobs, then the warnings."""
     rows = [
-        ["run", f"{report['name']} ({report['state']})"],
+        ["run", f"{report.name} ({report.state})"],
         ["model", _model_summary(report)],
-        ["optimizer", "{kind}, at a peak rate of {lr:g}".format(**report["optimizer"])],
+        ["optimizer", f"{report.optimizer.kind}, at a peak rate of {report.optimizer.lr:g}"],
     ]
-    if "hardware" in report:
-        rows.append(["hardware", str(ExecutionConfig.model_validate(report["hardware"]))])
-    for name, space in (("memory", report.get("memory")), ("disk", report.get("disk"))):
+    if report.hardware:
+        rows.append(["hardware", str(report.hardware)])
+    for name, space in (("memory", report.memory), ("disk", report.disk)):
         if space:
-            rows.append([name, f"about {max(space['needed'] / 1e9, 0.01):.2f} GB of {space['available'] / 1e9:.0f}"])
-    if needs := report.get("data_stage"):
+            rows.append([name, f"about {max(space.needed / 1e9, 0.01):.2f} GB of {space.available / 1e9:.0f}"])
+    if needs := report.data_stage:
         disk = f"{max(needs['disk'] / 1e9, 0.01):.2f} GB of that disk"
         memory = f"{needs['memory'] / 1e9:.1f} GB of memory, with {needs['workers']} worker(s)"
         rows.append(["data stage", f"about {disk} and {memory}"])
-    unknown = f"known once the {'run has measured its speed' if report['minutes'] else 'data is prepared'}"
-    epochs = ", ".join(f"{source} {count:.2f}" for source, count in (report["passes"] or {}).items())
-    rows.append(["steps", f"{report['steps']:,}" if report["steps"] else unknown])
+    unknown = f"known once the {'run has measured its speed' if report.minutes else 'data is prepared'}"
+    epochs = ", ".join(f"{source} {count:.2f}" for source, count in (report.passes or {}).items())
+    rows.append(["steps", f"{report.steps:,}" if report.steps else unknown])
     rows.append(["passes", epochs or unknown])
-    if estimate := report.get("estimate"):
-        may_run = estimate["fits"] or not report["problems"]
-        duration = f"{report['minutes']:g} minute(s), as train.minutes says" if report["minutes"] else _hours(estimate)
-        rows.append(["time", duration if may_run else f"it does not fit {estimate['on']}"])
-    notes = "\n".join(f"note: {warning}" for warning in report["warnings"])
-    jobs = _job_table(report["stages"])
-    if report["state"] != "new" and not all(job["cached"] for job in report["stages"]):
+    if estimate := report.estimate:
+        may_run = estimate.fits or not report.problems
+        duration = f"{report.minutes:g} minute(s), as train.minutes says" if report.minutes else _hours(estimate)
+        rows.append(["time", duration if may_run else f"it does not fit {estimate.on}"])
+    notes = "\n".join(f"note: {warning}" for warning in report.warnings)
+    jobs = _job_table(report.stages)
+    if report.state != "new" and not all(job["cached"] for job in report.stages):
         jobs = f"The run keeps the data that it has. Under a new name, the data stage would be:\n{jobs}"
-    example = _example(report["example"]) if "example" in report else ""
-    return "\n\n".join(filter(None, [table(rows), jobs, example, notes, *map(format_plan, report.get("then", []))]))
+    example = _example(report.example) if report.example else ""
+    return "\n\n".join(filter(None, [table(rows), jobs, example, notes, *map(format_plan, report.then or [])]))

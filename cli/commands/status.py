@@ -2,30 +2,29 @@
 
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 
 from ...storage.workspace import Workspace
 from ...tasks.progress import format_duration
-from ...tasks.runs.status import LastRefresh, RunStatus
+from ...tasks.runs.lineage import LastRefresh
+from ...tasks.runs.status import RunStatus, describe
 from ..output import Show, benchmark_table, overlap_lines, table
 
 
 def status(args: Namespace, show: Show) -> None:
     """Show one run with its attempts, or a line for each run."""
-    from ...tasks.runs.status import describe
-
     workspace = Workspace(args.workspace)
     if args.run:
         result = describe(workspace.existing_run(args.run))
         show(result, format_run_status(result))
-    else:
-        statuses = [describe(run) for run in workspace.runs()]
-        refreshes = {
-            name: last for name in workspace.refreshed_names() if (last := workspace.last_refresh(name).read())
-        }
-        show({"runs": statuses, "refreshes": refreshes}, format_run_table(statuses, refreshes, workspace.location))
+        return
+    statuses = [describe(run) for run in workspace.runs()]
+    records = {name: workspace.last_refresh(name).read() for name in workspace.refreshed_names()}
+    refreshes = {name: LastRefresh(**record) for name, record in records.items() if record}
+    show({"runs": statuses, "refreshes": refreshes}, _format_run_table(statuses, refreshes, workspace.location))
 
 
-def main_metrics(metrics: dict[str, float]) -> str:
+def main_metrics(metrics: Mapping[str, float]) -> str:
     """Return a line with those of the losses and translation scores that are there."""
     labels = {"train/loss": "training loss", "val/loss": "validation loss", "val/bits_per_byte": "bits per byte"}
     if "final/val/bleu" in metrics:
@@ -38,8 +37,8 @@ def main_metrics(metrics: dict[str, float]) -> str:
 
 def benchmark_lines(status: RunStatus) -> list[str]:
     """Return the lines of a run's latest scores, and of its benchmarks' overlap with the training text."""
-    benchmarks = status["benchmarks"]
-    scores = benchmark_table(status["metrics"], {name: record["questions"] for name, record in benchmarks.items()})
+    benchmarks = status.benchmarks
+    scores = benchmark_table(status.metrics, {name: record.questions for name, record in benchmarks.items()})
     return ["", *filter(None, [scores]), *overlap_lines(benchmarks)] if benchmarks else []
 
 
@@ -48,57 +47,52 @@ def _local_time(timestamp: float) -> str:
 
 
 def _step_and_eta(status: RunStatus) -> str:
-    eta = f", ETA {format_duration(status['eta_seconds'])}" if status["eta_seconds"] is not None else ""
-    return f"{status['step']:,}/{status['steps']:,}{eta}" if status["steps"] else "0, not timed yet"
+    eta = f", ETA {format_duration(status.eta_seconds)}" if status.eta_seconds is not None else ""
+    return f"{status.step:,}/{status.steps:,}{eta}" if status.steps else "0, not timed yet"
 
 
 def _state(status: RunStatus) -> str:
     """Return the run's state. It is marked as the champion only where a model has been refreshed."""
-    return f"{status['state']}, champion" if status["champion"] and status["last_refresh"] else status["state"]
+    return f"{status.state}, champion" if status.champion and status.last_refresh else status.state
 
 
 def _last_refresh(last: LastRefresh) -> str:
-    return f"{_local_time(last['ended_at'])}, {last['summary']}"
+    return f"{_local_time(last.ended_at)}, {last.summary}"
 
 
 def format_run_status(status: RunStatus) -> str:
     """Return where one run stands, and how each of its attempts went."""
-    checkpoints = [
-        f"{step} (best)" if step == status["best_checkpoint"] else str(step) for step in status["checkpoints"]
-    ]
-    parent = status["parent"]
-    is_in_bucket = status["export"] and "://" in status["location"]  # so the local folder may lack the weights
+    checkpoints = [f"{step} (best)" if step == status.best_checkpoint else str(step) for step in status.checkpoints]
+    parent = status.parent
     fields = {
-        "cause": status["message"],
+        "cause": status.message,
         "step": _step_and_eta(status),
-        "latest": main_metrics(status["metrics"]),
+        "latest": main_metrics(status.metrics),
         "checkpoints": ", ".join(checkpoints) or "none",
-        "forked from": f"{parent['name']} at step {parent['step']:,}" if parent else None,
-        "MLflow run": status["mlflow_run_id"],
-        "export": f"{status['location']}/export" if is_in_bucket else status["export"],
-        "last refresh": _last_refresh(status["last_refresh"]) if status["last_refresh"] else None,
+        "forked from": f"{parent.name} at step {parent.step:,}" if parent else None,
+        "MLflow run": status.mlflow_run_id,
+        "export": f"{status.location}/export" if status.export else None,
+        "last refresh": _last_refresh(status.last_refresh) if status.last_refresh else None,
     }
-    lines = [f"{status['name']}: {_state(status)}", table([[label, text] for label, text in fields.items() if text])]
+    lines = [f"{status.name}: {_state(status)}", table([[label, text] for label, text in fields.items() if text])]
     lines += benchmark_lines(status)
-    for attempt in status["attempts"]:
-        lines.append(f"\nattempt {attempt['number']}, begun {_local_time(attempt['started_at'])}")
-        lines += [f"  {note}" for note in attempt["notes"]]
-        if attempt["ended"]:
-            when = f", {_local_time(attempt['ended_at'])}" if attempt["ended_at"] else ""
-            why = f": {attempt['message']}" if attempt["message"] else ""
-            seconds = attempt["save_seconds"]
+    for attempt in status.attempts:
+        lines.append(f"\nattempt {attempt.number}, begun {_local_time(attempt.started_at)}")
+        lines += [f"  {note}" for note in attempt.notes]
+        if attempt.ended:
+            when = f", {_local_time(attempt.ended_at)}" if attempt.ended_at else ""
+            why = f": {attempt.message}" if attempt.message else ""
+            seconds = attempt.save_seconds
             saved = "it saved nothing" if seconds is None else f"its last save took {seconds:.2f} s"
-            lines.append(f"  {attempt['ended']} at step {attempt['to_step']:,}{when}{why}")
-            lines.append(f"  {attempt['steps_lost']:,} steps lost; {saved}")
+            lines.append(f"  {attempt.ended} at step {attempt.to_step:,}{when}{why}")
+            lines.append(f"  {attempt.steps_lost:,} steps lost; {saved}")
     return "\n".join(lines)
 
 
-def format_run_table(statuses: list[RunStatus], refreshes: dict[str, LastRefresh], workspace: str) -> str:
+def _format_run_table(statuses: list[RunStatus], refreshes: dict[str, LastRefresh], workspace: str) -> str:
     """Return a table with a line for each run; then why any has failed, and how each model's last refresh ended."""
-    rows = [
-        [status["name"], _state(status), _step_and_eta(status), main_metrics(status["metrics"])] for status in statuses
-    ]
+    rows = [[status.name, _state(status), _step_and_eta(status), main_metrics(status.metrics)] for status in statuses]
     runs = table([["run", "state", "step", "latest"], *rows]) if rows else f"There are no runs in {workspace}"
-    notes = [f"{status['name']} failed: {status['message']}" for status in statuses if status["state"] == "failed"]
+    notes = [f"{status.name} failed: {status.message}" for status in statuses if status.state == "failed"]
     notes += [f"last refresh of {name}: {_last_refresh(last)}" for name, last in refreshes.items()]
     return "\n\n".join(filter(None, [runs, "\n".join(notes)]))

@@ -14,16 +14,13 @@ _MAX_BOOST = 2
 
 
 def muon_lr(width: int) -> float:
-    """Return Muon's learning rate in a long run. One rate suits any width, except that narrow models gain from more.
-
-    AdamW's rates in stored runs are multiples of this, so it must never change.
-    """
+    """Return Muon's learning rate in a long run. One rate suits any width, but narrow models gain from more."""
     return 0.02 * math.sqrt(256 / min(256, max(64, width)))
 
 
 def _pretrains_under_muon(recipe: Recipe) -> bool:
     is_new_gpt = isinstance(recipe.model, GPTConfig) and not recipe.model.init_from
-    return is_new_gpt and recipe.optimizer_kind == "muon" and recipe.task_spec.sample_unit == "window"
+    return is_new_gpt and recipe.optimizer_kind == "muon" and recipe.task == "lm"
 
 
 def peak_lr(recipe: Recipe, steps: int | None = None) -> float:
@@ -50,12 +47,6 @@ def _model_lr(recipe: Recipe) -> float:
     return min(3e-3, 0.5 / config.width)
 
 
-def adamw_lr_scale(role: str, width: int) -> float:
-    """Return AdamW's learning rate for a parameter role that Muon does not update, as a multiple of Muon's."""
-    head = 0.008 * math.sqrt(128 / width)
-    return {"embedding": 0.2, "head": head, "router": head / 4, "other": 0.008}[role] / muon_lr(width)
-
-
 def resolve_auto(recipe: Recipe, steps: int) -> Recipe:
     """Return the recipe with its steps and each `auto` written out, so that later defaults cannot change the run.
 
@@ -80,8 +71,8 @@ def auto_settings(recipe: Recipe, steps: int) -> dict[str, object]:
         "train.optimizer.momentum": 0.9 if steps < 1000 else 0.95,
         "train.schedule.warmup": _NOAM_WARMUP if train.schedule.kind == "noam" else usual_warmup // (10 if muon else 1),
         "train.schedule.decay": 0.65 if muon else 0.4,
-        # Where each step comes from one source, a step from a small source could pass for a spike.
-        "train.guard.enabled": task.sample_unit != "batch" or len(recipe.data.training_sources) == 1,
+        # A translation step comes from one source, so a step from a small source could pass for a spike.
+        "train.guard.enabled": recipe.task != "translation" or len(recipe.data.training_sources) == 1,
     }
     if isinstance(recipe.model, GPTConfig):
         choices["model.init"] = "zero_out" if muon else "normal"

@@ -9,6 +9,7 @@ from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
+from .spec import RunSpec
 
 
 def _predecessor(recipe: Recipe, workspace: Workspace) -> Run | None:
@@ -27,8 +28,12 @@ def _validation_hashes(dataset: Dataset, workspace: Workspace) -> list[int]:
     return sorted(np.concatenate([np.empty(0, np.uint64), *shards.hashes(held_out, workspace.store)]).tolist())
 
 
-def warnings(recipe: Recipe, dataset: Dataset | None, workspace: Workspace) -> list[str]:
+def warnings(spec: RunSpec, dataset: Dataset | None) -> list[str]:
     """Return a warning if the validation text differs from the predecessor's. No dataset means that it may."""
+    if spec.origin.champion or spec.origin.stage:  # these are expected to have text of their own
+        return []
+    recipe = spec.recipe
+    workspace = spec.workspace
     other = _predecessor(recipe, workspace)
     if other is None or (dataset and dataset.validation() == other.dataset().validation()):
         return []

@@ -1,39 +1,87 @@
-"""Creating a run: it pins its recipe, its data and its mixture, so that nothing can move them later."""
+"""Creating a run. It stores its recipe, its data and its mixture, so that nothing can change them later."""
 
 import logging
-from pathlib import Path
 
 from ...errors import InputError
 from ...modeling.data.budget import Budget
 from ...modeling.optim import defaults
-from ...recipes.data import TokenizerConfig
-from ...recipes.fields import JsonDict
 from ...recipes.model import GPTConfig, ModelConfig
-from ...recipes.schema import EXPERIMENT, Recipe
+from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
-from ...recipes.syntax import flatten
 from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, MixturePhase
 from ...storage.formats.export import ExportManifest
 from ...storage.run.folder import Provenance, Run, RunManifest
-from ...storage.workspace import Workspace
 from . import comparability
-from .init_model import check_init_model, copy_init_model, find_init_model, require_reference, with_inherited
+from .init_model import check_init_model, copy_init_model, find_init_model
+from .resume import require_same_experiment
+from .spec import RunSpec
 
 log = logging.getLogger(__name__)
 
 
-def experiment_settings(recipe: Recipe, *, only_written: bool = False) -> JsonDict:
-    """Return the sections that a run pins, by dotted key. `only_written` leaves out the keys that have defaulted."""
-    return flatten(recipe.model_dump(mode="json", include=set(EXPERIMENT), exclude_unset=only_written))
+def create_run(spec: RunSpec, dataset: Dataset, mixture: list[MixturePhase] | None = None) -> Run:
+    """Create the spec's run on a prepared dataset. Only a fork has a `mixture` that is not the recipe's.
+
+    Call it inside the `using_cache` block that prepared the dataset, or `gc` may delete shards that no run needs yet.
+    """
+    if spec.problem:
+        raise spec.problem
+    run = spec.run
+    budget = Budget(spec.recipe, dataset, spec.workspace, mixture or [])
+    with run.lease.hold():
+        if run.exists():  # another process was quicker
+            require_same_experiment(run, spec.given)
+        else:
+            _write_run(spec, dataset, budget.steps, mixture or [budget.phase])
+    origin = spec.origin
+    if not (origin.parent or origin.trial):  # a fork's parent has had these warnings, and a study gives each once
+        for warning in data_warnings(spec.recipe, dataset, budget) + comparability.warnings(spec, dataset):
+            log.warning("%s", warning)
+    return run
 
 
-def with_data_of(run: Run, recipe: Recipe, sources: list[SourceConfig]) -> Recipe:
-    """Return the recipe with these sources, and with the run's tokenizer, validation share and start token."""
-    bos = run.recipe().data.bos if recipe.data.bos == "auto" else recipe.data.bos
-    data = recipe.data.model_copy(update={"sources": sources, "validation": run.dataset().validation_share, "bos": bos})
-    tokenizer = TokenizerConfig(kind="pretrained", path=run.name)
-    return recipe.model_copy(update={"data": data, "tokenizer": tokenizer, "then": []})
+def _write_run(spec: RunSpec, dataset: Dataset, steps: int, mixture: list[MixturePhase]) -> None:
+    """Write a new run's files, with a copy of the checkpoint or the model that it starts from.
+
+    The stored recipe has every default and `auto` written out, so that a later version of lmkiln cannot change the run.
+    """
+    run = spec.run
+    workspace = spec.workspace
+    origin = spec.origin.model_dump(exclude_unset=True)
+    model = resolve_model(spec.recipe, dataset.vocab_size)
+    if spec.origin.parent:
+        tokenizer_dir = _copy_from_parent(spec, spec.origin).fetch_tokenizer()
+    else:
+        tokenizer_dir = workspace.store.fetch(dataset.tokenizer)
+        if init_dir := find_init_model(spec.recipe, workspace):
+            check_init_model(init_dir, model, tokenizer_dir)
+            if base := copy_init_model(init_dir, run, model):
+                origin["base"] = base
+            if isinstance(model, GPTConfig):  # Muon's learning rates depend on how the weights were first initialised
+                model = model.replace(init=manifest.require(init_dir, ExportManifest).model["init"])
+    folder = spec.given.folder
+    run_manifest = RunManifest(
+        steps=steps,
+        given=spec.given.experiment(),
+        written=list(spec.given.experiment(only_written=True)),
+        folder=str(folder.relative_to(workspace.root) if folder.is_relative_to(workspace.root) else folder),
+        **origin,
+    )
+    recipe = defaults.resolve_auto(spec.recipe.with_values({"model": model}), steps)
+    run.create(recipe, dataset, mixture, run_manifest, tokenizer_dir)
+
+
+def _copy_from_parent(spec: RunSpec, origin: Provenance) -> Run:
+    """Give a fork its parent's checkpoint, and any frozen model that training reads. Return the parent."""
+    assert origin.parent is not None
+    parent = spec.workspace.run(origin.parent.name)
+    step = origin.parent.step
+    # After a change of mixture, the checkpoint's score is on other validation text than the fork's.
+    spec.run.checkpoints.start_from(parent.checkpoints.choose(str(step)), step, keep_score=origin.remixed_at is None)
+    if origin.base or spec.recipe.task_spec.needs_reference:
+        spec.run.copy_init_model(list(parent.fetch_init_model().iterdir()))
+    return parent
 
 
 def resolve_model(recipe: Recipe, vocab_size: int) -> ModelConfig:
@@ -44,83 +92,37 @@ def resolve_model(recipe: Recipe, vocab_size: int) -> ModelConfig:
     return config
 
 
-def create_run(
-    run: Run, recipe: Recipe, dataset: Dataset, workspace: Workspace, provenance: Provenance | None = None
-) -> None:
-    """Create a run of the recipe on a prepared dataset, with a copy of any model that it starts from."""
-    require_reference(recipe)
-    given = recipe
-    recipe = with_inherited(given, workspace)
-    budget = Budget(recipe, dataset, workspace)
-    config = resolve_model(recipe, dataset.vocab_size)
-    tokenizer_dir = workspace.store.fetch(dataset.tokenizer)
-    provenance = provenance or Provenance()
-    if init_dir := find_init_model(recipe, workspace):
-        check_init_model(init_dir, config, tokenizer_dir)
-        if base := copy_init_model(init_dir, run, config):
-            provenance = provenance.model_copy(update={"base": base})
-        if isinstance(config, GPTConfig):  # Muon's learning rates depend on how the weights were first initialised
-            config = config.model_copy(update={"init": manifest.require(init_dir, ExportManifest).model["init"]})
-    messages = [] if provenance.trial else warnings(recipe, dataset, budget)  # a study gives each of them once
-    if not (provenance.champion or provenance.trial or provenance.stage):
-        messages += comparability.warnings(recipe, dataset, workspace)
-    resolved = recipe.model_copy(update={"model": config})
-    write_run(run, given, resolved, dataset, budget.steps, [budget.phase], provenance, tokenizer_dir)
-    for warning in messages:
-        log.warning("%s", warning)
+def with_data_of(run: Run, recipe: Recipe, sources: list[SourceConfig]) -> Recipe:
+    """Return the recipe with these sources, and with the run's tokenizer, validation share and start token."""
+    values = {
+        "data.sources": sources,
+        "data.validation": run.dataset().validation_share,
+        "data.bos": run.recipe().data.bos if recipe.data.bos == "auto" else recipe.data.bos,
+        "tokenizer": {"kind": "pretrained", "path": run.name},
+        "then": [],
+    }
+    return recipe.with_values(values)
 
 
-def write_run(
-    run: Run,
-    recipe: Recipe,
-    completed: Recipe,
-    dataset: Dataset,
-    steps: int,
-    mixture: list[MixturePhase],
-    provenance: Provenance,
-    tokenizer_dir: Path,
-) -> None:
-    """Write a new run's files. `completed` is the recipe with what it inherits, and the model's sizes, filled in.
-
-    The stored recipe has every default and `auto` written out, so that a later version of lmkiln cannot change the run.
-    The manifest keeps the recipe as it was given, to compare with on a resume.
-    """
-    root = run.store.root
-    recipe_folder = recipe.folder.relative_to(root) if recipe.folder.is_relative_to(root) else recipe.folder
-    run_manifest = RunManifest(
-        steps=steps,
-        given=experiment_settings(recipe),
-        written=list(experiment_settings(recipe, only_written=True)),
-        folder=str(recipe_folder),
-        **provenance.model_dump(exclude_unset=True),
-    )
-    run.create(defaults.resolve_auto(completed, steps), dataset, mixture, run_manifest, tokenizer_dir)
-
-
-def warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]:
-    """Return the warnings to show before training: on repeated or unused sources, the learning rate and validation."""
-    source_epochs = budget.source_epochs
-    messages = [
-        f"source {name!r} will be read {epochs:.1f} times"
-        for name, epochs in source_epochs.items()
-        if epochs >= 1.05 * budget.epochs
-    ]
-    messages += [
-        f"source {name!r} will never be drawn: its weight is too small"
-        for name, epochs in source_epochs.items()
-        if not epochs
-    ]
+def data_warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]:
+    """Return the warnings that need the prepared data: on repeated or unused sources, the rate and validation."""
+    messages = []
+    for name, epochs in budget.source_epochs.items():
+        if epochs >= 1.05 * budget.epochs:
+            messages.append(f"source {name!r} will be read {epochs:.1f} times")
+        elif not epochs:
+            messages.append(f"source {name!r} will never be drawn: its weight is too small")
     if recipe.train.optimizer.kind == "auto" and recipe.optimizer_kind == "muon" and defaults.peak_lr(recipe) < 2e-3:
         messages.append("Muon's usual rate is 0.02; for so low a one, set train.optimizer.kind: adamw")
-    if recipe.data.validation and all(source.split != "validation" for source in recipe.data.sources):
-        names = (source.name for source in budget.phase.sources)
-        unscored = [name for name in names if not dataset.sources[name].validation.tokens]
-        messages += [f"source {name!r} is too small for any of it to be held out" for name in unscored]
-    for name, source in dataset.sources.items() if recipe.task_spec.sample_unit == "window" else ():
-        ends_documents = any(config.name == name and config.eos for config in recipe.data.sources)
-        if ends_documents and source.dropped.get("empty", 0) > max(20, source.read / 5):
+    holds_out_a_share = recipe.data.validation and all(source.split != "validation" for source in recipe.data.sources)
+    for config in recipe.data.sources:
+        source = dataset.sources[config.name]
+        if holds_out_a_share and config.split == "train" and not source.validation.tokens:
+            messages.append(f"source {config.name!r} is too small for any of it to be held out")
+        blank_rows = source.dropped.get("empty", 0)
+        if recipe.task == "lm" and config.eos and blank_rows > max(20, source.read / 5):
             messages.append(
-                f"source {name!r}: {source.dropped['empty'] / source.read:.0%} of its rows are blank, so they may be "
+                f"source {config.name!r}: {blank_rows / source.read:.0%} of its rows are blank, so they may be "
                 "lines of running text, and each has become a document. If so, set `eos: false` on it"
             )
     return messages

@@ -1,6 +1,5 @@
 """Forks: new runs that continue from another run's checkpoint, with its optimizer state and its place in the data."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +7,14 @@ from dataclasses import dataclass
 from ...errors import InputError
 from ...modeling.data.budget import Budget
 from ...modeling.data.sampler import phase_at, source_positions
-from ...recipes.data import TokenizerConfig
 from ...recipes.model import REGULARISATION_KEYS
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
 from ...storage.formats.dataset import Dataset, MixturePhase, Split
 from ...storage.run.folder import Parent, Provenance, Run
 from ...storage.workspace import Workspace
-from .create import experiment_settings, with_data_of, write_run
+from .create import create_run, with_data_of
+from .spec import resolve_new
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ class ForkPlan:
         The parent's sources come first, and keep their tokenizer and validation share, so that their shards stay valid.
         """
         sources = [*self.parent.recipe().data.sources, *self.new_sources]
-        unweighted = [source.model_copy(update={"weight": None}) for source in sources]
+        unweighted = [source.replace(weight=None) for source in sources]
         return with_data_of(self.parent, self.recipe, unweighted)
 
 
@@ -62,8 +61,9 @@ def plan_fork(
         kept = ", ".join(map(str, kept_steps)) or "none yet"
         raise InputError(f"--step must be a checkpoint that {parent.name} has kept: {kept}")
     parent_recipe = parent.located_recipe()
-    recipe = parent_recipe.with_overrides([*overrides, f"name={json.dumps(name, ensure_ascii=False)}"])
-    _require_new(Workspace(parent.store).run(recipe.name))
+    recipe = parent_recipe.with_overrides(overrides).with_values({"name": name})
+    if Workspace(parent.store).run(name).exists():
+        raise InputError(f"there is already a run called {name!r}")
     if forbidden := _forbidden_changes(parent_recipe, recipe):
         raise InputError(
             f"a fork goes on from its parent's weights, optimizer and shards, so it cannot change {forbidden[0]}"
@@ -74,7 +74,7 @@ def plan_fork(
     if reused := dropped_names & {source.name for source in recipe.data.sources}:
         raise InputError(f"data.sources: an earlier fork dropped a source called {min(reused)!r}; use another name")
     added = (source for source in recipe.data.sources if source.name not in parent.dataset().sources)
-    if not recipe.task_spec.reads_pairs and any(source.split != "train" for source in added):
+    if recipe.task != "translation" and any(source.split != "train" for source in added):
         raise InputError(
             "a fork keeps its parent's shards, which may have copies of a new source with `split: validation`. "
             "Score that text with `lmkiln eval --data`"
@@ -86,8 +86,8 @@ def plan_fork(
 
 def _forbidden_changes(parent_recipe: Recipe, recipe: Recipe) -> list[str]:
     """Return the changed keys that the parent's weights, optimizer state or shards depend on."""
-    before = experiment_settings(parent_recipe)
-    after = experiment_settings(recipe)
+    before = parent_recipe.experiment()
+    after = recipe.experiment()
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     forbidden = [key for key in changed if key.startswith(_FIXED_PREFIXES) and not key.startswith(_FREE_PREFIXES)]
     parent_sources = {source.name: source.model_dump(exclude=_MIXTURE_KEYS) for source in parent_recipe.data.sources}
@@ -98,11 +98,6 @@ def _forbidden_changes(parent_recipe: Recipe, recipe: Recipe) -> list[str]:
                 f"data.sources.{source.name}.{key}" for key in settings if settings[key] != parent_settings[key]
             ]
     return forbidden
-
-
-def _require_new(run: Run) -> None:
-    if run.exists():
-        raise InputError(f"there is already a run called {run.name!r}")
 
 
 def _positions_before(mixture: list[MixturePhase], step: int) -> dict[str, int]:
@@ -157,7 +152,6 @@ def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace) 
     """Create the fork's run. `prepared` is the dataset of `fork.data_recipe()`, or None if there are no new sources."""
     parent = fork.parent
     recipe = fork.recipe
-    run = workspace.run(recipe.name)
     dataset = parent.dataset()
     for name in dataset.sources.keys() - {source.name for source in recipe.data.sources}:
         # A dropped source is no longer evaluated. Its training shards stay listed, for `lmkiln batch`.
@@ -166,23 +160,12 @@ def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace) 
     if prepared:
         dataset.sources |= {source.name: prepared.sources[source.name] for source in fork.new_sources}
         dataset.benchmarks = prepared.benchmarks
-        own_tokenizer = TokenizerConfig(kind="pretrained", path=run.name)
-        recipe = with_data_of(parent, recipe, recipe.data.sources).model_copy(update={"tokenizer": own_tokenizer})
+        recipe = with_data_of(parent, recipe, recipe.data.sources).with_values({"tokenizer.path": recipe.name})
     budget = Budget(recipe, dataset, workspace, parent.mixture())
     if budget.steps <= fork.step or (fork.skip and fork.skip[0] > budget.steps):
         raise InputError(f"the fork would end at step {budget.steps:,}; make it longer with --set train.steps=N")
 
     mixture, remixed = _fork_mixture(fork, budget.phase)
-    provenance = Provenance(
-        parent=Parent(name=parent.name, uid=parent.manifest.uid, step=fork.step), base=parent.manifest.base
-    )
-    if remixed:
-        provenance.remixed_at = fork.step
-    with run.lease.hold():
-        _require_new(run)
-        # After a change of mixture, the checkpoint's score is on other validation text than the fork's.
-        run.checkpoints.start_from(parent.checkpoints.choose(str(fork.step)), fork.step, keep_score=not remixed)
-        if provenance.base or recipe.task_spec.needs_reference:
-            run.copy_init_model(list(parent.fetch_init_model().iterdir()))
-        write_run(run, recipe, recipe, dataset, budget.steps, mixture, provenance, parent.fetch_tokenizer())
-    return run
+    branch = Parent(name=parent.name, uid=parent.manifest.uid, step=fork.step)
+    origin = Provenance(parent=branch, base=parent.manifest.base, remixed_at=fork.step if remixed else None)
+    return create_run(resolve_new(recipe, workspace, origin), dataset, mixture)

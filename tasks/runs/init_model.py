@@ -4,8 +4,7 @@ import shutil
 from pathlib import Path
 
 from ...errors import InputError
-from ...modeling.hf import adapter_base
-from ...modeling.hf.folder import max_positions
+from ...modeling.hf import base_model
 from ...recipes.fields import JsonDict
 from ...recipes.model import FRESH_START_KEYS, REGULARISATION_KEYS, ModelConfig, PretrainedConfig
 from ...recipes.schema import Recipe
@@ -16,7 +15,7 @@ from ...storage.formats.export import BaseModelRef, ExportManifest, is_export
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..data.read import hub
-from ..export.merged import merged_model
+from ..export import merged_model
 
 _FREE_KEYS = REGULARISATION_KEYS | FRESH_START_KEYS
 """The keys of `model` in which a run may differ from its `init_from`."""
@@ -40,20 +39,20 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
         if pretrained and run.has_adapters():
             folder = merged_model(run) if weights else run.fetch_init_model()
     elif pretrained:
-        patterns = [pattern for pattern in adapter_base.BASE_FILES if weights or "safetensors" not in pattern]
+        patterns = [pattern for pattern in base_model.BASE_FILES if weights or "safetensors" not in pattern]
         folder = hub.find_or_download(key, name, recipe.folder, patterns)
     else:
         folder = recipe.locate(name)
     if not pretrained and not is_export(folder):
         raise InputError(f"{key}: {name} is neither a finished run nor an exported folder")
-    if (folder / adapter_base.ADAPTER_CONFIG).exists():
+    if (folder / base_model.ADAPTER_CONFIG).exists():
         raise InputError(f"{key}: {name} holds adapters; make a whole model of them with `lmkiln export --merge`")
     if pretrained and (weights or folder.parent.name != "snapshots") and not any(folder.glob("model*.safetensors")):
         raise InputError(f"{key}: {name} has no model.safetensors, and lmkiln loads no pickles")
     return folder
 
 
-def require_reference(recipe: Recipe) -> None:
+def require_trained_start(recipe: Recipe) -> None:
     """Refuse to start from scratch in a task that compares with the starting model."""
     if recipe.task_spec.needs_reference and recipe.starts_from_scratch:
         raise InputError(
@@ -62,35 +61,29 @@ def require_reference(recipe: Recipe) -> None:
         )
 
 
-def with_inherited(recipe: Recipe, workspace: Workspace) -> Recipe:
-    """Return the recipe with what it leaves out taken from the model that it starts from.
+def inherited_values(recipe: Recipe, folder: Path) -> JsonDict:
+    """Return what the recipe leaves out and takes from the model in `folder`, by dotted key.
 
     `init_from` gives the shape, the context, the tokenizer and `data.bos`. A pretrained model shortens the default
-    context to its own. If that model cannot be found, nothing changes here, and `find_init_model` says why.
+    context to its own.
     """
-    try:
-        folder = find_init_model(recipe, workspace, weights=False)
-    except InputError:
-        return recipe
-    if folder is None:
-        return recipe
-    tree = recipe.model_dump(mode="json", exclude_unset=True)
-    written = tree["model"]
+    values: JsonDict = {}
+    written = recipe.model.written()
     if recipe.data.bos == "auto" and "bos" in recipe.task_spec.keys and _was_trained_with_bos(folder):
-        tree["data"]["bos"] = True
+        values["data.bos"] = True
     if isinstance(recipe.model, PretrainedConfig):
-        written.setdefault("context", min(recipe.model.context, max_positions(folder) or recipe.model.context))
-    else:
-        base = manifest.require(folder, ExportManifest).model
-        if base["kind"] != written.get("kind", base["kind"]) or base["kind"] == "pretrained":
-            return recipe
-        tree["model"] = _shape(base) | written
-        if base.get("moe") and written.get("moe", {}) is not None:
-            tree["model"]["moe"] = _shape(base["moe"], "moe.") | written.get("moe", {})
-        if recipe.tokenizer.path is None:
-            kept = recipe.tokenizer.model_dump(include={"add_tokens", "chat_template"}, exclude_unset=True)
-            tree["tokenizer"] = kept | {"kind": "pretrained", "path": recipe.model.init_from}
-    return recipe.rewritten(tree)
+        context = min(recipe.model.context, base_model.max_positions(folder) or recipe.model.context)
+        return values | {"model.context": written.get("context", context)}
+    base = manifest.require(folder, ExportManifest).model
+    if base["kind"] != written.get("kind", base["kind"]) or base["kind"] == "pretrained":
+        return {}  # `check_init_model` refuses it
+    values["model"] = _shape(base) | written
+    if base.get("moe") and written.get("moe", {}) is not None:
+        values["model.moe"] = _shape(base["moe"], "moe.") | written.get("moe", {})
+    if recipe.tokenizer.path is None:
+        kept = recipe.tokenizer.model_dump(include={"add_tokens", "chat_template"}, exclude_unset=True)
+        values["tokenizer"] = kept | {"kind": "pretrained", "path": recipe.model.init_from}
+    return values
 
 
 def _was_trained_with_bos(folder: Path) -> bool:
@@ -134,10 +127,10 @@ def copy_init_model(folder: Path, run: Run, config: ModelConfig) -> BaseModelRef
     if not isinstance(config, PretrainedConfig):
         run.copy_init_model(list(folder.iterdir()))
         return None
-    run.copy_init_model([path for pattern in adapter_base.BASE_FILES for path in folder.glob(pattern)])
+    run.copy_init_model([path for pattern in base_model.BASE_FILES for path in folder.glob(pattern)])
     commit = folder.name if folder.parent.name == "snapshots" else None  # as the Hub's cache lays out a download
     name = config.path if commit and not Path(config.path).is_absolute() else str(folder.resolve())
     if folder == (earlier := Run.at(folder.parent)).folder / "merged" and earlier.exists():  # it was made for this copy
         shutil.rmtree(folder)
         name = str(run.fetch_init_model())
-    return BaseModelRef(name=name, commit=commit, fingerprint=adapter_base.fingerprint(run.fetch_init_model()))
+    return BaseModelRef(name=name, commit=commit, fingerprint=base_model.fingerprint(run.fetch_init_model()))

@@ -7,22 +7,23 @@ champion only if its validation loss is better.
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, Self
+
+from pydantic import BaseModel
 
 from ...errors import KilnError, Stopped
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from .status import LastRefresh
 
 
-class Scores(TypedDict):
+class Scores(BaseModel):
     """Each model's validation loss on `all` held-out text, on the `old` that the champion had, and on the `new`."""
 
     champion: dict[str, float]
     challenger: dict[str, float]
 
 
-class Gain(TypedDict):
+class Gain(BaseModel):
     """By how much the challenger's loss on all held-out text is lower, with the 95% interval."""
 
     difference: float
@@ -30,71 +31,70 @@ class Gain(TypedDict):
     high: float | None
 
 
-class Verdict(TypedDict):
+class Verdict(BaseModel):
     """Whether a refresh replaces the champion, and why. It has no scores if it diverged."""
 
     promoted: bool
     reason: str
-    scores: Scores | None
-    gain: NotRequired[Gain | None]
+    scores: Scores | None = None
+    gain: Gain | None = None
+
+    @classmethod
+    def read(cls, run: Run) -> Self | None:
+        """Return the verdict on a run, or None if it has not been judged."""
+        stored = run.verdict.read()
+        return cls(**stored) if stored else None
+
+    def write(self, run: Run) -> None:
+        run.verdict.write(self.model_dump())
 
 
-class RefreshOutcome(TypedDict):
+class RefreshOutcome(BaseModel):
     """What a refresh did: the `refresh` field of its `--json` result."""
 
     outcome: Literal["first", "promoted", "declined", "skipped"]
     reason: str
-    scores: NotRequired[Scores | None]
-    gain: NotRequired[Gain | None]
-    new_files: list[str]
-    declined_files: list[str]
-    unreadable_files: NotRequired[dict[str, str]]
+    scores: Scores | None = None
+    gain: Gain | None = None
+    new_files: list[str] = []
+    declined_files: list[str] = []
+    unreadable_files: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        """Return the outcome of the refresh that made this run. A run without a verdict is the model's first."""
+        verdict = Verdict.read(run)
+        if verdict is None:
+            return cls(outcome="first", reason="there was no model yet")
+        return cls(
+            outcome="promoted" if verdict.promoted else "declined",
+            new_files=list(run.manifest.new),
+            declined_files=[] if verdict.promoted else list(run.manifest.new),
+            **verdict.model_dump(exclude={"promoted"}),
+        )
+
+    def __str__(self) -> str:
+        line = f"{self.outcome}: {self.reason}"
+        if self.declined_files:
+            line += f". Not tried again until they change: {', '.join(self.declined_files)}"
+        if self.unreadable_files:
+            line += f". Set aside until they change: {'; '.join(self.unreadable_files.values())}"
+        return line
 
 
-def verdict(run: Run) -> Verdict | None:
-    """Return the verdict on a refresh, or None for a run that has not been judged."""
-    stored: Verdict | None = run.verdict.read()
-    return stored
+class LastRefresh(BaseModel):
+    """How a model's last refresh ended, scheduled or not: as a RefreshOutcome says, or as `failed` or `stopped`."""
 
-
-def record_verdict(
-    run: Run, promoted: bool, reason: str, scores: Scores | None = None, gain: Gain | None = None
-) -> None:
-    """Store whether a refresh replaces the champion."""
-    run.verdict.write(Verdict(promoted=promoted, reason=reason, scores=scores, gain=gain))
-
-
-def outcome_of(run: Run) -> RefreshOutcome:
-    """Return the outcome of the refresh that made this run. A run without a verdict is the model's first."""
-    stored = verdict(run)
-    if stored is None:
-        return {"outcome": "first", "reason": "there was no model yet", "new_files": [], "declined_files": []}
-    new_files = list(run.manifest.new)
-    return {
-        "outcome": "promoted" if stored["promoted"] else "declined",
-        "reason": stored["reason"],
-        "scores": stored["scores"],
-        "gain": stored.get("gain"),
-        "new_files": new_files,
-        "declined_files": [] if stored["promoted"] else new_files,
-    }
-
-
-def format_outcome(outcome: RefreshOutcome) -> str:
-    """Return the outcome as one line for the user."""
-    line = f"{outcome['outcome']}: {outcome['reason']}"
-    if declined := ", ".join(outcome["declined_files"]):
-        line += f". Not tried again until they change: {declined}"
-    if unreadable := "; ".join(outcome.get("unreadable_files", {}).values()):
-        line += f". Set aside until they change: {unreadable}"
-    return line
+    ended_at: float
+    outcome: str
+    summary: str
 
 
 def record_outcome(name: str, workspace: Workspace, outcome: str, summary: str) -> None:
     """Store how a recipe's refresh ended, for `status`."""
     record = workspace.last_refresh(name)
     workspace.store.path(record.key).parent.mkdir(parents=True, exist_ok=True)
-    record.write(LastRefresh(ended_at=time.time(), outcome=outcome, summary=summary))
+    record.write(LastRefresh(ended_at=time.time(), outcome=outcome, summary=summary).model_dump())
 
 
 @contextmanager

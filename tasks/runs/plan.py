@@ -1,59 +1,63 @@
-"""`lmkiln plan`: a dry run, which reports what a recipe would do and need, and changes nothing."""
+"""`lmkiln plan`: the findings of a recipe's check, and estimates of what its run would need. It changes nothing."""
 
-import shutil
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Literal, NotRequired, TypedDict
+from contextlib import suppress
+from typing import Annotated, Literal, TypeVar
 
-from ...errors import InputError, KilnError
+from pydantic import BaseModel, Field
+
+from ...errors import KilnError
 from ...modeling.common import host_memory
 from ...modeling.data.budget import Budget
-from ...modeling.distributed.estimate import Estimate, Fit, Workload
-from ...modeling.distributed.machines import Machines, named_machines, these_machines
+from ...modeling.distributed.estimate import Estimate, Workload
+from ...modeling.distributed.machines import Machines, named_machines
 from ...modeling.hf import convert
 from ...modeling.models.base import ParameterCounts, TrainableModel
 from ...modeling.models.pretrained import HFCausalLM
-from ...modeling.models.registry import build_model
 from ...modeling.optim import defaults
 from ...recipes.fields import JsonDict
-from ...recipes.model import ModelConfig, PretrainedConfig
+from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
-from ...storage.bucket.store import BucketStore
 from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset
 from ...storage.formats.export import NATIVE
 from ...storage.formats.tokenizer import TextTokenizer
+from ...storage.run.attempts import ExecutionConfig
 from ...storage.workspace import Workspace
 from ..data.needs import DataNeeds, bytes_per_token, data_needs, text_to_clean, whole_text
 from ..data.prepare import JobStatus, Prepared, TextSize, total_size
 from ..data.sample import SampleEncoder, take_sample
-from ..data.tokenizer import pretrained_vocab_size
-from . import chain, comparability, create, resume, status
-from .init_model import with_inherited
+from . import comparability, status
+from .check import CHECKPOINT_BYTES, EXPORT_BYTES, Check, free_disk
+from .create import data_warnings
 from .inspect_batch import SpanReport, describe_spans, locate
-from .preflight import assumed_vocab_size, check_data, check_requirements, check_start
+from .resume import changed_inputs
+from .spec import RunSpec, later_stages, resolve
 
 _SAMPLE_SCALE = 0.2  # 200 rows of each source
+_EXPORT_COPIES = 3  # the export, MLflow's copy of it, and one that is being written
+
+T = TypeVar("T")
+IfKnown = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+"""A field that the JSON lacks if it does not apply, or if a problem kept it from being found."""
 
 
-class OptimizerSummary(TypedDict):
+class OptimizerSummary(BaseModel):
     """The optimizer and its peak learning rate, with `auto` resolved."""
 
     kind: str
     lr: float
 
 
-class ByteEstimate(TypedDict):
+class ByteEstimate(BaseModel):
     """The estimated bytes of memory or disk that a run needs, and those that there are."""
 
     needed: int
     available: int
 
 
-class ExampleReport(TypedDict):
-    """A conversation as the chat template renders it, in stretches that are learnt or not."""
+class ExampleReport(BaseModel):
+    """A conversation as the chat template renders it, in spans that are learnt or not."""
 
     source: str
     file: str
@@ -61,8 +65,8 @@ class ExampleReport(TypedDict):
     spans: list[SpanReport]
 
 
-class PlanReport(TypedDict):
-    """The result of `lmkiln plan --json`. The optional fields are absent if a problem kept them from being found."""
+class PlanReport(BaseModel):
+    """The result of `lmkiln plan`."""
 
     name: str
     state: status.RunState | Literal["new"]
@@ -75,122 +79,103 @@ class PlanReport(TypedDict):
     """`train.minutes`, until the run has turned them into steps."""
     passes: dict[str, float] | None
     """The epochs over each source. None until the data is prepared."""
-    parameters: ParameterCounts | None
     optimizer: OptimizerSummary
-    exports_as: NotRequired[str]
-    hardware: NotRequired[JsonDict]
-    """The ExecutionConfig. It, `memory` and `estimate` are absent under Slurm, unless machines are named."""
-    memory: NotRequired[ByteEstimate]
-    estimate: NotRequired[Estimate]
-    data_stage: NotRequired[DataNeeds]
-    """If it has work to do. Its disk is a part of `disk`."""
-    disk: NotRequired[ByteEstimate]
-    example: NotRequired[ExampleReport]
-    """For a task with a chat template."""
-    then: NotRequired[list["PlanReport"]]
+    parameters: ParameterCounts | None = None
+    exports_as: IfKnown[str] = None
+    hardware: IfKnown[ExecutionConfig] = None
+    """It, `memory` and `estimate` are absent under Slurm, unless machines are named."""
+    memory: IfKnown[ByteEstimate] = None
+    estimate: IfKnown[Estimate] = None
+    data_stage: IfKnown[DataNeeds] = None
+    """What the data stage needs, if it has work to do. Its disk is a part of `disk`."""
+    disk: IfKnown[ByteEstimate] = None
+    example: IfKnown[ExampleReport] = None
+    then: IfKnown[list["PlanReport"]] = None
     """The later stages. Their problems are among this report's too."""
 
 
-@contextmanager
-def _collecting(problems: list[str]) -> Iterator[None]:
-    """Add a KilnError from the block to `problems`, so that the checks after the block still run."""
-    try:
-        yield
-    except KilnError as error:
-        if str(error) not in problems:
-            problems.append(str(error))
-
-
 def plan(recipe: Recipe, workspace: Workspace, on: str | None = None) -> PlanReport:
-    """Return the plan of the recipe's own run, with those of its later stages."""
-    report = _plan_run(recipe, workspace, on)
-    for stage in chain.later_stages(recipe, workspace):
-        stage_plan = _plan_run(stage.recipe, workspace, on, stage.stand_in)
-        with _collecting(stage_plan["problems"]):
-            stage.require_current()
-        report.setdefault("then", []).append(stage_plan)
-        report["problems"] += [
-            f"{stage_plan['name']}: {text}" for text in stage_plan["problems"] if text not in report["problems"]
-        ]
+    """Return the plan of a recipe's run and its later stages. `on` names machines, such as `8xH100`, to plan for."""
+    first = resolve(recipe, workspace)
+    report, *later = [
+        _plan_run(spec, None if on is None else named_machines(on, spec.recipe.compute.nodes))
+        for spec in (first, *later_stages(first))
+    ]
+    report.then = later or None
+    for stage in later:
+        report.problems += [f"{stage.name}: {text}" for text in stage.problems if text not in report.problems]
     return report
 
 
-def _plan_run(recipe: Recipe, workspace: Workspace, on: str | None, stand_in: Recipe | None = None) -> PlanReport:
-    """Check the recipe, and report its data jobs, length, model, memory, time and disk. Faults go into `problems`.
+def _plan_run(spec: RunSpec, machines: Machines | None) -> PlanReport:
+    """Check one run, and report its data jobs, length, model, memory, time and disk."""
+    recipe = spec.recipe
+    check = Check(spec, machines)
+    parts = check.parts_that_apply()
+    findings = list(check.findings(parts))
+    list(check.findings(~parts))  # these cannot stop a run that exists, but the report shows what they measure
+    dry_run = check.dry_run or Prepared([], None, None, {})
 
-    `on` names machines, such as `8xH100`, to plan for in place of this one. A `stand_in` is planned for a stage whose
-    starting model does not exist yet.
-    """
-    machines = named_machines(on, recipe.compute.nodes) if on is not None else None
-    problems: list[str] = []
-    warnings: list[str] = []
-    run = workspace.run(recipe.name)
-    given = recipe
-    prepared = Prepared([], None, None, {})
-    to_clean: dict[str, TextSize] = {}
-    with _collecting(warnings if machines else problems):  # those machines have packages of their own
-        check_requirements(recipe, workspace)
-    with _collecting(problems):
-        recipe = with_inherited(stand_in or given, workspace)
-        prepared = check_data(recipe, workspace)
-        if prepared.vocab_size is None and recipe.tokenizer_in_use.path:
-            prepared = replace(prepared, vocab_size=pretrained_vocab_size(recipe, workspace))
-        to_clean = text_to_clean(recipe, prepared, workspace)
-
-    if stand_in:  # whose tokenizer the real stage will not train
-        prepared = replace(prepared, stages=[job for job in prepared.stages if job["stage"] != "tokenizer"])
-    dataset = prepared.dataset
-    state: status.RunState | Literal["new"] = "new"
-    if run.exists():
-        state = status.state(run)
-        with _collecting(problems):
-            recipe = resume.resumed_recipe(run, given)
-            dataset = run.dataset()
-            changes = resume.changed_inputs(run, recipe, workspace)
-            warnings += [f"{change}; the run keeps to its pinned inputs" for change in changes[:5]]
-    elif not stand_in and (dataset or any(job["stage"] == "dedup" and not job["cached"] for job in prepared.stages)):
-        warnings += comparability.warnings(recipe, dataset, workspace)
-    budget = None
-    if dataset:
-        budget = Budget(recipe, dataset, workspace, run.mixture() if run.exists() else [])
-        warnings += create.warnings(recipe, dataset, budget)
-        warnings += [f"{name}: {text}" for name, source in dataset.sources.items() for text in source.warnings]
-    else:
-        warnings += prepared.notes
-
+    is_resumed = not (spec.is_new or spec.problem)
+    dataset = spec.run.dataset() if is_resumed else dry_run.dataset
+    budget = Budget(recipe, dataset, spec.workspace, spec.run.mixture() if is_resumed else []) if dataset else None
     steps = (budget.steps or None) if budget else recipe.train.steps
-    report: PlanReport = {
-        "name": run.name,
-        "state": state,
-        "stages": prepared.stages,
-        "problems": problems,
-        "warnings": warnings,
-        "steps": steps,
-        "minutes": recipe.train.minutes,
-        "passes": (budget.source_epochs or None) if budget else None,
-        "parameters": None,
-        "optimizer": {"kind": recipe.optimizer_kind, "lr": defaults.peak_lr(recipe, steps)},
-    }
-    if recipe.task_spec.is_chat and not problems:
-        with _collecting(problems):
-            example = _packed_example(dataset, workspace) if dataset else _sampled_example(recipe, workspace, warnings)
-            if example:
-                report["example"] = example
-    vocab_size = dataset.vocab_size if dataset else prepared.vocab_size
-    if to_clean and not dataset:
-        _plan_data_stage(recipe, data_needs(recipe, prepared, to_clean), report)
-    if recipe.train.minutes:
-        workload = None
-    elif dataset and budget:
-        workload = _workload(recipe, dataset, budget)
-    else:
-        workload = _guessed_workload(recipe, whole_text(prepared, to_clean), bytes_per_token(recipe, prepared))
-    _plan_model(recipe, workspace, vocab_size, machines, workload, report)
+    report = PlanReport(
+        name=spec.run.name,
+        state="new" if spec.is_new else status.state(spec.run),
+        # The real stage will have the earlier run's tokenizer, and train none.
+        stages=[job for job in dry_run.stages if not (spec.is_placeholder and job["stage"] == "tokenizer")],
+        problems=list(dict.fromkeys(finding.message for finding in findings if finding.error)),
+        warnings=_data_warnings(spec, dry_run, dataset, budget),
+        steps=steps,
+        minutes=recipe.train.minutes,
+        passes=(budget.source_epochs or None) if budget else None,
+        optimizer=OptimizerSummary(kind=recipe.optimizer_kind, lr=defaults.peak_lr(recipe, steps)),
+    )
+    if recipe.task_spec.is_chat and not report.problems:
+        try:
+            report.example = _packed_example(dataset, spec.workspace) if dataset else _sampled_example(spec, report)
+        except KilnError as error:  # the data stage would meet it too
+            report.problems.append(str(error))
+
+    workload = _workload(recipe, dataset, budget) if dataset and budget and budget.steps else None
+    if check.dry_run and not dataset:
+        with suppress(KilnError):  # the data stage reports an unreadable file
+            to_clean = text_to_clean(recipe, dry_run, spec.workspace)
+            _add_data_stage(report, recipe, data_needs(recipe, dry_run, to_clean))
+            workload = _guessed_workload(recipe, whole_text(dry_run, to_clean), bytes_per_token(recipe, dry_run))
+    if not (check.vocab_size or recipe.model.vocab_size or isinstance(recipe.model, PretrainedConfig)):
+        assumed = recipe.tokenizer_in_use.vocab_size
+        report.warnings.append(f"the tokenizer is not made yet: the sizes suppose {assumed:,} tokens")
+    if check.model:
+        report.parameters = check.model.parameter_counts()
+        report.exports_as = _exports_as(check.model, recipe)
+        _add_disk(report, spec, report.parameters)
+    if fit := check.fit:
+        report.hardware = fit.execution
+        report.memory = ByteEstimate(needed=int(fit.needed), available=int(fit.available))
+        report.estimate = fit.estimate(workload or _guessed_workload(recipe, {}, 1))
+    report.warnings += [finding.message for finding in findings if not finding.error]
     return report
+
+
+def _data_warnings(spec: RunSpec, dry_run: Prepared, dataset: Dataset | None, budget: Budget | None) -> list[str]:
+    """Return the warnings that `run` gives as it prepares the data and creates the run, or resumes it."""
+    warnings = []
+    if spec.is_new and (dataset or any(job["stage"] == "dedup" and not job["cached"] for job in dry_run.stages)):
+        warnings += comparability.warnings(spec, dataset)
+    elif not (spec.is_new or spec.problem):
+        changes = changed_inputs(spec.run, spec.recipe)
+        warnings += [f"{change}; the run keeps to its pinned inputs" for change in changes[:5]]
+    if not (dataset and budget):
+        return warnings + dry_run.notes
+    warnings += data_warnings(spec.recipe, dataset, budget)
+    return warnings + [f"{name}: {text}" for name, source in dataset.sources.items() for text in source.warnings]
 
 
 def _workload(recipe: Recipe, dataset: Dataset, budget: Budget) -> Workload:
-    if recipe.task_spec.sample_unit == "window":
+    """Return the rows that the run trains on, from its prepared data."""
+    if recipe.task == "lm":
         return Workload(budget.steps * recipe.train.batch_size, recipe.model.context)
     splits = [(dataset.sources[name].train, epochs) for name, epochs in budget.source_epochs.items()]
     rows = sum(split.documents * epochs for split, epochs in splits)
@@ -203,16 +188,16 @@ def _guessed_workload(recipe: Recipe, text: dict[str, TextSize], token_bytes: fl
     train = recipe.train
     row_length: float = recipe.model.context
     total = total_size(text.values())
-    if recipe.task_spec.reads_pairs:  # a row's length is that of one side
+    if recipe.task == "translation":  # a row's length is that of one side
         token_bytes *= 2
-    if recipe.task_spec.sample_unit != "window" and total.bytes:
+    if recipe.task != "lm" and total.bytes:
         row_length = min(row_length, total.bytes / total.rows / token_bytes)
     if train.steps:
-        step_rows = train.batch_tokens / row_length if recipe.task_spec.sample_unit == "batch" else train.batch_size
+        step_rows = train.batch_tokens / row_length if recipe.task == "translation" else train.batch_size
         return Workload(train.steps * step_rows, row_length)
     if train.tokens:
         return Workload(train.tokens / row_length, row_length)
-    if not total.bytes:
+    if train.minutes or not total.bytes:
         return None
     text_bytes = sum(source.repeat * text[source.name].bytes for source in recipe.data.training_sources)
     epochs = train.epochs or recipe.task_spec.defaults.epochs
@@ -233,106 +218,52 @@ def _packed_example(dataset: Dataset, workspace: Workspace) -> ExampleReport | N
             (row,) = shards.read(store.fetch(source.train.shards[0].path)).slice(0, 1).to_pylist()
             file, line = locate(source, row["file"], row["line"], store)
             spans = _spans(row, TextTokenizer(store.fetch(dataset.tokenizer)))
-            return {"source": name, "file": file, "line": line, "spans": spans}
+            return ExampleReport(source=name, file=file, line=line, spans=spans)
     return None
 
 
-def _sampled_example(recipe: Recipe, workspace: Workspace, warnings: list[str]) -> ExampleReport | None:
-    """Encode the sources' first rows, add what they show to `warnings`, and return the first that is kept."""
-    sample = take_sample(recipe, workspace, _SAMPLE_SCALE)
-    warnings += sample.warnings
+def _sampled_example(spec: RunSpec, report: PlanReport) -> ExampleReport | None:
+    """Encode the sources' first rows, add their warnings to the report, and return the first that is kept."""
+    sample = take_sample(spec.recipe, spec.workspace, _SAMPLE_SCALE)
+    report.warnings += sample.warnings
     if not sample.examples:
         return None
-    encoder = SampleEncoder(recipe, workspace, sample)
+    encoder = SampleEncoder(spec.recipe, spec.workspace, sample)
     example, row = encoder.encode(sample.examples, required=True)[0]
-    warnings += encoder.warnings(len(sample.examples))
+    report.warnings += encoder.warnings(len(sample.examples))
     spans = _spans(row, encoder.tokenizer)
-    return {"source": example.source, "file": example.file, "line": example.line, "spans": spans}
+    return ExampleReport(source=example.source, file=example.file, line=example.line, spans=spans)
 
 
-def _plan_data_stage(recipe: Recipe, needs: DataNeeds, report: PlanReport) -> None:
+def _add_data_stage(report: PlanReport, recipe: Recipe, needs: DataNeeds) -> None:
     """Add `data_stage` to the report, and warn if this machine is to do it and has too little memory."""
-    report["data_stage"] = needs
+    report.data_stage = needs
     if needs["memory"] > host_memory() and recipe.compute.dask in (None, "local"):
-        report["warnings"].append(
+        report.warnings.append(
             f"the data stage needs about {needs['memory'] / 1e9:.1f} GB of memory with {needs['workers']} worker(s), "
             f"and this machine has {host_memory() / 1e9:.1f}; lower compute.workers or tokenizer.sample_bytes"
         )
 
 
-def _plan_model(
-    recipe: Recipe,
-    workspace: Workspace,
-    vocab_size: int | None,
-    machines: Machines | None,
-    workload: Workload | None,
-    report: PlanReport,
-) -> None:
-    """Build the model on the meta device, and add its size, export format, memory and disk to the report."""
-    problems = report["problems"]
-    run = workspace.run(recipe.name)
-    pretrained = isinstance(recipe.model, PretrainedConfig)
-    assumed_size = assumed_vocab_size(recipe)
-    if vocab_size is None and recipe.model.vocab_size is None and not pretrained:
-        report["warnings"].append(f"the tokenizer is not made yet: the sizes suppose {assumed_size:,} tokens")
-    config = recipe.model.resolved(vocab_size or assumed_size)
-
-    init_dir = None
-    with _collecting(problems):
-        create.resolve_model(recipe, vocab_size or 0)  # only for its check of `model.vocab_size`
-        init_dir = run.fetch_init_model() if run.exists() else check_start(recipe, workspace)
-    if pretrained and init_dir is None:
-        return
-    with _collecting(problems):
-        model = build_model(config, init_dir)
-        counts = model.parameter_counts()
-        report["parameters"] = counts
-        report["exports_as"] = _exports_as(model, config)
-        if machines or not recipe.compute.slurm:  # whose nodes are not this machine
-            with _collecting(problems):
-                _check_memory(Fit(recipe, model, machines or these_machines(recipe.compute)), workload, report)
-        with _collecting(report["warnings"] if machines else problems):  # and a disk of their own
-            _check_disk(recipe, workspace, counts, report)
+def _add_disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> None:
+    """Add `disk` to the report, and warn if a new run may fill it."""
+    config = spec.recipe.checkpoint
+    milestones = (report.steps or 0) // config.keep_every if config.keep_every else 0
+    checkpoints = config.keep + milestones + 2  # with the best, and one that is being written
+    needed = checkpoints * CHECKPOINT_BYTES * counts.trainable + _EXPORT_COPIES * EXPORT_BYTES * counts.total
+    if report.data_stage:
+        needed += min(report.data_stage["disk"], spec.workspace.store.cache_limit)
+    free = free_disk(spec.workspace.root)
+    report.disk = ByteEstimate(needed=needed, available=free)
+    if needed > free and spec.is_new:
+        report.warnings.append(
+            f"the run needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} are free; lower checkpoint.keep"
+        )
 
 
-def _exports_as(model: TrainableModel, config: ModelConfig) -> str:
+def _exports_as(model: TrainableModel, recipe: Recipe) -> str:
     """Return the name of the transformers class that will load the export, or say that only lmkiln will."""
     if isinstance(model, HFCausalLM):
         return type(model.inner).__name__
-    architecture = convert.architecture(config)
+    architecture = convert.architecture(recipe.model.resolved(1))
     return "a folder for lmkiln.load" if architecture == NATIVE else architecture
-
-
-def _check_memory(fit: Fit, workload: Workload | None, report: PlanReport) -> None:
-    """Add `hardware`, `memory` and `estimate` to the report. A rank that would not fit is an InputError."""
-    report["hardware"] = fit.execution.model_dump()
-    report["memory"] = {"needed": fit.needed, "available": fit.available}
-    report["estimate"] = fit.estimate(workload)
-    if minutes := report["minutes"]:
-        report["estimate"]["hours"] = {"low": minutes / 60, "high": minutes / 60}
-    report["warnings"] += fit.warnings()
-    if not fit.fits:
-        if fit.surely_overflows or not fit.supposes_full_rows:
-            raise InputError(fit.problem())
-        report["warnings"].append(f"it may run out of memory: {fit.problem()}")
-
-
-def _check_disk(recipe: Recipe, workspace: Workspace, counts: ParameterCounts, report: PlanReport) -> None:
-    """Add `disk` to the report. A new run that would not fit is an InputError.
-
-    A checkpoint takes 12 bytes for each trained parameter, and each of three copies of the export 4 for each parameter.
-    """
-    keep_every = recipe.checkpoint.keep_every
-    milestones = (report["steps"] or 0) // keep_every if keep_every else 0
-    checkpoint_bytes = 12 * counts["trainable"] * (recipe.checkpoint.keep + 2 + milestones)
-    data_bytes = report["data_stage"]["disk"] if "data_stage" in report else 0
-    if isinstance(workspace.store, BucketStore):
-        data_bytes = min(data_bytes, workspace.store.copy.limit)
-    needed = checkpoint_bytes + 3 * 4 * counts["total"] + data_bytes
-    nearest_folder = next(folder for folder in (workspace.root, *workspace.root.parents) if folder.exists())
-    free = shutil.disk_usage(nearest_folder).free
-    report["disk"] = {"needed": needed, "available": free}
-    if needed > free and report["state"] == "new":
-        raise InputError(
-            f"the run needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} are free; lower checkpoint.keep"
-        )

@@ -4,10 +4,10 @@ Each source is split in two, its old text and its new. The run reads the new tex
 against forgetting. `evaluate/judge.py` then decides whether it becomes the champion.
 """
 
-import json
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 
 from ...errors import BadFile, InputError
@@ -26,8 +26,10 @@ from ..data import clean
 from ..data.read.listing import list_source
 from ..data.refine import stage as refine
 from ..data.sources import FileSubset, SourceSelection
+from .check import Part, check, check_stages
 from .create import create_run, with_data_of
-from .lineage import RefreshOutcome
+from .lineage import RefreshOutcome, recording_failure
+from .spec import RunSpec, later_stages, resolve, resolve_new
 
 log = logging.getLogger(__name__)
 
@@ -35,30 +37,65 @@ NEW_SUFFIX = " new"
 """Ends the name of the source that holds another one's new files."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class RefreshPlan:
     """What a refresh would train on: the sources' files today, against those that the champion has seen."""
 
     champion: Run
-    recipe: Recipe
-    """The recipe to prepare. All old sources come before the new, so that dedup keeps the earlier copy of a text."""
-    selections: dict[str, SourceSelection]
-    """What to read of each of that recipe's sources."""
-    new_files: list[str]
-    declined_files: list[str]
+    given: Recipe
+    sources: list[SourceConfig] = field(default_factory=list)
+    """The old and the new part of each training source."""
+    selections: dict[str, SourceSelection] = field(default_factory=dict)
+    """What to read of each of those parts."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """For each new file to train on: a hash of its content, and of the settings under which it is read."""
+    declined_files: list[str] = field(default_factory=list)
     """New files that are left out, since a declined refresh had the same content."""
-    unreadable_files: dict[str, str]
+    unreadable_files: dict[str, str] = field(default_factory=dict)
     """New files that are left out, each with the reason why an earlier refresh could not read it."""
-    fingerprints: dict[str, str]
-    """For each of `new_files`: a hash of its content, and of the settings under which it is read."""
+
+    @property
+    def new_files(self) -> list[str]:
+        return list(self.fingerprints)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """The recipe to prepare. All old parts come before the new, so that dedup keeps the earlier copy of a text."""
+        parts = sorted(self.sources, key=lambda source: source.name.endswith(NEW_SUFFIX))
+        held_out = [source for source in self.given.data.sources if source.split != "train"]  # read as they are today
+        return with_data_of(self.champion, self.given, parts + held_out)
+
+    def skipped(self) -> RefreshOutcome:
+        """Return the outcome of a refresh that had nothing to train on, and so made no run."""
+        return RefreshOutcome(
+            outcome="skipped",
+            reason="the new files hold no new text to train on" if self.new_files else "there is nothing new",
+            new_files=self.new_files,
+            declined_files=self.declined_files,
+            unreadable_files=self.unreadable_files,
+        )
 
 
 def check_refreshable(recipe: Recipe) -> None:
     """Refuse a task or a model that a refresh cannot continue."""
-    if not recipe.task_spec.refreshable or isinstance(recipe.model, PretrainedConfig):
+    if recipe.task != "lm" or isinstance(recipe.model, PretrainedConfig):
         raise InputError(
             "a refresh, which is also what a schedule runs, is for `task: lm` on a model that lmkiln builds"
         )
+
+
+def resolve_and_check_refresh(recipe: Recipe, workspace: Workspace, parts: Part = Part.ALL) -> RunSpec:
+    """Return the spec for a refresh, or store why it failed. Without a champion, it is checked as any run is."""
+    check_refreshable(recipe)
+    with recording_failure(recipe.name, workspace):
+        champion = workspace.champion(recipe.name)
+        if champion is None:
+            return check_stages(resolve(recipe, workspace), parts)[0]
+        # The recipe may differ from the champion's. The model is the champion's, and an unreadable file is set aside.
+        spec = check(resolve_new(recipe, workspace), parts & (Part.DATA_PACKAGES | Part.TRAINING_PACKAGES)).spec
+        for stage in later_stages(spec, champion):
+            check(stage, parts)
+        return spec
 
 
 def _trained_parts(champion: Run, source_name: str) -> list[PreparedSource]:
@@ -173,75 +210,55 @@ def _compare_source(source: SourceConfig, champion: Run, recipe: Recipe, workspa
 
 def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
     """Find the new files of a model that has a champion. It lists and hashes files, and prepares nothing."""
-    check_refreshable(recipe)
     champion = workspace.champion(recipe.name)
     assert champion is not None
-    has_yardstick = any(source.split == "validation" for source in recipe.data.sources)
-    if not (champion.dataset().validation_share or has_yardstick):
+    if not (champion.dataset().validation_share or any(source.split == "validation" for source in recipe.data.sources)):
         raise InputError(f"{champion.name} held out no text, so a refresh could not be judged; set data.validation")
+    if taken := [source.name for source in recipe.data.sources if source.name.endswith(NEW_SUFFIX)]:
+        raise InputError(f"source {taken[0]!r}: a refresh keeps names that end in {NEW_SUFFIX!r} for itself")
     workspace.survey(*CLEAN_STAGES)
     declined_runs = filter(Run.is_declined, workspace.runs_of(recipe.name))
     declined_hashes = {content for run in declined_runs for content in run.manifest.new.values()}
-
-    old_sources: list[SourceConfig] = []
-    new_sources: list[SourceConfig] = []
-    yardsticks: list[SourceConfig] = []
-    declined_files: list[str] = []
     set_aside_reasons: dict[str, str] = workspace.unreadable_files(recipe.name).read({})
-    unreadable_files = {}
-    fingerprints = {}
-    selections: dict[str, SourceSelection] = {}
-    for source in recipe.data.sources:
-        if source.name.endswith(NEW_SUFFIX):
-            raise InputError(f"source {source.name!r}: a refresh keeps names that end in {NEW_SUFFIX!r} for itself")
-        if source.split != "train":  # nothing in it is learnt, so it is read as it is today
-            yardsticks.append(source)
-            continue
+
+    plan = RefreshPlan(champion, recipe)
+    for source in recipe.data.training_sources:
         changes = _compare_source(source, champion, recipe, workspace)
         if changes.replay is not None:
-            old_sources.append(source)
-            selections[source.name] = changes.replay
+            plan.sources.append(source)
+            plan.selections[source.name] = changes.replay
         settings = [source.format, clean.cache_settings(source, recipe)]
-        names = []
+        new_files = {}
         for file in changes.unseen_files:
             fingerprint = digest([file.name, file.content, settings])
             if file.content in declined_hashes:
-                declined_files.append(file.name)
+                plan.declined_files.append(file.name)
             elif fingerprint in set_aside_reasons:
-                unreadable_files[file.name] = set_aside_reasons[fingerprint]
+                plan.unreadable_files[file.name] = set_aside_reasons[fingerprint]
             else:
-                names.append(file.name)
-                fingerprints[file.name] = fingerprint
-        if names:
-            new_name = source.name + NEW_SUFFIX
-            new_sources.append(source.model_copy(update={"name": new_name, "max_documents": changes.documents_left}))
-            selections[new_name] = FileSubset(frozenset(names), changes.commit, refinement=changes.refinement)
+                new_files[file.name] = fingerprint
+        if new_files:
+            new_part = source.replace(name=source.name + NEW_SUFFIX, max_documents=changes.documents_left)
+            plan.sources.append(new_part)
+            plan.selections[new_part.name] = FileSubset(frozenset(new_files), changes.commit, None, changes.refinement)
+            plan.fingerprints |= new_files
     workspace.stat_cache.save()
-    if new_sources and not old_sources:
+    if plan.sources and all(source.name.endswith(NEW_SUFFIX) for source in plan.sources):
         log.warning("none of the champion's text is left among the files and in the cache, so none is replayed")
-
-    data_recipe = with_data_of(champion, recipe, old_sources + new_sources + yardsticks)
-    new_files = list(fingerprints)
-    return RefreshPlan(champion, data_recipe, selections, new_files, declined_files, unreadable_files, fingerprints)
+    return plan
 
 
 def set_aside(error: BadFile, plan: RefreshPlan, workspace: Workspace) -> None:
     """Leave a new file that cannot be read out of later plans, until it or its source's settings change."""
     log.warning("%s. That file is set aside", error)
-    record = workspace.unreadable_files(plan.recipe.name)
+    record = workspace.unreadable_files(plan.given.name)
     record.write(record.read({}) | {plan.fingerprints[error.name]: str(error)})
 
 
-def create_refresh(plan: RefreshPlan, dataset: Dataset, workspace: Workspace) -> Run | None:
-    """Create a run of one epoch over the new tokens, with old ones replayed. Return None if there are no new tokens."""
-    recipe = plan.recipe
-    # The learning rate depends on the width, which a recipe with `init_from` may leave out.
-    shape = plan.champion.recipe().model.model_copy(update={"init_from": recipe.model.init_from})
-    first_lr = defaults.peak_lr(recipe.model_copy(update={"model": shape}))
+def _weights(recipe: Recipe, dataset: Dataset) -> tuple[dict[str, float], int]:
+    """Return the weight of each source that has training text, and the tokens in which the new text is read once."""
     tokens = {name: source.train.tokens for name, source in dataset.sources.items() if source.train.tokens}
     new_tokens = {name: size for name, size in tokens.items() if name.endswith(NEW_SUFFIX)}
-    if not new_tokens:
-        return None
     old_weights = {
         source.name: source.weight or tokens[source.name] * source.repeat
         for source in recipe.data.sources
@@ -253,47 +270,38 @@ def create_refresh(plan: RefreshPlan, dataset: Dataset, workspace: Workspace) ->
     # A weight must be positive, and an old source stays in the run even without replay, to be evaluated.
     weights = {name: max(1e-12, replay_share * weight / total_old_weight) for name, weight in old_weights.items()}
     weights |= {name: (1 - replay_share) * size / total_new_tokens for name, size in new_tokens.items()}
+    return weights, math.ceil(total_new_tokens / (1 - replay_share))
+
+
+def create_refresh(plan: RefreshPlan, dataset: Dataset, workspace: Workspace) -> Run | None:
+    """Create a run of one epoch over the new tokens, with old ones replayed. Return None if there are no new tokens."""
+    recipe = plan.recipe
+    weights, tokens = _weights(recipe, dataset)
+    if not tokens:
+        return None
     sources = [
-        source.model_copy(update={"weight": weights.get(source.name), "repeat": 1})
+        source.replace(weight=weights.get(source.name), repeat=1)
         for source in recipe.data.sources
         if source.name in weights or source.split != "train"
     ]
-
+    # The learning rate depends on the width, which a recipe with `init_from` may leave out.
+    shape = plan.champion.recipe().model.replace(init_from=recipe.model.init_from)
+    first_lr = defaults.peak_lr(recipe.with_values({"model": shape}))
     generation = 1 + max(run.manifest.generation for run in workspace.runs_of(recipe.name))
-    candidates = (workspace.run(f"{recipe.name}-{number}") for number in count(generation))
-    run = next(candidate for candidate in candidates if not candidate.exists())
-    data = recipe.data.model_copy(update={"sources": sources})
-    run_recipe = recipe.model_copy(update={"data": data}).with_overrides(
-        [
-            f"name={json.dumps(run.name, ensure_ascii=False)}",
-            f"seed={recipe.seed + generation}",  # or each refresh would replay the same windows
-            f"model.init_from={json.dumps(plan.champion.name, ensure_ascii=False)}",
-            f"train.tokens={math.ceil(total_new_tokens / (1 - replay_share))}",
-            f"train.optimizer.kind={recipe.optimizer_kind}",
-            f"train.optimizer.lr={first_lr * recipe.refresh.lr_share}",
-            "train.schedule.warmup=auto",
-            "train.length_warmup=null",
-        ]
-    )
-    new_parts = [source for name, source in dataset.sources.items() if name.endswith(NEW_SUFFIX)]
-    provenance = Provenance(
-        model_name=recipe.name,
-        generation=generation,
-        champion=plan.champion.name,
-        new={file.name: file.content for part in new_parts for file in part.files},
-    )
-    used_sources = {source.name: dataset.sources[source.name] for source in sources}
-    with run.lease.hold():
-        create_run(run, run_recipe, dataset.model_copy(update={"sources": used_sources}), workspace, provenance)
-    return run
-
-
-def skipped_outcome(plan: RefreshPlan) -> RefreshOutcome:
-    """Return the outcome of a refresh that had nothing to train on, and so made no run."""
-    return {
-        "outcome": "skipped",
-        "reason": "the new files hold no new text to train on" if plan.new_files else "there is nothing new",
-        "new_files": plan.new_files,
-        "declined_files": plan.declined_files,
-        "unreadable_files": plan.unreadable_files,
+    names = (f"{recipe.name}-{number}" for number in count(generation))
+    values = {
+        "name": next(name for name in names if not workspace.run(name).exists()),
+        "seed": recipe.seed + generation,  # or each refresh would replay the same windows
+        "data.sources": sources,
+        "model.init_from": plan.champion.name,
+        "train.tokens": tokens,
+        "train.optimizer.kind": recipe.optimizer_kind,
+        "train.optimizer.lr": first_lr * recipe.refresh.lr_share,
+        "train.schedule.warmup": "auto",
+        "train.length_warmup": None,
     }
+    new_parts = [source for name, source in dataset.sources.items() if name.endswith(NEW_SUFFIX)]
+    new_files = {file.name: file.content for part in new_parts for file in part.files}
+    origin = Provenance(model_name=recipe.name, generation=generation, champion=plan.champion.name, new=new_files)
+    used = dataset.model_copy(update={"sources": {source.name: dataset.sources[source.name] for source in sources}})
+    return create_run(resolve_new(recipe.with_values(values), workspace, origin), used)

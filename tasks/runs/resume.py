@@ -9,12 +9,11 @@ import shlex
 
 from ...errors import InputError, KilnError
 from ...recipes.fields import JsonDict
-from ...recipes.schema import EXPERIMENT, Recipe
+from ...recipes.schema import Recipe
 from ...storage.formats import manifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..data.read.listing import list_source
-from .create import experiment_settings
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +40,14 @@ def _advice(run: Run, changed: list[str], current: JsonDict) -> str:
     return f"To go on from step {run.saved_step():,} with that: {command}\nTo start again: --set name=NEW"
 
 
-def resumed_recipe(run: Run, recipe: Recipe) -> Recipe:
-    """Return the recipe with the run's stored experiment. If the user changed any of that, raise an InputError."""
+def require_same_experiment(run: Run, recipe: Recipe) -> None:
+    """Refuse a run that is damaged or renamed, and a recipe in which the user has changed the run's experiment."""
     if corruption := manifest.find_corruption(run.folder):
         raise KilnError(f"{run.folder}: {corruption}")
     require_not_renamed(run)
-    resolved = experiment_settings(run.recipe())  # as stored, with each `auto` replaced by its value
+    resolved = run.recipe().experiment()  # as stored, with each `auto` replaced by its value
     original = resolved | run.manifest.given  # as the user gave it, plus any key that is newer than the run
-    current = experiment_settings(recipe)
+    current = recipe.experiment()
 
     def has_changed(key: str) -> bool:
         """Writing out the value that an `auto` resolved to is no change. Adding or removing a key always is."""
@@ -57,32 +56,18 @@ def resumed_recipe(run: Run, recipe: Recipe) -> Recipe:
         return current.get(key) != resolved.get(key) or (key in original) != (key in current)
 
     # A key that neither recipe writes out has not changed, even if its default has.
-    written = dict.fromkeys([*run.manifest.written, *experiment_settings(recipe, only_written=True)])
+    written = dict.fromkeys([*run.manifest.written, *recipe.experiment(only_written=True)])
     if changed := list(filter(has_changed, written)):
         lines = "".join(f"\n  {key}: {original.get(key)!r} -> {current.get(key)!r}" for key in changed[:12])
         raise InputError(
             f"the run {run.name!r} was started with another recipe:{lines}\n{_advice(run, changed, current)}"
         )
-    return with_experiment_of(run, recipe)
 
 
-def with_experiment_of(run: Run, recipe: Recipe) -> Recipe:
-    """Return the recipe with the run's name and pinned sections. The others, such as `compute`, stay as they are."""
-    stored = run.recipe()
-    pinned = {section: getattr(stored, section) for section in ("name", *EXPERIMENT)}
-    if "promote" not in recipe.refresh.model_fields_set:  # a refresh is judged by the rule that it began under
-        pinned["refresh"] = recipe.refresh.model_copy(update={"promote": stored.refresh.promote})
-    merged = recipe.model_copy(update=pinned)
-    if (
-        recipe.folder == run.folder.resolve()
-    ):  # the run's own recipe.yaml: resolve its paths from the user's original file
-        return merged.moved_to(run.located_recipe().folder)
-    return merged
-
-
-def changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> list[str]:
+def changed_inputs(run: Run, recipe: Recipe) -> list[str]:
     """Describe each way in which the sources' files differ from those that the run pinned."""
     changes = []
+    workspace = Workspace(run.store)
     dataset = run.dataset()
     for source in recipe.data.sources:
         pinned = dataset.sources[source.name]
@@ -112,9 +97,9 @@ def _describe_file_changes(before: dict[str, str], after: dict[str, str]) -> lis
     return changes + [f"{name} is gone" for name in gone]
 
 
-def warn_of_changed_inputs(run: Run, recipe: Recipe, workspace: Workspace) -> None:
+def warn_of_changed_inputs(run: Run, recipe: Recipe) -> None:
     """Log one warning with the first three of `changed_inputs`, if there are any."""
-    if changes := changed_inputs(run, recipe, workspace):
+    if changes := changed_inputs(run, recipe):
         more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
         log.warning(
             "the inputs have changed (%s%s). The run keeps to those that it started with", ", ".join(changes[:3]), more

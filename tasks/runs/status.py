@@ -2,59 +2,24 @@
 
 import time
 from itertools import islice
-from typing import Literal, TypedDict
+from typing import Literal, Self
 
-from ...recipes.fields import JsonDict
+from pydantic import BaseModel
+
+from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.formats.jsonl_log import Sample
-from ...storage.run.attempts import FAILURES, Attempt, Cause
-from ...storage.run.folder import Run
-from ...storage.store import JsonRecord
+from ...storage.run.attempts import FAILURES, Attempt, Cause, ExecutionConfig
+from ...storage.run.folder import Parent, Run
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
-from ..environment import external_mlflow_uri, mlflow_store_name
 from ..launch.supervisor import title
+from ..tracking_record import TrackingRecord
+from .lineage import LastRefresh, RefreshOutcome
 
 RunState = Literal["running", "finished", "failed", "stopped"]
 
 
-class TrackingRecord(TypedDict, total=False):
-    """How much of a run has been sent to one MLflow store."""
-
-    run_id: str
-    experiment_id: str
-    described: bool
-    """Whether the parameters, tags and first artifacts are there."""
-    state: str
-    metrics: int
-    """The byte offset in the metrics log up to which entries are there."""
-    samples: int
-    """The same for the samples log."""
-    attempts: str
-    """The summary of the attempts, as it was last sent."""
-    translations: bool
-    scores: str
-    """The digest of the common text whose score is there, for a sweep's run."""
-    forecast: str
-    """The digest of the forecast that the run is shown against."""
-    version: int
-    """The registered model's version."""
-    behind: list[str]
-    """The parts that could not be sent at the last try."""
-    failure: str | None
-    """Why the model could not be registered, if that was no outage."""
-    prefect_url: str
-    """The link to the flow run, as it was last sent."""
-
-
-class LastRefresh(TypedDict):
-    """How a recipe's last refresh ended, scheduled or not: a RefreshOutcome's `outcome`, `failed` or `stopped`."""
-
-    ended_at: float
-    outcome: str
-    summary: str
-
-
-class AttemptStatus(TypedDict):
+class AttemptStatus(BaseModel):
     """One launch of a run. `ended` is its cause, or None while it is running."""
 
     number: int
@@ -70,12 +35,11 @@ class AttemptStatus(TypedDict):
     """The steps after its last checkpoint, which the next attempt repeats."""
     save_seconds: float | None
     save_pause_seconds: float | None
-    layout: JsonDict | None
-    """Its ExecutionConfig."""
+    layout: ExecutionConfig | None
     notes: list[str]
 
 
-class RunStatus(TypedDict):
+class RunStatus(BaseModel):
     """The result of `lmkiln status --json`, and of each command that trains."""
 
     name: str
@@ -86,19 +50,19 @@ class RunStatus(TypedDict):
     champion: bool
     """Whether it is the best run so far of its registered model."""
     last_refresh: LastRefresh | None
-    """Of its registered model."""
+    """How that model's last refresh ended."""
     step: int
     steps: int
     """0 until a run of `train.minutes` has measured its speed."""
     eta_seconds: float | None
-    parent: JsonDict | None
-    """For a fork: the `name`, `uid` and `step` that it branches from."""
+    parent: Parent | None
+    """For a fork: the run and the step that it branches from."""
     attempts: list[AttemptStatus]
     checkpoints: list[int]
     best_checkpoint: int | None
-    metrics: dict[str, float]
-    benchmarks: dict[str, JsonDict]
-    """The PackedBenchmark of each that it scores. The scores are among the `metrics`."""
+    metrics: dict[str, int | float]
+    benchmarks: dict[str, PackedBenchmark]
+    """The benchmarks that it scores. The scores are among the `metrics`."""
     samples: list[Sample]
     mlflow_run_id: str | None
     model_version: int | None
@@ -107,21 +71,10 @@ class RunStatus(TypedDict):
     """The run's folder, or its URL in a bucket."""
 
 
-def tracking_file(run: Run) -> JsonRecord:
-    """Return the file that has a TrackingRecord, under its name, for the MLflow store that is in use."""
-    return run.tracking if external_mlflow_uri() else run.own_tracking
-
-
-def tracking_record(run: Run) -> TrackingRecord:
-    """Return what has been sent to the MLflow store that is in use."""
-    record: TrackingRecord = tracking_file(run).read({}).get(mlflow_store_name(), {})
-    return record
-
-
 def outcome(run: Run) -> RunState:
     """Return the state that the run has once no process is working on it."""
     if run.is_finished():
-        return "failed" if tracking_record(run).get("failure") else "finished"
+        return "failed" if TrackingRecord.read(run).failure else "finished"
     if attempt := run.last_launch():
         record = attempt.read()
         if record.ended in FAILURES or record.gave_up:
@@ -132,7 +85,7 @@ def outcome(run: Run) -> RunState:
 def _cause(run: Run) -> str:
     """Return why a run that is not running has failed or stopped; nothing if it finished."""
     if run.is_finished():
-        return tracking_record(run).get("failure") or ""
+        return TrackingRecord.read(run).failure or ""
     attempt = run.last_launch()
     if attempt is None:
         return "it has not started yet"
@@ -164,22 +117,22 @@ def _describe_attempt(run: Run, attempt: Attempt, running: bool) -> AttemptStatu
     resumed_from = first_rank.resumed_from if first_rank else None
     reached_step = max([record.from_step, *(rank.step for rank in ranks)])
     saved_step = run.saved_step() if record.to_step is None else record.to_step
-    return {
-        "number": attempt.number,
-        "ended": ended,
-        "message": message,
-        "pids": [rank.pid for rank in ranks],
-        "agent_pid": record.agent,
-        "started_at": record.started,
-        "ended_at": record.ended_at or (max(rank.beat for rank in ranks) if ended and ranks else None),
-        "from_step": record.from_step if resumed_from is None else resumed_from,
-        "to_step": reached_step,
-        "steps_lost": max(0, reached_step - saved_step) if ended else 0,
-        "save_seconds": first_rank.save_seconds if first_rank else None,
-        "save_pause_seconds": first_rank.save_pause_seconds if first_rank else None,
-        "layout": first_rank.layout.model_dump(exclude_unset=True) if first_rank and first_rank.layout else None,
-        "notes": first_rank.notes if first_rank else [],
-    }
+    return AttemptStatus(
+        number=attempt.number,
+        ended=ended,
+        message=message,
+        pids=[rank.pid for rank in ranks],
+        agent_pid=record.agent,
+        started_at=record.started,
+        ended_at=record.ended_at or (max(rank.beat for rank in ranks) if ended and ranks else None),
+        from_step=record.from_step if resumed_from is None else resumed_from,
+        to_step=reached_step,
+        steps_lost=max(0, reached_step - saved_step) if ended else 0,
+        save_seconds=first_rank.save_seconds if first_rank else None,
+        save_pause_seconds=first_rank.save_pause_seconds if first_rank else None,
+        layout=first_rank.layout if first_rank else None,
+        notes=first_rank.notes if first_rank else [],
+    )
 
 
 def _eta_seconds(run: Run, attempt_number: int) -> float | None:
@@ -198,33 +151,55 @@ def describe(run: Run) -> RunStatus:
     """Return the run's whole status. `step` is the live step of a running run, and else the last one saved."""
     run_state = state(run)
     attempts = run.attempts()
-    tracked = tracking_record(run)
+    tracked = TrackingRecord.read(run)
     running = run_state == "running"
     statuses = [_describe_attempt(run, attempt, running and attempt is attempts[-1]) for attempt in attempts]
     step = run.total_steps if run.is_finished() else run.saved_step()
     workspace = Workspace(run.store)
     champion = workspace.champion(run.model_name)
     live_attempt = statuses[-1] if running and statuses else None
-    parent = run.manifest.parent
-    return {
-        "name": run.name,
-        "task": run.manifest.given["task"],
-        "state": run_state,
-        "message": "" if running else _cause(run),
-        "champion": champion is not None and champion.name == run.name,
-        "last_refresh": workspace.last_refresh(run.model_name).read(),
-        "step": live_attempt["to_step"] if live_attempt else step,
-        "steps": run.total_steps,
-        "eta_seconds": _eta_seconds(run, live_attempt["number"]) if live_attempt else None,
-        "parent": parent.model_dump() if parent else None,
-        "attempts": statuses,
-        "checkpoints": run.checkpoints.steps(),
-        "best_checkpoint": run.checkpoints.best(),
-        "metrics": run.latest_metrics(),
-        "benchmarks": {name: packed.model_dump() for name, packed in run.benchmarks().items()},
-        "samples": next(run.samples.backwards(), {}).get("samples", []),
-        "mlflow_run_id": tracked.get("run_id"),
-        "model_version": tracked.get("version"),
-        "export": str(run.export_path) if run.is_finished() else None,
-        "location": run.location,
-    }
+    return RunStatus(
+        name=run.name,
+        task=run.manifest.given["task"],
+        state=run_state,
+        message="" if running else _cause(run),
+        champion=champion is not None and champion.name == run.name,
+        last_refresh=workspace.last_refresh(run.model_name).read(),
+        step=live_attempt.to_step if live_attempt else step,
+        steps=run.total_steps,
+        eta_seconds=_eta_seconds(run, live_attempt.number) if live_attempt else None,
+        parent=run.manifest.parent,
+        attempts=statuses,
+        checkpoints=run.checkpoints.steps(),
+        best_checkpoint=run.checkpoints.best(),
+        metrics=run.latest_metrics(),
+        benchmarks=run.benchmarks(),
+        samples=next(run.samples.backwards(), {}).get("samples", []),
+        mlflow_run_id=tracked.run_id,
+        model_version=tracked.version,
+        export=str(run.export_path) if run.is_finished() else None,
+        location=run.location,
+    )
+
+
+class RunResult(RunStatus):
+    """The result of `lmkiln run`: the status of the last stage's run."""
+
+    earlier: list[RunStatus]
+    """The stages before it."""
+
+    @classmethod
+    def of(cls, runs: list[Run]) -> Self:
+        return cls(**dict(describe(runs[-1])), earlier=list(map(describe, runs[:-1])))
+
+
+class RefreshResult(RunStatus):
+    """The result of `lmkiln refresh`: the status of the new run or, if none was started, of the champion."""
+
+    refresh: RefreshOutcome
+    then: list[RunStatus]
+    """The later stages, which start from the champion."""
+
+    @classmethod
+    def of(cls, run: Run, outcome: RefreshOutcome, later_runs: list[Run]) -> Self:
+        return cls(**dict(describe(run)), refresh=outcome, then=list(map(describe, later_runs)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import InputError
-from ...modeling.models.registry import build_model
+from ...modeling.models import build_model
 from ...recipes.model import GPTConfig
 from ...recipes.schema import Recipe
 
@@ -46,7 +46,7 @@ class Rung(NamedTuple):
 
 
 def check_forecastable(recipe: Recipe) -> None:
-    if recipe.task_spec.sample_unit != "window" or not isinstance(recipe.model, GPTConfig) or recipe.model.init_from:
+    if recipe.task != "lm" or not isinstance(recipe.model, GPTConfig) or recipe.model.init_from:
         raise InputError(
             "a forecast scales a new `gpt` of plain text up from smaller ones, so it cannot predict fine-tuning, "
             "translation or another family. `lmkiln sweep --over train.steps=…` compares shorter runs of any recipe"
@@ -59,7 +59,7 @@ def shape_of(config: GPTConfig) -> Shape:
     """Measure a model whose sizes are resolved."""
     model = build_model(config, None)
     row_flops = model.flop_costs().of(np.array([config.context]), np.zeros(0))
-    return Shape(config, model.parameter_counts()["total"], row_flops / config.context)
+    return Shape(config, model.parameter_counts().total, row_flops / config.context)
 
 
 def _resized(config: GPTConfig, width: int) -> GPTConfig:
@@ -72,9 +72,9 @@ def _resized(config: GPTConfig, width: int) -> GPTConfig:
         return 8 * max(1, round(hidden_width * scale / 8))
 
     sizes = {"width": width, "heads": heads, "kv_heads": heads // group, "ffn_width": scaled(config.hidden_width)}
-    moe = config.moe and config.moe.model_copy(update={"expert_width": scaled(config.expert_width)})
+    moe = config.moe and config.moe.replace(expert_width=scaled(config.expert_width))
     layers = max(min(config.layers, _MIN_LAYERS), round(config.layers * scale**_DEPTH_EXPONENT))
-    return config.model_copy(update={**sizes, "layers": layers, "moe": moe})
+    return config.replace(**sizes, layers=layers, moe=moe)
 
 
 def family(config: GPTConfig) -> list[Shape]:
@@ -113,15 +113,17 @@ def design(target: Rung, shapes: list[Shape], share: float) -> list[Rung]:
 
 def recipe_of(rung: Rung, recipe: Recipe, target: Rung) -> Recipe:
     """Return a rung's recipe. It is evaluated only at its end, and on one machine."""
-    train = recipe.train
-    overrides = [
-        f"model={rung.shape.config.model_dump_json()}",
-        f"train.steps={rung.steps}",
-        f"train.batch_size={rung.batch_size}",
-        "train.length_warmup=null",
-        *(f"eval.every={rung.steps}", "eval.benchmarks=[]", "eval.prompts=[]", "checkpoint.keep_every=null"),
-        *("compute.nodes=1", "compute.devices=auto", "compute.strategy=auto", "compute.shards=auto"),
-    ]
-    if train.schedule.warmup != "auto":
-        overrides.append(f"train.schedule.warmup={round(train.schedule.warmup * rung.steps / target.steps)}")
-    return recipe.with_overrides(overrides)
+    values: dict[str, object] = {
+        "model": rung.shape.config.model_dump(),
+        "train.steps": rung.steps,
+        "train.batch_size": rung.batch_size,
+        "train.length_warmup": None,
+        "eval.every": rung.steps,
+        "eval.benchmarks": [],
+        "eval.prompts": [],
+        "checkpoint.keep_every": None,
+        "compute": recipe.compute.replace(nodes=1, devices="auto", strategy="auto", shards="auto"),
+    }
+    if (warmup := recipe.train.schedule.warmup) != "auto":
+        values["train.schedule.warmup"] = round(warmup * rung.steps / target.steps)
+    return recipe.with_values(values)

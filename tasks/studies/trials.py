@@ -1,6 +1,5 @@
 """A study's runs. Each is named by a hash of its experiment, so any study that needs the same one finds it."""
 
-import json
 import re
 from dataclasses import dataclass
 
@@ -13,24 +12,23 @@ from ...storage.run.folder import Provenance, Run, Trial
 from ...storage.run.study import Study, experiment_id
 from ...storage.workspace import Workspace
 from ..launch import runner
-from ..runs.create import create_run, experiment_settings
+from ..runs.create import create_run
 from ..runs.init_model import find_init_model
-from ..runs.resume import with_experiment_of
+from ..runs.spec import RunSpec, resolve_new, resolve_stored
 
 _MAX_NAME_BYTES = 150
 
 
 @dataclass(frozen=True)
 class TrialRun:
-    """A run of a study. `given` is its recipe as the study has it today."""
+    """A run of a study."""
 
-    run: Run
-    given: Recipe
+    spec: RunSpec
     label: str
 
-    def recipe(self) -> Recipe:
-        """Return the recipe to train it with."""
-        return with_experiment_of(self.run, self.given)
+    @property
+    def run(self) -> Run:
+        return self.spec.run
 
     def divergence(self) -> str | None:
         """Return how it diverged, if it did. Another attempt would do the same."""
@@ -53,9 +51,9 @@ class TrialRun:
 
 def _what_decides_the_weights(recipe: Recipe, workspace: Workspace) -> JsonDict:
     """Return the experiment, what else of the recipe changes a result, and the hashes of any starting weights."""
-    written = flatten(recipe.model_dump(mode="json", exclude_unset=True))
+    written = flatten(recipe.written())
     prefixes = ("compute.", "eval.") if recipe.train.minutes else ("compute.precision", "checkpoint.average")
-    settings = experiment_settings(recipe, only_written=True) | {"defaults": defaults.VERSION}
+    settings = recipe.experiment(only_written=True) | {"defaults": defaults.VERSION}
     settings |= {key: value for key, value in written.items() if key.startswith(prefixes)}
     if init_dir := find_init_model(recipe, workspace):
         settings["weights"] = [workspace.stat_cache.sha256(path) for path in sorted(init_dir.glob("*.safetensors"))]
@@ -67,13 +65,10 @@ def find_or_create(
 ) -> TrialRun:
     """Return the run of this experiment. `varied` has any settings outside the experiment that set it apart."""
     identity = experiment_id(_what_decides_the_weights(recipe, workspace) | (varied or {}), dataset)
-    existing = (Run(workspace.store, key) for key in workspace.store.list("runs", f"[!.]*-{identity}"))
-    run = next((run for run in existing if run.exists()), None)
+    candidates = (Run(workspace.store, key) for key in workspace.store.list("runs", f"[!.]*-{identity}"))
+    run = next((run for run in candidates if run.exists()), None)
     stem = re.sub(r"[^\w.=]+", "-", f"{recipe.name} {label}").lstrip(".-").encode()[:_MAX_NAME_BYTES]
     name = run.name if run else f"{stem.decode(errors='ignore')}-{identity}"
-    recipe = recipe.with_overrides([f"name={json.dumps(name, ensure_ascii=False)}", "checkpoint.keep=1"])
-    if run is None:
-        run = workspace.run(name)
-        with run.lease.hold():
-            create_run(run, recipe, dataset, workspace, Provenance(trial=Trial(study=study.name)))
-    return TrialRun(run, recipe, label)
+    recipe = recipe.with_values({"name": name, "checkpoint.keep": 1})
+    run = run or create_run(resolve_new(recipe, workspace, Provenance(trial=Trial(study=study.name))), dataset)
+    return TrialRun(resolve_stored(run, recipe), label)

@@ -5,7 +5,7 @@ import yaml
 
 from lmkiln import Recipe
 from lmkiln.modeling.inference import TrainedModel
-from lmkiln.modeling.models.registry import build_model
+from lmkiln.modeling.models import build_model
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks import init_recipe
 from lmkiln.tasks.data.prepare import prepare
@@ -53,7 +53,7 @@ def test_parameter_counts(name):
 
 
 def test_the_size_of_the_translation_model():
-    assert 13e6 < build_model(bundled("nmt-low-resource").model.resolved(4000)).parameter_counts()["total"] < 16e6
+    assert 13e6 < build_model(bundled("nmt-low-resource").model.resolved(4000)).parameter_counts().total < 16e6
 
 
 def test_each_recipe_trains_and_exports_when_shrunk_and_pointed_at_local_text(tmp_path):

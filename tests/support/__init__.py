@@ -23,7 +23,8 @@ from lmkiln.storage.formats.tokenizer import TextTokenizer
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.runs.create import create_run
-from lmkiln.tasks.runs.init_model import with_inherited
+from lmkiln.tasks.runs.resume import require_same_experiment
+from lmkiln.tasks.runs.spec import resolve_new, resolve_stored
 
 LMKILN = str(Path(sys.executable).with_name("lmkiln"))
 ROOT = Path(__file__).parents[2]
@@ -153,7 +154,8 @@ class Prepared:
     def __init__(self, folder, sources=None, *, dry=False, **sections):
         self.recipe = Recipe.load(write_recipe(folder, sources, **sections))
         self.workspace = Workspace(folder / "workspace")
-        completed = with_inherited(self.recipe, self.workspace)
+        self.spec = resolve_new(self.recipe, self.workspace)
+        completed = self.spec.recipe
         result = prepare(completed, self.workspace, None) if dry else prepare(completed, self.workspace)
         self.stages, self.dataset = result.stages, result.dataset
 
@@ -186,9 +188,19 @@ def read_back(folder, name, **source):
 
 def new_run(folder, sources=None, **sections):
     prepared = Prepared(folder, sources, **sections)
-    run = prepared.workspace.run(prepared.recipe.name)
-    create_run(run, prepared.recipe, prepared.dataset, prepared.workspace)
-    return run
+    return create_run(prepared.spec, prepared.dataset)
+
+
+def created(recipe, workspace):
+    """Prepare a recipe's data and create its run, as plain functions."""
+    spec = resolve_new(recipe, workspace)
+    return create_run(spec, prepare(spec.recipe, workspace).dataset)
+
+
+def resumed(run, recipe):
+    """The recipe that a resume would train with, or the error that refuses it."""
+    require_same_experiment(run, recipe)
+    return resolve_stored(run, recipe).recipe
 
 
 def change(run, *overrides):

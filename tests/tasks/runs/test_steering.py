@@ -30,7 +30,7 @@ def forked(parent, name, step, *overrides, skip=None):
 
 
 def pieces(run, step):
-    return [piece for row in inspect_batch(run, step)["rows"] for piece in row["pieces"]]
+    return [piece for row in inspect_batch(run, step).model_dump()["rows"] for piece in row["pieces"]]
 
 
 @pytest.mark.parametrize("task", ["lm", "sft", "translation"])
@@ -124,7 +124,7 @@ def test_a_fork_to_a_new_mix_repeats_no_window_and_prepares_only_the_new_source(
     ]
     assert len(set(windows)) == len(windows)
     assert [sum(name == wanted for name, _ in windows[160:]) for wanted in "abc"] == [128, 64, 128]
-    assert inspect_batch(run, 20)["rows"] == inspect_batch(parent, 20)["rows"]
+    assert inspect_batch(run, 20).model_dump()["rows"] == inspect_batch(parent, 20).model_dump()["rows"]
     assert (min(journal(run, "train/loss")), 60 in journal(run, "val/c/loss")) == (21, True)
     assert {path: files.sha256(path) for path in parent.folder.rglob("*") if path.is_file()} == before
 
@@ -162,8 +162,8 @@ def test_a_fork_can_skip_batches_and_cool_down(parent):
         parent, "cool", 20, "train.steps=30", "train.optimizer.lr=0.01", "train.schedule.decay=0.2", skip=(23, 27)
     )
     train(run)
-    assert [inspect_batch(run, step)["rows"] for step in (22, 23)] == [
-        inspect_batch(parent, step)["rows"] for step in (22, 28)
+    assert [inspect_batch(run, step).model_dump()["rows"] for step in (22, 23)] == [
+        inspect_batch(parent, step).model_dump()["rows"] for step in (22, 28)
     ]
     assert [journal(run, "train/lr")[step] for step in (21, 30)] == pytest.approx([0.01, 0.01 / 6])
 

@@ -1,0 +1,120 @@
+"""Resolving a recipe: from what the user wrote to the RunSpec that all later code reads.
+
+A new run takes what its recipe leaves out from the model that it starts from. A run that exists takes the experiment
+that it stored. What needs the data, such as the steps and the learning rate, is resolved by `create_run`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...errors import InputError, KilnError
+from ...recipes.model import PretrainedConfig
+from ...recipes.schema import EXPERIMENT, Recipe
+from ...storage.run.folder import Parent, Provenance, Run
+from ...storage.workspace import Workspace
+from .init_model import find_init_model, inherited_values
+from .resume import require_same_experiment
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """A recipe, resolved in a workspace."""
+
+    given: Recipe
+    """As it was written. A run stores this too, to tell on a resume whether the user has changed it."""
+    recipe: Recipe
+    """With what it inherits, or with the run's stored experiment."""
+    run: Run
+    workspace: Workspace
+    is_new: bool
+    origin: Provenance = field(default_factory=Provenance)
+    """What makes a new run a fork, a refresh, a stage or a trial."""
+    init_dir: Path | None = None
+    """The folder of the model that a new run starts from. Of a Hub model, it may lack the weights so far."""
+    problem: KilnError | None = None
+    """What kept the recipe from being resolved. It is kept, and not raised, so that `plan` can list the others too."""
+    is_placeholder: bool = False
+    """Whether this is a stage whose starting model is not trained yet, so that `recipe` has one like it instead."""
+
+
+def resolve(recipe: Recipe, workspace: Workspace, origin: Provenance | None = None) -> RunSpec:
+    """Return the spec of the run that has the recipe's name, whether that run is to be created or resumed."""
+    run = workspace.run(recipe.name)
+    if not run.exists():
+        return resolve_new(recipe, workspace, origin)
+    try:
+        require_same_experiment(run, recipe)
+    except KilnError as error:
+        return replace(resolve_new(recipe, workspace, origin), is_new=False, problem=error)
+    return replace(resolve_stored(run, recipe), origin=origin or Provenance())
+
+
+def resolve_new(recipe: Recipe, workspace: Workspace, origin: Provenance | None = None) -> RunSpec:
+    """Return the spec of a new run of the recipe, whatever has its name now."""
+    spec = RunSpec(recipe, recipe, workspace.run(recipe.name), workspace, True, origin or Provenance())
+    if spec.origin.parent:  # a fork's recipe is its parent's stored one, which leaves nothing out
+        return spec
+    try:
+        init_dir = find_init_model(recipe, workspace, weights=False)
+    except InputError as error:
+        return replace(spec, problem=error)
+    if init_dir is None:
+        return spec
+    return replace(spec, recipe=recipe.with_values(inherited_values(recipe, init_dir)), init_dir=init_dir)
+
+
+def resolve_stored(run: Run, recipe: Recipe) -> RunSpec:
+    """Return the spec of a run that exists: its stored experiment, and the recipe's other sections."""
+    stored = run.recipe()
+    pinned = {section: getattr(stored, section) for section in ("name", *EXPERIMENT)}
+    if "promote" not in recipe.refresh.model_fields_set:  # a refresh is judged by the rule that it began under
+        pinned["refresh.promote"] = stored.refresh.promote
+    resolved = recipe.with_values(pinned | {"then": []})
+    if recipe.folder == run.folder.resolve():  # the run's own recipe.yaml, whose paths start at the user's file
+        resolved = resolved.moved_to(run.located_recipe().folder)
+    return RunSpec(recipe, resolved, run, Workspace(run.store), is_new=False)
+
+
+def later_stages(first: RunSpec, first_run: Run | None = None) -> Iterator[RunSpec]:
+    """Yield the specs of the recipe's `then`. After a refresh, they start from its `first_run`.
+
+    Each is resolved when it is asked for. A caller that trains one before it asks for the next gets no placeholder.
+    """
+    generation = first_run.manifest.generation if first_run else 1
+    earlier = replace(first, run=first_run) if first_run else first
+    for stage, recipe in zip(first.given.then, first.given.later_stages(earlier.run.name, generation), strict=True):
+        origin = Provenance(stage=stage.name, model_name=f"{first.given.name}.{stage.name}", generation=generation)
+        earlier = _resolve_stage(recipe, origin, earlier)
+        yield earlier
+
+
+def _resolve_stage(recipe: Recipe, origin: Provenance, earlier: RunSpec) -> RunSpec:
+    """Return the spec of the stage that follows `earlier`."""
+    workspace = earlier.workspace
+    run = workspace.run(recipe.name)
+    if run.exists():
+        spec = resolve(recipe, workspace, origin)
+        after = run.manifest.after
+        if after and earlier.run.exists() and after.uid == earlier.run.manifest.uid:
+            return spec
+        problem = InputError(
+            f"the run {run.name!r} did not start from the run that is now {earlier.run.name!r}. "
+            f"`lmkiln delete` it, or use --set then.{origin.stage}.name=NEW"
+        )
+        return replace(spec, problem=problem)
+    if earlier.run.is_finished():
+        origin.after = Parent(name=earlier.run.name, uid=earlier.run.manifest.uid, step=earlier.run.total_steps)
+        return resolve_new(recipe, workspace, origin)
+    spec = resolve_new(_placeholder(recipe, earlier.recipe), workspace, origin)
+    return replace(spec, given=recipe, is_placeholder=True)
+
+
+def _placeholder(stage: Recipe, earlier: Recipe) -> Recipe:
+    """Return a stage's recipe as if it began where `earlier` does: on a model and a tokenizer like its real ones."""
+    if isinstance(earlier.model, PretrainedConfig):
+        model = stage.model.written() | {"path": earlier.model.path}
+    else:
+        model = earlier.model.written() | stage.model.written() | {"init_from": earlier.model.init_from}
+    values = {"model": model, "tokenizer": earlier.tokenizer, "train.optimizer.kind": stage.optimizer_kind}
+    return stage.with_values(values)
