@@ -1,80 +1,27 @@
 """Everything that a first GPU should try, within nine minutes and with no network: `gpu_check.py FOLDER`.
 
 It leaves FOLDER/report.md. Each check has a process and a deadline of its own, so that one failure hides no other.
-Without a GPU it rehearses the same steps on the CPU, with small models.
+Without a GPU it takes the same steps on the CPU, with small models.
 """
 
 import json
 import os
-import signal
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
-import psutil
+import common  # noqa: F401  (it puts the tests' modules on the path)
 import speed
-import torch
-from synthetic import launch, synthetic_run
+from gpu_checks import DEVICE, RUNS, isolated, report, short_run
 
-from lmkiln.modeling.inference import load
 from lmkiln.storage import files
-from lmkiln.tasks.evaluate.final_model import export_final_model
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOTAL_SECONDS = 520
 RUNS_SECONDS = 170  # of those, for the short runs; the races share what is left
-STEPS = 12
-GPT = {"width": 128, "layers": 2, "heads": 4, "kv_heads": 2, "context": 128}
-BASE = {"kind": "pretrained", "path": "base", "context": 128}
-RUNS = {
-    "lm": {"model": GPT},
-    "sft": {"task": "sft", "model": GPT},
-    "translation": {"task": "translation", "model": {"width": 64, "layers": 1, "context": 128}},
-    "sparse": {"model": GPT | {"moe": {"experts": 4}}},
-    "cognet": {"model": {"kind": "cognet", "context": 128}},
-    "lora": {"task": "sft", "model": BASE | {"lora": {}}},
-    "ddp": {"model": GPT, "compute": {"strategy": "ddp", "micro_batch_size": 2}},
-    "fsdp": {"model": GPT, "compute": {"strategy": "fsdp", "micro_batch_size": 2}},
-}
 RACES = {"cuda": ["gpt-1b", "german-moe"], "cpu": ["8k", "sparse"]}[DEVICE]
-
-
-def short_run(name, folder):
-    """Train with evaluation and samples, stop at a signal, resume, export, and use the export. Return its figures."""
-    sections = RUNS[name]
-    size = {"batch_tokens": 400} if sections.get("task") == "translation" else {"batch_size": 4}
-    run = synthetic_run(
-        folder,
-        name,
-        512,
-        held_out=4,
-        base={"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
-        task=sections.get("task", "lm"),
-        model=sections["model"],
-        train={"steps": STEPS, **size},
-        eval={"every": STEPS // 3, "prompts": ["Hello"], "sampling": {"max_new_tokens": 8}},
-        tracking={"log_every": 1},
-        compute={"device": DEVICE, "devices": 1, "threads": 1} | sections.get("compute", {}),
-    )
-    launch(run, stop_after_first_step=True)
-    stopped_at = run.checkpoints.steps()[-1]
-    lines = launch(run)
-    losses = [line["val/loss"] for line in lines if "val/loss" in line]
-    assert 0 < stopped_at < STEPS, f"it stopped at step {stopped_at}"
-    assert losses[-1] < losses[0], f"the validation losses are {losses}"
-    assert run.samples.size(), "it made no samples"
-    export_final_model(run)
-    model = load(run.fetch_export(), device=DEVICE)
-    model.generate("Hello", max_new_tokens=8)
-    loaded = model.evaluate(run.dataset().validation(), run.store, run.recipe().eval.max_tokens)["val/loss"]
-    assert min(abs(loaded - loss) for loss in losses) < 0.1, f"the export's loss is {loaded}, and the run's {losses}"
-    layout = run.attempts()[-1].ranks()[0].layout
-    return {"layout": str(layout), "stopped at": stopped_at, "loss": losses[-1], "the export's": loaded}
 
 
 def our_speed(name, folder):
@@ -99,51 +46,6 @@ CHECKS |= {f"{name}, lmkiln": partial(our_speed, name) for name in RACES}
 CHECKS |= {f"{name}, transformers": partial(their_speed, name) for name in RACES}
 
 
-def isolated(command, deadline):
-    """Run a command until the deadline at most. Return whether it passed, its seconds, and its figures or output."""
-    began = time.monotonic()
-    with tempfile.TemporaryFile("w+") as log, psutil.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            passed = process.wait(max(0, deadline - began)) == 0
-            ending = ""
-        except psutil.TimeoutExpired:
-            for member in [*process.children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    member.send_signal(signal.SIGKILL)
-            passed = False
-            ending = "\nIt ran out of time."
-        log.seek(0)
-        output = log.read()
-    figures = [
-        json.loads(line.removeprefix("figures: ")) for line in output.splitlines() if line.startswith("figures: ")
-    ]
-    result = {"passed": passed, "seconds": time.monotonic() - began}
-    return result | ({"figures": figures[-1]} if passed else {"output": output[-4000:] + ending})
-
-
-def report(results):
-    machine = torch.cuda.get_device_name() if DEVICE == "cuda" else "a CPU, as a rehearsal"
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
-    lines = [f"# lmkiln on {machine}", "", f"Python {sys.version.split()[0]}, {versions}", ""]
-    lines += ["| check | result | seconds | figures |", "|---|---|---|---|"]
-    details = []
-    for name, result in results.items():
-        figures = dict(result.get("figures", {}))
-        if profile := figures.pop("profile", None):
-            details += ["", f"## {name}: milliseconds a step", "", "```", *profile, "```"]
-        if not result["passed"]:
-            details += ["", f"## {name} failed", "", "```", result["output"], "```"]
-        shown = "; ".join(
-            f"{key} {round(value, 3) if isinstance(value, float) else value}" for key, value in figures.items()
-        )
-        lines.append(f"| {name} | {'passed' if result['passed'] else 'FAILED'} | {result['seconds']:.0f} | {shown} |")
-    for name in RACES:
-        ours, theirs = (results.get(f"{name}, {who}", {}).get("figures") for who in ("lmkiln", "transformers"))
-        if ours and theirs:
-            lines += ["", f"{name}: {ours['speed'] / theirs['speed']:.2f} times the speed of transformers."]
-    return "\n".join([*lines, *details, ""])
-
-
 def main(folder):
     """The short runs go side by side, and then each race has the device to itself."""
     began = time.monotonic()
@@ -155,7 +57,7 @@ def main(folder):
 
     def record(name, result):
         results[name] = result
-        (folder / "report.md").write_text(report(results))
+        (folder / "report.md").write_text(report(results, RACES))
 
     runs_deadline = began + (RUNS_SECONDS if DEVICE == "cuda" else TOTAL_SECONDS)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -165,7 +67,7 @@ def main(folder):
     for number, name in enumerate(races):
         left = began + TOTAL_SECONDS - time.monotonic()
         record(name, check(name, time.monotonic() + min(left, 1.5 * left / (len(races) - number))))
-    print(report(results))
+    print(report(results, RACES))
     return 0 if all(result["passed"] for result in results.values()) else 1
 
 

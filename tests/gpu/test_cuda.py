@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-import gpu_check
+import gpu_checks
 import pytest
 import torch
 from synthetic import launch, synthetic_run
@@ -107,9 +107,9 @@ def test_the_other_families_follow_the_cpu_through_a_length_warm_up(tmp_path, mo
     assert curve(runs[1]) == pytest.approx(curve(runs[0]), rel=5e-2)
 
 
-@pytest.mark.parametrize("name", gpu_check.RUNS)
+@pytest.mark.parametrize("name", gpu_checks.RUNS)
 def test_a_run_evaluates_stops_resumes_and_exports(tmp_path, name):
-    assert "cuda" in gpu_check.short_run(name, tmp_path)["layout"]
+    assert "cuda" in gpu_checks.short_run(name, tmp_path)["layout"]
 
 
 def test_a_loaded_model_takes_two_bytes_a_parameter(tmp_path):

@@ -97,7 +97,7 @@ def simulate(cases, folder):
     linked = [f"-L{torch_dir}/lib", f"-Wl,-rpath,{torch_dir}/lib", "-lc10", "-ltorch_cpu"]
     compiler = ["g++", "-std=c++20", "-fPIC", "-shared", f"-I{torch_dir}/include", "-o", library]
     subprocess.run([*compiler, HERE / "pretend_cuda.cpp", *linked], check=True)
-    paths = filter(None, [str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")])
+    paths = filter(None, [str(ROOT / "tests/support/trainer_only"), os.environ.get("PYTHONPATH")])
     output = subprocess.check_output(
         [sys.executable, HERE / "step.py", library],
         input=json.dumps(cases),

@@ -1,6 +1,9 @@
 """A tiny recipe for each family and task, and bases for the pretrained ones."""
 
 import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
@@ -25,9 +28,16 @@ FAMILIES = {
 }
 
 
+@cache
+def _prepared_once():
+    """Return a prepared workspace, and its temporary folder, which lasts as long as the process."""
+    scratch = tempfile.TemporaryDirectory()
+    return Prepared(Path(scratch.name)), scratch
+
+
 def write_base(folder, seed=0, *, gpt2=False, **settings):
     """A tied model with random weights, and a tokenizer that has no chat template."""
-    made = Prepared(folder.parent / "for the base")
+    made, _ = _prepared_once()
     shutil.copytree(
         made.workspace.root / made.dataset.tokenizer, folder, ignore=shutil.ignore_patterns("manifest.json")
     )

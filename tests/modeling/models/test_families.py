@@ -1,5 +1,7 @@
 """What every family must do, on the one loop."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -19,6 +21,19 @@ def folder(tmp_path_factory):
 
 def short(sections, **more):
     return sections | {"train": sections.get("train", {}) | {"steps": 6}} | more
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    """Return a function that gives a family's run on one rank, trained once for all the tests."""
+
+    @cache
+    def trained(family):
+        run = new_run(folder, name=f"{family} plain", **short(FAMILIES[family]))
+        train(run)
+        return run
+
+    return trained
 
 
 def first_loss(run):
@@ -48,9 +63,8 @@ def test_it_resumes_exactly_learns_and_is_causal(folder, family):
 
 
 @each_family
-def test_in_bf16_it_holds_only_bf16_weights_and_gives_about_the_same_logits(folder, family):
-    run = new_run(folder, name=f"{family} bf16", **short(FAMILIES[family]))
-    train(run)
+def test_in_bf16_it_holds_only_bf16_weights_and_gives_about_the_same_logits(folder, plain, family):
+    run = plain(family)
     full, half = (lmkiln.load(run.name, folder / "workspace", precision=precision) for precision in (None, "bf16"))
     sizes = [sum(p.nbytes for p in model.parallel.model.parameters()) for model in (full, half)]
     assert sizes[1] <= sizes[0] * {"lora": 0.6, "dpo": 0.6, "qlora": 1}.get(family, 0.5)  # adapters stay in fp32
@@ -68,32 +82,24 @@ def assert_alike(run, other):
 
 
 @each_family
-def test_accumulating_recomputing_and_evaluating_change_nothing(folder, family):
-    whole = new_run(folder, name=f"{family} whole", **short(FAMILIES[family]))
+def test_accumulating_recomputing_and_evaluating_change_nothing(folder, plain, family):
     other = {"compute": {"micro_batch_size": 1, "activation_checkpointing": True}, "eval": {"every": 2}}
     split = new_run(folder, name=f"{family} split", **short(FAMILIES[family], **other))
-    train(whole)
     train(split)
-    assert_alike(split, whole)
+    assert_alike(split, plain(family))
 
 
 @pytest.fixture(scope="module")
 def spread(folder):
-    layouts = ("alone", "ddp", "fsdp")
-    runs = {(f, s): new_run(folder, name=f"{f} {s}", **short(FAMILIES[f])) for f in FAMILIES for s in layouts}
-    cases = [
-        (run, [f"compute.strategy={s}", "compute.micro_batch_size=2"]) for (_, s), run in runs.items() if s != "alone"
-    ]
+    runs = {(f, s): new_run(folder, name=f"{f} {s}", **short(FAMILIES[f])) for f in FAMILIES for s in ("ddp", "fsdp")}
+    cases = [(run, [f"compute.strategy={s}", "compute.micro_batch_size=2"]) for (_, s), run in runs.items()]
     on_ranks(2, [(*case, {"stop_at": 3}) for case in cases] + [(*case, {}) for case in cases], folder)
     return runs
 
 
 @pytest.mark.slow
 @each_family
-def test_two_ranks_train_as_one_does(spread, family):
-    train(spread[family, "alone"])
+def test_two_ranks_train_as_one_does(spread, plain, family):
     for strategy in ("ddp", "fsdp"):
-        assert_alike(spread[family, strategy], spread[family, "alone"])
-        torch.testing.assert_close(
-            weights(spread[family, strategy]), weights(spread[family, "alone"]), atol=5e-3, rtol=0
-        )
+        assert_alike(spread[family, strategy], plain(family))
+        torch.testing.assert_close(weights(spread[family, strategy]), weights(plain(family)), atol=5e-3, rtol=0)

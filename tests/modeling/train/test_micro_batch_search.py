@@ -8,14 +8,14 @@ from support.training import same_weights, train, trainer, weights
 
 
 @pytest.mark.parametrize("budget", [50, 110, 125, 1000, 10**6])
-def test_the_trial_finds_the_largest_size_that_fits(budget):
+def test_the_search_finds_the_largest_size_that_fits(budget):
     tried = []
     size = micro_batch_search.largest_fitting(lambda rows: tried.append(rows) or 100 + 10 * rows, 100, budget, 200)
     assert size == max(1, min(200, (budget - 100) // 10))
     assert max(tried) == size
 
 
-def test_a_rehearsal_and_a_profile_leave_the_run_as_it_would_be(tmp_path):
+def test_a_dry_run_and_a_profile_leave_the_run_as_it_would_be(tmp_path):
     plain = new_run(tmp_path, model={"dropout": 0.1})
     train(plain)
     run = new_run(tmp_path, name="b", model={"dropout": 0.1}, tracking={"profile_step": 3})

@@ -1,4 +1,7 @@
-"""A run on made-up tokens, built and trained with the trainer's dependencies alone."""
+"""A run on made-up tokens, built and trained with the trainer's dependencies alone.
+
+This folder is on the path by itself, since importing `support` would load the data stage, which a GPU machine may lack.
+"""
 
 import os
 import signal
@@ -72,9 +75,7 @@ def synthetic_run(folder, name, vocab_size, *, held_out=0, base=None, **sections
     dataset = Dataset(tokenizer="data", vocab_size=vocab_size, validation_share=0, sources={"made up": source})
     entry = {"name": "made up", "files": "none"} | ({"source": "a", "target": "b"} if task == "translation" else {})
     recipe = Recipe(name=name, data={"sources": [entry]}, **{"eval": {"prompts": []}} | sections)
-    recipe = defaults.resolve_auto(
-        recipe.model_copy(update={"model": recipe.model.resolved(vocab_size)}), recipe.train.steps
-    )
+    recipe = defaults.resolve_auto(recipe.with_values({"model": recipe.model.resolved(vocab_size)}), recipe.train.steps)
     run = Run.at(folder / "runs" / name)
     pinned = RunManifest(steps=recipe.train.steps)
     if base and recipe.model.kind == "pretrained":

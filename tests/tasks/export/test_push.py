@@ -1,4 +1,4 @@
-"""`export --push`, against a stand-in Hub."""
+"""`export --push`, against a fake Hub."""
 
 from types import SimpleNamespace
 
