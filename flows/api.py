@@ -13,7 +13,7 @@ from ..storage.cache_lock import using_cache
 from ..storage.formats.dataset import Dataset
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
-from ..tasks.data.report import PrepareResult
+from ..tasks.data.prepare import prepare_result
 from ..tasks.runs import lineage
 from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.fork import ForkPlan, create_fork
@@ -42,9 +42,7 @@ def prepare(
     dry_run = check(spec, Part.PREPARING).dry_run
     if dry_run and dry_run.dataset and not rebuild and not connection.server_is_up(spec.workspace):
         log.info("all of it is cached")
-        return PrepareResult.of(dry_run.stages, dry_run.dataset, spec.recipe.task, spec.workspace).model_dump(
-            mode="json"
-        )
+        return prepare_result(dry_run.stages, dry_run.dataset, spec.recipe.task, spec.workspace).model_dump(mode="json")
     return call_flow("pipeline.prepare", spec, spec.workspace, rebuild=rebuild)
 
 

@@ -10,7 +10,8 @@ from ..storage.formats.dataset import Dataset
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from ..tasks.data import report
-from ..tasks.data.prepare import JobStatus, prepare
+from ..tasks.data.jobs import JobStatus
+from ..tasks.data.prepare import prepare
 from ..tasks.data.sources import SourceSelection
 from ..tasks.runs import restore
 from ..tasks.runs.spec import RunSpec

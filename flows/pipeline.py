@@ -33,7 +33,7 @@ from ..storage.run.folder import Run
 from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks.data import report
-from ..tasks.data.report import PrepareResult
+from ..tasks.data.prepare import prepare_result
 from ..tasks.runs import lineage
 from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.create import create_run
@@ -44,10 +44,9 @@ from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new, resol
 from ..tasks.runs.status import RefreshResult, RunResult, describe
 from ..tasks.tracking.tracker import catch_up
 from . import events
-from .artifacts import linking_to_mlflow, name_flow_run, publish
+from .artifacts import linking_to_mlflow, logging_to_prefect, name_flow_run, publish
 from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_benchmarks
 from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard
-from .prefect_log import logging_to_prefect
 from .stored_recipe import given_recipe
 from .train_tasks import train_and_register
 
@@ -126,7 +125,7 @@ def prepare(
     spec = _checked_spec(recipe, workspace, overrides, lambda *given: check(resolve_new(*given), Part.PREPARING).spec)
     with flow_guard(spec, exclusive=False):
         jobs, dataset = prepare_data(spec.recipe, spec.workspace, rebuild=rebuild)
-    return PrepareResult.of(jobs, dataset, spec.recipe.task, spec.workspace).model_dump(mode="json")
+    return prepare_result(jobs, dataset, spec.recipe.task, spec.workspace).model_dump(mode="json")
 
 
 @recipe_flow

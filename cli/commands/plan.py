@@ -6,7 +6,7 @@ from collections import Counter
 from ...errors import InputError
 from ...modeling.distributed.estimate import Estimate
 from ...storage.workspace import Workspace
-from ...tasks.data.prepare import JobStatus
+from ...tasks.data.jobs import JobStatus
 from ...tasks.runs.plan import ExampleReport, PlanReport
 from ...tasks.runs.plan import plan as plan_recipe
 from ..arguments import load_recipe
@@ -42,16 +42,16 @@ def _job_table(jobs: list[JobStatus]) -> str:
     """Return a line for each stage and source: how many of its jobs are to do, and the commonest reason."""
     groups: dict[tuple[str, str], list[JobStatus]] = {}
     for job in jobs:
-        groups.setdefault((job["stage"], job["source"] or "all sources"), []).append(job)
+        groups.setdefault((job.stage, job.source or "all sources"), []).append(job)
     rows = []
     for (stage, source), group in groups.items():
-        reasons = Counter(job["reason"] for job in group if not job["cached"])
+        reasons = Counter(job.reason for job in group if not job.cached)
         if reasons:
             state = "to do" if len(group) == 1 else f"{reasons.total():,} of {len(group):,} to do"
             reason = reasons.most_common(1)[0][0] + (", among other reasons" if len(reasons) > 1 else "")
         else:
             state = "cached"
-            reason = group[0]["reason"].removesuffix("unchanged")
+            reason = group[0].reason.removesuffix("unchanged")
         rows.append([stage, source, state, reason])
     return table(rows)
 
@@ -94,8 +94,8 @@ def format_plan(report: PlanReport) -> str:
         if space:
             rows.append([name, f"about {max(space.needed / 1e9, 0.01):.2f} GB of {space.available / 1e9:.0f}"])
     if needs := report.data_stage:
-        disk = f"{max(needs['disk'] / 1e9, 0.01):.2f} GB of that disk"
-        memory = f"{needs['memory'] / 1e9:.1f} GB of memory, with {needs['workers']} worker(s)"
+        disk = f"{max(needs.disk / 1e9, 0.01):.2f} GB of that disk"
+        memory = f"{needs.memory / 1e9:.1f} GB of memory, with {needs.workers} worker(s)"
         rows.append(["data stage", f"about {disk} and {memory}"])
     unknown = f"known once the {'run has measured its speed' if report.minutes else 'data is prepared'}"
     epochs = ", ".join(f"{source} {count:.2f}" for source, count in (report.passes or {}).items())
@@ -107,7 +107,7 @@ def format_plan(report: PlanReport) -> str:
         rows.append(["time", duration if may_run else f"it does not fit {estimate.on}"])
     notes = "\n".join(f"note: {warning}" for warning in report.warnings)
     jobs = _job_table(report.stages)
-    if report.state != "new" and not all(job["cached"] for job in report.stages):
+    if report.state != "new" and not all(job.cached for job in report.stages):
         jobs = f"The run keeps the data that it has. Under a new name, the data stage would be:\n{jobs}"
     example = _example(report.example) if report.example else ""
     return "\n\n".join(filter(None, [table(rows), jobs, example, notes, *map(format_plan, report.then or [])]))

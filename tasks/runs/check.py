@@ -147,11 +147,11 @@ class Check:
         workspace = self.spec.workspace
         check_sources(recipe, workspace)
         dry_run = prepare(recipe, workspace, None)
-        begun = {job["source"] for job in dry_run.stages if job["stage"] == "clean" and job["cached"]}
+        begun = {job.source for job in dry_run.stages if job.stage == "clean" and job.cached}
         for source in recipe.data.sources:
             if source.name not in begun:
                 check_first_rows(source, recipe, workspace)
-        if any(job["stage"] == "benchmark" and not job["cached"] for job in dry_run.stages):
+        if any(job.stage == "benchmark" and not job.cached for job in dry_run.stages):
             for benchmark in recipe.eval.benchmarks:
                 if benchmark.files:
                     load_questions(benchmark, recipe.folder, workspace)

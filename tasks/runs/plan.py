@@ -24,8 +24,9 @@ from ...storage.formats.export import NATIVE
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.attempts import ExecutionConfig
 from ...storage.workspace import Workspace
-from ..data.needs import DataNeeds, bytes_per_token, data_needs, text_to_clean, whole_text
-from ..data.prepare import JobStatus, Prepared, TextSize, total_size
+from ..data.jobs import JobStatus
+from ..data.needs import DataNeeds, TextSize, bytes_per_token, data_needs, text_to_clean, total_size, whole_text
+from ..data.prepare import Prepared
 from ..data.sample import SampleEncoder, take_sample
 from . import comparability, status
 from .check import CHECKPOINT_BYTES, EXPORT_BYTES, Check, free_disk
@@ -124,7 +125,7 @@ def _plan_run(spec: RunSpec, machines: Machines | None) -> PlanReport:
         name=spec.run.name,
         state="new" if spec.is_new else status.state(spec.run),
         # The real stage will have the earlier run's tokenizer, and train none.
-        stages=[job for job in dry_run.stages if not (spec.is_placeholder and job["stage"] == "tokenizer")],
+        stages=[job for job in dry_run.stages if not (spec.is_placeholder and job.stage == "tokenizer")],
         problems=list(dict.fromkeys(finding.message for finding in findings if finding.error)),
         warnings=_data_warnings(spec, dry_run, dataset, budget),
         steps=steps,
@@ -162,7 +163,7 @@ def _plan_run(spec: RunSpec, machines: Machines | None) -> PlanReport:
 def _data_warnings(spec: RunSpec, dry_run: Prepared, dataset: Dataset | None, budget: Budget | None) -> list[str]:
     """Return the warnings that `run` gives as it prepares the data and creates the run, or resumes it."""
     warnings = []
-    if spec.is_new and (dataset or any(job["stage"] == "dedup" and not job["cached"] for job in dry_run.stages)):
+    if spec.is_new and (dataset or any(job.stage == "dedup" and not job.cached for job in dry_run.stages)):
         warnings += comparability.warnings(spec, dataset)
     elif not (spec.is_new or spec.problem):
         changes = changed_inputs(spec.run, spec.recipe)
@@ -238,9 +239,9 @@ def _sampled_example(spec: RunSpec, report: PlanReport) -> ExampleReport | None:
 def _add_data_stage(report: PlanReport, recipe: Recipe, needs: DataNeeds) -> None:
     """Add `data_stage` to the report, and warn if this machine is to do it and has too little memory."""
     report.data_stage = needs
-    if needs["memory"] > host_memory() and recipe.compute.dask in (None, "local"):
+    if needs.memory > host_memory() and recipe.compute.dask in (None, "local"):
         report.warnings.append(
-            f"the data stage needs about {needs['memory'] / 1e9:.1f} GB of memory with {needs['workers']} worker(s), "
+            f"the data stage needs about {needs.memory / 1e9:.1f} GB of memory with {needs.workers} worker(s), "
             f"and this machine has {host_memory() / 1e9:.1f}; lower compute.workers or tokenizer.sample_bytes"
         )
 
@@ -252,7 +253,7 @@ def _add_disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> Non
     checkpoints = config.keep + milestones + 2  # with the best, and one that is being written
     needed = checkpoints * CHECKPOINT_BYTES * counts.trainable + _EXPORT_COPIES * EXPORT_BYTES * counts.total
     if report.data_stage:
-        needed += min(report.data_stage["disk"], spec.workspace.store.cache_limit)
+        needed += min(report.data_stage.disk, spec.workspace.store.cache_limit)
     free = free_disk(spec.workspace.root)
     report.disk = ByteEstimate(needed=needed, available=free)
     if needed > free and spec.is_new:

@@ -12,6 +12,7 @@ from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.export.huggingface import export
 from lmkiln.tasks.runs import refresh
 from lmkiln.tasks.runs.create import create_run
+from lmkiln.tasks.runs.spec import resolve_new
 from lmkiln.tasks.tracking import mlflow_store
 from support import command, command_json, finish, new_run, prose, ranks_in_training, start, write_jsonl, write_recipe
 from support.training import train
@@ -83,7 +84,7 @@ def test_a_refresh_prepares_only_what_is_new_and_earlier_text_wins(tmp_path):
     home = Workspace(first.store.root)
     plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home)
     prepared = prepare(plan.recipe, home, selections=plan.selections)
-    made = {stage["name"] for stage in prepared.stages if stage["stage"] in ("clean", "pack") and not stage["cached"]}
+    made = {stage.name for stage in prepared.stages if stage.stage in ("clean", "pack") and not stage.cached}
     assert made == {"s new: corpus/a.jsonl", "s new: corpus/m.jsonl"}
     old, new = prepared.dataset.sources.values()
     assert (old.read, old.dropped, new.read, new.dropped) == (100, {}, 200, {"duplicate": 130})
@@ -162,7 +163,7 @@ def test_a_refresh_of_a_recipe_that_inherits_its_shape_takes_its_share_of_that_s
     home = Workspace(run.store.root)
     for name in ("tiny", "next"):
         if name == "next":
-            create_run(home.run(name), recipe, run.dataset(), home)
+            create_run(resolve_new(recipe, home), run.dataset())
         train(home.run(name))
         export(TrainedModel.from_run(home.run(name)), home.run(name).fetch_export())
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(50, 1))

@@ -8,10 +8,8 @@ from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.models import build_model
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks import init_recipe
-from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.export.huggingface import export
-from lmkiln.tasks.runs.create import create_run
-from support import COLUMNS, ROWS, journal, write_jsonl
+from support import COLUMNS, ROWS, created, journal, write_jsonl
 from support.training import train
 
 SIZES = {
@@ -49,7 +47,7 @@ def bundled(name):
 def test_parameter_counts(name):
     recipe = bundled(name)
     counts = build_model(recipe.model.resolved(recipe.tokenizer_in_use.vocab_size)).parameter_counts()
-    assert (counts["total"], counts["active"]) == SIZES[name]
+    assert (counts.total, counts.active) == SIZES[name]
 
 
 def test_the_size_of_the_translation_model():
@@ -66,8 +64,7 @@ def test_each_recipe_trains_and_exports_when_shrunk_and_pointed_at_local_text(tm
         quick = ["train.steps=3", "model.context=96", "eval.sampling.max_new_tokens=2"]
         quick += ["train.batch_size=2"] * (task != "translation")
         recipe = bundled(name).with_overrides([f"data.sources={sources}", "compute.threads=1", *quick, *overrides])
-        run = workspace.run(name)
-        create_run(run, recipe, prepare(recipe, workspace).dataset, workspace)
+        run = created(recipe, workspace)
         train(run)
         export(TrainedModel.from_run(run), run.fetch_export())
         assert 0 < journal(run, "val/loss")[3] < 7, name

@@ -178,7 +178,7 @@ class Prepared:
 
     def work(self):
         """The reason for each job that was not cached."""
-        return {(s["stage"], s["name"]): s["reason"] for s in self.stages if not s["cached"]}
+        return {(s.stage, s.name): s.reason for s in self.stages if not s.cached}
 
 
 def read_back(folder, name, **source):

@@ -11,11 +11,11 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.manage.stop import run_to_stop
-from lmkiln.tasks.runs import chain, resume
 from lmkiln.tasks.runs.create import create_run
-from lmkiln.tasks.runs.init_model import with_inherited
 from lmkiln.tasks.runs.plan import plan
-from support import journal, later_stages, new_run, write_recipe
+from lmkiln.tasks.runs.spec import later_stages as later_specs
+from lmkiln.tasks.runs.spec import resolve
+from support import journal, later_stages, new_run, resumed, write_recipe
 from support.families import ADAMW, PRETRAINED, write_base
 from support.training import train
 
@@ -25,13 +25,10 @@ def train_all(folder, **sections):
     workspace = Workspace(runs[0].store)
     train(runs[0])
     export_final_model(runs[0])
-    for stage in chain.later_stages(Recipe.load(folder / "recipe.yaml"), workspace):
-        provenance = stage.start()
-        dataset = prepare(with_inherited(stage.recipe, workspace), workspace).dataset
-        create_run(stage.run, stage.recipe, dataset, workspace, provenance)
+    for stage in later_specs(resolve(Recipe.load(folder / "recipe.yaml"), workspace)):
+        runs.append(create_run(stage, prepare(stage.recipe, workspace).dataset))
         train(stage.run)
         export_final_model(stage.run)
-        runs.append(stage.run)
     return runs
 
 
@@ -67,13 +64,13 @@ def test_plan_checks_every_stage_before_the_first_begins(tmp_path):
     path = write_recipe(tmp_path, then=later_stages(tmp_path))
     workspace = Workspace(tmp_path / "workspace")
     report = plan(Recipe.load(path), workspace)
-    assert report["problems"] == []
-    assert [(own["name"], own["optimizer"]["kind"]) for own in report["then"]] == [
+    assert report.problems == []
+    assert [(own.name, own.optimizer.kind) for own in report.then] == [
         ("tiny.chat", "adamw"),
         ("tiny.polite", "adamw"),
     ]
-    assert [own["parameters"] for own in report["then"]] == [report["parameters"]] * 2
-    problems = plan(Recipe.load(path, ["then.polite.data.sources.0.files=chats.jsonl"]), workspace)["problems"]
+    assert [own.parameters for own in report.then] == [report.parameters] * 2
+    problems = plan(Recipe.load(path, ["then.polite.data.sources.0.files=chats.jsonl"]), workspace).problems
     assert [problem[:12] for problem in problems] == ["tiny.polite:"]
     assert "no `chosen` and `rejected`" in problems[0]
 
@@ -87,16 +84,16 @@ def test_the_chat_tokens_are_there_from_the_start_and_a_changed_stage_leaves_the
 
     workspace = Workspace(first.store)
     changed = Recipe.load(tmp_path / "recipe.yaml", ["then.polite.train.beta=0.5"])
-    (problem,) = plan(changed, workspace)["problems"]
+    (problem,) = plan(changed, workspace).problems
     assert "train.beta: 0.1 -> 0.5" in problem
     assert "then.polite.name=NEW" in problem
-    assert resume.resumed_recipe(first, changed.with_overrides(["then=[]"])).tokenizer == first.recipe().tokenizer
+    assert resumed(first, changed.with_overrides(["then=[]"])).tokenizer == first.recipe().tokenizer
     with chat.lease.hold():
         (chat.fetch_export() / "manifest.json").rename(chat.fetch_export() / "aside")
         assert run_to_stop("tiny", workspace).name == "tiny.chat"
     assert run_to_stop("tiny", workspace).name == "tiny"
     chat.delete()
-    assert "did not start from the run that is now" in plan(changed, workspace)["problems"][-1]
+    assert "did not start from the run that is now" in plan(changed, workspace).problems[-1]
 
 
 def test_a_stage_after_adapters_starts_from_them_merged(tmp_path):

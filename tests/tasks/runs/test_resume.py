@@ -7,7 +7,7 @@ from lmkiln import Recipe
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import resume
-from support import command, new_run, prose, write_jsonl, write_recipe
+from support import command, new_run, prose, resumed, write_jsonl, write_recipe
 from support.training import train
 
 
@@ -16,15 +16,15 @@ def test_a_changed_experiment_is_refused_with_the_difference(tmp_path):
     with pytest.raises(
         InputError, match=r"seed: 0 -> 1\n  train.clip: 2.0 -> 1.0\n|train.clip: 2.0 -> 1.0\n  seed: 0 -> 1\n"
     ):
-        resume.resumed_recipe(run, Recipe.load(write_recipe(tmp_path, seed=1)))
+        resumed(run, Recipe.load(write_recipe(tmp_path, seed=1)))
     with pytest.raises(InputError, match=r"language.keep: None -> \['en'\]"):
-        resume.resumed_recipe(run, Recipe.load(tmp_path / "recipe.yaml", ["data.sources.0.language=en"]))
+        resumed(run, Recipe.load(tmp_path / "recipe.yaml", ["data.sources.0.language=en"]))
 
 
 def test_other_sections_may_change_and_derived_values_stay_pinned(tmp_path):
     run = new_run(tmp_path)
     for path in (tmp_path / "recipe.yaml", run.folder / "recipe.yaml"):
-        recipe = resume.resumed_recipe(run, Recipe.load(path, ["eval.every=3", "compute.devices=2", "seed=0"]))
+        recipe = resumed(run, Recipe.load(path, ["eval.every=3", "compute.devices=2", "seed=0"]))
         assert (recipe.eval.every, recipe.compute.devices, recipe.train.optimizer.lr) == (3, 2, 0.08)
 
 
@@ -36,7 +36,7 @@ def test_changed_inputs_are_told_but_a_rename_is_none(tmp_path):
     (tmp_path / "c/b.jsonl").unlink()
     for seed, name in enumerate("ce", 7):
         write_jsonl(tmp_path / f"c/{name}.jsonl", prose(20, seed))
-    changes = resume.changed_inputs(run, Recipe.load(tmp_path / "recipe.yaml"), Workspace(run.store.root))
+    changes = resume.changed_inputs(run, Recipe.load(tmp_path / "recipe.yaml"))
     assert changes == ["c/c.jsonl changed", "c/e.jsonl is new", "c/b.jsonl is gone"]
 
 

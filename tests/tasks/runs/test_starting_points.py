@@ -16,16 +16,12 @@ from lmkiln.errors import InputError
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.storage.formats.export import BaseModelRef
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.evaluate.score import score
 from lmkiln.tasks.export import model_card
 from lmkiln.tasks.export.huggingface import export
-from lmkiln.tasks.runs import resume
-from lmkiln.tasks.runs.create import create_run
-from lmkiln.tasks.runs.init_model import with_inherited
 from lmkiln.tasks.runs.plan import plan
-from support import journal, new_run, prose, write_jsonl, write_recipe
+from support import created, journal, new_run, prose, resumed, write_jsonl, write_recipe
 from support.families import PRETRAINED, write_base
 from support.training import train
 
@@ -45,22 +41,16 @@ def bare(folder, **model):
     return Recipe.checked(tree, (), folder, origin="test")
 
 
-def created(recipe, home):
-    run = home.run(recipe.name)
-    create_run(run, recipe, prepare(with_inherited(recipe, home), home).dataset, home)
-    return run
-
-
 @pytest.mark.parametrize("model", [{}, {"moe": {"experts": 4}}, {"kind": "cognet"}])
 def test_init_from_alone_inherits_shape_and_tokenizer_and_is_scored_before_its_first_step(tmp_path, model):
     base = finished(tmp_path, model=model)
     home = Workspace(base.store.root)
     recipe = bare(tmp_path, init_from="tiny@champion")
     report = plan(recipe, home)
-    assert report["problems"] == []
-    assert report["parameters"] == plan(Recipe.load(tmp_path / "recipe.yaml"), home)["parameters"]
+    assert report.problems == []
+    assert report.parameters == plan(Recipe.load(tmp_path / "recipe.yaml"), home).parameters
     run = created(recipe, home)
-    run.write_recipe(resume.resumed_recipe(run, recipe))
+    run.write_recipe(resumed(run, recipe))
     train(run)
     expected = TrainedModel.from_run(base).evaluate(run.dataset().validation(), home.store, 250_000)["val/loss"]
     assert journal(run, "val/loss")[0] == pytest.approx(expected, abs=1e-5)
@@ -77,7 +67,7 @@ def test_plan_and_run_refuse_the_same_starting_points_and_before_any_data_is_pre
     ):
         with pytest.raises(InputError, match=said) as refusal:
             lmkiln.run(recipe, home.root)
-        assert str(refusal.value) in plan(recipe, home)["problems"]
+        assert str(refusal.value) in plan(recipe, home).problems
     assert list(home.root.glob("cache/clean/*")) == cleaned
 
 
@@ -144,7 +134,7 @@ def test_other_validation_text_is_warned_of_by_plan_and_at_the_start_but_another
     path = write_recipe(tmp_path, name="other")
 
     def warned(*overrides):
-        return [text for text in plan(Recipe.load(path, overrides), home)["warnings"] if "not be comparable" in text]
+        return [text for text in plan(Recipe.load(path, overrides), home).warnings if "not be comparable" in text]
 
     assert warned("train.optimizer.lr=0.1") == warned("tokenizer.vocab_size=280") == []
     assert "If that changes the validation text" in warned("data.sources.0.min_chars=290")[0]

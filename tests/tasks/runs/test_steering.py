@@ -114,7 +114,7 @@ REMIX = ["data.sources.a.weight=40", "data.sources.c={files: c.jsonl, weight: 40
 def test_a_fork_to_a_new_mix_repeats_no_window_and_prepares_only_the_new_source(parent):
     before = {path: files.sha256(path) for path in parent.folder.rglob("*") if path.is_file()}
     run, prepared = forked(parent, "remixed", 20, *REMIX, "train.steps=60")
-    made = {stage["name"] for stage in prepared.stages if stage["stage"] in ("clean", "pack") and not stage["cached"]}
+    made = {stage.name for stage in prepared.stages if stage.stage in ("clean", "pack") and not stage.cached}
     assert made == {"c: c.jsonl"}
     train(run)
     plan = run.mixture()
@@ -137,7 +137,7 @@ def test_a_fork_with_no_change_equals_its_parent_and_mlflow_links_them(parent):
     assert same_weights(weights(run), weights(parent))
     home = Workspace(run.store.root)
     assert all(Tracker(own, home).try_to_send() for own in (parent, run))
-    first, second = (status.describe(own)["mlflow_run_id"] for own in (parent, run))
+    first, second = (status.describe(own).mlflow_run_id for own in (parent, run))
     client = mlflow_store.connect(home)
     fork_run = client.get_run(second)
     assert "mlflow.parentRunId" not in fork_run.data.tags  # which would fold it away
