@@ -15,11 +15,12 @@ from ..storage.run.attempts import Ending
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from ..tasks import progress
-from ..tasks.launch import runner, signals, slurm, supervisor
+from ..tasks.launch import signals, slurm, supervisor
+from ..tasks.launch.monitor import PollStop
 from ..tasks.launch.progress_reporter import ProgressReporter
-from ..tasks.launch.supervisor import AttemptEnded, PollStop
 from ..tasks.runs import status
 from ..tasks.tracking.tracker import Tracker
+from ..tasks.tracking_record import TrackingRecord
 from . import artifacts, deployed
 from .data_tasks import restore_shards
 from .server.flush_events import remembered
@@ -29,65 +30,43 @@ log = logging.getLogger(__name__)
 _TASK_OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
 
 
-def _should_retry(task: Any, task_run: Any, state: Any) -> bool:
-    """Prefect's retry condition: whether the supervisor found that the attempt is worth another."""
-    error = state.data
-    if retry := isinstance(error, AttemptEnded) and error.retry:
-        log.warning("%s. Trying again", error)
-    return retry
+def _supervise(
+    work: supervisor.Work, reporter: ProgressReporter, recipe: Recipe, workspace: Workspace, poll_stop: PollStop
+) -> None:
+    """Supervise some work on the reporter's run, and report what its processes write. Raise unless it finishes."""
+
+    def report_and_poll_stop() -> Ending | None:
+        reporter.poll()
+        return poll_stop()
+
+    restore = partial(restore_shards, reporter.run, recipe, workspace)
+    supervisor.supervise(work, reporter.run, recipe.compute, report_and_poll_stop, restore, check=True)
 
 
-# Prefect's count is no limit. `compute.max_retries` is counted in the run's folder, where every layer of retry sees it.
-@task(
-    name="train", task_run_name="train {run.name}", retries=1_000_000, retry_condition_fn=_should_retry, **_TASK_OPTIONS
-)
+@task(name="train", task_run_name="train {run.name}", **_TASK_OPTIONS)
 @remembered
-def attempt_training(run: Run, recipe: Recipe, workspace: Workspace, poll_stop: PollStop) -> None:
-    """Launch the ranks, and show their progress. Raises unless training finishes.
-
-    A Slurm job goes on to judge and export the run, so that no such work is left to a login node.
-    """
-    restore_shards(run, recipe, workspace)
+def train_model(run: Run, recipe: Recipe, workspace: Workspace, poll_stop: PollStop) -> None:
+    """Train to the last step, here or through Slurm, and show the progress."""
     with progress.bar(run.name, run.total_steps) as update_bar:
         reporter = ProgressReporter(run, update_bar)
-        report_and_poll_stop = partial(_report_and_poll, reporter, poll_stop)
         with artifacts.showing_progress(run, lambda: (reporter.step, reporter.summary())):
-            if _uses_slurm(run, recipe):
-                slurm.train(run, recipe.compute, report_and_poll_stop)
-                reporter.poll()
-                return
-            attempt = supervisor.run_attempt(run, recipe.compute, report_and_poll_stop)
-            reporter.poll()
-    if (stop := poll_stop()) and attempt.read().ended != "finished":
-        raise Stopped(f"{run.name} is saved at step {run.saved_step():,}: {stop.message}")
-    supervisor.require_finished(run, attempt)
-
-
-def _report_and_poll(reporter: ProgressReporter, poll_stop: PollStop) -> Ending | None:
-    reporter.poll()
-    return poll_stop()
-
-
-def _uses_slurm(run: Run, recipe: Recipe) -> bool:
-    return bool(recipe.compute.slurm or slurm.queued_job(run))
+            _supervise(slurm.run_attempt, reporter, recipe, workspace, poll_stop)
 
 
 @task(**_TASK_OPTIONS)
 @remembered
-def run_final_job(job: str, run: Run, recipe: Recipe, workspace: Workspace, poll_stop: PollStop) -> None:
+def run_final_job(job: supervisor.Job, run: Run, recipe: Recipe, workspace: Workspace, poll_stop: PollStop) -> None:
     """Judge a refresh against the model that it started from, or write the run's export."""
-    report_and_poll_stop = partial(_report_and_poll, ProgressReporter(run, lambda *_: None), poll_stop)
-    restore = partial(restore_shards, run, recipe, workspace)
-    runner.SupervisedRunner(recipe.compute, restore).run(job, run, report_and_poll_stop)
+    _supervise(job.run_attempt, ProgressReporter(run, lambda *_: None), recipe, workspace, poll_stop)
 
 
 @task(name="register", task_run_name="register {run.name}", **_TASK_OPTIONS)
 @remembered
 def register_model(run: Run, tracker: Tracker) -> None:
     """Send MLflow what it lacks of the run, which now includes the model. Only an outage may keep that out."""
-    run.mirror.flush()
+    run.store.make_durable(run.key)
     tracker.try_to_send()
-    if failure := status.tracking_record(run).get("failure"):
+    if failure := TrackingRecord.read(run).failure:
         raise KilnError(failure)
 
 
@@ -105,7 +84,7 @@ def _polling_for_stops(run: Run) -> Iterator[PollStop]:
         def poll_stop() -> Ending | None:
             if request.received and cancelled_in_prefect():
                 return Ending("cancelled", "it was cancelled in Prefect")
-            return request.ending("lmkiln") or signals.requested_stop(run)
+            return request.ending_for(run, "lmkiln")
 
         try:
             yield poll_stop
@@ -120,15 +99,14 @@ def _train_and_export(run: Run, recipe: Recipe, workspace: Workspace, tracker: T
     with _polling_for_stops(run) as poll_stop:
         try:
             with tracker.in_background():
-                if not run.is_finished() and (not run.is_trained() or _uses_slurm(run, recipe)):
-                    attempt_training(run, recipe, workspace, poll_stop)
-                for job in runner.final_jobs(run):
-                    name = supervisor.job_name(job)
-                    named = run_final_job.with_options(name=name, task_run_name=f"{name} {{run.name}}")
-                    named(job, run, recipe, workspace, poll_stop)
+                if not run.is_finished() and (not run.is_trained() or recipe.compute.slurm or slurm.queued_job(run)):
+                    train_model(run, recipe, workspace, poll_stop)
+                for job in supervisor.final_jobs(run):
+                    named_task = run_final_job.with_options(name=job.name, task_run_name=f"{job.name} {{run.name}}")
+                    named_task(job, run, recipe, workspace, poll_stop)
         except Exception:
             if not run.lease.lost():
-                run.mirror.sync()
+                run.store.exchange_records(run.key)
                 tracker.try_to_send(status.outcome(run))
             raise
 
@@ -150,7 +128,7 @@ def train_and_register(run: Run, recipe: Recipe, workspace: Workspace) -> None:
     # MLflow keeps its link to the flow run that did the training.
     tracker = Tracker(run, workspace, None if finished else artifacts.flow_run_link())
     with artifacts.linking_to_mlflow(run, workspace, log.info):
-        if runner.final_jobs(run):
+        if supervisor.final_jobs(run):
             _check_stop_request(run)
             _train_and_export(run, recipe, workspace, tracker)
         register_model(run, tracker)

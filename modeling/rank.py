@@ -1,8 +1,10 @@
 """One supervised process, in the run's folder: `python -m lmkiln.modeling.rank NUMBER [MODULE:FUNCTION]`.
 
-Without a function it is a rank of attempt NUMBER, as torchrun starts it. With one, it runs that as job NUMBER.
+Without a function it is a rank of attempt NUMBER, as its agent starts it. With one, it runs that as job NUMBER.
+torch is imported late, since that takes seconds, and the heartbeat and the signal handlers must be in place by then.
 """
 
+import gc
 import logging
 import os
 import re
@@ -14,43 +16,46 @@ from pkgutil import resolve_name
 
 from ..errors import InputError, KilnError
 from ..storage import files
-from ..storage.bucket.client import Unreachable
-from ..storage.bucket.lease import LeaseLost
 from ..storage.formats.shards import DamagedShard
-from ..storage.run.attempts import Attempt, Ending, Fault, RankRecord
+from ..storage.lease import LeaseLost
+from ..storage.run.attempts import Attempt, Cause, Ending, RankRecord
 from ..storage.run.folder import Run
-from .common import SHARE_CORES, importing_quickly
+from .common import SHARE_CORES
 from .train.heartbeat import Heartbeat
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc", re.I)
-_PEER_LOST = re.compile(r"gloo/transport|Connection (closed|reset)|ncclRemoteError|remote process exited")
-# Errors of the machine and not of the run, by their text: libraries in C++ and Rust pass on no type or errno.
-_FAULTS: dict[Fault, re.Pattern[str]] = {
-    "hardware fault": re.compile(
+# torch, NCCL, gloo and safetensors pass on no type or errno, so only the text tells their errors apart. The first
+# pattern that matches names the cause.
+_CAUSE_BY_TEXT: dict[Cause, str] = {
+    "out of memory": r"(?i)out of memory|can't allocate memory|bad_alloc",
+    "hardware fault": (
         r"\bECC\b|cudaErrorECC|\bXid\b|fallen off the bus|GPU is lost|NVLink error|unspecified launch failure"
         r"|busy or unavailable|CUDA (driver initialization failed|unknown error|error: unknown error)"
         r"|system not yet initialized|ncclUnhandledCudaError"
     ),
-    "storage fault": re.compile(
+    "storage fault": (
         r"Stale (NFS )?file handle|Input/output error|Remote I/O error|Transport endpoint is not connected"
         r"|transport endpoint shutdown|Read-only file system"
     ),
-    "network fault": re.compile(
+    "network fault": (
         r"ncclSystemError|ncclInternalError|Dist(Network|Store)Error|NCCL communicator was aborted"
         r"|Connection (timed out|refused)|Network is (unreachable|down)|No route to host|Host is down"
     ),
+    "killed": r"gloo/transport|Connection (closed|reset)|ncclRemoteError|remote process exited",
 }
+_MEMORY_ADVICE = (
+    "Lower compute.micro_batch_size, turn on compute.activation_checkpointing, "
+    "or shard over more devices with compute.strategy: fsdp"
+)
+_DIVERGENCE_ADVICE = "Try a lower train.optimizer.lr or a longer warm-up, under a new name"
 
 
 def _train(run: Run, attempt: Attempt, heartbeat: Heartbeat) -> Ending:
-    # Imported here: torch takes seconds to load, and the signal handlers must be in place before then.
-    with importing_quickly():
-        import torch
+    import torch
 
-        from .distributed.context import DistContext
-        from .distributed.machines import resolve_devices
-        from .train.rehearsal import build_trainer
-        from .train.trainer import Diverged
+    from .distributed.context import DistContext
+    from .distributed.machines import resolve_devices
+    from .train.timing_run import build_trainer
+    from .train.trainer import Diverged
 
     recipe = run.recipe()
     if recipe.compute.deterministic:
@@ -62,16 +67,14 @@ def _train(run: Run, attempt: Attempt, heartbeat: Heartbeat) -> Ending:
         if build_trainer(run, attempt, recipe, dist, heartbeat).train():
             return Ending("finished")
     except Diverged as error:
-        return Ending("diverged", str(error))
-    return Ending("preempted", next(filter(None, dist.all_gather_object(heartbeat.stop_reason))))
+        return Ending("diverged", str(error), _DIVERGENCE_ADVICE)
+    reasons = dist.all_gather_object(heartbeat.stop_reason)  # only one rank may have been asked to stop
+    return Ending("preempted", next(filter(None, reasons)))
 
 
 def _run_job(run: Run, function: str, heartbeat: Heartbeat) -> Ending:
     """Call a job's function. Its log becomes notes for the supervisor, and any forward pass counts as progress."""
-    with importing_quickly():
-        import torch
-
-        job = resolve_name(function)
+    import torch
 
     class NoteHandler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -82,38 +85,38 @@ def _run_job(run: Run, function: str, heartbeat: Heartbeat) -> Ending:
     log.addHandler(NoteHandler())
     log.setLevel(logging.INFO)
     torch.nn.modules.module.register_module_forward_hook(lambda *_: heartbeat.mark_progress())
-    job(run)
+    resolve_name(function)(run)
     return Ending("finished")
 
 
 def diagnose(error: Exception, run: Run) -> Ending:
     """Classify an exception from training or from a job. The cause decides whether the supervisor tries again."""
     text = str(error).strip()
-    first_line = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
-    lost_its_copy = run.store.is_remote and isinstance(error, FileNotFoundError) and str(run.store.root) in text
-    if lost_its_copy or isinstance(error, DamagedShard | Unreachable):
-        return Ending("storage fault", text)
+    if run.store.is_fault(error):
+        return Ending("storage fault", text, damaged_output=error.folder if isinstance(error, DamagedShard) else None)
     if isinstance(error, LeaseLost):
         return Ending("cancelled", text)
     if isinstance(error, KilnError):
         return Ending("error", text, bad_input=isinstance(error, InputError))
     if files.is_disk_full(error):
         return Ending("error", str(files.disk_full(run.folder)))
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        advice = (
-            "Lower compute.micro_batch_size, turn on compute.activation_checkpointing, "
-            "or shard over more devices with compute.strategy: fsdp"
-        )
-        return Ending("out of memory", f"{first_line}. {advice}")
-    for fault, pattern in _FAULTS.items():
-        if match := pattern.search(f"{type(error).__name__} {text}"):
-            return Ending(fault, first_line if match[0] in first_line else f"{first_line} ({match[0]})")
-    if _PEER_LOST.search(text):
-        return Ending("killed", "the ranks lost contact")
+
+    text = f"{type(error).__name__}: {text}"
+    first_line = text.splitlines()[0]
+    if isinstance(error, MemoryError):
+        return Ending("out of memory", first_line, _MEMORY_ADVICE)
+    for cause, pattern in _CAUSE_BY_TEXT.items():
+        if match := re.search(pattern, text):
+            if cause == "out of memory":
+                return Ending(cause, first_line, _MEMORY_ADVICE)
+            if cause == "killed":
+                return Ending(cause, "the ranks lost contact")
+            return Ending(cause, first_line if match[0] in first_line else f"{first_line} ({match[0]})")
     return Ending("error", first_line)
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the usual 700, collections take a fifth of the time of the imports
     os.environ.update(SHARE_CORES | dict(os.environ))
     run = Run.of_this_process()
     number = int(sys.argv[1])
@@ -131,7 +134,7 @@ def main() -> None:
         heartbeat.end(diagnose(error, run))
         exit_status = 1
     if os.environ.get("LOCAL_RANK", "0") == "0" or exit_status:
-        run.mirror.sync()  # the supervisor may be on another node, or gone
+        run.store.exchange_records(run.key)  # the supervisor may be on another node, or gone
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

@@ -59,20 +59,27 @@ class Eta:
         self.total = total
         self._history: deque[tuple[float, float]] = deque()  # (time, done)
 
-    def update(self, done: float) -> None:
+    def update(self, done: float, at: float | None = None) -> None:
+        """Note how much is done now, or was at an earlier time."""
         if self._history and done < self._history[-1][1]:  # a resume from an earlier checkpoint
             self._history.clear()
         if not self._history or done > self._history[-1][1]:
-            self._history.append((time.monotonic(), done))
+            self._history.append((time.monotonic() if at is None else at, done))
         while len(self._history) > 2 and self._history[-1][0] - self._history[1][0] > TIMING.eta_window:
             self._history.popleft()
 
-    def __str__(self) -> str:
-        if len(self._history) < 2 or self._history[-1][1] >= self.total:
-            return ""
+    def seconds_left(self, now: float | None = None) -> float | None:
+        """Return the seconds left at the last progress, or at a later time; None while the pace is unknown."""
+        if len(self._history) < 2:
+            return None
         first_time, first_done = self._history[0]
         last_time, done = self._history[-1]
-        return f"ETA {format_duration((self.total - done) * (last_time - first_time) / (done - first_done))}"
+        end = last_time + (self.total - done) * (last_time - first_time) / (done - first_done)
+        return max(0.0, end - (now or last_time))
+
+    def __str__(self) -> str:
+        seconds = self.seconds_left()
+        return f"ETA {format_duration(seconds)}" if seconds else ""
 
 
 @contextmanager

@@ -1,19 +1,14 @@
 """A rank's link to its supervisor: its heartbeat going out, and requests to stop coming in. It imports no torch."""
 
 import os
-import select
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
 
 from ...storage.run.attempts import Attempt, Ending, RankRecord
 from ...storage.timing import TIMING
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-LIFELINE = "LMKILN_LIFELINE"
-"""The environment variable that says: standard input is a pipe from the supervisor, and closes when that is gone."""
+from ..lifeline import STOP_SIGNALS, on_parent_death
 
 
 class Heartbeat:
@@ -26,32 +21,30 @@ class Heartbeat:
         self._write_lock = threading.Lock()
 
     def start(self) -> None:
-        """Install the signal handlers, and start the thread."""
+        """Start to beat, and to listen for stop signals and for the death of the parent."""
 
         def on_signal(number: int, _: object) -> None:
             self._request_stop(f"rank {self.record.rank} got {signal.Signals(number).name}")
 
         for number in STOP_SIGNALS:
             signal.signal(number, on_signal)
+        parent = "supervisor" if self._attempt.kind == "job" else "torchrun agent"
+        on_parent_death(lambda: self._request_stop(f"its {parent} was gone"))
         self.write()
-        threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
 
     def _request_stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
 
-    def _watch(self, agent_pid: int) -> None:
-        """Beat, and look for reasons to stop. Exits the process once its attempt was replaced or declared over."""
+    def _beat(self) -> None:
+        """Beat, and look for a request to stop. Exit the process once its attempt was replaced or declared over."""
         while True:
-            if os.environ.get(LIFELINE) and select.select([sys.stdin], [], [], 0)[0]:
-                self._request_stop("its supervisor was gone")
-            if os.getppid() != agent_pid:
-                self._request_stop("its torchrun agent was gone")
             with suppress(OSError):  # a network file system may fail for a moment; the next beat looks again
                 if not (self._attempt.is_current() and self._attempt.exists()):
                     os._exit(1)  # at once, so that it writes nothing more
                 if request := self._attempt.stop_request():
                     self._request_stop(request)
-            if self.stop_reason and self._attempt.kind == "job" and not self.record.ended:  # it has nothing to save
+            if self.stop_reason and self._attempt.kind == "job" and not self.record.ended:  # a job has nothing to save
                 self.end(Ending("preempted", self.stop_reason))
                 os._exit(0)
             self.write()
@@ -74,8 +67,6 @@ class Heartbeat:
         """Record why the rank ends."""
         with suppress(OSError):
             self._attempt.release_reserve()
-        self.record.message = ending.message
-        self.record.bad_input = ending.bad_input
         self.record.ended_at = time.time()
-        self.record.ended = ending.cause  # last, since the thread may write the record at any moment
+        self.record.ending = ending
         self.write()

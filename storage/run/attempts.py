@@ -1,13 +1,14 @@
-"""Attempts: a run's torchrun launches, each with a folder.
+"""Attempts: the launches of a run's processes, each with a folder.
 
-The supervisor, which starts and restarts the ranks, writes `attempt.json` there, and each rank `rank-N.json`.
-A job outside training, such as the export, is an attempt of one rank, and is numbered apart.
+The supervisor writes `attempt.json` there, and each rank `rank-N.json`. A job outside training, such as the export, is
+an attempt of one rank, and is numbered apart.
 """
 
 import os
 import socket
 import time
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
@@ -16,13 +17,28 @@ from ..store import JsonRecord, Store
 
 Fault = Literal["hardware fault", "network fault", "storage fault"]
 Cause = Literal["finished", "preempted", "killed", "stalled", "out of memory", "diverged", "error", "cancelled", Fault]
-"""Why an attempt or a rank ended."""
 RETRIED: tuple[Cause, ...] = ("preempted", "killed", "stalled", *get_args(Fault))
 """The causes after which a new attempt starts by itself."""
 FAILURES: tuple[Cause, ...] = ("out of memory", "diverged", "error")
 """The causes that a new attempt would meet again."""
 _RESERVE_BYTES = 2**16
-_LOCAL_MARK = ".created-here"
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How an attempt or a rank ended. `reason` and `advice` are for the user; code decides by the other fields."""
+
+    cause: Cause
+    reason: str = ""
+    advice: str = ""
+    bad_input: bool = False
+    """Whether the recipe or the data is at fault."""
+    damaged_output: str | None = None
+    """The key of the cached output whose shard could not be read."""
+
+    @property
+    def message(self) -> str:
+        return f"{self.reason}. {self.advice}" if self.advice else self.reason
 
 
 class ExecutionConfig(BaseModel):
@@ -41,7 +57,7 @@ class ExecutionConfig(BaseModel):
     gpu_bytes: int = 0
     """The GPU memory that a rank may use."""
     shards: int = 1
-    """How many ranks share one copy of the model. Older records lack it."""
+    """How many ranks share one copy of the model."""
 
     def uses_memory_like(self, other: "ExecutionConfig") -> bool:
         """Whether a micro-batch that fitted the other's GPUs fits these."""
@@ -49,13 +65,28 @@ class ExecutionConfig(BaseModel):
         return self.model_dump(exclude=unrelated) == other.model_dump(exclude=unrelated)
 
     def __str__(self) -> str:
-        ranks = f"{self.ranks} {self.device} rank" + (f"s under {self.strategy}" if self.ranks > 1 else "")
-        ranks += f" in {self.shards} shards" if 1 < self.shards < self.ranks else ""
-        kernels = (", compiled" if self.compile else "") + (", flash-attn" if self.attention == "flash" else "")
-        return f"{ranks}, {self.precision}, micro-batch {self.micro_batch_size}, {self.threads} thread(s){kernels}"
+        ranks = f"{self.ranks} {self.device} ranks under {self.strategy}" if self.ranks > 1 else f"1 {self.device} rank"
+        if 1 < self.shards < self.ranks:
+            ranks += f" in {self.shards} shards"
+        parts = [ranks, self.precision, f"micro-batch {self.micro_batch_size}", f"{self.threads} thread(s)"]
+        if self.compile:
+            parts.append("compiled")
+        if self.attention == "flash":
+            parts.append("flash-attn")
+        return ", ".join(parts)
 
 
-class RankRecord(BaseModel):
+class _EndingRecord(BaseModel, extra="forbid"):
+    ending: Ending | None = None
+    ended_at: float | None = None
+
+    @property
+    def ended(self) -> Cause | None:
+        """The cause of the ending, or None while none is recorded."""
+        return self.ending.cause if self.ending else None
+
+
+class RankRecord(_EndingRecord):
     """A rank's heartbeat, which it writes about twice a second."""
 
     rank: int
@@ -75,14 +106,9 @@ class RankRecord(BaseModel):
     """The resolved `compute` settings, set once the rank is ready to train."""
     notes: list[str] = []
     """Messages for the supervisor to show."""
-    ended: Cause | None = None
-    ended_at: float = 0
-    message: str = ""
-    bad_input: bool = False
-    """Whether the recipe or the data is at fault."""
 
     def is_alive(self, within_seconds: float) -> bool:
-        """Whether it has a recent heartbeat and, if it is on this machine, a process."""
+        """Whether the rank has a recent heartbeat and, if it is on this machine, a process."""
         if self.ended or time.time() - self.beat > within_seconds:
             return False
         try:
@@ -93,34 +119,22 @@ class RankRecord(BaseModel):
         return True
 
 
-class AttemptRecord(BaseModel):
+class AttemptRecord(_EndingRecord):
     """The supervisor's record of an attempt."""
 
     job: str | None = None
-    """For a job outside training: its function, as `module:function`."""
+    """The name of a job outside training, such as `export`."""
     started: float = 0
     from_step: int = 0
     """The latest checkpoint when the attempt began."""
+    to_step: int | None = None
+    """The latest checkpoint when it ended."""
     rendezvous: str | None = None
     """The `host:port` at which several nodes meet."""
     agent: int | None = None
-    """The process id of the first node's torchrun agent."""
-    ended: Cause | None = None
-    ended_at: float | None = None
-    to_step: int | None = None
-    """The latest checkpoint when it ended."""
-    message: str = ""
-    bad_input: bool = False
+    """The process id of the first node's agent."""
     gave_up: bool = False
     """Whether this attempt used up `compute.max_retries`."""
-
-
-class Ending(NamedTuple):
-    """How an attempt ended."""
-
-    cause: Cause
-    message: str = ""
-    bad_input: bool = False
 
 
 class Attempt:
@@ -128,51 +142,56 @@ class Attempt:
 
     def __init__(self, store: Store, key: str) -> None:
         self._store = store
-        self._key = key
         self._record = JsonRecord(store, f"{key}/attempt.json")
         self._stop = JsonRecord(store, f"{key}/stop.json")
+        self.key = key
         self.folder = store.path(key)
         self.number = int(self.folder.name)
         self.kind = self.folder.parent.name.removesuffix("s")  # `attempt` or `job`
         # On one node, torchrun and the ranks rendezvous through these files, so that nothing listens on a port.
-        self.agent_rendezvous_file = store.path(f"{key}/agent.store")
-        self.rank_rendezvous_file = store.path(f"{key}/ranks.store")
+        self.agent_rendezvous_file = self.folder / "agent.store"
+        self.rank_rendezvous_file = self.folder / "ranks.store"
+
+    @classmethod
+    def begin(cls, store: Store, folder_key: str) -> "Attempt":
+        """Create the next attempt in a run's `attempts` or `jobs`, which fences off all earlier ones there."""
+        key = store.begin_attempt(folder_key)
+        store.write(f"{key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
+        return cls(store, key)
+
+    def create(self) -> None:
+        self._store.claim(self.key)
+        self._store.write(f"{self.key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
+
+    def release_reserve(self) -> None:
+        """Free the disk space that `begin` set aside, so that the ending can be recorded on a full disk."""
+        self._store.delete(f"{self.key}/reserve")
 
     def exists(self) -> bool:
-        return self._store.exists(self._key)
+        return self._store.exists(self.key)
 
     def numbered(self, number: int) -> "Attempt":
         """Return another attempt of the same kind and run, whether or not it exists."""
-        return Attempt(self._store, f"{self._key.rpartition('/')[0]}/{number:04d}")
-
-    def create(self) -> None:
-        """Create the folder, which fences off all earlier attempts. It sets some disk aside for the last records."""
-        self._store.claim(self._key)
-        self._store.write(f"{self._key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
-        if self._store.is_remote:
-            (self.folder / _LOCAL_MARK).touch()
-
-    def was_wiped(self) -> bool:
-        """Whether the working copy that it was created in has been deleted. Its records come back from the bucket."""
-        return self._store.is_remote and not (self.folder / _LOCAL_MARK).exists()
-
-    def release_reserve(self) -> None:
-        """Make room to record how the attempt ended, in case the disk is full."""
-        self._store.delete(f"{self._key}/reserve")
+        return Attempt(self._store, f"{self.key.rpartition('/')[0]}/{number:04d}")
 
     def is_replaced(self) -> bool:
         return self.numbered(self.number + 1).exists()
 
     def is_current(self) -> bool:
         """Whether the attempt may still write: it is the newest, and has not been declared over."""
-        return not self.is_replaced() and self.read().ended is None
+        return not self.is_replaced() and self.read().ending is None
 
     def read(self) -> AttemptRecord:
         return AttemptRecord(**self._record.read({}))
 
     def update(self, **fields: object) -> None:
         """Change some fields of the supervisor's record."""
-        self._record.write(self.read().model_dump() | fields)
+        self._record.write(AttemptRecord.model_validate(self._record.read({}) | fields).model_dump())
+
+    def title(self) -> str:
+        """Return the attempt's name in messages: `attempt 2`, or a job's, such as `the export`."""
+        job = self.read().job
+        return f"the {job}" if job else f"attempt {self.number}"
 
     def request_stop(self, reason: str) -> None:
         """Ask the ranks to save and stop. A later request does not overwrite the reason."""
@@ -186,12 +205,16 @@ class Attempt:
 
     def ranks(self) -> list[RankRecord]:
         """Return the latest heartbeat of each rank that has started, in rank order."""
-        records = (JsonRecord(self._store, key).read() for key in self._store.list(self._key, "rank-*.json"))
+        records = (JsonRecord(self._store, key).read() for key in self._store.list(self.key, "rank-*.json"))
         return sorted((RankRecord(**record) for record in records if record), key=lambda record: record.rank)
 
     def write_heartbeat(self, record: RankRecord) -> None:
         record.beat = time.time()
-        JsonRecord(self._store, f"{self._key}/rank-{record.rank}.json").write(record.model_dump(), durable=False)
+        JsonRecord(self._store, f"{self.key}/rank-{record.rank}.json").write(record.model_dump(), durable=False)
+
+    def ending(self) -> Ending:
+        """Return how an attempt that is over ended: as its supervisor has recorded, or else as its ranks tell."""
+        return self.read().ending or self.ending_from_ranks()
 
     def ending_from_ranks(self) -> Ending:
         """Work out why the attempt ended, from the ranks' own records.
@@ -201,17 +224,18 @@ class Attempt:
         connection, which any of those causes in the other ranks.
         """
         ranks = self.ranks()
-        by_time = sorted(ranks, key=lambda rank: rank.ended_at)
-        for rank in by_time:
-            if rank.ended and rank.ended in (*FAILURES, "hardware fault", "storage fault"):
-                prefix = f"rank {rank.rank}: " if len(ranks) > 1 and rank.ended != "diverged" else ""
-                return Ending(rank.ended, prefix + rank.message, rank.bad_input)
+        by_time = sorted(ranks, key=lambda rank: rank.ended_at or 0)
+        endings = {rank.rank: rank.ending for rank in by_time if rank.ending}
+        for number, ending in endings.items():
+            if ending.cause in (*FAILURES, "hardware fault", "storage fault"):
+                concerns_all = len(ranks) == 1 or ending.cause == "diverged"
+                return ending if concerns_all else replace(ending, reason=f"rank {number}: {ending.reason}")
         if ranks and ranks[0].ended == "finished":  # it says so only after the last checkpoint is committed
             return Ending("finished")
-        if silent := [str(rank.rank) for rank in ranks if rank.ended is None]:
+        if silent := [str(rank.rank) for rank in ranks if rank.ending is None]:
             return Ending("killed", f"rank {', '.join(silent)} died without reporting a cause")
         for cause in ("network fault", "killed", "preempted"):
-            for rank in by_time:
-                if rank.ended == cause:
-                    return Ending(rank.ended, rank.message)
+            for ending in endings.values():
+                if ending.cause == cause:
+                    return ending
         return Ending("killed", "it ended before any rank had started")

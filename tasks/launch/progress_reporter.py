@@ -10,7 +10,6 @@ from ...storage.run.attempts import Attempt, RankRecord
 from ...storage.run.folder import Run
 from ...storage.timing import TIMING
 from ..progress import Eta, UpdateBar, console
-from .supervisor import title
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class ProgressReporter:
     """Moves the progress bar, and logs the notes, metrics and samples that a run's processes write from now on."""
 
     def __init__(self, run: Run, update_bar: UpdateBar) -> None:
-        self._run = run
+        self.run = run
         self._update_bar = update_bar
         self._offsets = {jsonl_log: jsonl_log.size() for jsonl_log in (run.metrics, run.samples)}
         self._notes_shown = {attempt.folder: len(rank.notes) for attempt, rank in self._latest_heartbeats()}
@@ -50,14 +49,14 @@ class ProgressReporter:
 
     def summary(self) -> str:
         """Return one line with the step, the latest loss and the ETA."""
-        return f"step {self.step:,}/{self._run.total_steps:,}  {self._loss_text}  {self._eta}".rstrip()
+        return f"step {self.step:,}/{self.run.total_steps:,}  {self._loss_text}  {self._eta}".rstrip()
 
     def poll(self) -> None:
         """Report what is new since the last call."""
-        self._eta.total = self._run.total_steps
+        self._eta.total = self.run.total_steps
         for attempt, rank in self._latest_heartbeats():
             for note in rank.notes[self._notes_shown.get(attempt.folder, 0) :]:
-                log.info("%s: %s", title(attempt), note)
+                log.info("%s: %s", attempt.title(), note)
             self._notes_shown[attempt.folder] = len(rank.notes)
             if rank.layout:
                 self.step = rank.step
@@ -70,7 +69,7 @@ class ProgressReporter:
 
     def _latest_heartbeats(self) -> list[tuple[Attempt, RankRecord]]:
         """Return the last attempt and the last jobs, each with its first rank's heartbeat, if that has started."""
-        latest = [*self._run.attempts()[-1:], *self._run.jobs()[-2:]]
+        latest = [*self.run.attempts()[-1:], *self.run.jobs()[-2:]]
         return [(attempt, rank) for attempt in latest if (rank := _first_rank(attempt))]
 
     def _log_entry(self, entry: JsonDict) -> None:
@@ -81,10 +80,10 @@ class ProgressReporter:
         if "train/loss" in entry and level == logging.INFO:
             self._loss_text = f"loss {entry['train/loss']:.3f}"
             line_is_due = not console.is_terminal and time.monotonic() - self._loss_logged_at > TIMING.loss_line
-            if step not in (1, self._run.total_steps) and not line_is_due:
+            if step not in (1, self.run.total_steps) and not line_is_due:
                 return
             self._loss_logged_at = time.monotonic()
             self._eta.update(max(step, self.step))
             eta = str(self._eta)
         for line in describe_entry(entry):
-            log.log(level, "%s", f"step {step:,}/{self._run.total_steps:,}  {line}  {eta}".rstrip())
+            log.log(level, "%s", f"step {step:,}/{self.run.total_steps:,}  {line}  {eta}".rstrip())

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ...modeling.train.heartbeat import STOP_SIGNALS
-from ...storage.run.attempts import Ending
+from ...modeling.lifeline import STOP_SIGNALS
+from ...storage.run.attempts import Cause, Ending
 from ...storage.run.folder import Run
 
 
@@ -17,19 +17,15 @@ class StopRequest:
 
     received: signal.Signals | None = None
 
-    def ending(self, who: str) -> Ending | None:
-        """Return the signal as an attempt's Ending: SIGINT cancels, the others preempt. `who` names the receiver."""
-        if self.received is None:
-            return None
-        return Ending("cancelled" if self.received == signal.SIGINT else "preempted", f"{who} got {self.received.name}")
-
-
-def requested_stop(run: Run) -> Ending | None:
-    """Return the Ending that `lmkiln stop` asks for, or that the loss of the run's lease does; or None."""
-    if run.lease.lost():
-        return Ending("cancelled", "another process has taken over the run")
-    request = run.stop_request.read()
-    return Ending("cancelled", request["reason"]) if request else None
+    def ending_for(self, run: Run, receiver: str) -> Ending | None:
+        """Return the Ending that the signal, the loss of the run's lease or `lmkiln stop` asks for; or None."""
+        if self.received:
+            cause: Cause = "cancelled" if self.received == signal.SIGINT else "preempted"
+            return Ending(cause, f"{receiver} got {self.received.name}")
+        if run.lease.lost():
+            return Ending("cancelled", "another process has taken over the run")
+        request = run.stop_request.read()
+        return Ending("cancelled", request["reason"]) if request else None
 
 
 _main_requests: list[StopRequest] = []  # of the `deferred` blocks that the main thread is in
@@ -39,7 +35,7 @@ _main_requests: list[StopRequest] = []  # of the `deferred` blocks that the main
 def deferred() -> Iterator[StopRequest]:
     """Record a stop signal, and deliver it to its previous handler when the block ends.
 
-    Only the main thread may handle signals. Any other gets the request of the block that that one is in.
+    Only the main thread may handle signals. Any other thread shares the request of the main thread's block.
     """
     if threading.current_thread() is not threading.main_thread():
         yield _main_requests[-1] if _main_requests else StopRequest()
@@ -49,8 +45,9 @@ def deferred() -> Iterator[StopRequest]:
     def record_signal(number: int, _: object) -> None:
         request.received = request.received or signal.Signals(number)
 
-    # Under nohup, a hang-up stays ignored.
-    handled = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    handled = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup, a hang-up stays ignored
+        handled.remove(signal.SIGHUP)
     previous_handlers = {number: signal.signal(number, record_signal) for number in handled}
     _main_requests.append(request)
     try:

@@ -13,17 +13,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...errors import InputError, KilnError, Stopped
-from ...recipes.training import ComputeConfig
+from ...recipes.training import ComputeConfig, SlurmConfig
 from ...storage import files
-from ...storage.run.attempts import RETRIED, Cause, Ending
+from ...storage.run.attempts import RETRIED, Attempt, Cause, Ending
 from ...storage.run.folder import FOLDER_VARIABLE, Run
 from ...storage.timing import TIMING
 from . import supervisor
-from .supervisor import AttemptEnded, PollStop
+from .monitor import PollStop
 
 log = logging.getLogger(__name__)
-
-# Between two calls of squeue. Each loads the controller, so it is asked often only while the job is about to end.
 
 
 def _run_command(*command: str, **variables: str) -> subprocess.CompletedProcess[str]:
@@ -32,6 +30,14 @@ def _run_command(*command: str, **variables: str) -> subprocess.CompletedProcess
     return subprocess.run(
         command, capture_output=True, text=True, check=False, stdin=subprocess.DEVNULL, env=env | variables
     )
+
+
+def script_file(run: Run) -> Path:
+    return run.folder / "job.sh"
+
+
+def log_file(run: Run) -> Path:
+    return run.folder / "logs" / "slurm.log"
 
 
 def _job_name(run: Run) -> str:
@@ -43,7 +49,7 @@ def queued_job(run: Run) -> str | None:
 
     It is looked up by name, so that a crash just after `sbatch` cannot lead to a second job.
     """
-    if not run.slurm_script.exists() or not shutil.which("squeue"):  # the run may have moved off the cluster
+    if not script_file(run).exists() or not shutil.which("squeue"):  # the run may have moved off the cluster
         return None
     squeue = _run_command(
         "squeue", "--all", "--noheader", "--format=%i", f"--user={getpass.getuser()}", f"--name={_job_name(run)}"
@@ -53,14 +59,12 @@ def queued_job(run: Run) -> str | None:
     return next(iter(squeue.stdout.split()), None)
 
 
-def _submit(run: Run, compute: ComputeConfig) -> str:
+def _submit(run: Run, config: SlurmConfig, nodes: int) -> str:
     """Submit the job, and return its id. The user's text goes in arguments, never in the script or through a shell.
 
     Secrets travel in the environment.
     """
-    config = compute.slurm
-    assert config is not None
-    files.write_text(run.slurm_script, f"#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m lmkiln.tasks.slurm\n")
+    files.write_text(script_file(run), f"#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m lmkiln.tasks.slurm\n")
     resources = {
         "partition": config.partition,
         "gpus-per-node": config.gpus,
@@ -69,14 +73,14 @@ def _submit(run: Run, compute: ComputeConfig) -> str:
         "time": config.time,
     }
     sbatch = _run_command(
-        *("sbatch", "--parsable", "--requeue", "--open-mode=append", "--ntasks-per-node=1", f"--nodes={compute.nodes}"),
+        *("sbatch", "--parsable", "--requeue", "--open-mode=append", "--ntasks-per-node=1", f"--nodes={nodes}"),
         *(f"--{option}={value}" for option, value in resources.items() if value is not None),
         f"--signal=B:USR1@{config.warning_seconds}",
         *config.options,
         f"--job-name={_job_name(run)}",
         f"--chdir={run.folder}",
-        f"--output={str(run.slurm_log).replace('%', '%%')}",
-        str(run.slurm_script),
+        f"--output={str(log_file(run)).replace('%', '%%')}",
+        str(script_file(run)),
         **{FOLDER_VARIABLE: str(run.folder)},
     )
     if sbatch.returncode:
@@ -107,48 +111,57 @@ def _is_queued(run: Run) -> bool:
         return True
 
 
+def _last_ending(run: Run) -> tuple[str | None, Cause | None]:
+    """Return the key of the latest attempt or job, and how that ended."""
+    attempt = run.last_launch()
+    return (attempt.key, attempt.read().ended) if attempt else (None, None)
+
+
 def _follow(run: Run, job_id: str, poll_stop: PollStop) -> Ending | None:
     """Wait until the job leaves the queue, and return the cancellation if there was one.
 
     Any other stop is meant for this process alone: it raises Stopped, and the job goes on.
     """
-    checked_at = time.monotonic()
-    known = _last_ending(run)
-    changed_at = checked_at
+    asked_at = changed_at = time.monotonic()
+    key, cause = _last_ending(run)
     while True:
         with suppress(OSError):  # a network file system may fail for a moment
             stop = poll_stop()
             if stop and stop.cause != "cancelled":
                 raise Stopped(f"Slurm job {job_id} is left running")
-            if (latest := _last_ending(run)) != known:
-                known = latest
+            if (latest := _last_ending(run)) != (key, cause):
+                key, cause = latest
                 changed_at = time.monotonic()
-            may_end = stop or (known and known[1] and time.monotonic() - changed_at < TIMING.squeue)
-            if time.monotonic() - checked_at > (TIMING.squeue_at_end if may_end else TIMING.squeue):
-                checked_at = time.monotonic()
-                if stop and not run.lease.lost():  # or the job is now another process's
-                    cancel(job_id)
-                if run.lease.lost() or not _is_queued(run):
+            # Each squeue loads the controller, so it is asked often only while the job may be about to end.
+            may_end = stop or (cause and time.monotonic() - changed_at < TIMING.squeue)
+            if time.monotonic() - asked_at > (TIMING.squeue_at_end if may_end else TIMING.squeue):
+                asked_at = time.monotonic()
+                if run.lease.lost():  # the job is now another process's to follow
                     return stop
-        time.sleep(0.2)
+                if stop:
+                    cancel(job_id)
+                if not _is_queued(run):
+                    return stop
+        time.sleep(TIMING.poll)
 
 
-def _last_ending(run: Run) -> tuple[Path, Cause | None] | None:
-    """Return the folder of the latest attempt or job, and how that ended."""
-    attempt = run.last_launch()
-    return (attempt.folder, attempt.read().ended) if attempt else None
+def run_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop) -> Attempt | None:
+    """The Work of training wherever the run belongs: in its queued Slurm job, in a new one, or on this machine.
 
-
-def train(run: Run, compute: ComputeConfig, poll_stop: PollStop) -> None:
-    """Find the run's job or submit one, and follow it. Raise unless it trains, judges and exports the run."""
-    existing_job = queued_job(run)
-    before = _last_ending(run)
-    job_id = existing_job or _submit(run, compute)
+    A Slurm job goes on to judge and export the run, so that no such work is left to a login node.
+    """
+    key_before, _ = _last_ending(run)
+    if existing_job := queued_job(run):
+        job_id = existing_job
+    elif compute.slurm:
+        job_id = _submit(run, compute.slurm, compute.nodes)
+    else:
+        return supervisor.run_attempt(run, compute, poll_stop)
     log.info("%s Slurm job %s", "found" if existing_job else "submitted", job_id)
     cancellation = _follow(run, job_id, poll_stop)
 
     if run.is_finished():
-        return
+        return None
     if run.lease.lost():
         raise Stopped(f"another process has taken over {run.name}, and follows Slurm job {job_id}")
     supervisor.settle_last_attempt(run, compute, poll_stop)
@@ -156,9 +169,11 @@ def train(run: Run, compute: ComputeConfig, poll_stop: PollStop) -> None:
     state = _job_state(job_id)
     if cancellation or state == "CANCELLED" or run.stop_request.read():
         if attempt and attempt.read().ended in RETRIED:
-            attempt.update(ended="cancelled", message="its Slurm job was cancelled")
+            attempt.update(ending=Ending("cancelled", "its Slurm job was cancelled"))
         raise Stopped(f"Slurm job {job_id} was cancelled; {run.name} is saved at step {run.saved_step():,}")
-    if attempt is None or (before and attempt.folder == before[0] and not existing_job):
-        raise KilnError(f"Slurm job {job_id} ended as {state} before it could train; see {run.slurm_log}")
-    supervisor.require_finished(run, attempt)
-    raise AttemptEnded(f"Slurm job {job_id} ended as {state} before the export", retry=True)
+    if attempt is None or (attempt.key == key_before and not existing_job):
+        raise KilnError(f"Slurm job {job_id} ended as {state} before it could train; see {log_file(run)}")
+    if attempt.read().ended == "finished":  # the job ended between two attempts, so neither has failed
+        log.warning("Slurm job %s ended as %s before the export. Trying again", job_id, state)
+        return run_attempt(run, compute, poll_stop)
+    return attempt

@@ -1,4 +1,4 @@
-"""The supervisor of an attempt: it starts the torchrun agent, watches the ranks, and records why they ended."""
+"""The supervisor: it launches a run's GPU work in processes of its own, again and again, until that is done."""
 
 import logging
 import os
@@ -7,34 +7,108 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
-from pathlib import Path
+from dataclasses import dataclass
 
-import psutil
-
-from ...errors import InputError, KilnError
-from ...modeling.train.heartbeat import LIFELINE
+from ...errors import InputError, KilnError, Stopped
+from ...modeling import lifeline
 from ...recipes.training import ComputeConfig
-from ...storage.run.attempts import RETRIED, Attempt, Ending, RankRecord
+from ...storage.run.attempts import RETRIED, Attempt, Ending
 from ...storage.run.folder import FOLDER_VARIABLE, Run
 from ...storage.timing import TIMING
+from . import monitor
+from .monitor import PollStop
 
 log = logging.getLogger(__name__)
 
-PollStop = Callable[[], Ending | None]
-"""Called a few times a second while a job runs. To stop the job, it returns the Ending to record."""
+Work = Callable[[Run, ComputeConfig, PollStop], Attempt | None]
+"""Makes one attempt at some work, and returns it when it has ended; or None if the work is known to be done."""
 
 visible_gpus: ContextVar[str | None] = ContextVar("visible_gpus", default=None)
 """CUDA_VISIBLE_DEVICES for the processes that the current thread starts, if they share the machine with other runs."""
 
 
-class AttemptEnded(KilnError):
-    """An attempt ended before the run's last step. `retry` says whether another attempt should follow."""
+def supervise(
+    work: Work, run: Run, compute: ComputeConfig, poll_stop: PollStop, restore: Callable[[], None], *, check: bool
+) -> Ending:
+    """Attempt the work until it finishes, is stopped, fails for good or uses up `compute.max_retries`.
 
-    def __init__(self, message: str, *, retry: bool = False) -> None:
-        super().__init__(message)
-        self.retry = retry
+    `restore` mends the work's input before each attempt. With `check`, any ending but `finished` is raised as an error.
+    """
+    while True:
+        restore()
+        attempt = work(run, compute, poll_stop)
+        stop = poll_stop()
+        ending = attempt.ending() if attempt else Ending("finished")
+        if attempt is None or ending.cause == "finished":
+            return ending
+        if stop or ending.cause not in RETRIED or attempt.read().gave_up or attempt.is_replaced():
+            if check:
+                raise _error_for(run, attempt, stop)
+            return ending
+        log.warning("%s. Trying again", _describe_ending(run, attempt))
+
+
+def _describe_ending(run: Run, attempt: Attempt) -> str:
+    ending = attempt.ending()
+    return f"{attempt.title()} of {run.name} ended as {ending.cause}: {ending.message}"
+
+
+def _error_for(run: Run, attempt: Attempt, stop: Ending | None) -> KilnError:
+    """Return the error that tells the user why no further attempt follows this one."""
+    if stop and attempt.kind == "job":
+        return Stopped(f"{attempt.title()} of {run.name} was stopped, since {stop.message}")
+    if stop:
+        return Stopped(f"{run.name} is saved at step {run.saved_step():,}: {stop.message}")
+    if attempt.ending().bad_input:
+        return InputError(attempt.ending().message)
+    message = _describe_ending(run, attempt)
+    if attempt.read().gave_up:
+        message += ". That is more attempts in a row without progress than compute.max_retries allows"
+    return KilnError(f"{message} (log: {run.log_file(attempt)})")
+
+
+def run_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop, prefix: Sequence[str] = ()) -> Attempt:
+    """The Work of training. `prefix` goes before the agent's command, to start that on several nodes."""
+    settle_last_attempt(run, compute, poll_stop)
+    attempt = run.new_attempt()
+    attempt.update(started=time.time(), from_step=run.saved_step())
+    if compute.nodes > 1:
+        attempt.update(rendezvous=compute.rendezvous or f"{socket.getfqdn()}:{free_port()}")
+        run.store.exchange_records(run.key)
+    return _attend(run, attempt, compute, poll_stop, _start_agent(run, attempt, prefix=prefix))
+
+
+@dataclass(frozen=True)
+class Job:
+    """GPU work outside training: a function that takes a Run, and leaves its results in the run's folder."""
+
+    name: str
+    """What messages and Prefect call the job."""
+    function: str
+    """As `module:function`, so that the job's process can import it."""
+
+    def run_attempt(self, run: Run, compute: ComputeConfig, poll_stop: PollStop) -> Attempt:
+        """The Work of this job, in one process on this machine."""
+        settle_last_attempt(run, compute, poll_stop)
+        attempt = run.new_job()
+        attempt.update(started=time.time(), from_step=run.saved_step(), job=self.name)
+        process = _start(run, attempt, ["lmkiln.modeling.rank", str(attempt.number), self.function])
+        return _attend(run, attempt, compute, poll_stop, process)
+
+
+JUDGE = Job("judge", "lmkiln.tasks.evaluate.judge:judge")
+EXPORT = Job("export", "lmkiln.tasks.evaluate.final_model:export_final_model")
+SCORE = Job("score", "lmkiln.tasks.studies.common_text:score_trial")  # it exports too, which spares a process
+
+
+def final_jobs(run: Run) -> list[Job]:
+    """Return the jobs that a trained run still needs. The export is last, since it marks the run as finished."""
+    if run.lacks_scores():
+        return [SCORE]
+    if run.is_finished():
+        return []
+    return [JUDGE, EXPORT] if run.manifest.champion and run.verdict.read() is None else [EXPORT]
 
 
 def free_port(host: str = "127.0.0.1") -> int:
@@ -44,186 +118,54 @@ def free_port(host: str = "127.0.0.1") -> int:
 
 
 def _start_agent(run: Run, attempt: Attempt, node: int = 0, prefix: Sequence[str] = ()) -> subprocess.Popen[bytes]:
-    """Start a node's torchrun agent."""
-    command = [*prefix, sys.executable, "-P", "-m", "lmkiln.modeling.agent", str(run.folder), str(attempt.number)]
-    return _start([*command, str(node)] if node else command, run, run.log_file(attempt, node))
+    arguments = ["lmkiln.modeling.agent", str(run.folder), str(attempt.number)]
+    return _start(run, attempt, [*arguments, str(node)] if node else arguments, node, prefix)
 
 
-def _start(command: list[str], run: Run, log_file: Path) -> subprocess.Popen[bytes]:
-    """Start a process in a new session, so that a Ctrl-C reaches only the supervisor.
-
-    Its standard input is a pipe from this process. When that closes, the ranks save and stop.
-    """
-    gpus = {"CUDA_VISIBLE_DEVICES": ids} if (ids := visible_gpus.get()) else {}
-    with log_file.open("ab") as output:
+def _start(
+    run: Run, attempt: Attempt, arguments: list[str], node: int = 0, prefix: Sequence[str] = ()
+) -> subprocess.Popen[bytes]:
+    """Start `python -m ARGUMENTS` in a new session, so that a Ctrl-C reaches only the supervisor."""
+    env = os.environ | {FOLDER_VARIABLE: str(run.folder)}
+    if not prefix:  # otherwise it is the child of the prefix's launcher, which ends with this process
+        env |= lifeline.environment()
+    if gpus := visible_gpus.get():
+        env["CUDA_VISIBLE_DEVICES"] = gpus
+    command = [*prefix, sys.executable, "-P", "-m", *arguments]
+    with run.log_file(attempt, node).open("ab") as output:
         return subprocess.Popen(
             command,
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             start_new_session=True,
             cwd=run.folder,
-            env=os.environ | gpus | {LIFELINE: "1", FOLDER_VARIABLE: str(run.folder)},
+            env=env,
         )
 
 
-def _local_process(rank: RankRecord, run: Run) -> psutil.Process | None:
-    """Return the rank's process, if it is alive on this machine. A pid may be reused, so the command is checked too."""
-    with suppress(psutil.Error):
-        if rank.host == socket.gethostname():
-            process = psutil.Process(rank.pid)
-            if "lmkiln.modeling.rank" in process.cmdline() and process.cwd() == str(run.folder.resolve()):
-                return process
-    return None
-
-
-def _any_rank_alive(run: Run, attempt: Attempt) -> bool:
-    """Whether a rank has a process on this machine, or a recent heartbeat from another."""
-    return any(
-        _local_process(rank, run) if rank.host == socket.gethostname() else rank.is_alive(TIMING.rank_silent)
-        for rank in attempt.ranks()
-    )
-
-
-def _kill_processes(run: Run, attempt: Attempt, agent: subprocess.Popen[bytes] | None) -> None:
-    """Kill the agent and the ranks on this machine. Those on others exit once they see that the attempt is over."""
-    processes = [process for rank in attempt.ranks() if (process := _local_process(rank, run))]
-    if agent:
-        with suppress(psutil.Error):
-            processes += psutil.Process(agent.pid).children(recursive=True) if agent.poll() is None else []
-        agent.kill()
-        agent.communicate()
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-    deadline = time.monotonic() + 5
-    while any(_local_process(rank, run) for rank in attempt.ranks()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-
-
-class _Watchdog:
-    """Detects a stall. It times the changes in the heartbeats by its own clock, so the nodes' clocks may differ."""
-
-    def __init__(self, compute: ComputeConfig) -> None:
-        self._stall_seconds = 60 * compute.stall_minutes
-        self._ticks: list[int] = []
-        self._progress_at = time.monotonic()
-        self._last_beat: dict[int, float] = {}  # by rank, on the rank's clock
-        self._beat_seen_at: dict[int, float] = {}  # by rank, on this process's clock
-
-    def find_stall(self, ranks: list[RankRecord]) -> str | None:
-        """Take in the latest heartbeats. Describe the stall, if no rank has made progress for too long."""
-        now = time.monotonic()
-        for rank in ranks:
-            if self._last_beat.get(rank.rank) != rank.beat:
-                self._last_beat[rank.rank] = rank.beat
-                self._beat_seen_at[rank.rank] = now
-        ticks = [rank.ticks for rank in ranks]
-        if ticks != self._ticks:
-            self._ticks = ticks
-            self._progress_at = now
-        limit = self._stall_seconds if any(ticks) else max(self._stall_seconds, TIMING.rank_start)
-        if now - self._progress_at < limit:
-            return None
-
-        max_silence = min(limit / 2, TIMING.rank_silent)
-        silent = [
-            str(rank.rank) for rank in ranks if not rank.ended and now - self._beat_seen_at[rank.rank] > max_silence
-        ]
-        behind = [str(rank.rank) for rank in ranks if rank.ticks == min(ticks)]
-        culprit = f"rank {', '.join(silent)} fell silent" if silent else f"rank {', '.join(behind)} was furthest behind"
-        return f"no progress for {limit:.0f} s; {culprit if ranks else 'no rank had started'}"
-
-
-def _watch(
-    run: Run, attempt: Attempt, compute: ComputeConfig, agent: subprocess.Popen[bytes] | None, poll_stop: PollStop
-) -> Ending | None:
-    """Wait until the attempt's processes end, fail or stall. Return the stop or the stall, if there was one."""
-    watchdog = _Watchdog(compute)
-    stop: Ending | None = None
-    readable_at = time.monotonic()
-    while True:
+def _attend(
+    run: Run, attempt: Attempt, compute: ComputeConfig, poll_stop: PollStop, agent: subprocess.Popen[bytes]
+) -> Attempt:
+    """Watch an attempt that has just been started, leave none of its processes behind, and record how it ended."""
+    try:
+        attempt.update(agent=agent.pid)
+        observed = monitor.watch(run, attempt, compute, poll_stop, agent)
+    except BaseException:
         try:
-            if not (agent and agent.poll() is None) and not _any_rank_alive(run, attempt):
-                break
-            if agent and attempt.was_wiped():  # torchrun would wait for good for its rendezvous file
-                break
-            ranks = attempt.ranks()
-            if stop := stop or poll_stop():
-                attempt.request_stop(stop.message)
-                poll_stop()  # the caller reports progress from it, also while the ranks save
-                if not any(rank.layout for rank in ranks):  # still starting, or a job: there is nothing to save
-                    break
-            if stall := watchdog.find_stall(ranks):
-                return Ending("stalled", stall)
-            if not attempt.is_current() or any(rank.ended not in (None, "finished", "preempted") for rank in ranks):
-                time.sleep(2 * TIMING.poll)  # a moment for the other ranks to report; they may also hang for good
-                break
-            readable_at = time.monotonic()
-        except OSError as error:  # a network file system may fail for a while, and training goes on meanwhile
-            if time.monotonic() - readable_at > 60 * compute.stall_minutes:
-                return Ending("storage fault", str(error))
-        time.sleep(TIMING.poll if stop else TIMING.rank_beat)
-    return stop
-
-
-def _record_ending(
-    run: Run, attempt: Attempt, compute: ComputeConfig, observed: Ending | None, agent_status: int | None = None
-) -> None:
-    """Write why the attempt ended. `observed` is the result of `_watch`; a rank's finish or failure outranks it."""
-    attempt.release_reserve()
-    run.mirror.sync()
-    record = attempt.read()
-    ending = attempt.ending_from_ranks()
-    if record.ended:
-        ending = Ending(record.ended, record.message, record.bad_input)
-    elif observed and ending.cause in RETRIED:
-        ending = observed
-    elif not attempt.ranks() and agent_status and agent_status > 0:
-        output = run.log_file(attempt).read_text(errors="replace")
-        lines = output.strip().splitlines() or [f"exit status {agent_status}"]
-        ending = Ending("error", f"it could not start: {lines[-1]}")
-    attempt.update(
-        ended=ending.cause,
-        message=ending.message,
-        bad_input=ending.bad_input,
-        ended_at=time.time(),
-        to_step=run.saved_step(),
-    )
-    if ending.cause in RETRIED and _attempts_without_progress(attempt) > compute.max_retries:
-        attempt.update(gave_up=True)
-    _tell_other_nodes(run, compute)
-
-
-def _record_wipe(run: Run, attempt: Attempt) -> None:
-    """Bring back a deleted working copy's records, and name that as the cause, whatever the ranks made of it."""
-    deadline = time.monotonic() + TIMING.wipe
-    while True:
-        try:
-            run.mirror.settle()
-            attempt.update(ended="storage fault", message="this machine's working copy was deleted")
-            return
-        except FileNotFoundError:  # it is still being deleted
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(TIMING.poll)
-
-
-def _tell_other_nodes(run: Run, compute: ComputeConfig) -> None:
-    """Upload an attempt's record now. A node that learnt of it late would meet the next attempt's agent."""
-    if compute.nodes > 1:
-        run.mirror.sync()
-
-
-def _attempts_without_progress(latest: Attempt) -> int:
-    """Count the latest attempts in a row that were cut short and saved no new step. All retry layers share this."""
-    count = 0
-    for number in range(latest.number, 0, -1):
-        record = latest.numbered(number).read()
-        if record.gave_up or record.ended not in RETRIED or (record.to_step or 0) > record.from_step:
-            break
-        count += 1
-    return count
+            attempt.request_stop("its supervisor was gone")
+        except OSError:
+            agent.kill()  # which its ranks notice, and then they save and stop too
+        raise
+    exit_status = agent.poll() or 0
+    monitor.kill_processes(run, attempt, agent)
+    if not run.lease.lost():
+        run.store.recover_attempt(attempt.key, lambda reason: attempt.update(ending=Ending("storage fault", reason)))
+    if exit_status > 0 and not observed and not attempt.read().ending and not attempt.ranks():
+        output = run.log_file(attempt).read_text(errors="replace").strip() or f"exit status {exit_status}"
+        observed = Ending("error", f"it could not start: {output.splitlines()[-1]}")
+    monitor.record_ending(run, attempt, compute, observed)
+    return attempt
 
 
 def settle_last_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop) -> None:
@@ -231,72 +173,8 @@ def settle_last_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop) -
     attempt = run.last_launch()
     if attempt and attempt.read().to_step is None:
         attempt.request_stop("its supervisor was gone")
-        observed = _watch(run, attempt, compute, None, poll_stop)
-        _record_ending(run, attempt, compute, observed)
-        _kill_processes(run, attempt, None)
-
-
-def run_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop, prefix: Sequence[str] = ()) -> Attempt:
-    """Launch a new attempt, and return it when it has ended. `prefix` goes before the agent's command."""
-    settle_last_attempt(run, compute, poll_stop)
-    attempt = run.new_attempt()
-    rendezvous = (compute.rendezvous or f"{socket.getfqdn()}:{free_port()}") if compute.nodes > 1 else None
-    attempt.update(started=time.time(), from_step=run.saved_step(), rendezvous=rendezvous)
-    _tell_other_nodes(run, compute)
-    return _supervise(run, attempt, compute, _start_agent(run, attempt, prefix=prefix), poll_stop)
-
-
-def run_job(run: Run, function: str, compute: ComputeConfig, poll_stop: PollStop) -> Attempt:
-    """Launch `module:function` in a process of its own, and return that attempt when it has ended."""
-    settle_last_attempt(run, compute, poll_stop)
-    attempt = run.new_job()
-    attempt.update(started=time.time(), from_step=run.saved_step(), job=function)
-    command = [sys.executable, "-P", "-m", "lmkiln.modeling.rank", str(attempt.number), function]
-    return _supervise(run, attempt, compute, _start(command, run, run.log_file(attempt)), poll_stop)
-
-
-def _supervise(
-    run: Run, attempt: Attempt, compute: ComputeConfig, agent: subprocess.Popen[bytes], poll_stop: PollStop
-) -> Attempt:
-    """Watch an attempt that has just been started, leave none of its processes behind, and record how it ended."""
-    try:
-        attempt.update(agent=agent.pid)
-        observed = _watch(run, attempt, compute, agent, poll_stop)
-    except BaseException:
-        assert agent.stdin is not None
-        agent.stdin.close()  # the ranks save and stop
-        raise
-    agent_status = agent.poll()
-    _kill_processes(run, attempt, agent)
-    if attempt.was_wiped() and not run.lease.lost():
-        _record_wipe(run, attempt)
-    _record_ending(run, attempt, compute, observed, agent_status)
-    return attempt
-
-
-def job_name(function: str) -> str:
-    """Return a job's short name: the first word of its function's."""
-    return function.partition(":")[2].partition("_")[0]
-
-
-def title(attempt: Attempt) -> str:
-    """Return an attempt's name in messages: `attempt 2`, or a job's, such as `the export`."""
-    job = attempt.read().job
-    return f"the {job_name(job)}" if job else f"attempt {attempt.number}"
-
-
-def require_finished(run: Run, attempt: Attempt) -> None:
-    """Raise AttemptEnded, or InputError if the input is at fault, unless the attempt finished its work."""
-    record = attempt.read()
-    if record.ended == "finished":
-        return
-    if record.bad_input:
-        raise InputError(record.message)
-    message = f"{title(attempt)} of {run.name} ended as {record.ended}: {record.message}"
-    if record.gave_up:
-        message += ". That is more attempts in a row without progress than compute.max_retries allows"
-    retry = record.ended in RETRIED and not record.gave_up and not attempt.is_replaced()
-    raise AttemptEnded(message if retry else f"{message} (log: {run.log_file(attempt)})", retry=retry)
+        monitor.record_ending(run, attempt, compute, monitor.watch(run, attempt, compute, poll_stop, agent=None))
+        monitor.kill_processes(run, attempt, agent=None)
 
 
 def join(run: Run, node: int, should_stop: Callable[[], bool]) -> None:
@@ -312,13 +190,13 @@ def join(run: Run, node: int, should_stop: Callable[[], bool]) -> None:
         if attempt and attempt.number > last_joined and _is_waiting_for_nodes(attempt):
             log.info("joining attempt %d of %s as node %d", attempt.number, run.name, node)
             last_joined = attempt.number
-            with run.mirror.joined():
+            with run.lease.join():
                 _take_part(run, attempt, node, should_stop)
-        time.sleep(TIMING.bucket_poll if run.store.is_remote else TIMING.poll)
+        time.sleep(run.store.poll_seconds)
 
 
 def _is_waiting_for_nodes(attempt: Attempt) -> bool:
-    """Ranks start only once all nodes have met, so an attempt that has any has no place left."""
+    """Whether a node can still join. Ranks start only once all nodes have met."""
     return bool(attempt.read().rendezvous) and attempt.is_current() and not attempt.ranks()
 
 
@@ -330,4 +208,4 @@ def _take_part(run: Run, attempt: Attempt, node: int, should_stop: Callable[[], 
             if not any(rank.layout for rank in attempt.ranks()):  # still starting, with nothing to save
                 break
         time.sleep(TIMING.poll)
-    _kill_processes(run, attempt, agent)
+    monitor.kill_processes(run, attempt, agent)

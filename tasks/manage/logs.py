@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 from ...recipes.fields import JsonDict
@@ -10,8 +11,8 @@ from ...storage.run.attempts import Attempt
 from ...storage.run.folder import Run
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
+from ..launch import slurm
 from ..launch.progress_reporter import describe_entry
-from ..launch.supervisor import title
 from ..runs import status
 
 log = logging.getLogger(__name__)
@@ -31,20 +32,20 @@ class _Reader:
         run = self._run
         launches = [(attempt, attempt.read()) for attempt in (*run.attempts(), *run.jobs())]
         entries = self._new_entries()  # after the endings were read, so that none follows its attempt's end
-        yield from self._new_output(run.slurm_log)
+        yield from self._new_output(slurm.log_file(run))
         for attempt, record in sorted(launches, key=lambda launch: launch[1].started):
             if attempt.folder in self._ended or not record.started:
                 continue
             if attempt.folder not in self._notes_read:
-                yield f"== {title(attempt)}, begun {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(record.started))}"
+                yield f"== {attempt.title()}, begun {datetime.fromtimestamp(record.started):%Y-%m-%d %H:%M:%S}"
             yield from self._new_notes(attempt)
             for entry in entries.get(attempt.number, ()) if attempt.kind == "attempt" else ():
                 yield from (f"step {entry['step']:,}/{run.total_steps:,}  {line}" for line in describe_entry(entry))
             for path in run.log_files(attempt):
                 yield from self._new_output(path)
-            if record.ended:
+            if ending := record.ending:
                 self._ended.add(attempt.folder)
-                yield f"== {title(attempt)} ended as {record.ended}{': ' if record.message else ''}{record.message}"
+                yield f"== {attempt.title()} ended as {ending.cause}: {ending.message}".removesuffix(": ")
 
     def _new_notes(self, attempt: Attempt) -> list[str]:
         notes = next((rank.notes for rank in attempt.ranks()), [])

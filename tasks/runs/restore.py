@@ -5,8 +5,6 @@ import logging
 from ...errors import InputError
 from ...recipes.schema import Recipe
 from ...storage import files
-from ...storage.cache import CLEAN_STAGES
-from ...storage.cache_lock import using_cache
 from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, PreparedSource
 from ...storage.run.folder import Run
@@ -22,25 +20,21 @@ log = logging.getLogger(__name__)
 
 def data_is_intact(dataset: Dataset, workspace: Workspace) -> bool:
     """Whether all of the dataset's shards are in the cache, and match their hashes."""
-    workspace.survey("pack")
-    intact = not any(map(workspace.find_corruption, dataset.shard_folders()))
+    intact = workspace.are_intact(dataset.shard_folders())
     workspace.stat_cache.save()
     return intact
 
 
-def _delete_rotten(run: Run, dataset: Dataset, workspace: Workspace) -> None:
-    """Hash any shard that the last attempt could not read, whatever its timestamps say, and delete it if it is bad."""
+def _reported_damage(run: Run) -> str | None:
+    """Return the key of the pack output that the last attempt or job could not read, if that is how it ended."""
     last = run.last_launch()
-    message = last.read().message if last else ""
-    for location in dataset.shard_folders():
-        if f"/{location}/" in message and manifest.verify(workspace.store, location):
-            workspace.store.delete(location)
+    ending = last.read().ending if last else None
+    return ending.damaged_output if ending else None
 
 
 def _selection(source: PreparedSource, workspace: Workspace) -> SourceSelection:
     """Return a source's cleaned text or, if that is damaged too, its files."""
-    workspace.survey(*CLEAN_STAGES)
-    if not any(workspace.find_corruption(unit.folder) for unit in source.units):
+    if workspace.are_intact([unit.folder for unit in source.units]):
         return source
     nothing_cleaned = source.model_copy(update={"files": [], "units": []})
     return FileSubset(frozenset(file.name for file in source.files), source.commit, nothing_cleaned, source.refinement)
@@ -59,24 +53,25 @@ def _twins(pinned: PreparedSource, remade: PreparedSource) -> dict[str, str]:
 
 
 def may_lack_shards(run: Run) -> bool:
-    """Whether to look before an attempt. In a bucket that takes longer as the corpus grows, so it takes a sign."""
-    last = run.last_launch()
-    return not run.store.is_remote or (last is not None and "/cache/pack/" in last.read().message)
+    """Whether to check the shards. Downloading them is slow, so do that only after an attempt has reported damage."""
+    return run.store.has_copy("cache/pack") or _reported_damage(run) is not None
 
 
 def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = None) -> None:
     """Rebuild what is missing or damaged of a run's shards: from its cleaned text, or failing that from its files."""
     dataset = run.dataset()
-    _delete_rotten(run, dataset, workspace)
+    suspect = _reported_damage(run)
+    if suspect and suspect in dataset.shard_folders() and manifest.verify(workspace.store, suspect):
+        workspace.store.delete(suspect)  # its timestamps may not show the damage, and the check below trusts them
     if data_is_intact(dataset, workspace):
         return
     log.warning("some of the run's shards are missing or damaged; making them again")
     recipe = run.located_recipe()
     recipe = with_data_of(run, recipe, recipe.data.sources)
-    recipe = recipe.model_copy(update={"eval": recipe.eval.model_copy(update={"benchmarks": []})})
+    recipe = recipe.with_values({"eval.benchmarks": []})
     packed = list(dataset.decontaminated.values())
     selections = {source.name: _selection(dataset.sources[source.name], workspace) for source in recipe.data.sources}
-    with using_cache(workspace):
+    with workspace.using_cache():
         remade = prepare(recipe, workspace, workers or Workers(), selections=selections, packed=packed).dataset
         assert remade is not None
         for name, source in remade.sources.items():
@@ -102,7 +97,7 @@ def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace, workers: W
     """Give the run the recipe's benchmarks. One whose entry is unchanged keeps the questions that it had."""
     restore_shards(run, workspace, workers)  # which say what is trained on
     earlier = run.benchmarks()
-    with using_cache(workspace):
+    with workspace.using_cache():
         packed = pack_benchmarks(recipe, run.dataset(), list(earlier.values()), workspace, workers)
         run.write_benchmarks(packed)
     for name, record in packed.items():

@@ -9,7 +9,7 @@ from ...errors import InputError
 from ...modeling.common import cpu_count, host_memory
 from ...modeling.distributed.estimate import Fit
 from ...modeling.distributed.machines import Machines, these_machines
-from ...modeling.models.registry import build_model
+from ...modeling.models import build_model
 from ...recipes.schema import Recipe
 from ...recipes.training import ComputeConfig
 from .trials import TrialRun
@@ -26,8 +26,8 @@ class Share(NamedTuple):
     compute: dict[str, int]
 
     def apply(self, recipe: Recipe) -> Recipe:
-        update = {key: value for key, value in self.compute.items() if getattr(recipe.compute, key) == "auto"}
-        return recipe.model_copy(update={"compute": recipe.compute.model_copy(update=update)})
+        left_open = [key for key in self.compute if getattr(recipe.compute, key) == "auto"]
+        return recipe.with_values({f"compute.{key}": self.compute[key] for key in left_open})
 
 
 def share_this_machine(trials: Sequence[TrialRun]) -> Share:
@@ -47,7 +47,7 @@ def share_this_machine(trials: Sequence[TrialRun]) -> Share:
     def fits(machines: Machines) -> list[Fit]:
         return [Fit(recipe, model, machines) for recipe, model in zip(recipes, models, strict=True)]
 
-    machines = these_machines(computes[0].model_copy(update={"devices": "auto"}))
+    machines = these_machines(computes[0].replace(devices="auto"))
     if machines.device == "cuda":
         return share_gpus(computes, machines, lambda part: not any(fit.is_tight for fit in fits(part)))
     return share_cores(computes, cpu_count(), host_memory() // (_PROCESS_BYTES + max(f.needed for f in fits(machines))))

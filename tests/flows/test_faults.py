@@ -14,7 +14,7 @@ import pytest
 from lmkiln.storage import files
 from lmkiln.storage.run.attempts import Attempt, Ending
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.launch import supervisor
+from lmkiln.tasks.launch import slurm, supervisor
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.tracking import mlflow_store
 from support import (
@@ -82,7 +82,7 @@ def test_an_export_that_fails_for_good_fails_the_run_and_the_same_command_trains
     )
     client = mlflow_store.connect(Workspace(tmp_path / "workspace"))
     assert client.get_run(failed["mlflow_run_id"]).info.status == "FAILED"
-    the_run(tmp_path).slurm_script.touch()  # as if it had trained on a cluster
+    slurm.script_file(the_run(tmp_path)).touch()  # as if it had trained on a cluster
     result = command_json(tmp_path, "run", env={"PATH": str(tmp_path)})
     assert (result["state"], len(result["attempts"])) == ("finished", 1)
 
@@ -90,7 +90,7 @@ def test_an_export_that_fails_for_good_fails_the_run_and_the_same_command_trains
 def test_a_trained_run_whose_last_checkpoint_is_damaged_trains_its_end_again(tmp_path):
     run = new_run(tmp_path)
     train(run)
-    run.attempt(1).update(ended="finished", to_step=20)
+    run.attempt(1).update(ending=Ending("finished"), to_step=20)
     assert run.is_trained()
     (run.checkpoints.path(20) / "rank-00000.safetensors").write_text("x")
     result = command_json(tmp_path, "run")

@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lmkiln.modeling.distributed import checkpoint, network
+from lmkiln.modeling import agent
+from lmkiln.modeling.distributed import checkpoint
 from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.rank import diagnose
-from lmkiln.storage.run.attempts import RETRIED, RankRecord
+from lmkiln.storage.run.attempts import RETRIED, Ending, RankRecord
 from lmkiln.tasks.progress import Eta
 from support import failing, journal, new_run
 from support.families import FAMILIES, write_base
@@ -73,8 +74,8 @@ def test_a_rank_whose_save_fails_leaves_the_other_ranks_their_folder(tmp_path):
 def test_the_fault_that_broke_the_connections_is_the_one_that_is_named(tmp_path):
     attempt = new_run(tmp_path).new_attempt()
     for rank, cause in enumerate(("network fault", "hardware fault")):
-        attempt.write_heartbeat(RankRecord(rank=rank, host="", pid=0, ended=cause, ended_at=rank, message="x"))
-    assert attempt.ending_from_ranks()[:2] == ("hardware fault", "rank 1: x")
+        attempt.write_heartbeat(RankRecord(rank=rank, host="", pid=0, ending=Ending(cause, "x"), ended_at=rank))
+    assert attempt.ending() == Ending("hardware fault", "rank 1: x")
 
 
 @pytest.mark.parametrize("family", ["dense", "sft", "translation", "pretrained", "lora"])
@@ -116,5 +117,5 @@ def test_nodes_meet_on_the_interface_that_leads_to_the_first():
     routes = "Iface Destination Gateway Flags RefCnt Use Metric Mask\n"
     routes += "eth0 00000000 0101A8C0 0003 0 0 100 00000000\nib0 0000000A 00000000 0001 0 0 0 0000FFFF\n"
     addresses = (IPv4Address("10.0.3.4"), IPv4Address("10.1.3.4"), None)
-    assert [network.route_to(address, routes) for address in addresses] == ["ib0", "eth0", "eth0"]
-    assert network.interface_towards("127.0.0.1") == "lo"
+    assert [agent.route_to(address, routes) for address in addresses] == ["ib0", "eth0", "eth0"]
+    assert agent.interface_towards("127.0.0.1") == "lo"
