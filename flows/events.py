@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from prefect.events import emit_event
 
-from ..tasks.runs.lineage import RefreshOutcome, format_outcome
+from ..tasks.runs.lineage import RefreshOutcome
 from .artifacts import repeating
 from .deployed import deployed_flow_run
 
@@ -35,4 +35,4 @@ def showing_life() -> Iterator[None]:
 
 def announce_refresh(name: str, outcome: RefreshOutcome) -> None:
     """Emit the event for the outcome of the refresh that made the run `name`."""
-    _emit(f"{REFRESHED}.{outcome['outcome']}", run=name, outcome=outcome["outcome"], summary=format_outcome(outcome))
+    _emit(f"{REFRESHED}.{outcome.outcome}", run=name, outcome=outcome.outcome, summary=str(outcome))

@@ -1,10 +1,8 @@
-import os
-import subprocess
+import itertools
 from contextlib import ExitStack
 
 import pytest
 
-from support import LMKILN
 from support import stack as stacks
 
 _running = ExitStack()
@@ -33,17 +31,11 @@ def stack(servers, monkeypatch):
 @pytest.fixture
 def worker(stack, tmp_path):
     """Starts a worker for a pool. Whatever is left of it ends with the test."""
-    started = []
+    numbers = itertools.count()
+    with ExitStack() as workers:
 
-    def start(pool, *options, env=None):
-        with (tmp_path / f"worker-{len(started)}.log").open("wb") as log:
-            command = [LMKILN, "worker", "--pool", pool, *options]
-            variables = os.environ | (env or {})
-            started.append(subprocess.Popen(command, cwd=tmp_path, env=variables, stdout=log, stderr=log))
-        return started[-1]
+        def start(pool, *options, env=None):
+            log = tmp_path / f"worker-{next(numbers)}.log"
+            return workers.enter_context(stacks.running_worker(log, pool, *options, env=env or {}))
 
-    yield start
-    for process in started:
-        if process.poll() is None:
-            stacks.kill_tree(process.pid)
-        process.wait()
+        yield start

@@ -6,8 +6,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import time
-from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -17,7 +15,7 @@ from lmkiln.tasks.runs import status
 from support import ROOT, command, command_json, prose, s3, sabotage, wait_for, write_jsonl, write_recipe
 from support.kubernetes import cluster
 from support.manual import commands
-from support.stack import BIN, kill_tree
+from support.stack import BIN, endings, kill_tree, quick_timing
 from support.web import serving
 
 pytestmark = pytest.mark.slow
@@ -74,28 +72,23 @@ def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_i
         "from words import BAD\ndef rule(text):\n    return 'bad' if BAD in text else None\n"
     )
     (project / "words.py").write_text("BAD = 'Nobody sold'\n")
-    soon = datetime.now(UTC) + timedelta(seconds=30)
-    deploy[deploy.index("--cron") + 1] = f"{soon.minute},{(soon.minute + 1) % 60} * * * *"
     refusal = command(project, *deploy, "--notify", "x", env=cloud.env(), status=2).stderr
     assert "Prefect has custom-webhook/webhook" in refusal
     deployed = command_json(project, *deploy, env=cloud.env())["deployments"]
     shutil.rmtree(project)
 
     def machine(**more):
-        return {"LMKILN_SCRATCH": cloud.env()["LMKILN_SCRATCH"], "PREFECT_WORKER_QUERY_SECONDS": "5", **more}
+        return {"LMKILN_SCRATCH": cloud.env()["LMKILN_SCRATCH"], **more}
 
     worker(*preparer[2:], env=machine())
     first = worker(*trainer[2:], env=machine(**sabotage(tmp_path / "site", SLOW_STEPS)))
+    stack.make_schedule_due(deployed["refresh"])
     run = cloud.machine().run("far")
     wait_for(run.saved_step, 300, every=1)
-    stack.api(f"deployments/{deployed['refresh']['id']}/pause_deployment")
     kill_tree(first.pid)
-    vanished = time.time()
     worker(*trainer[2:], env=machine())
     wait_for(lambda: run.attempt(2).read().ended, 300, every=1)
-    seconds = next(entry["time"] for entry, _ in run.metrics.read() if entry["attempt"] == 2) - vanished
-    print(f"training again after {seconds:.0f} s")
-    assert [own["ended"] for own in status.describe(run)["attempts"]] == ["killed", "finished"]
+    assert endings(run) == ["killed", "finished"]
     assert run.dataset().sources["s"].dropped["bad"]
 
     (notice,) = wait_for(lambda: notices, 120)
@@ -135,7 +128,7 @@ def test_a_pod_that_is_evicted_uploads_its_last_step_and_another_goes_on(tmp_pat
     def run_pod(job, **more):
         """The node's part, with nothing of this machine's environment."""
         variables = kubernetes.environment_of(job) | {"LMKILN_SCRATCH": cloud.env()["LMKILN_SCRATCH"], **more}
-        variables |= {"PATH": str(BIN), "HOME": str(tmp_path / f"home-{len(pods)}")}
+        variables |= quick_timing() | {"PATH": str(BIN), "HOME": str(tmp_path / f"home-{len(pods)}")}
         with (tmp_path / f"pod-{len(pods)}.log").open("wb") as log:
             args = job["spec"]["template"]["spec"]["containers"][0]["args"]
             pods.append(subprocess.Popen(args, env=variables, cwd=tmp_path / "cluster", stdout=log, stderr=log))
@@ -184,7 +177,7 @@ def test_a_pod_that_is_evicted_uploads_its_last_step_and_another_goes_on(tmp_pat
                     kill_tree(process.pid)
         assert (stack.state(flow_run), len(kubernetes.jobs("lmkiln"))) == ("Completed", 2)
     result = status.describe(cloud.machine().run("spot"))
-    assert ([own["steps_lost"] for own in result["attempts"]], result["model_version"]) == ([0, 0], 1)
+    assert ([own.steps_lost for own in result.attempts], result.model_version) == ([0, 0], 1)
 
 
 def test_a_docker_pool_gets_gpus_and_takes_the_credentials_from_its_worker(tmp_path, cloud, stack, monkeypatch):

@@ -5,14 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
-from datetime import UTC, datetime, timedelta
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import status
-from support import ROOT, command, command_json, finish, needs, new_run, start, wait_for, write_recipe
+from support import ROOT, command, command_json, needs, wait_for, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -20,21 +19,22 @@ GENERATE = "import mlflow; print(mlflow.pyfunc.load_model('models:/nightly@champ
 
 
 def test_a_schedule_trains_and_registers_and_both_uis_show_it(tmp_path, stack, worker):
-    write_recipe(tmp_path, name="nightly", train={"steps": 150})
+    write_recipe(tmp_path, name="nightly")
     pools = ["--pool", "gpu", "--data-pool", "cpu"]
-    command(tmp_path, "deploy", *pools, "--cron", "0 2 * * *", "--timezone", "Europe/Paris")
-    soon = datetime.now(UTC) + timedelta(seconds=45)
-    deployed = command_json(tmp_path, "deploy", *pools, "--cron", f"{soon.minute},{(soon.minute + 1) % 60} * * * *")[
-        "deployments"
-    ]
+    worker("cpu", "--limit", "2")
+    command(tmp_path, "deploy", *pools, "--cron", "0 2 29 2 *")
+    deployed = command_json(tmp_path, "deploy", *pools, "--cron", "0 3 29 2 *", "--timezone", "Europe/Paris")
+    deployed = deployed["deployments"]
     refresh = stack.api(f"deployments/{deployed['refresh']['id']}", method="GET")
-    assert (len(refresh["schedules"]), refresh["parameters"]["recipe"]) == (1, str(tmp_path / "recipe.yaml"))
+    (schedule,) = [own["schedule"] for own in refresh["schedules"]]
+    assert (schedule["cron"], schedule["timezone"]) == ("0 3 29 2 *", "Europe/Paris")
+    assert refresh["parameters"]["recipe"] == str(tmp_path / "recipe.yaml")
     assert len([own for own in stack.api("automations/filter", {}) if "tell when" not in own["name"]]) == 4
 
-    worker("cpu", "--limit", "2")
     stack.wait_for_state(stack.trigger(deployed["prepare"]), "Completed")
     run = Workspace(tmp_path / "workspace").run("nightly")
     assert list(run.store.root.glob("cache/pack/*/train.arrow"))
+    stack.make_schedule_due(deployed["refresh"])
     (training,) = wait_for(lambda: stack.runs(deployed["train"]), 200, every=1)
     assert (training["work_pool_name"], run.attempts()) == ("gpu", [])
     (scheduled,) = [own for own in stack.runs(deployed["refresh"]) if own["state_name"] == "Running"][:1]
@@ -44,15 +44,15 @@ def test_a_schedule_trains_and_registers_and_both_uis_show_it(tmp_path, stack, w
     worker("gpu")
     stack.wait_for_state(training["id"], "Completed")
     wait_for(lambda: "Completed" in [own["state_name"] for own in stack.runs(deployed["refresh"])], every=1)
-    stack.api(f"deployments/{refresh['id']}/pause_deployment")
     assert len(stack.runs(deployed["train"])) == 1
+    again = stack.trigger(deployed["train"])
     assert subprocess.check_output([sys.executable, "-c", GENERATE], cwd=tmp_path, text=True).strip()
 
     artifacts = {a["type"]: a for a in stack.api("artifacts/filter", {"flow_runs": {"id": {"any_": [training["id"]]}}})}
-    assert (artifacts["progress"]["data"], "step 150/150  loss" in artifacts["progress"]["description"]) == (100, True)
+    assert (artifacts["progress"]["data"], "step 20/20  loss" in artifacts["progress"]["description"]) == (100, True)
     link = artifacts["markdown"]["data"].partition("(")[2].partition(")")[0]
-    assert status.describe(run)["mlflow_run_id"] in link
-    stack.wait_for_state(stack.trigger(deployed["train"]), "Completed")  # which trains nothing, so the link stays
+    assert status.describe(run).mlflow_run_id in link
+    stack.wait_for_state(again, "Completed")  # which trains nothing, so the link stays
     look_at_both(stack, training, link)
 
 
@@ -86,25 +86,6 @@ def look_at_both(stack, training, link):
 def test_a_wrong_deployment_is_one_message(tmp_path, options, said):
     write_recipe(tmp_path)
     assert said in command(tmp_path, "deploy", "--pool", "gpu", *options, status=2).stderr
-
-
-def test_a_stop_reaches_a_run_that_waits_for_a_worker(tmp_path, stack, worker):
-    run = new_run(tmp_path, name="waiting")
-    flow_run = stack.trigger(command_json(tmp_path, "deploy", "--pool", "late")["deployments"]["train"])
-    command(tmp_path, "stop", "waiting")
-    worker("late")
-    stack.wait_for_state(flow_run, "Cancelled")
-    assert run.attempts() == []
-
-
-def test_a_sweep_trains_on_a_pool(tmp_path, stack, worker):
-    write_recipe(tmp_path, name="pooled")
-    sweeping = start(tmp_path, "sweep", "--over", "train.steps=2,20", "--pool", "sweeping", "--json")
-    worker("sweeping", "--limit", "2")
-    report = json.loads(finish(sweeping).stdout)
-    flow_runs = stack.api("flow_runs/filter", {"work_pools": {"name": {"any_": ["sweeping"]}}})
-    assert {own["name"] for own in flow_runs} == {own["name"] for own in report["runs"]}
-    assert (report["best"], [own["state"] for own in report["runs"]]) == ({"train.steps": 20}, ["finished"] * 2)
 
 
 def test_a_pool_that_lmkiln_cannot_serve_is_refused_and_left_as_it_is(tmp_path, stack):

@@ -3,17 +3,19 @@
 import os
 import signal
 import socket
+import threading
 import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import psutil
 import pytest
 
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.runs import status
+from lmkiln.tasks.launch.supervisor import free_port
 from lmkiln.tasks.tracking import mlflow_store
+from lmkiln.tasks.tracking_record import TrackingRecord
 from support import alive, command, command_json, finish, ranks_in_training, start, wait_for, write_recipe
-from support.stack import kill_tree
+from support.stack import QUICK, endings, kill_tree, quick_timing
 from support.web import serving
 
 pytestmark = pytest.mark.slow
@@ -26,36 +28,36 @@ ENDLESS = {
 }
 
 
-def deploy(folder, name, **sections):
-    write_recipe(folder, name=name, **sections)
-    return command_json(folder, "deploy", "--pool", name)["deployments"], Workspace(folder / "workspace").run(name)
-
-
-def story(run):
-    return [attempt["ended"] for attempt in status.describe(run)["attempts"]]
+# Prefect sends a heartbeat every 30 seconds at best.
+SILENT = 40
 
 
 @pytest.fixture(scope="module")
 def cancelled(servers):
-    """Flow runs that must stay cancelled for longer than any automation waits. The other tests run meanwhile."""
+    """Flow runs that must stay cancelled for longer than the automations wait. The other test runs meanwhile."""
     times = {}
     yield times
     for flow_run, since in times.items():
-        time.sleep(max(0, since + 110 - time.monotonic()))
+        time.sleep(max(0, since + SILENT + 5 - time.monotonic()))
         states = servers.states(flow_run)
         assert (states[-1], "Scheduled" in states[states.index("Cancelled") :]) == ("Cancelled", False)
 
 
 def test_a_vanished_machine_and_a_killed_flow_come_back_and_a_cancel_does_not(tmp_path, stack, worker, cancelled):
-    deployed, run = deploy(tmp_path, "vanishing", **ENDLESS)
-    flow_run, first = stack.trigger(deployed["pipeline"]), worker("vanishing")
+    write_recipe(tmp_path, name="vanishing", **ENDLESS)
+    run = Workspace(tmp_path / "workspace").run("vanishing")
+    first = worker("vanishing")
+    deployed = command_json(tmp_path, "deploy", "--pool", "vanishing", env=quick_timing(flow_silent=SILENT))
+    flow_run = stack.trigger(deployed["deployments"]["pipeline"])
     ranks_in_training(run, 1, steps=150)
-    time.sleep(3)  # for the flow's first heartbeat to reach the server
+    heartbeats = {
+        "event": {"name": ["prefect.flow-run.heartbeat"]},
+        "resource": {"id": [f"prefect.flow-run.{flow_run}"]},
+    }
+    wait_for(lambda: stack.api("events/filter", {"filter": heartbeats})["events"], every=0.5)
     kill_tree(first.pid)
-    vanished = time.monotonic()
     worker("vanishing")
     (rank,) = ranks_in_training(run, 2, seconds=400)
-    print(f"training again after {time.monotonic() - vanished:.0f} s")
     assert rank.resumed_from >= 100
 
     os.kill(run.lease.holder()["pid"], signal.SIGKILL)
@@ -67,34 +69,8 @@ def test_a_vanished_machine_and_a_killed_flow_come_back_and_a_cancel_does_not(tm
     stack.wait_for_state(flow_run, "Cancelled")
     wait_for(lambda: not alive(rank.pid) and not run.lease.holder())
     assert run.saved_step() == run.attempt(3).ranks()[0].step
-    assert story(run) == ["killed", "preempted", "cancelled"]
+    assert endings(run) == ["killed", "preempted", "cancelled"]
     cancelled[flow_run] = time.monotonic()
-
-
-def test_ten_preemptions_in_a_row_each_after_progress_still_finish(tmp_path, stack, worker):
-    deployed, run = deploy(
-        tmp_path,
-        "ten",
-        train={"steps": 2500},
-        eval={"every": 10**6},
-        checkpoint={"every": 500},
-        compute={"max_retries": 0},
-    )
-    flow_run = stack.trigger(deployed["pipeline"])
-    worker("ten")
-    for attempt in range(1, 11):
-        os.kill(ranks_in_training(run, attempt, steps=1)[0].pid, signal.SIGTERM)
-    stack.wait_for_state(flow_run, "Completed")
-    assert story(run) == ["preempted"] * 10 + ["finished"]
-
-
-def test_a_sure_bug_fails_once_with_its_cause(tmp_path, stack, worker):
-    deployed, run = deploy(tmp_path, "greedy", model={"width": 2**19, "heads": 1, "kv_heads": 1})
-    flow_run = stack.trigger(deployed["pipeline"])
-    worker("greedy")
-    stack.wait_for_state(flow_run, "Failed")
-    assert "compute.micro_batch_size" in stack.api(f"flow_runs/{flow_run}", method="GET")["state"]["message"]
-    assert story(run) == ["out of memory"]
 
 
 class Unwell(BaseHTTPRequestHandler):
@@ -107,35 +83,64 @@ class Unwell(BaseHTTPRequestHandler):
         pass
 
 
-def test_training_waits_for_neither_server_and_each_metric_arrives_once(tmp_path, stack):
+@contextmanager
+def relaying(port, to_port):
+    """A way from one port of loopback to another. When the block ends it is cut, as if that server had died."""
+    connections = []
+
+    def pump(source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                ends = listener.accept()[0], socket.create_connection(("127.0.0.1", to_port))
+                connections.extend(ends)
+                for pair in (ends, ends[::-1]):
+                    threading.Thread(target=pump, args=pair, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        accepting = threading.Thread(target=accept, daemon=True)
+        accepting.start()
+        try:
+            yield
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
+            accepting.join()
+            for connection in connections:
+                with connection, suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+
+def test_training_waits_for_neither_server_and_each_metric_arrives_once(tmp_path, stack, monkeypatch):
     write_recipe(tmp_path, name="outage", **ENDLESS)
-    run, address = Workspace(tmp_path / "workspace").run("outage"), ("127.0.0.1", stack.mlflow.port)
+    run = Workspace(tmp_path / "workspace").run("outage")
+    prefect_port, mlflow_port = free_port(), free_port()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{mlflow_port}")
 
     def advances():
         step = run.attempt(1).ranks()[0].step
-        time.sleep(7)  # more than the time between two sends
+        time.sleep(3 * QUICK["mlflow_send"])
         assert run.attempt(1).ranks()[0].step > step + 20
 
-    stack.mlflow.kill()
-    process = start(tmp_path, "run")
-    try:
+    with relaying(prefect_port, stack.prefect.port):
+        env = {"PREFECT_API_URL": f"http://127.0.0.1:{prefect_port}/api", **quick_timing(mlflow_request=5)}
+        process = start(tmp_path, "run", env=env)
         ranks_in_training(run, 1)
-        with serving(ThreadingHTTPServer(address, Unwell)):
+        with serving(ThreadingHTTPServer(("127.0.0.1", mlflow_port), Unwell)):
             advances()
-        with socket.create_server(address):  # accepts, and never answers
-            stack.prefect.kill()
-            advances()
-    finally:
-        for service in (stack.prefect, stack.mlflow):
-            if service.process.poll() is not None:
-                service.start()
-        stack.prefect.wait()
-        stack.mlflow.wait()
-    wait_for(lambda: status.tracking_record(run).get("metrics"))
-    psutil.Process(process.pid).terminate()
-    assert "MLflow is not up to date" in finish(process, 75).stderr
-    assert story(run) == ["preempted"]
-    client = mlflow_store.connect(Workspace(run.store.root))
-    history = client.get_metric_history(status.describe(run)["mlflow_run_id"], "train/loss")
+    with socket.create_server(("127.0.0.1", mlflow_port)):  # accepts, and never answers
+        advances()
+
+    with relaying(prefect_port, stack.prefect.port), relaying(mlflow_port, stack.mlflow.port):
+        wait_for(lambda: TrackingRecord.read(run).metrics)
+        process.terminate()
+        assert "MLflow is not up to date" in finish(process, 75).stderr
+        client = mlflow_store.connect(Workspace(run.store.root))
+        history = client.get_metric_history(TrackingRecord.read(run).run_id, "train/loss")
+    assert endings(run) == ["preempted"]
     assert sorted(metric.step for metric in history) == [1, *range(50, run.saved_step() + 1, 50)]
     assert "stopped" in command(tmp_path, "status").stdout

@@ -1,6 +1,7 @@
 """The Compose file's own server commands, run natively on loopback over a private PostgreSQL."""
 
 import glob
+import json
 import os
 import shutil
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
@@ -15,12 +17,28 @@ import psutil
 import yaml
 
 from lmkiln.flows.server.processes import answers
+from lmkiln.storage import timing
 from lmkiln.tasks.environment import NO_TELEMETRY
 from lmkiln.tasks.launch.supervisor import free_port
-from support import ROOT, alive, needs, wait_for
+from lmkiln.tasks.runs import status
+from support import LMKILN, ROOT, alive, needs, wait_for
 
 COMPOSE = yaml.safe_load((ROOT / "deployments/compose.yaml").read_text())
 BIN = Path(sys.executable).parent
+# Prefect takes no automation that waits less than 10 seconds. A bucket's lease must go stale before a restart asks.
+QUICK = {"flow_crashed": 10, "flow_silent_on_bucket": 12, "bucket_lease_stale": 10, "lease_beat": 1, "bucket_sync": 1}
+QUICK |= {"worker_poll": 1, "server_poll": 0.5, "prefect_update": 1, "mlflow_send": 1}
+QUICK_SERVICES = {"PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT1S"}
+QUICK_SERVICES |= {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2"}
+
+
+def quick_timing(**more):
+    """The environment in which deployments, workers and flow runs wait as little as they can."""
+    return {timing.VARIABLE: json.dumps(json.loads(os.environ.get(timing.VARIABLE, "{}")) | QUICK | more)}
+
+
+def endings(run):
+    return [attempt.ended for attempt in status.describe(run).attempts]
 
 
 def kill_tree(pid):
@@ -32,6 +50,20 @@ def kill_tree(pid):
                 with suppress(psutil.NoSuchProcess):
                     member.send_signal(sign)
         wait_for(lambda: not any(alive(member.pid) for member in family))
+
+
+@contextmanager
+def running_worker(log, pool, *options, env):
+    """`lmkiln worker`, in its log's folder. Whatever is left of it ends with the block."""
+    command = [LMKILN, "worker", "--pool", pool, *options]
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, cwd=log.parent, env=os.environ | env, stdout=output, stderr=output)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            kill_tree(process.pid)
+        process.wait()
 
 
 @contextmanager
@@ -76,7 +108,8 @@ class Service:
         service, database = COMPOSE["services"][name], ("postgres:5432", f"127.0.0.1:{database_port}")
         self.command = [here.get(word, word).replace(*database) for word in service["command"]]
         self.environment = {key: value.replace(*database) for key, value in service["environment"].items()}
-        self.environment |= NO_TELEMETRY | {"PGPASSWORD": "secret", "PATH": f"{BIN}:{os.environ['PATH']}"}
+        self.environment |= NO_TELEMETRY | QUICK_SERVICES
+        self.environment |= {"PGPASSWORD": "secret", "PATH": f"{BIN}:{os.environ['PATH']}"}
         self.environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
 
     def start(self):
@@ -101,7 +134,7 @@ class Stack:
         self.environment = {
             "PREFECT_API_URL": f"{prefect.url}/api",
             "MLFLOW_TRACKING_URI": mlflow.url,
-            "PREFECT_WORKER_QUERY_SECONDS": "3",
+            **quick_timing(),
         }
 
     def api(self, path, body=None, method="POST"):
@@ -120,11 +153,27 @@ class Stack:
     def runs(self, deployment):
         return self.api("flow_runs/filter", {"deployments": {"id": {"any_": [deployment["id"]]}}})
 
+    def make_schedule_due(self, deployment):
+        """Move the deployment's cron schedule to one moment, a few seconds on, at which the scheduler starts a run."""
+        (schedule,) = self.api(f"deployments/{deployment['id']}/schedules", method="GET")
+        for seconds in (4, 8, 16):  # a busy scheduler may look only after that moment
+            due = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=seconds)
+            cron = {"cron": f"{due.minute} {due.hour} {due.day} {due.month} * {due.second}", "timezone": "UTC"}
+            self.api(f"deployments/{deployment['id']}/schedules/{schedule['id']}", {"schedule": cron}, method="PATCH")
+
+            def start_times():
+                return [datetime.fromisoformat(own["expected_start_time"]) for own in self.runs(deployment)]
+
+            wait_for(lambda due=due: due in start_times() or datetime.now(UTC) > due + timedelta(seconds=2), every=0.5)
+            if due in start_times():
+                return
+        raise AssertionError("the scheduler made no flow run")
+
     def cancel(self, flow_run):
         self.api(f"flow_runs/{flow_run}/set_state", {"state": {"type": "CANCELLING"}})
 
     def wait_for_state(self, flow_run, wanted, seconds=240):
-        wait_for(lambda: self.state(flow_run) in (wanted, "Failed"), seconds, every=1)
+        wait_for(lambda: self.state(flow_run) in (wanted, "Failed"), seconds, every=0.5)
         assert self.state(flow_run) == wanted, self.api(f"flow_runs/{flow_run}", method="GET")["state"]["message"]
 
 

@@ -83,7 +83,7 @@ def there_and_back(page, urls, name):
 
 
 def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp_path, page):
-    pictures = Path(os.environ.get("LMKILN_SCREENSHOTS", tmp_path))
+    pictures = os.environ.get("LMKILN_SCREENSHOTS")
     write_jsonl(tmp_path / "corpus/a.jsonl", prose(200))
     scoring = {"every": 200, "max_tokens": 5000}  # enough text for the refresh's gain to be significant
     write_recipe(tmp_path, [{"name": "prose", "files": "corpus"}], name="first", eval=scoring, checkpoint={"every": 10})
@@ -92,10 +92,11 @@ def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp
 
     with serving(tmp_path) as urls:
         there_and_back(page, urls, "first")
-        page.set_viewport_size({"width": 1280, "height": 1200})
-        page.wait_for_timeout(3000)  # for the graph
-        page.screenshot(path=pictures / "prefect.png")
-        page.set_viewport_size({"width": 1280, "height": 720})
+        if pictures:
+            page.set_viewport_size({"width": 1280, "height": 1200})
+            page.wait_for_timeout(3000)  # for the graph
+            page.screenshot(path=Path(pictures, "prefect.png"))
+            page.set_viewport_size({"width": 1280, "height": 720})
         write_jsonl(tmp_path / "corpus/b.jsonl", prose(300, 1))
         assert command_json(tmp_path, "refresh")["refresh"]["outcome"] == "promoted"
         bug = sabotage(tmp_path / "site", "from lmkiln.modeling.nn import layers\nlayers.FeedForward.forward = None")
@@ -123,9 +124,10 @@ def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp
         page.goto(urls["runs"])
         for name in states:
             expect(page.get_by_role("link", name=name, exact=True)).to_be_visible()
-        score = status.describe(home.run("first-2"))["metrics"]["val/bits_per_byte"]
+        score = status.describe(home.run("first-2")).metrics["val/bits_per_byte"]
         expect(page.get_by_text(str(score)[:4]).first).to_be_in_viewport()
-        page.screenshot(path=pictures / "mlflow.png")
+        if pictures:
+            page.screenshot(path=Path(pictures, "mlflow.png"))
         page.get_by_role("link", name="branch", exact=True).click()
         expect(page.get_by_role("link", name="first at step 10")).to_be_visible()
         page.goto(f"{urls['mlflow']}/#/experiments/1/models?workflowType=machine_learning")

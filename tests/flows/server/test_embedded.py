@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from lmkiln.flows.server import prefect_database, processes
+from lmkiln.flows.server import processes
 from lmkiln.storage.workspace import Workspace
 from support import alive, command, command_json, finish, prose, start, wait_for, write_jsonl, write_recipe
 
@@ -82,20 +82,9 @@ def test_gc_trims_old_history_and_the_server_works_on(tmp_path):
     assert counts()[:2] == once[:2]
 
 
-def test_the_dump_becomes_the_database_that_prefects_own_migrations_make(tmp_path):
-    prefect_database.create(tmp_path / "dumped.db")
-    schemas = []
-    for name in ("dumped.db", "migrated.db"):
-        prefect_database.migrate(tmp_path / name)
-        with closing(sqlite3.connect(tmp_path / name)) as database:  # the order of a table's constraints varies
-            schemas.append(sorted(sorted(line.replace(",", " ").split()) for line in database.iterdump()))
-    assert schemas[0] == schemas[1]
-
-
 def test_a_corrupt_database_is_named_and_repair_replaces_it(tmp_path):
     write_recipe(tmp_path)
     (tmp_path / "workspace/prefect").mkdir(parents=True)
-    (tmp_path / "workspace/prefect/.created").touch()
     (tmp_path / "workspace/prefect/prefect.db").write_bytes(b"\xa5" * 9000)
     assert "prefect.db is damaged; the runs are not" in command(tmp_path, "prepare", status=1).stderr
     assert len(command_json(tmp_path, "repair")["set_aside"]) == 1

@@ -4,10 +4,11 @@ import json
 import re
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
@@ -16,6 +17,7 @@ from mlflow import MlflowClient
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
+from sqlalchemy.engine.default import DefaultDialect
 
 import lmkiln
 from lmkiln.errors import KilnError
@@ -23,10 +25,12 @@ from lmkiln.modeling.inference import TrainedModel
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.export.huggingface import export
 from lmkiln.tasks.runs import status
-from lmkiln.tasks.tracking import databases, mlflow_run, mlflow_store
-from lmkiln.tasks.tracking.tracker import Tracker, catch_up, is_sent, metric_name, relink
+from lmkiln.tasks.tracking import mlflow_run, mlflow_store
+from lmkiln.tasks.tracking.sender import metric_name
+from lmkiln.tasks.tracking.tracker import Tracker, catch_up, is_outage, is_sent, relink
 from support import change, command, command_json, journal, new_run, prose, write_jsonl
 from support.training import Crash, train
+from support.web import serving
 
 
 def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow(tmp_path):
@@ -36,7 +40,7 @@ def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow
         train(run, crash_at=15)
     assert Tracker(run, Workspace(run.store.root)).try_to_send()
     client = mlflow_store.connect(Workspace(run.store.root))
-    run_id = status.describe(run)["mlflow_run_id"]
+    run_id = status.describe(run).mlflow_run_id
     assert client.get_run(run_id).info.status == "KILLED"
 
     workspace = Workspace(run.store.root.rename(tmp_path / "moved? 100% #1"))
@@ -45,7 +49,7 @@ def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow
     train(run)
     export(TrainedModel.from_run(run), run.fetch_export())
     for _ in range(2):
-        run.tracking.delete()  # as if killed before it could note what it had sent
+        run.record("tracking.json").delete()  # as if killed before it could note what it had sent
         assert Tracker(run, workspace).try_to_send()
     assert is_sent(run)
     assert not (tmp_path / "workspace").exists()
@@ -66,16 +70,13 @@ def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow
 
 
 @pytest.mark.slow
-def test_the_registered_model_generates_where_lmkiln_cannot_be_imported(tmp_path):
-    run = new_run(tmp_path)
-    train(run)
-    export(TrainedModel.from_run(run), run.fetch_export())
-    workspace = Workspace(run.store.root)
-    assert Tracker(run, workspace).try_to_send()
+def test_the_registered_model_generates_where_lmkiln_cannot_be_imported(tmp_path, home):
+    run = home.run("tiny")
+    assert Tracker(run, home).try_to_send()
     code = f"""
 import sys; sys.modules["lmkiln"] = None
 import json, mlflow
-mlflow.set_tracking_uri({mlflow_store.local_uri(workspace)!r})
+mlflow.set_tracking_uri({mlflow_store.local_uri(home)!r})
 model = mlflow.pyfunc.load_model("models:/tiny@champion")
 print(json.dumps(model.predict(["The", ""], params={{"temperature": 0.0, "max_new_tokens": 6}})))
 """
@@ -100,7 +101,7 @@ def home(template, tmp_path):
 
 
 def in_mlflow(home):
-    return mlflow_store.connect(home).get_run(status.describe(home.run("tiny"))["mlflow_run_id"])
+    return mlflow_store.connect(home).get_run(status.describe(home.run("tiny")).mlflow_run_id)
 
 
 def test_an_interrupted_backlog_goes_on_where_it_stopped_and_does_not_hold_up_the_model(home, monkeypatch):
@@ -116,7 +117,7 @@ def test_an_interrupted_backlog_goes_on_where_it_stopped_and_does_not_hold_up_th
 
     monkeypatch.setattr(MlflowClient, "log_batch", counting)
     assert not Tracker(run, home).try_to_send(give_up=lambda: len(sent) > 1000)
-    assert (len(sent) < 2000, status.describe(run)["model_version"], is_sent(run)) == (True, 1, False)
+    assert (len(sent) < 2000, status.describe(run).model_version, is_sent(run)) == (True, 1, False)
     assert Tracker(run, home).try_to_send()
     assert sent == list(range(21, 3021))
 
@@ -153,7 +154,7 @@ def test_a_registration_that_fails_for_good_fails_the_run_until_it_works(home, m
         with pytest.raises(KilnError, match="could not be registered: no rights"):
             lmkiln.run(run.located_recipe(), home.root)
     failed = status.describe(run)
-    assert (failed["state"], "no rights" in failed["message"], in_mlflow(home).info.status) == (
+    assert (failed.state, "no rights" in failed.message, in_mlflow(home).info.status) == (
         "failed",
         True,
         "FAILED",
@@ -164,7 +165,7 @@ def test_a_registration_that_fails_for_good_fails_the_run_until_it_works(home, m
 
 def test_a_users_description_stays_while_the_link_in_it_follows(home):
     run = home.run("tiny")
-    Tracker(run, home, ("one", "http://127.0.0.1:4200/v2/runs/flow-run/one")).try_to_send()
+    Tracker(run, home, "http://127.0.0.1:4200/v2/runs/flow-run/one").try_to_send()
     first = in_mlflow(home)
     client = mlflow_store.connect(home)
     client.set_tag(first.info.run_id, "mlflow.note.content", "Mine. " + first.data.tags["mlflow.note.content"])
@@ -204,10 +205,40 @@ def test_a_models_upload_gets_more_time_than_other_calls(home, monkeypatch):
     assert (timeouts["tokenizer"], timeouts["model"] > 1000) == (20, True)
 
 
-def test_sqlite_on_a_network_file_system_is_recognised(monkeypatch):
-    mounts = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in (("/", "ext4"), ("/home", "nfs4"))]
-    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
-    assert [databases.shared_file_system(Path(path)) for path in ("/home/a/ws", "/homework")] == ["nfs4", None]
+@pytest.mark.parametrize(
+    ("http_status", "error_code", "passes"),
+    [
+        (503, None, True),
+        (429, None, True),
+        (500, "INTERNAL_ERROR", True),
+        (403, "PERMISSION_DENIED", False),
+        (405, None, False),
+    ],
+)
+def test_a_servers_outage_is_told_from_its_refusal(tmp_path, monkeypatch, http_status, error_code, passes):
+    class Failing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(http_status)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error_code": error_code}).encode() if error_code else b"no")
+
+    def error_of_a_call():
+        with pytest.raises(MlflowException) as raised:
+            mlflow_store.connect(Workspace(tmp_path)).get_experiment("1")
+        return raised.value
+
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Failing)) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        assert is_outage(error_of_a_call()) == passes
+    assert is_outage(error_of_a_call())  # the server is gone
+
+
+def test_a_locked_database_is_an_outage(home):
+    client = mlflow_store.connect(home)
+    locked = sqlite3.OperationalError("database is locked")
+    with mock.patch.object(DefaultDialect, "do_execute", side_effect=locked), pytest.raises(MlflowException) as raised:
+        client.get_experiment("0")
+    assert is_outage(raised.value)
 
 
 @pytest.mark.parametrize("start", [0, 8192])
