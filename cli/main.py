@@ -7,48 +7,35 @@ import logging
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..errors import Interrupted, KilnError, Stopped
 from ..modeling.common import SHARE_CORES
 from .parser import build_parser
 
-_COMMANDS_BY_MODULE = {
-    "init": ["init"],
-    "plan": ["plan"],
-    "prepare": ["prepare"],
-    "run": ["demo", "run", "refresh", "fork"],
-    "status": ["status"],
-    "running": ["logs", "stop", "join"],
-    "batch": ["batch"],
-    "models": ["chat", "generate", "translate", "export"],
-    "scores": ["eval", "compare"],
-    "studies": ["sweep", "forecast"],
-    "deploy": ["deploy", "worker"],
-    "cleanup": ["gc", "delete"],
-    "dashboards": ["ui", "repair"],
-    "completion": ["completion"],
-}
-
 # What the slow commands say first. Their imports alone take seconds.
 _FIRST_WORDS = {
     "demo": "writing the demo's text and recipe",
     "init": "looking at the files",
-    **dict.fromkeys(("plan", "prepare", "run", "refresh", "deploy"), "checking the recipe and its inputs"),
-    **dict.fromkeys(("sweep", "forecast"), "checking the recipe and its inputs"),
+    **dict.fromkeys(("plan", "prepare", "run", "refresh", "deploy", "sweep", "forecast"), "checking the recipe"),
     **dict.fromkeys(("generate", "chat", "translate", "eval", "export"), "loading the model"),
     **dict.fromkeys(("batch", "fork"), "opening the run"),
     **dict.fromkeys(("ui", "worker", "repair"), "opening the workspace"),
 }
 
 
-def find_command(name: str) -> Callable[..., int | None]:
-    """Import the module of a command, and return the command's function."""
-    module = next(module for module, names in _COMMANDS_BY_MODULE.items() if name in names)
-    command: Callable[..., int | None] = getattr(import_module(f".commands.{module}", __package__), name)
-    return command
+def run_command(args: Namespace, show: Callable[[object, str], None]) -> int:
+    """Import the module of the parsed command, run the command, and return its exit status."""
+    module = import_module(f".commands.{args.module}", __package__)
+    return getattr(module, args.command)(args, show) or 0
+
+
+def _record_fields(record: Any) -> Any:
+    """Return a pydantic record in a result as plain JSON values."""
+    return record.model_dump(mode="json")
 
 
 def _raise_interrupted(number: int, _: object) -> NoReturn:
@@ -71,17 +58,16 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     args.stdout = stdout  # for a result that streams
 
     def show(result: object, text: str) -> None:
-        print(
-            json.dumps(result, default=output.as_json) if args.json else output.printable(text), file=stdout, flush=True
-        )
+        shown = json.dumps(result, default=_record_fields) if args.json else output.printable(text)
+        print(shown, file=stdout, flush=True)
 
     try:
         if args.command in _FIRST_WORDS:
             print(_FIRST_WORDS[args.command], file=sys.stderr, flush=True)
-        from . import output
+        from . import output  # only after the first words: it loads pydantic and rich
 
         output.log_to_terminal()
-        sys.exit(find_command(args.command)(args, show) or 0)
+        sys.exit(run_command(args, show))
     except Stopped as error:
         message = f"{error}. The same command goes on from here"
         exit_status = error.exit_status
@@ -101,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     logging.getLogger("lmkiln").log(logging.INFO if exit_status == Stopped.exit_status else logging.ERROR, message)
     if args.json:
         try:
-            print(json.dumps({**args.context, "error": message}, default=output.as_json), file=stdout, flush=True)
+            show({**args.context, "error": message}, "")
         except OSError:  # nobody is reading any more
             os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
     sys.exit(exit_status)

@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..recipes.fields import JsonDict
 from ..storage.formats.benchmark import PackedBenchmark
 from ..tasks import progress
 from ..tasks.data.benchmarks import report as benchmark_report
@@ -21,11 +20,6 @@ Show = Callable[[BaseModel | Mapping[str, object], str], None]
 """Takes a result as a record and as text, and prints the one that the user asked for."""
 
 _PREFIX_AND_STYLE = {logging.WARNING: ("warning: ", "yellow"), logging.ERROR: ("error: ", "red")}
-
-
-def as_json(record: BaseModel) -> JsonDict:
-    """Return a result record's fields, as `--json` prints them."""
-    return record.model_dump(mode="json")
 
 
 def printable(text: str) -> str:
