@@ -78,7 +78,7 @@ def flow_run_link() -> str:
 
 
 def repeating(update: Callable[[], None]) -> AbstractContextManager[None]:
-    """Call `update` now and then during the block, and once at its end.
+    """Call `update` at intervals during the block, and once at its end.
 
     A thread does it, so that a Prefect server that does not answer cannot hold up the supervisor.
     """
@@ -91,12 +91,12 @@ def repeating(update: Callable[[], None]) -> AbstractContextManager[None]:
                 update()
             block_ended.wait(TIMING.prefect_update)
 
-    return in_background(repeat, join_seconds=2)
+    return in_background(repeat, join_seconds=TIMING.server_probe)
 
 
 @contextmanager
 def linking_to_mlflow(run: Run, workspace: Workspace, say: Callable[[str], None]) -> Iterator[None]:
-    """Give the current flow run links to the MLflow run, once that exists. `say` gets them, and any new version."""
+    """Give the current flow run links to the MLflow run, once that exists. `say` gets lines for the user."""
     linked = False
 
     def link_once() -> None:

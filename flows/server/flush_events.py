@@ -27,7 +27,7 @@ _last_task_run: deque[UUID] = deque(maxlen=1)
 
 
 def remembered(body: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a task's body, to note the task run that ended last. Once the server has that, it has all.
+    """Decorate a task's body, to note the task run that ended last. The server records them in order.
 
     A hook would do too, but Prefect logs two lines for each call of one.
     """
@@ -53,5 +53,5 @@ def wait_until_recorded() -> None:
             with suppress(ObjectNotFound):
                 if (state := client.read_task_run(_last_task_run[0]).state) and state.is_final():
                     break
-            time.sleep(0.1)
+            time.sleep(TIMING.poll)
     _last_task_run.clear()

@@ -73,7 +73,7 @@ class Server:
         while not answers(self.url + health_path):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise KilnError(f"the server for {self.url} did not start; see {self.log}")
-            time.sleep(0.05)
+            time.sleep(TIMING.poll)
 
 
 @contextmanager

@@ -37,7 +37,11 @@ def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
         number = versions[0].version
     else:
         _log_model(client, run, mlflow_run_id)
-        _ensure_registered_model(client, name)
+        try:
+            client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
         scores = model_card.scores_of(run, manifest.require(run.fetch_export(), ExportManifest).run, final=True)
         scores = {metric: value for metric, value in scores.items() if _MAIN_SCORE.fullmatch(metric)}
         tags = {"lmkiln.run": run.name} | {metric: f"{value:.4f}" for metric, value in scores.items()}
@@ -85,14 +89,6 @@ def _list_among_models(client: MlflowClient, run: Run, info: RunInfo, scores: di
         }
         client.log_batch(info.run_id, list(metrics.values()))
     client.finalize_logged_model(model.model_id, "READY")
-
-
-def _ensure_registered_model(client: MlflowClient, name: str) -> None:
-    try:
-        client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
 
 
 def _log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
