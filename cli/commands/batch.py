@@ -21,6 +21,6 @@ def format_batch(report: BatchReport) -> str:
     for number, row in enumerate(report.rows, 1):
         for piece in row.pieces:
             text = "".join(span.text if span.learnt else f"⟦{span.text}⟧" for span in piece.spans)
-            lines.append(f"\nrow {number}  {piece.source}  {origin(piece.model_dump())}")
+            lines.append(f"\nrow {number}  {piece.source}  {origin(piece.file, piece.line, piece.address)}")
             lines.append(textwrap.indent(text, "  "))
     return "\n".join(lines)

@@ -10,8 +10,8 @@ from lmkiln.modeling.distributed.machines import data_sheet_teraflops, named_mac
 from lmkiln.modeling.models import build_model
 from lmkiln.recipes.model import PretrainedConfig
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.runs.check import Part, check
 from lmkiln.tasks.runs.plan import plan
-from lmkiln.tasks.runs.preflight import check_memory
 from support import Prepared, write_recipe
 
 ONE_B = {"width": 1536, "layers": 24, "heads": 24, "kv_heads": 24, "ffn_width": 6144, "context": 1024}
@@ -60,14 +60,16 @@ def test_a_gpu_is_known_by_its_drivers_name():
 
 def test_the_hours_follow_from_the_flops_and_the_stated_mfu(tmp_path):
     report = planned(tmp_path, "8xH100")
-    estimate = report["estimate"]
-    assert (estimate["fits"], estimate["strategy"], estimate["micro_batch_size"]) == (True, "ddp", 16)
-    per_token = 6 * (report["parameters"]["total"] - 320 * 1536) + 12 * 24 * 1536 * 1024
+    estimate = report.estimate
+    assert (estimate.fits, estimate.strategy, estimate.micro_batch_size) == (True, "ddp", 16)
+    per_token = 6 * (report.parameters.total - 320 * 1536) + 12 * 24 * 1536 * 1024
     at_the_peak = per_token * 1000 * 128 * 1024 / (8 * 989e12) / 3600
-    assert estimate["hours"] == pytest.approx({"low": at_the_peak / 0.48, "high": at_the_peak / 0.35}, rel=1e-3)
+    assert estimate.hours.model_dump() == pytest.approx(
+        {"low": at_the_peak / 0.48, "high": at_the_peak / 0.35}, rel=1e-3
+    )
     minutes = f"{60 * at_the_peak / 0.48:.1f} to {60 * at_the_peak / 0.35:.1f} minutes"
     assert f"an estimate: {minutes} on 8xH100, at 35% to 48% MFU" in format_plan(report)
-    assert planned(tmp_path, "T4")["hardware"]["precision"] == "fp16"
+    assert planned(tmp_path, "T4").hardware.precision == "fp16"
 
 
 @pytest.mark.parametrize(
@@ -79,17 +81,17 @@ def test_the_hours_follow_from_the_flops_and_the_stated_mfu(tmp_path):
 )
 def test_what_does_not_fit_is_told_the_least_that_would(tmp_path, on, least, overrides):
     report = planned(tmp_path, on, "model.context=8192", model=THIRTEEN_B)
-    assert (report["estimate"]["fits"], report["estimate"]["least"]) == (False, least)
-    assert f"It would fit {least}" in report["problems"][0]
-    assert planned(tmp_path, least.split()[1], "model.context=8192", *overrides, model=THIRTEEN_B)["estimate"]["fits"]
+    assert (report.estimate.fits, report.estimate.least) == (False, least)
+    assert f"It would fit {least}" in report.problems[0]
+    assert planned(tmp_path, least.split()[1], "model.context=8192", *overrides, model=THIRTEEN_B).estimate.fits
 
 
 def test_shards_span_the_fewest_nodes_that_fit(tmp_path):
     def shards(on):
-        return planned(tmp_path, on, "compute.activation_checkpointing=true", model=THIRTEEN_B)["estimate"]["shards"]
+        return planned(tmp_path, on, "compute.activation_checkpointing=true", model=THIRTEEN_B).estimate.shards
 
     assert (shards("64xH100"), shards("64xL4")) == (8, 16)
-    assert "does not divide the 8" in planned(tmp_path, "8xH100", "compute.shards=3")["problems"][0]
+    assert "does not divide the 8" in planned(tmp_path, "8xH100", "compute.shards=3").problems[0]
 
 
 @pytest.mark.parametrize("task", ["lm", "sft", "translation"])
@@ -97,7 +99,7 @@ def test_this_machine_gets_an_estimate_before_and_after_the_data_is_prepared(tmp
     hours = []
     for dry in (True, False):
         prepared = Prepared(tmp_path, task=task, dry=dry, train={"steps": None, "epochs": 3})
-        hours.append(plan(prepared.recipe, prepared.workspace)["estimate"]["hours"]["low"])
+        hours.append(plan(prepared.recipe, prepared.workspace).estimate.hours.low)
     assert 0.5 < hours[0] / hours[1] < 3
 
 
@@ -112,29 +114,29 @@ def test_rows_that_may_be_short_are_warned_of_and_not_refused(tmp_path, caplog):
     sizes = {"model": {"context": 2**16}, "train": {"batch_size": 2**14}, "compute": {"micro_batch_size": 2**14}}
     prepared = Prepared(tmp_path, task="sft", dry=True, **sizes)
     report = plan(prepared.recipe, prepared.workspace)
-    check_memory(prepared.recipe, None, None)
-    assert (report["problems"], report["estimate"]["fits"]) == ([], False)
-    assert all("if its rows fill the context" in text for text in (report["warnings"][-1], caplog.text))
+    check(prepared.spec, Part.MODEL | Part.MEMORY)
+    assert (report.problems, report.estimate.fits) == ([], False)
+    assert all("if its rows fill the context" in text for text in (report.warnings[-1], caplog.text))
 
 
 def test_this_machines_disk_and_packages_do_not_stop_a_plan_for_others(tmp_path):
     report = planned(tmp_path, "8xH100", "compute.attention=flash", "checkpoint.keep=100000", "compute.devices=2")
-    assert (report["problems"], report["hardware"]["attention"]) == ([], "flash")
-    assert all(words in " ".join(report["warnings"]) for words in ("GB of disk", "to use all of 8xH100"))
+    assert (report.problems, report.hardware.attention) == ([], "flash")
+    assert all(words in " ".join(report.warnings) for words in ("GB of disk", "to use all of 8xH100"))
 
 
 def test_ranks_without_rows_save_no_time(tmp_path):
     few, many = (planned(tmp_path, on, "train.batch_size=8") for on in ("8xH100", "64xH100"))
-    assert many["estimate"]["hours"] == pytest.approx(few["estimate"]["hours"])
-    assert "keep 8 of the 64 ranks at work" in " ".join(many["warnings"])
-    assert "at work" not in " ".join(few["warnings"])
+    assert many.estimate.hours.model_dump() == pytest.approx(few.estimate.hours.model_dump())
+    assert "keep 8 of the 64 ranks at work" in " ".join(many.warnings)
+    assert "at work" not in " ".join(few.warnings)
 
 
 def test_a_tight_fit_is_called_so(tmp_path):
     one_row = "compute.micro_batch_size=1"
-    needed = planned(tmp_path, "H100", one_row)["estimate"]["peak_gb"]
+    needed = planned(tmp_path, "H100", one_row).estimate.peak_gb
     reports = [planned(tmp_path, f"{needed * factor:.1f}GB,900TFLOPS", one_row) for factor in (1.1, 1.3)]
-    assert [(r["problems"], "tight fit" in " ".join(r["warnings"])) for r in reports] == [([], True), ([], False)]
+    assert [(r.problems, "tight fit" in " ".join(r.warnings)) for r in reports] == [([], True), ([], False)]
 
 
 def pretrained(folder, model_type):

@@ -9,8 +9,8 @@ from lmkiln.errors import InputError
 from lmkiln.modeling.train import timing_run
 from lmkiln.modeling.train.heartbeat import Heartbeat
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.runs import fork, plan, resume, status
-from support import journal, new_run, write_recipe
+from lmkiln.tasks.runs import fork, plan, status
+from support import journal, new_run, resumed, write_recipe
 from support.families import FAMILIES, write_base
 from support.training import same_weights, train, weights
 
@@ -40,7 +40,7 @@ def test_a_timed_run_is_the_run_of_the_steps_that_it_pinned(tmp_path, clock, fam
     for name in ("timed", "given"):
         write_base(tmp_path / name / "base")
     timed = new_run(tmp_path / "timed", **with_length(sections, minutes=0.25))
-    assert (timed.total_steps, status.describe(timed)["steps"]) == (0, 0)
+    assert (timed.total_steps, status.describe(timed).steps) == (0, 0)
     train(timed, stop_at=4)
     assert timed.total_steps == 9  # 15 s, less three steps that warm up and three that are timed
     train(timed)
@@ -56,11 +56,11 @@ def test_a_timed_run_resumes_from_either_recipe_and_forks_by_steps(tmp_path, clo
     run = new_run(tmp_path, **with_length({}, minutes=0.25))
     given = Recipe.load(tmp_path / "recipe.yaml")
     report = plan.plan(given, Workspace(run.store))
-    assert (report["steps"], report["minutes"], report["estimate"]["hours"]["high"]) == (None, 0.25, 0.25 / 60)
+    assert (report.steps, report.minutes, report.estimate.hours.high) == (None, 0.25, 0.25 / 60)
     train(run, stop_at=5)
-    assert [resume.resumed_recipe(run, own).train.steps for own in (given, run.recipe())] == [9, 9]
+    assert [resumed(run, own).train.steps for own in (given, run.recipe())] == [9, 9]
     with pytest.raises(InputError, match=r"train\.minutes: 0\.25 -> 1\.0"):
-        resume.resumed_recipe(run, given.with_overrides(["train.minutes=1"]))
+        resumed(run, given.with_overrides(["train.minutes=1"]))
     with pytest.raises(InputError, match=r"as train\.steps"):
         fork.plan_fork(run, "twin", 5, ["train.minutes=1"], None)
 
