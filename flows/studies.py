@@ -2,14 +2,13 @@
 
 from contextlib import ExitStack
 
-from ..recipes.schema import Recipe
-from ..storage.cache_lock import using_cache
+from ..recipes.fields import JsonDict
 from ..storage.formats.dataset import Dataset
 from ..storage.workspace import Workspace
 from ..tasks.data.prepare import prepare
-from ..tasks.runs.init_model import with_inherited
-from ..tasks.studies.forecast import Forecast, ForecastReport
-from ..tasks.studies.sweep import Sweep, SweepReport
+from ..tasks.runs.spec import RunSpec, resolve_new
+from ..tasks.studies.forecast import Forecast
+from ..tasks.studies.sweep import Sweep
 from ..tasks.tracking.studies import send_study
 from ..tasks.tracking.tracker import Tracker
 from . import pipeline
@@ -18,9 +17,9 @@ from .data_tasks import prepare_data
 from .side_by_side import train_all
 
 
-def _dataset(recipe: Recipe, workspace: Workspace) -> Dataset:
-    """Return the recipe's data, preparing whatever the cache lacks."""
-    return prepare(with_inherited(recipe, workspace), workspace, None).dataset or prepare_data(recipe, workspace)[1]
+def _dataset(spec: RunSpec) -> Dataset:
+    """Return a recipe's data, preparing whatever the cache lacks."""
+    return prepare(spec.recipe, spec.workspace, None).dataset or prepare_data(spec.recipe, spec.workspace)[1]
 
 
 @pipeline.recipe_flow
@@ -31,35 +30,35 @@ def sweep(
     seeds: int,
     output: str,
     train_deployment: str | None = None,
-) -> SweepReport:
+) -> JsonDict:
     """Train a run for each setting and seed, and rank the settings on text that none of them trained on."""
     ws = Workspace(workspace)
     planned = Sweep(recipe, over, seeds, ws)
     name_flow_run(recipe.name)
     with ws.flow_lease(planned.study.name).hold():
-        with using_cache(ws):
-            trials = planned.create_trials([_dataset(setting.recipe, ws) for setting in planned.settings])
+        with ws.using_cache():
+            trials = planned.create_trials([_dataset(spec) for spec in planned.specs])
         send_study(planned.study, ws)
         report = planned.conclude(train_all(trials, ws, train_deployment), output)
-        report["mlflow_run_id"] = send_study(planned.study, ws)
-    return report
+        report.mlflow_run_id = send_study(planned.study, ws)
+    return report.model_dump(mode="json")
 
 
 @pipeline.recipe_flow
 def forecast(
     recipe: pipeline.LoadedRecipe, workspace: str, share: float, train_deployment: str | None = None
-) -> ForecastReport:
+) -> JsonDict:
     """Train a ladder of small runs, fit a scaling law to them, and predict the recipe's bits per byte."""
     ws = Workspace(workspace)
     name_flow_run(recipe.name)
     with ExitStack() as leased:
-        with using_cache(ws):
-            planned = Forecast(recipe, _dataset(recipe, ws), share, ws)
+        with ws.using_cache():
+            planned = Forecast(recipe, _dataset(resolve_new(recipe, ws)), share, ws)
             leased.enter_context(ws.flow_lease(planned.study.name).hold())
             trials = planned.create_trials()
         send_study(planned.study, ws)
         report = planned.conclude(train_all(trials, ws, train_deployment))
-        report["mlflow_run_id"] = send_study(planned.study, ws)
+        report.mlflow_run_id = send_study(planned.study, ws)
         if (real_run := ws.run(recipe.name)).exists() and real_run.is_finished():
             Tracker(real_run, ws).try_to_send()
-    return report
+    return report.model_dump(mode="json")

@@ -27,27 +27,28 @@ from ..storage.formats.tokenizer import TextTokenizer
 from ..storage.run.attempts import ExecutionConfig
 from ..storage.run.checkpoints import CheckpointManifest
 from ..storage.run.folder import Run
-from ..storage.store import LocalStore, Store
+from ..storage.store import Store
 from ..storage.workspace import Workspace
 from .chat import messages
 from .chat.conversation import Conversation, Message
-from .data.batch import Array
 from .distributed import checkpoint as checkpoint_io
 from .distributed.context import DistContext
 from .distributed.machines import gpu_has_bf16
 from .distributed.parallel_model import DTYPES, ParallelModel
-from .hf import adapter_base, convert
-from .hf.folder import is_transformers_model, max_positions
+from .hf import base_model, convert
+from .hf.base_model import is_transformers_model, max_positions
+from .models import build_model
 from .models.loading import Loading
-from .models.registry import build_model
-from .objectives.base import EvalSet, never_stop, target_nats
+from .objectives.base import never_stop
 from .objectives.benchmark import Answers, Benchmark
 from .objectives.registry import OBJECTIVES
+from .objectives.scorer import Scorer
 from .objectives.translation import SEARCH_BATCH_SIZE, TranslationObjective
 
 log = logging.getLogger(__name__)
 
 _MAX_FOREIGN_CONTEXT = 4096  # of a model that lmkiln did not train: a longer window costs memory and time to score
+_SCORED_TOKENS = 4096  # in one forward pass
 Tools = Sequence[JsonDict] | None
 
 
@@ -91,7 +92,6 @@ class TrainedModel:
         self.config: ModelConfig = TypeAdapter(ModelConfig).validate_python(metadata.model)
         self.tokenizer = TextTokenizer(tokenizer_dir)
         self.objective = OBJECTIVES[metadata.task](self.config, self.tokenizer, metadata.start_token, metadata.beam)
-        self.eval_batch_size = max(1, 4096 // self.config.context)
         dist = DistContext(torch.device(device))
         model = build_model(self.config, base_dir, Loading(dist.device, DTYPES[precision], "inference"))
         if not isinstance(self.config, PretrainedConfig):
@@ -100,6 +100,7 @@ class TrainedModel:
             device="cpu", ranks=1, strategy="ddp", precision=precision, micro_batch_size=1, threads=1
         )
         self.parallel = ParallelModel(model.eval(), dist, one_rank)
+        self.scorer = Scorer(self.parallel, max(1, _SCORED_TOKENS // self.config.context), never_stop)
 
     @classmethod
     def from_run(
@@ -131,10 +132,10 @@ class TrainedModel:
             advice = ". To make it again, delete that folder and `lmkiln run` the run" if is_a_runs else ""
             raise InputError(f"{folder}: {corruption}{advice}")
         metadata = manifest.require(folder, ExportManifest)
-        if metadata.base and adapter_base.ADAPTER_CONFIG in metadata.files:
+        if metadata.base and base_model.ADAPTER_CONFIG in metadata.files:
             import peft
 
-            model = cls(metadata, folder, adapter_base.find_base(folder, metadata.base, base), device, precision)
+            model = cls(metadata, folder, base_model.find_base(folder, metadata.base, base), device, precision)
             peft.set_peft_model_state_dict(model.parallel.model.inner, peft.load_peft_weights(str(folder), device))
             return model
         model = cls(metadata, folder, folder, device, precision)
@@ -213,7 +214,6 @@ class TrainedModel:
         check_prompt(prompt)
         return self.objective.respond(self.parallel, prompt, sampling_config(sampling), never_stop)
 
-    @torch.no_grad()
     def translate(
         self, lines: Sequence[str], *, beam: int | None = None, batch_size: int = SEARCH_BATCH_SIZE
     ) -> list[str]:
@@ -223,27 +223,17 @@ class TrainedModel:
         if isinstance(lines, str) or batch_size < 1 or not (beam is None or 1 <= beam <= 256):
             raise InputError("give a list of lines, a batch size above 0, and a beam from 1 to 256")
         sources = [self.encode(line.strip()) for line in lines]
-        return self.objective.translate(self.parallel, sources, beam or self.objective.beam, batch_size, never_stop)
+        return self.objective.translate(self.scorer, sources, beam or self.objective.beam, batch_size)
 
     @torch.no_grad()
     def evaluate(self, splits: dict[str, Split], root: Store | Path, max_tokens: int) -> dict[str, float]:
         """Return the `val/` metrics on each source's split. `root` is the workspace that holds the shards."""
-        sets = self.objective.eval_sets(splits, LocalStore(root) if isinstance(root, Path) else root, max_tokens)
-        return self.objective.evaluate(self.parallel, sets, self.eval_batch_size, never_stop)
+        sets = self.objective.eval_sets(splits, Store(root) if isinstance(root, Path) else root, max_tokens)
+        return self.objective.evaluate(self.scorer, sets)
 
-    @torch.no_grad()
     def answer(self, benchmark: Benchmark, limit: int | None) -> Answers:
         """Score a benchmark, or a fixed part of it of `limit` questions."""
-        answers = benchmark.answer(
-            benchmark.sample(limit), self.parallel, self.objective, self.eval_batch_size, never_stop
-        )
-        assert answers is not None
-        return answers
-
-    @torch.no_grad()
-    def target_nats(self, eval_set: EvalSet) -> Array:
-        """Return the loss of each of the set's targets."""
-        return target_nats(self.parallel, eval_set, self.eval_batch_size)
+        return benchmark.answer(benchmark.sample(limit), self.scorer, self.objective)
 
 
 def default_device(compute: ComputeConfig) -> str:
@@ -277,8 +267,8 @@ def load(
     runs = Workspace(workspace)
     names_a_run = str(run) == folder.name and runs.run(str(run)).exists()
     if not names_a_run and folder.is_dir():
-        if (owner := Run.at(folder.resolve().parent)).store.is_remote:  # a working copy may hold only the manifest
-            owner.store.fetch(f"{owner.key}/{folder.name}")
+        owner = Run.at(folder.resolve().parent)
+        owner.store.fetch(f"{owner.key}/{folder.name}")  # a bucket's working copy may hold only the manifest
         is_foreign = is_transformers_model(folder) and not (folder / manifest.NAME).exists()
         if not is_foreign and not is_export(folder):
             raise InputError(f"{run} is neither a run's name nor an export: it has no valid {manifest.NAME} of one")

@@ -4,20 +4,28 @@ import shlex
 import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from ...errors import InputError, KilnError
+from ...flows import api
+from ...flows.server.connection import configure_prefect
 from ...recipes.schema import Recipe
+from ...storage.run.study import ForecastReport, Ranked, SweepReport
 from ...storage.workspace import Workspace
-from ...tasks.studies.forecast import ForecastReport
-from ...tasks.studies.ranking import Ranked
-from ...tasks.studies.sweep import SweepReport
+from ...tasks.runs.check import Part, check
+from ...tasks.runs.spec import resolve_new
+from ...tasks.studies.ladder import check_forecastable
+from ...tasks.studies.sweep import best_recipe_file, grid
 from ...tasks.tracking.charts import describe
 from ..arguments import load_recipe
 from ..output import Show, table
+
+
+def _check(recipe: Recipe, workspace: Workspace) -> None:
+    """Leave out the memory and the disk: the trials have other sizes, and may train on other machines."""
+    check(resolve_new(recipe, workspace), Part.NEW_RUN | Part.TRAINING_PACKAGES | Part.MODEL)
 
 
 def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | None:
@@ -26,6 +34,7 @@ def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | 
         if args.image or args.pool_type or args.job_variable:
             raise InputError("--image, --pool-type and --job-variable go with --pool")
         return None
+    configure_prefect(workspace)  # Prefect reads its settings when it is imported
     from ...deployments.deploy import DeployOptions, deploy_for_study
 
     options = DeployOptions(args.pool, image=args.image, pool_type=args.pool_type, job_variable=args.job_variable)
@@ -35,23 +44,27 @@ def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | 
 def sweep(args: Namespace, show: Show) -> None:
     """Run a sweep, or resume it, and show the ranking."""
     recipe = load_recipe(args)
-    output = args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml"
-    from ...flows import api
-
     workspace = Workspace(args.workspace)
-    report = api.sweep(recipe, workspace, args.over, args.seeds, output, partial(_study_pool, args, recipe, workspace))
+    settings = grid(recipe, args.over, args.seeds)
+    output = best_recipe_file(recipe, args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml")
+    for setting in settings:
+        _check(setting.recipe, workspace)
+    options = {"over": args.over, "seeds": args.seeds, "output": str(output)}
+    pool = _study_pool(args, recipe, workspace)
+    report = SweepReport(**api.call_flow("studies.sweep", recipe, workspace, **options, train_deployment=pool))
     show(report, format_sweep(report))
 
 
 def forecast(args: Namespace, show: Show) -> int:
     """Train a ladder, or resume it, and show its forecast. The exit status says whether it supports one."""
     recipe = load_recipe(args)
-    from ...flows import api
-
     workspace = Workspace(args.workspace)
-    report = api.forecast(recipe, workspace, args.share, partial(_study_pool, args, recipe, workspace))
+    check_forecastable(recipe)
+    _check(recipe, workspace)
+    options = {"share": args.share, "train_deployment": _study_pool(args, recipe, workspace)}
+    report = ForecastReport(**api.call_flow("studies.forecast", recipe, workspace, **options))
     show(report, format_forecast(report))
-    return 0 if report["bits_per_byte"] else KilnError.exit_status
+    return 0 if report.bits_per_byte else KilnError.exit_status
 
 
 def _paragraphs(sentences: Sequence[str]) -> str:
@@ -61,34 +74,34 @@ def _paragraphs(sentences: Sequence[str]) -> str:
 
 
 def _ranking_row(entry: Ranked) -> list[str]:
-    if entry["failure"]:
-        return [describe(entry["setting"]), "diverged" if entry["diverged"] else "failed", "", "", ""]
+    if entry.failure:
+        return [describe(entry.setting), "diverged" if entry.diverged else "failed", "", "", ""]
     return [
-        describe(entry["setting"]),
-        f"{entry['bits_per_byte']:.4f}",
-        f"{entry['difference']:+.4f}",
-        "" if entry["low"] is None else f"{entry['low']:+.4f} to {entry['high']:+.4f}",
-        " ".join(f"{value:.4f}" for value in entry["by_seed"]),
+        describe(entry.setting),
+        f"{entry.bits_per_byte:.4f}",
+        f"{entry.difference:+.4f}",
+        "" if entry.low is None else f"{entry.low:+.4f} to {entry.high:+.4f}",
+        " ".join(f"{value:.4f}" for value in entry.by_seed),
     ]
 
 
 def format_sweep(report: SweepReport) -> str:
     """Return the ranking, the verdict, the warnings and failures, and where the files are."""
-    rows = [["setting", "bits/byte", "to the best", "97.5% interval", "by seed"], *map(_ranking_row, report["ranking"])]
-    text = f"Scored on {decimal(report['text']['bytes'])} that no run trained on."
-    failures = [entry["failure"] for entry in report["ranking"] if entry["failure"]]
-    places = [["best recipe", f"lmkiln run {shlex.quote(report['recipe'])}"], ["chart", report["chart"]]]
-    notes = _paragraphs([f"Verdict: {report['verdict']}.", text, *report["warnings"], *failures])
+    rows = [["setting", "bits/byte", "to the best", "97.5% interval", "by seed"], *map(_ranking_row, report.ranking)]
+    text = f"Scored on {decimal(report.text['bytes'])} that no run trained on."
+    failures = [entry.failure for entry in report.ranking if entry.failure]
+    places = [["best recipe", f"lmkiln run {shlex.quote(report.recipe)}"], ["chart", report.chart]]
+    notes = _paragraphs([f"Verdict: {report.verdict}.", text, *report.warnings, *failures])
     return "\n\n".join([table(rows, right=(1, 2)), notes, table(places)])
 
 
 def format_forecast(report: ForecastReport) -> str:
     """Return the ladder, the forecast, the best size and the warnings."""
     rows = [["width", "layers", "parameters", "tokens", "of the FLOPs", "bits/byte", "the law"]]
-    for rung in report["ladder"]:
-        sizes = [f"{size:,}" for size in (rung["width"], rung["layers"], rung["parameters"], rung["tokens"])]
-        scores = ["-" if value is None else f"{value:.4f}" for value in (rung["bits_per_byte"], rung["fitted"])]
-        rows.append([*sizes, f"{rung['flops'] / report['flops']:.2%}", *scores])
-    advice = [report["best_size"]["verdict"]] if report["best_size"] else []
-    notes = _paragraphs([report["verdict"], *advice, *report["warnings"]])
-    return "\n\n".join([table(rows, right=range(7)), notes, f"chart  {report['chart']}"])
+    for rung in report.ladder:
+        sizes = [f"{size:,}" for size in (rung.width, rung.layers, rung.parameters, rung.tokens)]
+        scores = ["-" if value is None else f"{value:.4f}" for value in (rung.bits_per_byte, rung.fitted)]
+        rows.append([*sizes, f"{rung.flops / report.flops:.2%}", *scores])
+    advice = [report.best_size.verdict] if report.best_size else []
+    notes = _paragraphs([report.verdict, *advice, *report.warnings])
+    return "\n\n".join([table(rows, right=range(7)), notes, f"chart  {report.chart}"])

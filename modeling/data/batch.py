@@ -1,13 +1,14 @@
 """A batch on the host, and the interface of the datasets that make batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common import IGNORE_INDEX, even_slice
+from ..common import IGNORE_INDEX, ceil_div, even_slice
 from .pools import Pool, PoolOrder
 
 Array = NDArray[Any]
@@ -24,20 +25,57 @@ class Batch:
     global_rows: int
     global_targets: int
     """The number of targets on all ranks, by which the loss is divided."""
-    extras: dict[str, Array] = field(default_factory=dict)
-    """Further inputs of the objective's loss, each (B, ...), such as `documents` or `source`."""
+    by_token: dict[str, Array] = field(default_factory=dict)
+    """Further inputs with a value for each of the tokens, (B, T). They are cut wherever the tokens are."""
     row_length: int | None = None
     """During length warm-up: the loader cuts the rows into pieces of this length."""
     lengths: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """The number of input tokens in each row of the global batch, without padding. It is for measuring speed."""
     source_lengths: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The same for `source`, if the batch has one."""
+    """The same for the source sentences, if the batch has any."""
+    by_row: dict[str, Array] = field(default_factory=dict)
+    """Further inputs that belong to a row as a whole: (B,), or a sequence of its own, (B, S). They are never cut."""
 
-    def for_rank(self, rank: int, world_size: int) -> "Batch":
-        """Return one rank's rows of this global batch."""
-        rows = even_slice(len(self.tokens), rank, world_size)
-        extras = {name: array[rows] for name, array in self.extras.items()}
-        return replace(self, tokens=self.tokens[rows], targets=self.targets[rows], extras=extras)
+    def inputs(self) -> dict[str, Array]:
+        return {"tokens": self.tokens, "targets": self.targets, **self.by_token, **self.by_row}
+
+    def _mapped(self, of_tokens: Callable[[Array], Array], of_rows: Callable[[Array], Array]) -> Self:
+        """Return the batch with one function applied to each input by token, and the other to each input by row."""
+        return replace(
+            self,
+            tokens=of_tokens(self.tokens),
+            targets=of_tokens(self.targets),
+            by_token={name: of_tokens(array) for name, array in self.by_token.items()},
+            by_row={name: of_rows(array) for name, array in self.by_row.items()},
+        )
+
+    def part(self, index: int, count: int) -> Self:
+        """Cut the rows into `count` nearly equal parts, as for ranks or micro-batches, and return one."""
+        take_rows = itemgetter(even_slice(len(self.tokens), index, count))
+        return self._mapped(take_rows, take_rows)
+
+    def trimmed(self) -> Self:
+        """Return the batch without the positions after its last target."""
+        length = 1 + np.flatnonzero((self.targets != IGNORE_INDEX).any(0)).max(initial=0)
+        return self._mapped(lambda array: array[:, :length], lambda array: array)
+
+    def in_pieces(self, length: int) -> Self:
+        """Cut each row into rows of `length`. The last piece of a row is padded, and the padding has no targets."""
+        pieces = ceil_div(self.tokens.shape[1], length)
+
+        def cut(array: Array, padding: int = 0) -> Array:
+            return np.pad(array, ((0, 0), (0, -array.shape[1] % length)), constant_values=padding).reshape(-1, length)
+
+        batch = self._mapped(cut, lambda array: array.repeat(pieces, axis=0))
+        return replace(batch, targets=cut(self.targets, IGNORE_INDEX), global_rows=self.global_rows * pieces)
+
+    def of_ones(self, rows: int, length: int) -> Self:
+        """Return a placeholder of this size, which has the same inputs with every value 1."""
+
+        def ones(array: Array) -> Array:
+            return np.ones((rows, length)[: array.ndim], array.dtype)
+
+        return replace(self._mapped(ones, ones), global_rows=rows, row_length=None)
 
 
 class TracedPiece(NamedTuple):
@@ -63,7 +101,7 @@ class BatchDataset(Protocol):
 
     @property
     def sources(self) -> Mapping[int, PooledSource]:
-        """By the `id` of the MixtureSource."""
+        """The sources, each under the `id` of its MixtureSource."""
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """Return one rank's rows of the step's global batch."""
@@ -78,12 +116,3 @@ def pad_rows(rows: Sequence[Sequence[int] | Array], padding: int) -> Array:
     for index, row in enumerate(rows):
         array[index, : len(row)] = row
     return array
-
-
-def cut_rows(arrays: dict[str, Array], length: int) -> dict[str, Array]:
-    """Cut each (B, T) input of the model into rows of `length`. The last piece of a row is padded, without targets."""
-
-    def cut(array: Array, padding: int) -> Array:
-        return np.pad(array, ((0, 0), (0, -array.shape[1] % length)), constant_values=padding).reshape(-1, length)
-
-    return {name: cut(array, IGNORE_INDEX if name == "targets" else 0) for name, array in arrays.items()}

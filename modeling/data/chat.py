@@ -82,7 +82,7 @@ class ChatDataset:
         return [(sample.source.name, self.sources[id(sample.source)].row(sample.number)) for sample in samples]
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        return collate([row for _, row in self.rows(step)]).for_rank(rank, world_size)
+        return collate([row for _, row in self.rows(step)]).part(rank, world_size)
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
         pieces = (traced(source, row, row["tokens"], row["spans"]) for source, row in self.rows(step))

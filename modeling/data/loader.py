@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..common import IGNORE_INDEX, ceil_div, even_slice
+from ..common import IGNORE_INDEX, ceil_div
 from ..distributed.context import DistContext
-from .batch import Array, Batch, BatchDataset, cut_rows
+from .batch import Array, Batch, BatchDataset
 
 Inputs = dict[str, Tensor]
 """One micro-batch, as the keyword arguments of the model's `forward`."""
@@ -18,25 +19,21 @@ Inputs = dict[str, Tensor]
 def micro_batches(batch: Batch, micro_batch_size: int, dist: DistContext) -> Iterator[Inputs]:
     """Split a rank's rows into micro-batches on its device, without their trailing padding.
 
-    All ranks must make equally many forward passes, so one that runs out of rows gets a dummy without targets.
+    All ranks must make equally many forward passes, so one that runs out of rows gets a placeholder without targets.
     """
-    arrays = {"tokens": batch.tokens, "targets": batch.targets, **batch.extras}
     max_rows = ceil_div(batch.global_rows, dist.world_size)  # on any rank
     if batch.row_length:  # shorter rows, so more of them fit a micro-batch
         context = batch.tokens.shape[1]
-        arrays = cut_rows(arrays, batch.row_length)
         max_rows *= ceil_div(context, batch.row_length)
         micro_batch_size = micro_batch_size * context // batch.row_length
+        batch = batch.in_pieces(batch.row_length)
     count = ceil_div(max_rows, micro_batch_size)
     for index in range(count):
-        part = {name: array[even_slice(len(array), index, count)] for name, array in arrays.items()}
-        if len(part["tokens"]):
-            length = 1 + np.flatnonzero((part["targets"] != IGNORE_INDEX).any(0)).max(initial=0)
-            part = {name: array if name == "source" else array[:, :length] for name, array in part.items()}
-        else:
-            part = {name: np.ones((1, 1), array.dtype) for name, array in arrays.items()}
-            part["targets"] *= IGNORE_INDEX
-        yield {name: _to_device(array, dist.device) for name, array in part.items()}
+        part = batch.part(index, count)
+        if not len(part.tokens):
+            part = batch.of_ones(1, 1)
+            part.targets[:] = IGNORE_INDEX
+        yield {name: _to_device(array, dist.device) for name, array in part.trimmed().inputs().items()}
 
 
 def _to_device(array: Array, device: torch.device) -> Tensor:
@@ -44,11 +41,20 @@ def _to_device(array: Array, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-class Prefetcher(ThreadPoolExecutor):
+class StepBatches(Protocol):
+    """Gives a rank its batches. It is asked for a step's once the update of the step before has been made."""
+
+    def get(self, step: int) -> tuple[Batch, list[Inputs]]:
+        """Return the rank's rows of the step's batch, and their micro-batches."""
+
+    def close(self) -> None: ...
+
+
+class Prefetcher:
     """Reads the next step's batch in a thread, and on CUDA copies it on a side stream. It has no state to save."""
 
     def __init__(self, dataset: BatchDataset, micro_batch_size: int, dist: DistContext) -> None:
-        super().__init__(1)
+        self._thread = ThreadPoolExecutor(1)
         self._dataset = dataset
         self._micro_batch_size = micro_batch_size
         self._dist = dist
@@ -64,15 +70,14 @@ class Prefetcher(ThreadPoolExecutor):
 
     def close(self) -> None:
         """End without waiting for a batch that no step will take, which may be waiting for a bucket."""
-        self.shutdown(wait=False)
+        self._thread.shutdown(wait=False)
 
     def get(self, step: int) -> tuple[Batch, list[Inputs]]:
-        """Return the step's batch and its micro-batches, and start to fetch the next step's."""
         batch, parts = self._prefetched.pop(step).result() if step in self._prefetched else self._fetch(step)
         if self._stream is not None:
             compute_stream = torch.cuda.current_stream()
             compute_stream.wait_stream(self._stream)
             for tensor in (tensor for inputs in parts for tensor in inputs.values()):
                 tensor.record_stream(compute_stream)
-        self._prefetched[step + 1] = self.submit(self._fetch, step + 1)
+        self._prefetched[step + 1] = self._thread.submit(self._fetch, step + 1)
         return batch, parts

@@ -25,7 +25,7 @@ def collate(rows: list[Row], start_token: int, max_length: int | None = None) ->
         pad_rows(targets, IGNORE_INDEX),
         global_rows=len(rows),
         global_targets=int(lengths.sum()),
-        extras={"source": source},
+        by_row={"source": source},
         lengths=lengths,
         source_lengths=(source != SOURCE_PAD).sum(axis=1),
     )
@@ -108,7 +108,7 @@ class TranslationDataset:
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         (sample,) = samples_at(self._mixture, step)
-        return collate(self._rows(sample), self._start_token).for_rank(rank, world_size)
+        return collate(self._rows(sample), self._start_token).part(rank, world_size)
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
         (sample,) = samples_at(self._mixture, step)

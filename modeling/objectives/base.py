@@ -1,13 +1,12 @@
 """The base class of the objectives: what the trainer, evaluation and export need to know of a task."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from ...recipes.model import ModelConfig
@@ -18,13 +17,12 @@ from ...storage.formats.dataset import MixturePhase, Split
 from ...storage.formats.jsonl_log import Sample
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
-from ..common import IGNORE_INDEX
 from ..data.batch import Array, Batch, BatchDataset
-from ..data.loader import Inputs, micro_batches
+from ..data.loader import Inputs, Prefetcher, StepBatches
 from ..distributed.parallel_model import ParallelModel
 from ..models.base import TrainableModel
 from ..nn.loss import LossSums
-from ..nn.scoring import Scoring
+from .scorer import EvalSet, Scorer, loss_metrics
 
 ShouldContinue = Callable[[], bool]
 """Polled between pieces of work. It turns false, on all ranks at once, when the run is to stop."""
@@ -36,17 +34,13 @@ def never_stop() -> bool:
 
 
 @dataclass(frozen=True)
-class EvalSet:
-    """One source's held-out text as global batches, and the UTF-8 size of their targets, for bits per byte."""
+class FrozenModel:
+    """A model that a loss compares with. It scores every example before the first step, and is not kept."""
 
-    batches: list[Batch]
-    bytes: float
-    row_targets: Array = field(default_factory=lambda: np.zeros(0, np.int64), kw_only=True)
-    """For a model of plain text: how many of the targets each of the shard's rows gave, in the batches' order."""
-
-    @property
-    def targets(self) -> int:
-        return sum(batch.global_targets for batch in self.batches)
+    score_rows: Callable[[Scorer, pa.Table], Array]
+    """Returns what the loss needs to know about some rows of a shard, (N, ...)."""
+    scores: dict[int, Array] = field(default_factory=dict)
+    """What that gave for each example, by its hash."""
 
 
 @dataclass(frozen=True)
@@ -63,33 +57,32 @@ class ExportSettings:
     """Further entries of `generation_config.json`."""
 
 
-def target_nats(model: ParallelModel, eval_set: EvalSet, micro_batch_size: int) -> Array:
-    """Return the loss of each target in turn, for a model of plain text on one rank."""
-    nats = []
-    for batch in eval_set.batches:
-        for inputs in micro_batches(batch, micro_batch_size, model.dist):
-            targets = inputs.pop("targets").flatten()
-            places = (targets != IGNORE_INDEX).nonzero().flatten()
-            scoring = Scoring(places, torch.arange(len(places), device=places.device), targets[places])
-            nats.append(-model(**inputs, scoring=scoring).log_probs)
-    return torch.cat(nats).double().cpu().numpy()
+def lowest_hashes(hashes: Array, sizes: Array, budget: int) -> Array:
+    """Return the indexes of a fair sample of documents: as many as fit the budget, and at least one."""
+    order = hashes.argsort(kind="stable")
+    return order[: max(1, int((sizes[order].cumsum() <= budget).sum()))]
+
+
+def equal_shares(splits: dict[str, Split], max_tokens: int) -> tuple[dict[str, Split], int]:
+    """Return the sources' splits that have any text, and the tokens that each may give."""
+    splits = {name: split for name, split in splits.items() if split.tokens}
+    return splits, max(1, max_tokens // max(1, len(splits)))
 
 
 def select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
-    """Return as many whole documents as fit, and at least one. Those with the lowest hashes make a fair sample."""
+    """Return a sample of the split's rows, in the shards' order."""
     keys = [shard.path for shard in split.shards]
     lengths = []
     hashes = []
     for table in shards.read_each(keys, store):
         lengths.append(shards.lengths(table))
         hashes.append(np.array(table["hash"].to_numpy()))
-    order = np.concatenate(hashes).argsort(kind="stable")
-    selected = np.zeros(len(order), bool)
-    selected[order[: max(1, int((np.concatenate(lengths)[order].cumsum() <= max_tokens).sum()))]] = True
-    all_masks = zip(keys, np.split(selected, np.cumsum([len(part) for part in hashes])[:-1]), strict=True)
-    masks = [(key, mask) for key, mask in all_masks if mask.any()]
-    tables = zip(shards.read_each([key for key, _ in masks], store), masks, strict=True)
-    return pa.concat_tables(table.filter(mask) for table, (_, mask) in tables).combine_chunks()
+    is_selected = np.zeros(sum(map(len, hashes)), bool)
+    is_selected[lowest_hashes(np.concatenate(hashes), np.concatenate(lengths), max_tokens)] = True
+    by_shard = np.split(is_selected, np.cumsum([len(part) for part in hashes])[:-1])
+    masks = [(key, mask) for key, mask in zip(keys, by_shard, strict=True) if mask.any()]
+    tables = shards.read_each([key for key, _ in masks], store)
+    return pa.concat_tables(table.filter(mask) for table, (_, mask) in zip(tables, masks, strict=True)).combine_chunks()
 
 
 class Objective:
@@ -106,8 +99,8 @@ class Objective:
         self.start_token = start_token
         self.beam = beam
         self.stop_ids = [tokenizer.eos]
-        self.reference: dict[int, Array] = {}
-        """For a task that needs one: what `score_rows` gave for each row, by its hash."""
+        self.frozen_models: dict[str, FrozenModel] = {}
+        """The models that the loss needs, by their roles. The `reference` is the model that the run starts from."""
 
     @classmethod
     def find_start_token(cls, recipe: Recipe, tokenizer: TextTokenizer) -> int:
@@ -128,8 +121,12 @@ class Objective:
         )
 
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> BatchDataset:
-        """Return the training batches."""
+        """Return the examples of each step, as batches."""
         raise NotImplementedError
+
+    def step_batches(self, dataset: BatchDataset, model: ParallelModel, micro_batch_size: int) -> StepBatches:
+        """Return the source of the batches that `model` trains on. By default they are the dataset's own."""
+        return Prefetcher(dataset, micro_batch_size, model.dist)
 
     def make_eval_set(self, rows: pa.Table, max_tokens: int) -> EvalSet:
         """Turn the selected rows of one source's held-out shards into batches."""
@@ -150,67 +147,40 @@ class Objective:
         metrics = {name: total.detach() / batch.global_targets for name, total in sums.items()}
         return (sums["loss"] + sums.get("penalty", 0)) / batch.global_targets, metrics
 
-    def score_rows(
-        self, model: ParallelModel, rows: pa.Table, micro_batch_size: int, beat: Callable[[], None]
-    ) -> Array:
-        """Return, on all ranks, what a loss with a reference needs to know of the starting model, (N, ...)."""
-        raise NotImplementedError
-
     def eval_sets(self, splits: dict[str, Split], store: Store, max_tokens: int) -> dict[str, EvalSet]:
         """Return an EvalSet for each source that has held-out text, each with an equal share of `max_tokens`."""
-        splits = {name: split for name, split in splits.items() if split.tokens}
-        share = max(1, max_tokens // max(1, len(splits)))
+        splits, share = equal_shares(splits, max_tokens)
         return {name: self.make_eval_set(select_rows(split, store, share), share) for name, split in splits.items()}
 
-    def evaluate(
-        self, model: ParallelModel, sets: dict[str, EvalSet], micro_batch_size: int, should_continue: ShouldContinue
-    ) -> dict[str, float]:
-        """Return all `val/` metrics. They mean nothing if `should_continue` turned false meanwhile."""
-        return self.evaluate_loss(model, sets, micro_batch_size, should_continue)
+    def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
+        """Return all `val/` metrics."""
+        return self.evaluate_loss(scorer, sets)
 
-    def evaluate_loss(
-        self, model: ParallelModel, sets: dict[str, EvalSet], micro_batch_size: int, should_continue: ShouldContinue
-    ) -> dict[str, float]:
+    def evaluate_loss(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
         """Return the loss, perplexity and bits per byte: over all sets as `val/…`, and of each as `val/SOURCE/…`."""
         if not sets:
             return {}
-        dist = model.dist
-        totals = torch.zeros(len(sets), 2, dtype=torch.float64, device=dist.device)  # nats, and correct targets
-        for index, eval_set in enumerate(sets.values()):
-            for batch in eval_set.batches:
-                for inputs in micro_batches(batch.for_rank(dist.rank, dist.world_size), micro_batch_size, dist):
-                    if not should_continue():
-                        return {}
-                    sums = model(**inputs)
-                    totals[index, 0] += sums["loss"]
-                    totals[index, 1] += sums.get("correct", 0)
-
-        losses, correct = dist.all_reduce_sum(totals).T.tolist()
-        nats = dict(zip(sets, losses, strict=True))
+        losses = {name: scorer.losses(eval_set) for name, eval_set in sets.items()}
+        targets = sum(eval_set.targets for eval_set in sets.values())
+        size = sum(eval_set.bytes for eval_set in sets.values())
         metrics = {}
         if self.reports_accuracy:
-            metrics["val/accuracy"] = sum(correct) / sum(eval_set.targets for eval_set in sets.values())
-        groups = {"val": list(sets)} | {f"val/{name}": [name] for name in sets}
-        for prefix, names in groups.items():
-            total = sum(nats[name] for name in names)
-            loss = total / sum(sets[name].targets for name in names)
-            metrics[f"{prefix}/loss"] = loss
-            metrics[f"{prefix}/perplexity"] = math.exp(min(loss, 700))  # beyond that, `exp` overflows
-            metrics[f"{prefix}/bits_per_byte"] = total / math.log(2) / max(1, sum(sets[name].bytes for name in names))
+            metrics["val/accuracy"] = sum(scored.correct for scored in losses.values()) / targets
+        metrics |= loss_metrics("val", sum(scored.total for scored in losses.values()), targets, size)
+        for name, eval_set in sets.items():
+            metrics |= loss_metrics(f"val/{name}", losses[name].total, eval_set.targets, eval_set.bytes)
         return metrics
 
-    def score(self, metrics: dict[str, float]) -> float | None:
+    def checkpoint_score(self, metrics: dict[str, float]) -> float | None:
         """Return the number that chooses the best checkpoint. Lower is better."""
         return metrics.get("val/loss")
 
-    def samples(self, model: ParallelModel, config: EvalConfig, should_continue: ShouldContinue) -> list[Sample]:
+    def samples(self, scorer: Scorer, config: EvalConfig) -> list[Sample]:
         """Respond to each of `eval.prompts`. Only a model that continues text gets an empty prompt."""
         gap = "" if self.continues_prompt else "\n"
-        return [
-            {"prompt": prompt, "gap": gap, "text": self.respond(model, prompt, config.sampling, should_continue)}
-            for prompt in config.prompts
-            if prompt or self.continues_prompt
-        ]
+        respond = partial(self.respond, scorer.model, sampling=config.sampling, should_continue=scorer.should_continue)
+        prompts = [prompt for prompt in config.prompts if prompt or self.continues_prompt]
+        return [{"prompt": prompt, "gap": gap, "text": respond(prompt)} for prompt in prompts]
 
     def export_settings(self) -> ExportSettings:
         return ExportSettings(generation={"eos_token_id": self.stop_ids} if len(self.stop_ids) > 1 else {})

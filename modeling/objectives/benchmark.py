@@ -11,29 +11,28 @@ from ...storage.formats.benchmark import Question, in_sample_order
 from ..common import derive_seed
 from ..data.batch import Array
 from ..data.prefix_tree import Request
-from ..distributed.parallel_model import ParallelModel
-from .base import Objective, ShouldContinue
-from .likelihood import likelihoods
+from .base import Objective
+from .scorer import Scorer
 
 _ENCODED_TOGETHER = 500
 
 
 @dataclass(frozen=True)
 class Answers:
-    """What a model made of some questions. Each array has an entry for each."""
+    """A model's answers to some questions. Each list and array has an entry for each question."""
 
     questions: list[Question]
     log_likelihoods: list[Array]
-    """Of each option."""
+    """For each question, those of its options."""
     is_right: Array
     is_right_norm: Array
-    """When each log-likelihood is divided by its choice's characters."""
+    """Whether it is right when each log-likelihood is divided by its choice's characters."""
     is_cut: Array
     shots: int
 
     @property
     def bits(self) -> Array:
-        """What the right answers cost."""
+        """The negative log-likelihoods of the right answers, in bits."""
         pairs = zip(self.questions, self.log_likelihoods, strict=True)
         return np.array([-scores[question.answer] / math.log(2) for question, scores in pairs])
 
@@ -72,7 +71,7 @@ class Benchmark:
     seed: int = 0
 
     def sample(self, count: int | None) -> list[int]:
-        """Return the indexes of a fixed part, or for None of all. A larger part begins with any smaller one."""
+        """Return the indexes of `count` questions, or of all. A larger sample begins with any smaller one."""
         return list(range(len(self.questions))) if count is None else in_sample_order(self.questions)[:count]
 
     def _prompted(self, index: int) -> list[tuple[str, str]]:
@@ -108,27 +107,17 @@ class Benchmark:
 
         return [[request(*option) for option in group] for group in groups]
 
-    def answer(
-        self,
-        indexes: Sequence[int],
-        model: ParallelModel,
-        objective: Objective,
-        micro_batch_size: int,
-        should_continue: ShouldContinue,
-    ) -> Answers | None:
-        """Score these questions. One beyond the context loses its start. Return None if told to stop."""
+    def answer(self, indexes: Sequence[int], scorer: Scorer, objective: Objective) -> Answers:
+        """Score these questions. A question that is longer than the context loses its start."""
         context = objective.config.context
         groups = []
         is_cut = []
         for start in range(0, len(indexes), _ENCODED_TOGETHER):
-            if not should_continue():
-                return None
+            scorer.check_stop()
             for group in self.encode(indexes[start : start + _ENCODED_TOGETHER], objective):
                 is_cut.append(any(len(request.tokens) > context + 1 for request in group))
                 groups.append([Request(tokens[-context - 1 :], min(targets, context)) for tokens, targets in group])
-        scored = likelihoods(model, groups, micro_batch_size, should_continue)
-        if scored is None:
-            return None
+        scored = scorer.likelihoods(groups)
         questions = [self.questions[index] for index in indexes]
         starts = [0, *accumulate(map(len, groups))][:-1]
         by_question = np.split(scored.log_likelihoods, starts[1:])
@@ -137,7 +126,7 @@ class Benchmark:
 
 
 def _judge(question: Question, log_likelihoods: Array, first_is_greedy: bool) -> tuple[bool, bool]:
-    """Return whether the model is right, and whether it is by the character."""
+    """Return whether the model is right, by the plain log-likelihoods and by those for each character."""
     if len(question.options) == 1:
         return first_is_greedy, first_is_greedy
     chars = np.array([max(1, len(continuation) - 1) for _, continuation in question.options])  # without the space

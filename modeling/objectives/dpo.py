@@ -4,8 +4,7 @@ A pair is one row of a batch: its prompt, the chosen reply, and then the rejecte
 model that scores prefix trees reads the prompt once.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -13,18 +12,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...recipes.model import ModelConfig
 from ...recipes.schema import Recipe
 from ...storage.formats.dataset import MixturePhase
+from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
 from ..common import IGNORE_INDEX, shared_length
 from ..data.batch import Array, Batch, TracedPiece, pad_rows
 from ..data.chat import ChatDataset, targets_of, traced
-from ..data.loader import Inputs, micro_batches
+from ..data.loader import Inputs
 from ..data.rows import Row
 from ..distributed.parallel_model import ParallelModel
 from ..models.base import TrainableModel
 from ..nn.scoring import Scoring, TokenScores
-from .base import EvalSet, ShouldContinue
+from .base import FrozenModel
+from .scorer import EvalSet, Scorer
 from .sft import SFTObjective
 
 _PROMPT, _CHOSEN, _REJECTED = range(3)  # the `parts` of a row
@@ -32,7 +34,7 @@ _PROMPT, _CHOSEN, _REJECTED = range(3)  # the `parts` of a row
 
 @dataclass(frozen=True)
 class PairBatch(Batch):
-    """Its extras are `parts` (B, T), and the reference's log-probabilities, `ref_chosen` and `ref_rejected` (B, 1)."""
+    """It has `parts` by token, and by row the reference's log-probabilities, `ref_chosen` and `ref_rejected`."""
 
     chosen_targets: int = 1
     """How many of the `global_targets` are in chosen replies."""
@@ -42,11 +44,11 @@ class PairBatch(Batch):
 class PairEvalSet(EvalSet):
     """The chosen replies as for `sft`, and the pairs that they are from."""
 
-    pairs: list[Row] = field(default_factory=list)
+    pairs: list[Row]
 
 
 def _as_one_row(pair: Row) -> tuple[Array, Array, Array]:
-    """Return the inputs, targets and parts, each (T,). The sides part before any target, so a position has only one."""
+    """Return the inputs, targets and parts, each (T,). The shared prompt ends before either side's first target."""
     chosen = pair["tokens"][:-1]
     rejected = pair["rejected"][:-1]
     common = min(shared_length(chosen, rejected), pair["spans"][0] - 1, pair["rejected_spans"][0] - 1)
@@ -67,7 +69,8 @@ def collate(pairs: list[Row], reference: dict[int, Array]) -> PairBatch:
         targets,
         global_rows=len(pairs),
         global_targets=int((targets != IGNORE_INDEX).sum()),
-        extras={"parts": parts, "ref_chosen": log_probs[:, :1], "ref_rejected": log_probs[:, 1:]},
+        by_token={"parts": parts},
+        by_row={"ref_chosen": log_probs[:, 0], "ref_rejected": log_probs[:, 1]},
         lengths=np.array(list(map(len, all_tokens))),
         chosen_targets=int((targets[parts == _CHOSEN] != IGNORE_INDEX).sum()),
     )
@@ -88,7 +91,7 @@ class PairDataset(ChatDataset):
         return sorted(super().rows(step), key=lambda named: _length(named[1]))
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        return collate([pair for _, pair in self.rows(step)], self._reference).for_rank(rank, world_size)
+        return collate([pair for _, pair in self.rows(step)], self._reference).part(rank, world_size)
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
         sides = (("tokens", "spans"), ("rejected", "rejected_spans"))
@@ -127,11 +130,27 @@ def reply_log_probs(model: ParallelModel, inputs: Inputs) -> Tensor:
     return torch.stack([(log_probs * ~is_rejected).sum(1), (log_probs * is_rejected).sum(1)], dim=1)
 
 
+def score_pairs(scorer: Scorer, rows: pa.Table) -> Array:
+    """Return the log-probabilities of each pair's two replies, (N, 2)."""
+    pairs = rows.to_pylist()
+    order = np.argsort(list(map(_length, pairs)), kind="stable")
+    rank_log_probs = [
+        reply_log_probs(scorer.model, inputs)[(inputs["targets"] != IGNORE_INDEX).any(1)]
+        for inputs in scorer.micro_batches(collate([pairs[index] for index in order], {}))
+    ]
+    by_length = np.concatenate(scorer.model.dist.all_gather_object(torch.cat(rank_log_probs).cpu().numpy()))
+    return by_length[order.argsort()]
+
+
 class DPOObjective(SFTObjective):
     """The loss is that of the pairs. Replies, and the validation loss of the chosen sides, are as for `sft`."""
 
     _beta = 0.0
     _sft_weight = 0.0
+
+    def __init__(self, config: ModelConfig, tokenizer: TextTokenizer, start_token: int, beam: int) -> None:
+        super().__init__(config, tokenizer, start_token, beam)
+        self._reference = self.frozen_models["reference"] = FrozenModel(score_pairs)
 
     def configure(self, model: TrainableModel, recipe: Recipe) -> None:
         self._beta = recipe.train.beta
@@ -139,19 +158,19 @@ class DPOObjective(SFTObjective):
         model.disable_inherited_noise()  # the reference has none, so it would pass for a reward
 
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> PairDataset:
-        return PairDataset(mixture, store, recipe.seed, self.reference)
+        return PairDataset(mixture, store, recipe.seed, self._reference.scores)
 
     def _pair_metrics(self, log_probs: Tensor, inputs: Inputs) -> dict[str, Tensor]:
         """Return sums over the pairs. A reward is beta times a reply's log-probability, less the reference's."""
-        chosen = self._beta * (log_probs[:, 0] - inputs["ref_chosen"][:, 0])
-        rejected = self._beta * (log_probs[:, 1] - inputs["ref_rejected"][:, 0])
+        chosen = self._beta * (log_probs[:, 0] - inputs["ref_chosen"])
+        rejected = self._beta * (log_probs[:, 1] - inputs["ref_rejected"])
         by_pair = {
             "preference_loss": -F.logsigmoid(chosen - rejected),
             "preference_accuracy": (chosen > rejected).float(),
             "reward_margin": chosen - rejected,
             "chosen_reward": chosen,
         }
-        is_pair = (inputs["targets"] != IGNORE_INDEX).any(1)  # and no rank's filler
+        is_pair = (inputs["targets"] != IGNORE_INDEX).any(1)  # false for the loader's placeholder
         return {name: (values * is_pair).sum() for name, values in by_pair.items()}
 
     def loss(self, model: ParallelModel, inputs: Inputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -161,45 +180,21 @@ class DPOObjective(SFTObjective):
         loss = means["preference_loss"] - self._sft_weight * log_probs[:, 0].sum() / batch.chosen_targets
         return loss, {name: mean.detach() for name, mean in ({"loss": loss} | means).items()}
 
-    def _own_inputs(self, model: ParallelModel, batch: Batch, micro_batch_size: int) -> Iterator[Inputs]:
-        dist = model.dist
-        return micro_batches(batch.for_rank(dist.rank, dist.world_size), micro_batch_size, dist)
-
-    def score_rows(
-        self, model: ParallelModel, rows: pa.Table, micro_batch_size: int, beat: Callable[[], None]
-    ) -> Array:
-        """Return the log-probabilities of each pair's two replies, (N, 2)."""
-        pairs = rows.to_pylist()
-        order = np.argsort(list(map(_length, pairs)), kind="stable")
-        rank_log_probs = []
-        for inputs in self._own_inputs(model, collate([pairs[index] for index in order], {}), micro_batch_size):
-            rank_log_probs.append(reply_log_probs(model, inputs)[(inputs["targets"] != IGNORE_INDEX).any(1)])
-            beat()
-        by_length = np.concatenate(model.dist.all_gather_object(torch.cat(rank_log_probs).cpu().numpy()))
-        return by_length[order.argsort()]
-
     def make_eval_set(self, rows: pa.Table, max_tokens: int) -> PairEvalSet:
         chosen = super().make_eval_set(rows, max_tokens)
-        pairs = sorted(rows.to_pylist(), key=_length)
-        return PairEvalSet(chosen.batches, chosen.bytes, pairs, row_targets=chosen.row_targets)
+        return PairEvalSet(chosen.batches, chosen.rows, chosen.bytes, sorted(rows.to_pylist(), key=_length))
 
-    def evaluate(
-        self, model: ParallelModel, sets: dict[str, EvalSet], micro_batch_size: int, should_continue: ShouldContinue
-    ) -> dict[str, float]:
-        """Only a run has the reference, and with it the metrics of the pairs."""
-        metrics = self.evaluate_loss(model, sets, micro_batch_size, should_continue)
+    def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
+        """The pairs' metrics need the reference's scores, which only a run in training has."""
+        metrics = self.evaluate_loss(scorer, sets)
         pairs = [pair for eval_set in sets.values() if isinstance(eval_set, PairEvalSet) for pair in eval_set.pairs]
-        if not (pairs and self.reference):
+        if not (pairs and self._reference.scores):
             return metrics
-        sums = []
-        for inputs in self._own_inputs(model, collate(pairs, self.reference), micro_batch_size):
-            if not should_continue():
-                return {}
-            sums.append(self._pair_metrics(reply_log_probs(model, inputs), inputs))
-        totals = model.dist.all_reduce_sum(torch.stack([torch.stack(list(batch.values())) for batch in sums]).sum(0))
-        return metrics | {
-            f"val/{name}": total / len(pairs) for name, total in zip(sums[0], totals.tolist(), strict=True)
-        }
+        micro_batches = scorer.micro_batches(collate(pairs, self._reference.scores))
+        sums = [self._pair_metrics(reply_log_probs(scorer.model, inputs), inputs) for inputs in micro_batches]
+        rank_totals = torch.stack([torch.stack(list(part.values())) for part in sums]).sum(0)
+        totals = scorer.model.dist.all_reduce_sum(rank_totals).tolist()
+        return metrics | {f"val/{name}": total / len(pairs) for name, total in zip(sums[0], totals, strict=True)}
 
-    def score(self, metrics: dict[str, float]) -> float | None:
+    def checkpoint_score(self, metrics: dict[str, float]) -> float | None:
         return metrics.get("val/preference_loss")

@@ -12,11 +12,12 @@ from ...recipes.training import SamplingConfig
 from ...storage.formats import shards
 from ...storage.formats.dataset import MixturePhase
 from ...storage.store import Store
-from ..data.batch import Batch, cut_rows
+from ..data.batch import Batch
 from ..data.packed import PackedDataset
 from ..distributed.parallel_model import ParallelModel
 from ..generate.sampling import Decoder
-from .base import EvalSet, ExportSettings, Objective, ShouldContinue
+from .base import ExportSettings, Objective, ShouldContinue
+from .scorer import EvalSet
 
 
 class LMObjective(Objective):
@@ -35,16 +36,13 @@ class LMObjective(Objective):
     def make_eval_set(self, rows: pa.Table, max_tokens: int) -> EvalSet:
         """Pack the documents into windows. One that alone exceeds `max_tokens` is cut, and its bytes in proportion."""
         all_tokens = rows["tokens"].chunk(0).flatten().to_numpy()
-        targets = all_tokens[:max_tokens]
-        flat = {"tokens": np.append(self.start_token, targets[:-1]), "targets": targets}
-        if masks_documents(self.config):
-            flat["documents"] = np.append(-1, np.arange(len(rows)).repeat(shards.lengths(rows)))[: len(targets)]
-        windows = cut_rows({name: array[None].astype(np.int64) for name, array in flat.items()}, self.config.context)
-        tokens = windows.pop("tokens")
-        batch = Batch(tokens, windows.pop("targets"), len(tokens), len(targets), extras=windows)
+        targets = all_tokens[:max_tokens].astype(np.int64)
+        tokens = np.append(self.start_token, targets[:-1])
+        target_rows = np.arange(len(rows)).repeat(shards.lengths(rows))[: len(targets)]
+        by_token = {"documents": np.append(-1, target_rows[:-1])[None]} if masks_documents(self.config) else {}
+        one_row = Batch(tokens[None], targets[None], 1, len(targets), by_token)
         size = int(rows["bytes"].to_numpy().sum()) * len(targets) / len(all_tokens)
-        row_targets = np.diff(shards.lengths(rows).cumsum().clip(max=len(targets)), prepend=0)
-        return EvalSet([batch], size, row_targets=row_targets)
+        return EvalSet([one_row.in_pieces(self.config.context)], target_rows, size)
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue

@@ -8,6 +8,7 @@ from ...errors import InputError
 from ...recipes.model import ModelConfig
 from ...recipes.schema import Recipe
 from ...recipes.training import SamplingConfig
+from ...storage.formats import shards
 from ...storage.formats.dataset import MixturePhase
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
@@ -17,7 +18,8 @@ from ..common import IGNORE_INDEX
 from ..data.chat import ChatDataset, collate
 from ..distributed.parallel_model import ParallelModel
 from ..generate.sampling import Decoder
-from .base import EvalSet, Objective, ShouldContinue
+from .base import Objective, ShouldContinue
+from .scorer import EvalSet
 
 
 class SFTObjective(Objective):
@@ -33,7 +35,9 @@ class SFTObjective(Objective):
 
     def make_eval_set(self, rows: pa.Table, max_tokens: int) -> EvalSet:
         batch = collate(rows.to_pylist())
-        return EvalSet([batch], int(rows["bytes"].to_numpy().sum()), row_targets=(batch.targets != IGNORE_INDEX).sum(1))
+        by_length = shards.lengths(rows).argsort(kind="stable")  # the order in which `collate` puts them
+        target_rows = by_length.repeat((batch.targets != IGNORE_INDEX).sum(1))
+        return EvalSet([batch], target_rows, int(rows["bytes"].to_numpy().sum()))
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue

@@ -13,6 +13,7 @@ from ...recipes.schema import Recipe
 from ...recipes.training import SamplingConfig
 from ...storage.formats.dataset import MixturePhase
 from ...storage.formats.tokenizer import TextTokenizer
+from ...storage.run.translations import ScoredTranslations
 from ...storage.store import Store
 from ..common import SOURCE_PAD, UNSPACED_SCRIPTS
 from ..data.batch import pad_rows
@@ -20,7 +21,8 @@ from ..data.translation import TranslationDataset, batch_boundaries, collate
 from ..distributed.parallel_model import ParallelModel
 from ..generate.beam_search import beam_search
 from ..models.base import TrainableModel
-from .base import EvalSet, ExportSettings, Objective, ShouldContinue
+from .base import ExportSettings, Objective, ShouldContinue
+from .scorer import EvalSet, Scorer
 
 SEARCH_BATCH_SIZE = 64
 _EVAL_BATCH_TOKENS = 4096
@@ -33,19 +35,6 @@ class TranslationEvalSet(EvalSet):
 
     sources: list[list[int]]
     references: list[str]
-
-
-@dataclass(frozen=True)
-class ScoredTranslations:
-    """Translations with their references; and sacrebleu's scores and signatures, under `bleu` and `chrf`."""
-
-    translations: list[str]
-    references: list[str]
-    scores: dict[str, float]
-    signatures: dict[str, str]
-
-    def metrics(self, prefix: str) -> dict[str, float]:
-        return {f"{prefix}/{name}": score for name, score in self.scores.items()}
 
 
 def _bleu_tokenizer(references: list[str]) -> str:
@@ -69,11 +58,10 @@ def scorers_for(references: list[str]) -> dict[str, Any]:
 
 
 def bleu_chrf(translations: list[str], references: list[str]) -> ScoredTranslations:
-    """Score the translations with sacrebleu."""
     scorers = scorers_for(references)
     scores = {name: scorer.corpus_score(translations, [references]).score for name, scorer in scorers.items()}
     signatures = {name: str(scorer.get_signature()) for name, scorer in scorers.items()}
-    return ScoredTranslations(translations, references, scores, signatures)
+    return ScoredTranslations(translations=translations, references=references, scores=scores, signatures=signatures)
 
 
 class TranslationObjective(Objective):
@@ -97,22 +85,21 @@ class TranslationObjective(Objective):
         pairs = rows.to_pylist()
         max_length = self.config.context + 1
         lengths = np.array([min(max_length, max(len(pair["source"]), len(pair["tokens"]))) for pair in pairs])
-        by_length = [pairs[index] for index in lengths.argsort(kind="stable")]
-        ranges = pairwise(batch_boundaries(np.sort(lengths), _EVAL_BATCH_TOKENS))
+        order = lengths.argsort(kind="stable")
+        by_length = [pairs[index] for index in order]
+        ranges = pairwise(batch_boundaries(lengths, _EVAL_BATCH_TOKENS))
+        batches = [collate(by_length[start:stop], self.start_token, max_length) for start, stop in ranges]
         return TranslationEvalSet(
-            batches=[collate(by_length[start:stop], self.start_token, max_length) for start, stop in ranges],
+            batches=batches,
+            rows=order.repeat(np.concatenate([batch.lengths for batch in batches])),
             bytes=sum(pair["bytes"] for pair in pairs),
             sources=[pair["source"][:-1] for pair in pairs],
             references=[pair["reference"] for pair in pairs],
         )
 
+    @torch.no_grad()
     def translate(
-        self,
-        model: ParallelModel,
-        sources: list[list[int]],
-        beam: int,
-        batch_size: int,
-        should_continue: ShouldContinue,
+        self, scorer: Scorer, sources: list[list[int]], beam: int, batch_size: int = SEARCH_BATCH_SIZE
     ) -> list[str]:
         """Return one line for each source. A source longer than the context is translated chunk by chunk.
 
@@ -120,6 +107,7 @@ class TranslationObjective(Objective):
         """
         context = self.config.context
         tokenizer = self.tokenizer
+        model = scorer.model
         dist = model.dist
         chunks = {  # by line and offset
             (line, offset): [*ids[offset : offset + context], tokenizer.eos]
@@ -131,8 +119,7 @@ class TranslationObjective(Objective):
         workers = dist.world_size if model.shard_count == 1 else 1
         results: dict[tuple[int, int], list[int]] = {}
         for first in range(0, len(by_length), batch_size * workers):
-            if not should_continue():
-                return [""] * len(sources)
+            scorer.check_stop()
             if keys := by_length[first + rank * batch_size :][:batch_size]:
                 source = torch.from_numpy(pad_rows([chunks[key] for key in keys], SOURCE_PAD)).to(dist.device)
                 best = beam_search(model, source, beam, self.start_token, tokenizer.eos, tokenizer.vocab_size)
@@ -143,23 +130,18 @@ class TranslationObjective(Objective):
             lines[line] += tokenizer.backend.decode(results[line, offset]).splitlines()
         return [" ".join(parts).strip() for parts in lines]
 
-    def translate_and_score(
-        self, model: ParallelModel, sets: dict[str, EvalSet], should_continue: ShouldContinue
-    ) -> ScoredTranslations:
+    def translate_and_score(self, scorer: Scorer, sets: dict[str, EvalSet]) -> ScoredTranslations:
         """Translate the sentences of all sets, and score them as one corpus."""
         typed = [eval_set for eval_set in sets.values() if isinstance(eval_set, TranslationEvalSet)]
         sources = [ids for eval_set in typed for ids in eval_set.sources]
-        translations = self.translate(model, sources, self.beam, SEARCH_BATCH_SIZE, should_continue)
+        translations = self.translate(scorer, sources, self.beam)
         return bleu_chrf(translations, [reference for eval_set in typed for reference in eval_set.references])
 
-    def evaluate(
-        self, model: ParallelModel, sets: dict[str, EvalSet], micro_batch_size: int, should_continue: ShouldContinue
-    ) -> dict[str, float]:
+    def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
         """Add `val/bleu` and `val/chrf` to the metrics of the loss."""
-        metrics = self.evaluate_loss(model, sets, micro_batch_size, should_continue)
-        return metrics | self.translate_and_score(model, sets, should_continue).metrics("val") if metrics else {}
+        return self.evaluate_loss(scorer, sets) | self.translate_and_score(scorer, sets).metrics("val") if sets else {}
 
-    def score(self, metrics: dict[str, float]) -> float | None:
+    def checkpoint_score(self, metrics: dict[str, float]) -> float | None:
         """Return the negated BLEU. While that is still zero, the loss breaks the tie."""
         return 1e-6 * metrics["val/loss"] - metrics["val/bleu"] if metrics else None
 
@@ -168,7 +150,7 @@ class TranslationObjective(Objective):
     ) -> str:
         if not isinstance(prompt, str):
             raise InputError("this model translates; give it a text")
-        return self.translate(model, [self.tokenizer.encode(prompt.strip())], self.beam, 1, should_continue)[0]
+        return self.translate(Scorer(model, 1, should_continue), [self.tokenizer.encode(prompt.strip())], self.beam)[0]
 
     def export_settings(self) -> ExportSettings:
         return ExportSettings(

@@ -9,18 +9,18 @@ from ...recipes.schema import Recipe
 from ...storage.formats import benchmark
 from ...storage.run.folder import Run
 from ..data.prefix_tree import grow_trees
-from ..distributed.parallel_model import ParallelModel
-from ..objectives.base import Objective, ShouldContinue
+from ..objectives.base import Objective
 from ..objectives.benchmark import Benchmark
+from ..objectives.scorer import Scorer
 
 _TOKEN_SHARE = 0.04
-"""The parts' tokens, as a share of those trained on between two evaluations. Each costs a third as much."""
+"""The parts' tokens, as a share of those trained on between two evaluations. Scoring costs a third of training."""
 _LEAST_QUESTIONS = 16
 _MOST_QUESTIONS = 1000
 
 
 class RunBenchmarks:
-    """Scores them on all ranks. The parts follow from the recipe alone, and not from the machines."""
+    """Scores a run's benchmarks on all ranks. The parts follow from the recipe alone, and not from the machines."""
 
     def __init__(self, run: Run, recipe: Recipe, objective: Objective, eval_every: int) -> None:
         self._run = run
@@ -46,37 +46,31 @@ class RunBenchmarks:
 
     def _step_tokens(self) -> float:
         recipe = self._recipe
-        if recipe.task_spec.sample_unit == "window":
+        if recipe.task == "lm":
             return recipe.train.batch_size * recipe.model.context
         shards = [shard for source in self._run.mixture()[0].sources for shard in source.shards]
-        return (
-            recipe.train.batch_size * sum(shard.tokens for shard in shards) / sum(shard.documents for shard in shards)
-        )
+        tokens = sum(shard.tokens for shard in shards)
+        return recipe.train.batch_size * tokens / sum(shard.documents for shard in shards)
 
     def _part_of(self, scored: Benchmark, shares_contexts: bool) -> list[int]:
         if (count := self._recipe.eval.benchmark_questions) != "auto":
             return scored.sample(count)
         budget = _TOKEN_SHARE * self._eval_every * self._step_tokens() / len(self._benchmarks)
         candidates = scored.sample(_MOST_QUESTIONS)
-        context = self._recipe.model.context
+        max_size = 2 * self._recipe.model.context
+        max_nodes = max_size if shares_contexts else 0
         costs = [
-            sum(
-                min(len(tree), 2 * context)
-                for tree in grow_trees(dict(enumerate(group)), 2 * context * shares_contexts)
-            )
+            sum(min(len(tree), max_size) for tree in grow_trees(dict(enumerate(group)), max_nodes))
             for group in scored.encode(candidates, self._objective)
         ]
         return candidates[: max(_LEAST_QUESTIONS, int(np.cumsum(costs).searchsorted(budget)))]
 
-    def evaluate(
-        self, model: ParallelModel, micro_batch_size: int, should_continue: ShouldContinue, *, in_full: bool
-    ) -> dict[str, float]:
-        """Return the `bench/` metrics. They mean nothing if `should_continue` turned false meanwhile."""
+    def evaluate(self, scorer: Scorer, *, in_full: bool) -> dict[str, float]:
+        """Return the `bench/` metrics."""
         metrics: dict[str, float] = {}
         for scored in self._benchmarks:
             if not in_full and scored.name not in self._parts:
-                self._parts[scored.name] = self._part_of(scored, model.model.scores_trees)
+                self._parts[scored.name] = self._part_of(scored, scorer.model.model.scores_trees)
             indexes = scored.sample(None) if in_full else self._parts[scored.name]
-            if answers := scored.answer(indexes, model, self._objective, micro_batch_size, should_continue):
-                metrics |= answers.metrics(scored.name)
+            metrics |= scored.answer(indexes, scorer, self._objective).metrics(scored.name)
         return metrics

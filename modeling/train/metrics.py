@@ -79,12 +79,17 @@ class ThroughputMeter:
         return metrics
 
 
+def trace_file(run: Run, step: int, rank: int) -> Path:
+    """Return the file of a rank's profiler trace that starts at this step."""
+    return run.folder / "logs" / f"trace-step-{step}-rank-{rank}.json"
+
+
 class Profiler:
     """Traces three steps from `first_step` into the run's logs, for Perfetto. With no `first_step` it does nothing."""
 
     def __init__(self, first_step: int | None, run: Run, rank: int) -> None:
         self._first_step = first_step
-        self._path = run.trace_file(first_step or 0, rank)
+        self._path = trace_file(run, first_step or 0, rank)
         self._profile: torch.profiler.profile | None = None
 
     def before_step(self, step: int) -> None:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -18,7 +18,7 @@ from ...storage.run.folder import Run
 from ...storage.run.trainer_state import TrainerState
 from ..common import ceil_div, derive_seed
 from ..data.batch import Batch
-from ..data.loader import Inputs, Prefetcher
+from ..data.loader import Inputs, StepBatches
 from ..distributed import checkpoint, hardware
 from ..distributed.context import DistContext
 from ..distributed.machines import these_machines
@@ -26,11 +26,13 @@ from ..distributed.memory import MemoryModel
 from ..distributed.parallel_model import DTYPES, ParallelModel, TensorShard
 from ..hf import convert
 from ..hf.sharded_base import read_base_into_shards
+from ..models import build_model
 from ..models.loading import Loading
 from ..models.pretrained import HFCausalLM
-from ..models.registry import build_model
 from ..nn.loss import LossSums
+from ..objectives.base import FrozenModel
 from ..objectives.registry import build_objective
+from ..objectives.scorer import CutShort, Scorer
 from ..optim import spike_guard
 from ..optim.lr_schedule import lr_factor
 from ..optim.optimizer import Optimizer
@@ -77,7 +79,7 @@ class Trainer:
         self.objective = build_objective(recipe, TextTokenizer(run.fetch_tokenizer()))
         self._follow(recipe)
         self.execution, self.model = self._build_model()
-        self.optimizer = Optimizer(self.model, recipe.train, scale_loss=self.execution.precision == "fp16")
+        self.optimizer = self._new_optimizer()
         self.checkpoint_writer = checkpoint.CheckpointWriter(run, attempt, dist)
 
         self.state = saved.trainer_state() if saved else TrainerState()
@@ -85,17 +87,37 @@ class Trainer:
         self.best_score = min(run.checkpoints.scores().values(), default=math.inf)
         self.pending: list[_PendingStep] = []
         self.stopping = False
-        reference = Reference(run, recipe, self.execution, dist)
+        previous = saved.layout if saved else None
+        if reference := self.objective.frozen_models.get("reference"):
+            self._start_with_reference(reference, previous)
+        else:
+            self._load_or_init_weights(self.step)
+            self._fit_to_device(previous)
+        self._report_ready()
+        self._start_clocks()
+
+    def _new_optimizer(self) -> Optimizer:
+        return Optimizer(self.model, self.recipe.train, scale_loss=self.execution.precision == "fp16")
+
+    def _start_clocks(self) -> None:
+        self.meter = ThroughputMeter(self.dist, self.execution, self.model.model.flop_costs(), self.run.folder)
+        self.saved_at = time.monotonic()
+
+    def _start_with_reference(self, frozen: FrozenModel, previous: ExecutionConfig | None) -> None:
+        """Load the weights, and the reference's scores. Any that are not cached need the starting weights first."""
+        reference = Reference(self.run, self.recipe, self.execution.precision, self.dist)
         self._load_or_init_weights(0 if reference.lacking else self.step)
-        self._fit_to_device(saved.layout if saved else None)
+        self._fit_to_device(previous)
         if reference.lacking:
-            heartbeat.add_note("scoring the examples with the starting model, as the reference")
-        reference.fill(self.objective, self.model, self.execution.micro_batch_size, heartbeat.mark_progress)
+            self.heartbeat.add_note("scoring the examples with the starting model, as the reference")
+
+        def keep_going() -> bool:  # there is nothing to save yet, so a stop simply ends the process
+            self.heartbeat.mark_progress()
+            return True
+
+        reference.fill(frozen, Scorer(self.model, self.execution.micro_batch_size, keep_going))
         if reference.lacking and self.step:
             self._load(self.step)
-        self._report_ready()
-        self.meter = ThroughputMeter(dist, self.execution, self.model.model.flop_costs(), run.folder)
-        self.saved_at = time.monotonic()
 
     def _follow(self, recipe: Recipe) -> None:
         """Take the length, the batches and the evaluations from a recipe whose `train` section is resolved."""
@@ -112,11 +134,20 @@ class Trainer:
         self.step = 0
         self._follow(recipe)
         del self.optimizer  # first, so that the device never holds two
-        self.optimizer = Optimizer(self.model, recipe.train, scale_loss=self.execution.precision == "fp16")
+        self.optimizer = self._new_optimizer()
         self.state = TrainerState()
         self.pending = []
-        self.meter = ThroughputMeter(self.dist, self.execution, self.model.model.flop_costs(), self.run.folder)
-        self.saved_at = time.monotonic()
+        self._start_clocks()
+
+    def step_batches(self) -> closing[StepBatches]:
+        """Open the objective's source of this rank's batches."""
+        return closing(self.objective.step_batches(self.data.batches, self.model, self.execution.micro_batch_size))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Scorer]:
+        """Put the model in eval mode for the block. A request to stop may end the block early."""
+        with self.model.evaluating(), suppress(CutShort):
+            yield Scorer(self.model, self.execution.micro_batch_size, self.should_continue)
 
     def train(self) -> bool:
         """Run the loop. Return True if the run reached its end, and False if it saved and stopped."""
@@ -127,14 +158,13 @@ class Trainer:
                 self._evaluate()  # the baseline of a run that starts from trained weights
 
         profiler = Profiler(recipe.tracking.profile_step, self.run, self.dist.rank)
-        loader = Prefetcher(self.data.batches, self.execution.micro_batch_size, self.dist)
-        with closing(self.data), closing(loader), closing(profiler):
+        with closing(self.data), self.step_batches() as batches, closing(profiler):
             while self.step < self.total_steps and self.should_continue():
                 self.step += 1
                 with self.meter.timing("excluded"):
                     profiler.before_step(self.step)
                 with self.meter.timing("data"):
-                    batch, micro_batches = loader.get(self.step)
+                    batch, micro_batches = batches.get(self.step)
                 self.train_step(batch, micro_batches)
                 self.heartbeat.record.step = self.step
 
@@ -159,9 +189,9 @@ class Trainer:
         self.flush_metrics()
         if self.step > self.saved_step:
             self._save(None)
-        self.checkpoint_writer.wait_for_upload(in_haste=self.stopping)
+        self.checkpoint_writer.wait_until_durable(in_haste=self.stopping)
         if not self.stopping and self._evaluate_saved_step():
-            self.checkpoint_writer.wait_for_upload(in_haste=self.stopping)
+            self.checkpoint_writer.wait_until_durable(in_haste=self.stopping)
         return not self.stopping
 
     def train_step(self, batch: Batch, micro_batches: list[Inputs]) -> None:
@@ -242,15 +272,12 @@ class Trainer:
 
     def _evaluate(self) -> float | None:
         """Log validation metrics, benchmarks and samples, and return the score. A stop cuts it short, with no score."""
-        objective = self.objective
-        micro_batch_size = self.execution.micro_batch_size
-        with self.model.evaluating():
-            metrics = objective.evaluate(self.model, self.data.eval_sets, micro_batch_size, self.should_continue)
+        with self.evaluating() as scorer:
+            metrics = self.objective.evaluate(scorer, self.data.eval_sets)
             if not math.isfinite(metrics.get("val/loss", 0)):
                 self._raise_diverged(f"the validation loss at step {self.step} is not finite")
-            is_last = self.step == self.total_steps
-            metrics |= self.benchmarks.evaluate(self.model, micro_batch_size, self.should_continue, in_full=is_last)
-            samples = objective.samples(self.model, self.recipe.eval, self.should_continue)
+            metrics |= self.benchmarks.evaluate(scorer, in_full=self.step == self.total_steps)
+            samples = self.objective.samples(scorer, self.recipe.eval)
         if self.stopping:
             return None
         if metrics:
@@ -258,7 +285,7 @@ class Trainer:
         if samples and self.dist.rank == 0:
             self.run.samples.append(self.step, self.attempt.number, {"samples": samples})
         self.state.evaluated = True
-        return objective.score(metrics)
+        return self.objective.checkpoint_score(metrics)
 
     def _evaluate_saved_step(self) -> bool:
         """Make up for an evaluation that was cut short or put off, and return whether there was one.
@@ -323,14 +350,17 @@ class Trainer:
         run.samples.repair()
         step = run.checkpoints.recover_latest(self.heartbeat.add_note)
         has_saved = any(past.read().to_step for past in run.attempts())
-        if step is None and has_saved and run.store.is_remote and not run.checkpoints.steps():
-            self.heartbeat.add_note("none of the earlier attempts' checkpoints has reached the bucket")
-        elif step is None and (has_saved or run.checkpoints.steps()):
+        has_folders = bool(run.checkpoints.steps())
+        if step is not None or not (has_saved or has_folders):
+            return step or 0
+        note = None if has_folders else run.store.explain_missing("the earlier attempts' checkpoints")
+        if note is None:
             raise KilnError(
                 f"none of the checkpoints in {run.location}/checkpoints is usable. Restore one from a backup, or, "
                 f"to start again from step 0, delete {run.location} or give the recipe a new name"
             )
-        return step or 0
+        self.heartbeat.add_note(note)
+        return 0
 
     def _build_model(self) -> tuple[ExecutionConfig, ParallelModel]:
         """Resolve `compute` as rank 0 sees it, and build the model for that, under DDP or FSDP."""
@@ -378,7 +408,8 @@ class Trainer:
         record = self.heartbeat.record
         record.step = record.resumed_from = self.step
         record.layout = self.execution
-        self.heartbeat.add_note(f"{f'resuming from step {self.step}' if self.step else 'starting'} on {self.execution}")
+        action = f"resuming from step {self.step}" if self.step else "starting"
+        self.heartbeat.add_note(f"{action} on {self.execution}")
         self.heartbeat.write()
 
     def _raise_diverged(self, symptom: str) -> NoReturn:

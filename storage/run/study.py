@@ -1,9 +1,11 @@
-"""A study's folder. A study is a sweep or a forecast: some small runs, called its trials, and what they show."""
+"""A study's folder and its records. A study is a sweep or a forecast: some small runs, which are its trials."""
 
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import BaseModel
 
 from ...recipes.fields import JsonDict
 from .. import files
@@ -11,6 +13,7 @@ from ..formats import manifest
 from ..formats.dataset import Dataset
 from ..formats.manifest import Manifest
 from ..store import JsonRecord, Store
+from .folder import Run
 
 StudyKind = Literal["sweep", "forecast"]
 
@@ -23,6 +26,124 @@ class StudyManifest(Manifest):
     title: str
     experiment: str
     """The MLflow experiment."""
+
+
+class Ranked(BaseModel):
+    """One setting's place in a sweep. It has no numbers if one of its runs has failed."""
+
+    setting: JsonDict
+    bits_per_byte: float | None = None
+    """The mean over the seeds."""
+    by_seed: list[float] = []
+    difference: float | None = None
+    """Its distance from the best setting. `low` and `high` are the 97.5% interval, which the best itself lacks."""
+    low: float | None = None
+    high: float | None = None
+    diverged: bool = False
+    failure: str | None = None
+
+
+class SweptRun(BaseModel):
+    name: str
+    setting: JsonDict
+    seed: int
+    state: str
+    bits_per_byte: float | None
+    """On the sweep's common text."""
+
+
+class SweepReport(BaseModel):
+    name: str
+    runs: list[SweptRun]
+    ranking: list[Ranked]
+    best: JsonDict
+    decisive: bool
+    verdict: str
+    text: dict[str, int]
+    """The `documents` and the `bytes` that were scored."""
+    warnings: list[str]
+    recipe: str
+    """The path of the recipe with the best setting."""
+    chart: str
+    mlflow_run_id: str | None = None
+
+
+class Prediction(BaseModel):
+    value: float
+    low: float
+    high: float
+
+
+class RungReport(BaseModel):
+    """One run of a forecast's ladder. `bits_per_byte` is None if it failed, and `fitted` if there is no law."""
+
+    name: str
+    width: int
+    layers: int
+    parameters: int
+    tokens: int
+    flops: float
+    bits_per_byte: float | None
+    fitted: float | None = None
+
+
+class BestSize(BaseModel):
+    """The model that the law expects to do best with the recipe's FLOPs and batch."""
+
+    width: int
+    layers: int
+    parameters: int
+    steps: int
+    bits_per_byte: float
+    decisive: bool
+    """Whether its gain over the recipe is more than the law's own error."""
+    verdict: str
+
+
+class ForecastReport(BaseModel):
+    name: str
+    bits_per_byte: Prediction | None = None
+    """The run's last `val/bits_per_byte`. None if the ladder cannot support a forecast."""
+    verdict: str = ""
+    flops: float
+    """Those that training the recipe takes."""
+    share: float
+    """The ladder's FLOPs, as a share of those."""
+    ladder: list[RungReport]
+    best_size: BestSize | None = None
+    curve: list[tuple[float, float]] = []
+    """FLOPs, and the law's bits per byte for a run of the recipe's proportions."""
+    warnings: list[str]
+    chart: str = ""
+    mlflow_run_id: str | None = None
+
+
+class TrialScores(BaseModel):
+    """A sweep's run's bits and bytes on each document of the text whose digest is `text`."""
+
+    text: str
+    bits: list[float]
+    bytes: list[int]
+    unknown_tokens: int
+
+    @classmethod
+    def read(cls, run: Run) -> Self | None:
+        stored = JsonRecord(run.store, f"{run.key}/scores.json").read()
+        return cls(**stored) if stored else None
+
+    def write(self, run: Run) -> None:
+        JsonRecord(run.store, f"{run.key}/scores.json").write(self.model_dump())
+
+
+def assigned_text(run: Run) -> JsonRecord:
+    """Return the record of the digest of the text on which a sweep wants the run scored."""
+    return JsonRecord(run.store, f"{run.key}/common-text.json")
+
+
+def lacks_scores(run: Run) -> bool:
+    """Whether a sweep wants the run scored on a text, and it has not been."""
+    digest = assigned_text(run).read() if run.manifest.trial else None
+    return digest is not None and not ((scores := TrialScores.read(run)) and scores.text == digest)
 
 
 def experiment_id(written: Mapping[str, object], dataset: Dataset) -> str:
@@ -43,7 +164,7 @@ class Study:
         self._store = store
         self._key = f"studies/{name}"
         self._manifest = JsonRecord(store, f"{self._key}/{manifest.NAME}")
-        self.report = JsonRecord(store, f"{self._key}/report.json")  # what the command last printed under `--json`
+        self.report = JsonRecord(store, f"{self._key}/report.json")  # its latest SweepReport or ForecastReport
 
     @classmethod
     def named(cls, store: Store, recipe_name: str, kind: StudyKind, identity: str) -> "Study":
@@ -63,16 +184,14 @@ class Study:
 
     def manifest(self) -> StudyManifest | None:
         """Return the manifest, or None if the study's folder has been deleted."""
-        content: JsonDict | None = self._manifest.read()
+        content = self._manifest.read()
         return StudyManifest(**content) if content else None
 
     def save_chart(self, png: bytes) -> Path:
         """Store the chart, and return the path of a local copy."""
         key = f"{self._key}/chart.png"
         self._store.write(key, png)
-        if self._store.is_remote:
-            files.write_bytes(self._store.path(key), png)
-        return self._store.path(key)
+        return self._store.fetch(key)
 
     def chart(self) -> bytes | None:
         return self._store.read(f"{self._key}/chart.png")

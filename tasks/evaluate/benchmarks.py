@@ -13,7 +13,6 @@ from ...modeling.inference import TrainedModel
 from ...modeling.objectives.benchmark import Answers, Benchmark
 from ...recipes import syntax
 from ...recipes.benchmarks import BenchmarkConfig, expand_short_form
-from ...recipes.tasks import TASKS
 from ...storage import files
 from ...storage.formats import benchmark
 from ...storage.formats.benchmark import PackedBenchmark, Question
@@ -54,7 +53,7 @@ def find_benchmarks(options: BenchmarkOptions, runs: Sequence[Run], workspace: W
         try:
             config = BenchmarkConfig.model_validate((packed.config if packed else expand_short_form(text)) | given)
         except ValidationError as error:
-            hint = f". The run's own are {', '.join(run_benchmarks)}" * bool(run_benchmarks)
+            hint = f". The run's own are {', '.join(run_benchmarks)}" if run_benchmarks else ""
             raise InputError(f"--benchmark: {syntax.explain(error)}{hint}") from None
         if config.name in benchmarks:
             raise InputError(f"--benchmark: two are called {config.name!r}; give each as NAME=FILE")
@@ -68,7 +67,7 @@ def find_benchmarks(options: BenchmarkOptions, runs: Sequence[Run], workspace: W
 def answer_all(model: TrainedModel, benchmarks: Sequence[Benchmark], limit: int | None) -> dict[str, Answers]:
     """Return the model's answers, by the benchmark's name."""
     name = model.metadata.run.name
-    if benchmarks and not TASKS[model.metadata.task].scores_benchmarks:
+    if benchmarks and model.metadata.task == "translation":
         raise InputError(f"--benchmark: {name} translates, and gives no plain text a likelihood")
     answers = {}
     for question_set in benchmarks:
@@ -77,13 +76,13 @@ def answer_all(model: TrainedModel, benchmarks: Sequence[Benchmark], limit: int 
     return answers
 
 
-def overlap_warnings(answers: Mapping[str, Answers], run: Run, workspace: Workspace) -> Iterator[str]:
+def overlap_warnings(answers: Mapping[str, Answers], run: Run) -> Iterator[str]:
     """Yield a sentence for each of the run's benchmarks that is in its training text, and was asked under any name."""
     asked = {tuple(question.options) for answered in answers.values() for question in answered.questions}
     for name, packed in run.benchmarks().items():
         if answers and packed.overlap and packed.overlap.questions:
-            questions = _stored_questions(packed, workspace)
-            if any(tuple(question.options) in asked for question in questions) if questions else name in answers:
+            questions = {tuple(question.options) for question in _stored_questions(packed, Workspace(run.store))}
+            if questions & asked or (not questions and name in answers):
                 yield overlap_sentence(name, packed)
 
 

@@ -1,31 +1,30 @@
 """`lmkiln compare`: what differs between models, and which is better on the same text and questions."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations, compress
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from itertools import chain, combinations
+from typing import Any
 
-import numpy as np
+from pydantic import BaseModel
 
 from ...errors import InputError
+from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
 from ...modeling.objectives.benchmark import Answers
-from ...modeling.objectives.translation import bleu_chrf
-from ...recipes.tasks import TASKS
 from ...recipes.training import EvalConfig
 from ...storage.run.folder import Run
+from ...storage.run.translations import ScoredTranslations
 from ...storage.workspace import Workspace
-from ..data.task_formats.registry import TASK_FORMATS
 from ..runs.restore import restore_shards
-from . import held_out, intervals
+from . import held_out, intervals, text_scores
 from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks, overlap_warnings
-from .differences import differences
-from .held_out import Document, History
+from .given_text import read_given_text
+from .held_out import Document
 from .intervals import Difference
-from .models import plain_text_task, run_of
-from .paired_bleu import paired_test
-from .text_scores import DocumentBits, PairedText, document_bits
+from .models import History, differences, history, run_of
+from .text_scores import ScoredText
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +34,8 @@ SEED_NOTE = (
 )
 
 
-class Comparison(TypedDict):
-    """Model `a`'s score less `b`'s, with the 95% interval. There is none from a single document."""
+class Comparison(BaseModel):
+    """Model `a`'s score less `b`'s, with the 95% interval. A single document gives no interval."""
 
     a: str
     b: str
@@ -46,12 +45,15 @@ class Comparison(TypedDict):
     high: float | None
     better: str | None
     """None if the interval holds zero."""
-    p_value: NotRequired[float]
-    """For a translation: that of sacrebleu's paired test."""
 
 
-class Verdict(TypedDict):
-    """What all the comparisons of two models come to, allowing for their number."""
+class TranslationComparison(Comparison):
+    p_value: float
+    """That of sacrebleu's paired test."""
+
+
+class Verdict(BaseModel):
+    """The sum of all the comparisons of two models, allowing for their number."""
 
     a: str
     b: str
@@ -59,53 +61,38 @@ class Verdict(TypedDict):
     verdict: str
 
 
-class ComparedText(TypedDict):
-    """The text that was scored."""
-
+class ComparedText(BaseModel):
     documents: int
     bytes: int
     left_out: int
-    """Further documents, which some model has or may have learnt."""
+    """How many further documents some model has learnt, or may have."""
 
 
-class CompareReport(TypedDict):
+class CompareReport(BaseModel):
     """What `lmkiln compare --json` prints."""
 
     models: list[str]
     differs: dict[str, list[Any]]
-    """By key: each model's value."""
+    """For each key of the recipe that differs, each model's value."""
     text: ComparedText | None
     metrics: dict[str, dict[str, float]]
     """By model."""
-    comparisons: list[Comparison]
+    comparisons: list[TranslationComparison | Comparison]
     verdicts: list[Verdict]
     notes: list[str]
 
 
-class _Tested(NamedTuple):
-    """One metric of two models."""
-
-    metric: str
-    difference: Difference
-    p_value: float | None = None
-
-    def winner(self, one: str, other: str, comparisons: int = 1) -> str | None:
-        sign = self.difference.sign(comparisons) * (-1 if self.metric.endswith("bits_per_byte") else 1)
-        passes = self.p_value is None or self.p_value * comparisons < 1 - intervals.LEVEL
-        return {1: one, -1: other}.get(sign) if passes else None
-
-
 @dataclass
 class _Entrant:
-    """A model, and what it has made of the text and the questions."""
+    """A model, and its results on the text and the questions."""
 
     name: str
     model: TrainedModel
     history: History
     metrics: dict[str, float] = field(default_factory=dict)
-    bits: DocumentBits | None = None
-    """By document, with the chunks of each summed."""
-    translations: list[str] = field(default_factory=list)
+    documents: tuple[Array, Array] | None = None
+    """The bits and the bytes of each document."""
+    translations: ScoredTranslations | None = None
     answers: dict[str, Answers] = field(default_factory=dict)
 
     @property
@@ -123,59 +110,51 @@ def compare(
 ) -> CompareReport:
     """Compare the models on the files in `paths` or else their runs' held-out text, and on the benchmarks.
 
-    Those are by default the ones that all of them scored as runs.
+    By default the benchmarks are those that all of the runs scored.
     """
     if len(set(names)) < max(2, len(names)):
         raise InputError("give two or more models, each once")
-    options = options or BenchmarkOptions()
-    models = {name: load(name) for name in names}
-    for model in models.values() if not paths else ():
-        if run := run_of(model.metadata.run.uid, workspace):
+    entrants = []
+    for name, model in [(name, load(name)) for name in names]:
+        if not paths and (run := run_of(model.metadata.run.uid, workspace)):
             restore_shards(run, workspace)
-    entrants = [
-        _Entrant(name, trained, held_out.history(trained.metadata.run.uid, workspace))
-        for name, trained in models.items()
-    ]
-    if len({TASKS[entrant.model.metadata.task].reads_pairs for entrant in entrants}) > 1:
-        raise InputError("a translation model can be compared only with others")
+        entrants.append(_Entrant(name, model, history(model.metadata.run.uid, workspace)))
+    task = _common_task({entrant.model.metadata.task for entrant in entrants})
     runs = [entrant.run for entrant in entrants if entrant.run]
+    options = options or BenchmarkOptions()
     if not options.benchmark and runs:
         options = replace(options, benchmark=_shared_benchmarks(runs))
     benchmarks = find_benchmarks(options, runs, workspace)
 
     notes: list[str] = []
-    references: list[str] = []
-    documents, left_out = _common_text(entrants, paths, max_tokens or EvalConfig().max_tokens, notes)
-    if not (documents or benchmarks):
+    text = _compare_on_text(entrants, task, paths, max_tokens or EvalConfig().max_tokens, notes)
+    if not (text or benchmarks):
         raise InputError(f"{notes[-1]} Give --data with other text, or --benchmark")
-    text: ComparedText | None = None
-    if documents and TASKS[entrants[0].model.metadata.task].reads_pairs:
-        references = _translate(entrants, documents, reverses=not paths)
-        text = {"documents": len(documents), "bytes": len("".join(references).encode()), "left_out": left_out}
-    elif documents:
-        count = int(held_out.numbered(documents).max()) + 1
-        text = {"documents": count, "bytes": _score_text(entrants, documents, notes), "left_out": left_out}
     for entrant in entrants:
         entrant.answers = answer_all(entrant.model, benchmarks, options.limit)
         for name, answers in entrant.answers.items():
             entrant.metrics |= answers.metrics(name)
         notes += _benchmark_notes(entrant)
 
-    comparisons: list[Comparison] = []
-    verdicts = []
-    for one, other in combinations(entrants, 2):
-        tested = list(_test(one, other, references))
-        comparisons += (_comparison(one.name, other.name, measure) for measure in tested)
-        verdicts.append(_verdict(one.name, other.name, tested))
-    return {
-        "models": list(names),
-        "differs": differences([(entrant.model.metadata, entrant.run) for entrant in entrants]),
-        "text": text,
-        "metrics": {entrant.name: entrant.metrics for entrant in entrants},
-        "comparisons": comparisons,
-        "verdicts": verdicts,
-        "notes": [*notes, SEED_NOTE],
-    }
+    pairs = [_Pair(a.name, b.name, dict(_differences(a, b))) for a, b in combinations(entrants, 2)]
+    return CompareReport(
+        models=list(names),
+        differs=differences([(entrant.model.metadata, entrant.run) for entrant in entrants]),
+        text=text,
+        metrics={entrant.name: entrant.metrics for entrant in entrants},
+        comparisons=[pair.comparison(metric) for pair in pairs for metric in pair.differences],
+        verdicts=[pair.verdict() for pair in pairs],
+        notes=[*notes, SEED_NOTE],
+    )
+
+
+def _common_task(tasks: set[str]) -> str:
+    """Return the task under which models of all these tasks can be scored."""
+    if len(tasks) == 1:
+        return tasks.pop()
+    if "translation" in tasks:
+        raise InputError("a translation model can be compared only with others")
+    return "lm" if "lm" in tasks else "sft"
 
 
 def _shared_benchmarks(runs: list[Run]) -> list[str]:
@@ -184,129 +163,140 @@ def _shared_benchmarks(runs: list[Run]) -> list[str]:
     return sorted(name for name, _ in first.intersection(*others))
 
 
-def _common_text(
-    entrants: list[_Entrant], paths: Sequence[str], max_tokens: int, notes: list[str]
-) -> tuple[list[Document], int]:
-    """Return the documents to score and how many were left out, and put all the models under one task."""
-    tasks = {entrant.model.metadata.task for entrant in entrants}
-    if len(tasks) > 1 and all(TASKS[name].is_chat for name in tasks):  # the task of plain conversations suits them all
-        tasks = {name for name in tasks if not TASKS[name].needs_reference}
-    task = tasks.pop() if len(tasks) == 1 else plain_text_task()
+def _compare_on_text(
+    entrants: list[_Entrant], task: str, paths: Sequence[str], max_tokens: int, notes: list[str]
+) -> ComparedText | None:
+    """Score all the models on text that none of them has learnt. If there is none, the last of the notes says why."""
     if paths:
-        task, documents = held_out.from_files(paths, task, max_tokens)
+        task, sources = read_given_text(paths, task, max_tokens)
+        groups = [source.documents for source in sources.values()]
     else:
-        own_runs = [entrant.run for entrant in entrants if entrant.run and entrant.model.metadata.task == task]
-        documents = [document for run in own_runs for document in held_out.held_out_by(run, max_tokens)]
-    documents = list({document.hash: document for document in documents}.values())
-    if not documents:
+        runs = [entrant.run for entrant in entrants if entrant.run and entrant.model.metadata.task == task]
+        groups = [[document for run in runs for document in held_out.held_out_by(run, max_tokens)]]
+    candidates = held_out.distinct(chain(*groups))
+    if not candidates:
         notes.append("No run here holds out text that all of these models can score.")
-        return [], 0
+        return None
 
-    is_unlearnt = np.ones(len(documents), bool)
+    unlearnt = candidates
     for entrant in entrants:
         for run in entrant.history.runs:
-            is_unlearnt &= held_out.is_unlearnt(documents, run.dataset(), run.store)
+            unlearnt = held_out.unlearnt(unlearnt, run.dataset(), run.store)
         if not entrant.history.is_whole:
             notes.append(f"lmkiln cannot know all that {entrant.name} was trained on, which may include this text.")
         entrant.model = entrant.model.for_task(task)
-    left_out = int((~is_unlearnt).sum())
-    if left_out:
-        notes.append(
-            f"{left_out:,} of {len(documents):,} documents are left out, since a run trained on them, or on their file."
-        )
-    return held_out.fair_sample(list(compress(documents, is_unlearnt)), max_tokens), left_out
+    if left_out := len(candidates) - len(unlearnt):
+        share = f"{left_out:,} of {len(candidates):,} documents"
+        notes.append(f"{share} are left out, since a run trained on them, or on their file.")
+    if not unlearnt:
+        return None
+
+    usable = {document.hash for document in unlearnt}
+    groups = [[document for document in group if document.hash in usable] for group in groups]
+    documents = held_out.fair_sample(groups, max_tokens)
+    if task == "translation":
+        size = _translate(entrants, documents, are_given=bool(paths))
+        return ComparedText(documents=len(documents), bytes=size, left_out=left_out)
+    size = _score(entrants, ScoredText.of(documents, task), notes)
+    return ComparedText(documents=int(held_out.numbered(documents).max()) + 1, bytes=size, left_out=left_out)
 
 
-def _score_text(entrants: list[_Entrant], documents: list[Document], notes: list[str]) -> int:
-    """Give each entrant its `bits`, and return the bytes that they are of."""
-    text = PairedText.of(documents, is_plain_text=entrants[0].model.objective.continues_prompt)
-    scored = []
+def _score(entrants: list[_Entrant], text: ScoredText, notes: list[str]) -> int:
+    """Give each entrant its scores of the text, and return the bytes that all of them scored."""
+    all_scores = []
     for entrant in entrants:
         log.info("%s: the held-out text", entrant.name)
-        scored.append(document_bits(entrant.model, text.documents, are_whole=text.are_whole))
-    aligned, left_out = text.align(scored)
-    notes += [*text.notes, *left_out]
-    for entrant, scores in zip(entrants, aligned, strict=True):
-        entrant.bits = scores
-        entrant.metrics["val/bits_per_byte"] = float(scores.bits.sum() / scores.bytes.sum())
-        if scores.unknown_tokens:
-            notes.append(
-                f"{entrant.name} has no token for {scores.unknown_tokens:,} characters of the text, which flatters it."
-            )
-    return int(aligned[0].bytes.sum())
+        all_scores.append(text_scores.score(entrant.model, text))
+    aligned = text.align(all_scores)
+    notes += [*text.notes, *aligned.notes]
+    for entrant, scores, bits in zip(entrants, all_scores, aligned.bits, strict=True):
+        entrant.documents = (bits, aligned.bytes)
+        entrant.metrics["val/bits_per_byte"] = scores.metrics("val", aligned.is_scored)["val/bits_per_byte"]
+        notes += text_scores.unknown_token_notes(entrant.name, scores)
+    return int(aligned.bytes.sum())
 
 
-def _translate(entrants: list[_Entrant], documents: list[Document], *, reverses: bool) -> list[str]:
-    """Give each entrant its `translations`, and return the references. With `reverses`, `data.reverse` counts."""
-    directions = {entrant.run.recipe().data.reverse for entrant in entrants if entrant.run and reverses}
+def _translate(entrants: list[_Entrant], pairs: list[Document], *, are_given: bool) -> int:
+    """Give each entrant its translations, and return the references' bytes. Given pairs ignore `data.reverse`."""
+    directions = {entrant.run.recipe().data.reverse for entrant in entrants if entrant.run and not are_given}
     if len(directions) > 1:
         raise InputError("these runs differ in data.reverse. If they translate the same way, give pairs with --data")
-    task_format = TASK_FORMATS[entrants[0].model.metadata.task]
-    pairs = [task_format.plain_texts(document.text)[:: -1 if any(directions) else 1] for document in documents]
-    references = [target for _, target in pairs]
     for entrant in entrants:
         log.info("%s: translating %s sentences", entrant.name, f"{len(pairs):,}")
-        entrant.translations = entrant.model.translate([source for source, _ in pairs])
-        entrant.metrics |= bleu_chrf(entrant.translations, references).metrics("val")
-    return references
+        entrant.translations = translated = text_scores.translate(entrant.model, pairs, reverse=any(directions))
+        entrant.metrics |= translated.metrics("val")
+    return len("".join(translated.references).encode())
 
 
 def _benchmark_notes(entrant: _Entrant) -> Iterator[str]:
-    if cut := [
-        f"{answers.is_cut.sum():,} of {name}" for name, answers in entrant.answers.items() if answers.is_cut.any()
-    ]:
+    cut = [f"{answers.is_cut.sum():,} of {name}" for name, answers in entrant.answers.items() if answers.is_cut.any()]
+    if cut:
         yield f"Questions that are cut to fit the context of {entrant.name}: {', '.join(cut)}."
     for run in entrant.history.runs:
-        yield from (f"{run.name}, {text}." for text in overlap_warnings(entrant.answers, run, Workspace(run.store)))
+        yield from (f"{run.name}, {warning}." for warning in overlap_warnings(entrant.answers, run))
 
 
-def _test(one: _Entrant, other: _Entrant, references: list[str]) -> Iterator[_Tested]:
-    if one.bits and other.bits:
-        yield _Tested("val/bits_per_byte", intervals.of_ratios(one.bits.bits, other.bits.bits, one.bits.bytes))
-    if references:
-        for name, (difference, p_value) in paired_test(one.translations, other.translations, references).items():
-            yield _Tested(f"val/{name}", difference, p_value)
-    for name, first in one.answers.items():
-        second = other.answers[name]
-        yield _Tested(f"bench/{name}/accuracy", intervals.of_accuracies(first.is_right, second.is_right))
+def _differences(a: _Entrant, b: _Entrant) -> Iterator[tuple[str, Difference]]:
+    """Yield each metric that can tell the two apart, with a's score less b's."""
+    if a.documents and b.documents:
+        yield "val/bits_per_byte", intervals.paired(a.documents[0], *b.documents)
+    if a.translations and b.translations:
+        for name, difference in intervals.paired_translations(a.translations, b.translations).items():
+            yield f"val/{name}", difference
+    for name, first in a.answers.items():
+        second = b.answers[name]
+        yield f"bench/{name}/accuracy", intervals.paired_accuracies(first.is_right, second.is_right)
         if any(len({len(choice) for _, choice in question.options}) > 1 for question in first.questions):
-            normalised = intervals.of_accuracies(first.is_right_norm, second.is_right_norm)
-            yield _Tested(f"bench/{name}/accuracy_norm", normalised)
-        # A sentence without a context costs what a model makes of the start token, which it may never have seen.
+            yield f"bench/{name}/accuracy_norm", intervals.paired_accuracies(first.is_right_norm, second.is_right_norm)
+        # The score of a sentence without a context depends on the start token, which a model may never have seen.
         if any(context for question in first.questions for context, _ in question.options):
-            yield _Tested(f"bench/{name}/bits_per_byte", intervals.of_ratios(first.bits, second.bits, first.bytes))
+            yield f"bench/{name}/bits_per_byte", intervals.paired(first.bits, second.bits, first.bytes)
 
 
-def _comparison(one: str, other: str, tested: _Tested) -> Comparison:
-    low, high = tested.difference.interval()
-    comparison = Comparison(
-        a=one,
-        b=other,
-        metric=tested.metric,
-        difference=tested.difference.value,
-        low=low,
-        high=high,
-        better=tested.winner(one, other),
-    )
-    if tested.p_value is not None:
-        comparison["p_value"] = tested.p_value
-    return comparison
+@dataclass(frozen=True)
+class _Pair:
+    """Two models' names, and for each metric a's score less b's."""
 
+    a: str
+    b: str
+    differences: dict[str, Difference]
 
-def _verdict(one: str, other: str, tested: list[_Tested]) -> Verdict:
-    """Of many intervals, some miss zero by chance. So each is widened until all hold at once (Bonferroni)."""
-    winners = [measure.winner(one, other, len(tested)) for measure in tested]
-    wins = {name: winners.count(name) for name in (one, other) if name in winners}
-    if len(wins) == 1:
-        ((better, count),) = wins.items()
-        share = f", by {count} of {len(tested)} measures, and worse by none" if len(tested) > 1 else ""
-        verdict = f"{better} is better than {other if better == one else one}{share}"
-        if sum(bool(measure.winner(one, other)) for measure in tested) > count:
-            verdict += "; among so many, the others that stand out may be chance"
-        return {"a": one, "b": other, "better": better, "verdict": verdict}
-    verdict = f"cannot tell {one} and {other} apart"
-    if wins:
-        verdict = f"mixed: {one} is better by {wins[one]} of {len(tested)} measures, and {other} by {wins[other]}"
-    elif any(measure.winner(one, other) for measure in tested):
-        verdict += f": among {len(tested)} measures, what stands out may be chance"
-    return {"a": one, "b": other, "better": None, "verdict": verdict}
+    def _winner(self, metric: str, comparisons: int = 1) -> str | None:
+        higher, lower = (self.b, self.a) if metric.endswith("bits_per_byte") else (self.a, self.b)
+        return {1: higher, -1: lower}.get(self.differences[metric].sign(comparisons))
+
+    def comparison(self, metric: str) -> Comparison:
+        difference = self.differences[metric]
+        low, high = difference.interval()
+        comparison = Comparison(
+            a=self.a,
+            b=self.b,
+            metric=metric,
+            difference=difference.value,
+            low=low,
+            high=high,
+            better=self._winner(metric),
+        )
+        if difference.p_value is None:
+            return comparison
+        return TranslationComparison(**dict(comparison), p_value=difference.p_value)
+
+    def verdict(self) -> Verdict:
+        """Of many intervals, some miss zero by chance. So each is widened until all hold at once (Bonferroni)."""
+        a, b, count = self.a, self.b, len(self.differences)
+        wins = Counter(winner for metric in self.differences if (winner := self._winner(metric, count)))
+        standing_out = sum(bool(self._winner(metric)) for metric in self.differences)
+        better = next(iter(wins)) if len(wins) == 1 else None
+        if better:
+            verdict = f"{better} is better than {b if better == a else a}"
+            if count > 1:
+                verdict += f", by {wins[better]} of {count} measures, and worse by none"
+            if standing_out > wins[better]:
+                verdict += "; among so many, the others that stand out may be chance"
+        elif wins:
+            verdict = f"mixed: {a} is better by {wins[a]} of {count} measures, and {b} by {wins[b]}"
+        else:
+            verdict = f"cannot tell {a} and {b} apart"
+            if standing_out:
+                verdict += f": among {count} measures, what stands out may be chance"
+        return Verdict(a=a, b=b, better=better, verdict=verdict)

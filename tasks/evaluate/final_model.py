@@ -5,16 +5,13 @@ import logging
 import torch
 
 from ...modeling.inference import TrainedModel, default_device
-from ...modeling.objectives.base import EvalSet, never_stop
-from ...modeling.objectives.translation import ScoredTranslations, TranslationObjective
-from ...recipes.tasks import TASKS
-from ...storage import files
+from ...modeling.objectives.scorer import ALL_TOKENS
+from ...modeling.objectives.translation import TranslationObjective
 from ...storage.run.folder import Run
+from ...storage.run.translations import ScoredTranslations, write_translations
 from ..export.huggingface import export
 
 log = logging.getLogger(__name__)
-
-_ALL_TOKENS = 2**62  # a limit that no split reaches
 
 
 def export_final_model(run: Run) -> None:
@@ -27,27 +24,30 @@ def export_final_model(run: Run) -> None:
 
 
 def final_model(run: Run) -> TrainedModel:
-    """Return the model to export: the last checkpoint, unless the task averages checkpoints.
+    """Return the model to export: the last checkpoint, unless the task is translation.
 
     Then it is the best checkpoint or the average of the last ones, whichever scores better on validation. Its
-    translations of the validation and test splits are stored in the run, with their scores.
+    translations of the validation and test splits are stored in the run, and their scores are logged.
     """
-    task = TASKS[run.recipe().task]
-    if not task.averages_checkpoints:
+    if run.recipe().task != "translation":
         return TrainedModel.from_run(run)
     model, validation = _choose_best_or_average(run)
     weights = model.metadata.run
     log.info("taking %s", "that mean" if weights.averaged else f"step {weights.step:,}")
 
-    run.write_translations({})  # the folder exists even if nothing was held out
-    if validation := validation or _translate(model, _eval_sets(run, model, "validation")):
-        _record_translations(run, "validation", "final/val", validation)
-    if task.has_test_split and (test := _translate(model, _eval_sets(run, model, "test"))):
-        _record_translations(run, "test", "test", test)
+    by_split = {
+        "validation": validation or _translate(model, run, "validation"),
+        "test": _translate(model, run, "test"),
+    }
+    translated = {split: scored for split, scored in by_split.items() if scored}
+    write_translations(run, translated)
+    for split, scored in translated.items():
+        metrics = scored.metrics("test" if split == "test" else "final/val")
+        run.metrics.append(run.total_steps, run.attempts()[-1].number, metrics)
+        log.info("%s: BLEU %.2f, chrF %.2f (%s)", split, *scored.scores.values(), scored.signatures["bleu"])
     return model
 
 
-@torch.no_grad()
 def _choose_best_or_average(run: Run) -> tuple[TrainedModel, ScoredTranslations | None]:
     """Return the better model, and its translations of the validation split if the choice has already made them."""
     recipe = run.recipe()
@@ -61,13 +61,13 @@ def _choose_best_or_average(run: Run) -> tuple[TrainedModel, ScoredTranslations 
         return best, None
 
     average = average_checkpoints(run, last_steps, device)
-    sets = _eval_sets(run, average, "validation")
-    validation = _translate(average, sets)
-    assert validation is not None  # the checkpoints have scores, so there is a validation split
-    metrics = average.objective.evaluate_loss(average.parallel, sets, average.eval_batch_size, never_stop)
-    metrics |= validation.metrics("val")
+    objective = average.objective
+    assert isinstance(objective, TranslationObjective)
+    sets = objective.eval_sets(run.dataset().validation(), run.store, recipe.eval.max_tokens)
+    validation = objective.translate_and_score(average.scorer, sets)
+    metrics = objective.evaluate_loss(average.scorer, sets) | validation.metrics("val")
     log.info("the mean of steps %s has a validation BLEU of %.2f", ", ".join(map(str, last_steps)), metrics["val/bleu"])
-    if (average.objective.score(metrics) or 0) < scores[best.metadata.run.step]:
+    if (objective.checkpoint_score(metrics) or 0) < scores[best.metadata.run.step]:
         return average, validation
     return best, None
 
@@ -83,34 +83,9 @@ def average_checkpoints(run: Run, steps: list[int], device: str) -> TrainedModel
     return average
 
 
-def _eval_sets(run: Run, model: TrainedModel, split: str) -> dict[str, EvalSet]:
-    """Return each source's EvalSet of a split. `eval.max_tokens` limits validation, but never the test."""
-    splits = {name: source.splits[split] for name, source in run.dataset().sources.items()}
-    max_tokens = _ALL_TOKENS if split == "test" else run.recipe().eval.max_tokens
-    return model.objective.eval_sets(splits, run.store, max_tokens)
-
-
-@torch.no_grad()
-def _translate(model: TrainedModel, sets: dict[str, EvalSet]) -> ScoredTranslations | None:
-    """Translate and score the sets. Return None if there are none."""
+def _translate(model: TrainedModel, run: Run, split: str) -> ScoredTranslations | None:
+    """Translate and score a split, if the run has it. `eval.max_tokens` limits validation, but never the test."""
     assert isinstance(model.objective, TranslationObjective)
-    return model.objective.translate_and_score(model.parallel, sets, never_stop) if sets else None
-
-
-def _encode_lines(lines: list[str]) -> bytes:
-    return "".join(line.replace("\n", " ") + "\n" for line in lines).encode()
-
-
-def _record_translations(run: Run, split: str, metric_prefix: str, scored: ScoredTranslations) -> None:
-    """Store a split's translations, references and scores in the run, and add the scores to its metrics."""
-    run.write_translations(
-        {
-            f"{split}.txt": _encode_lines(scored.translations),
-            f"{split}-references.txt": _encode_lines(scored.references),
-            f"{split}.json": files.encode_json({"scores": scored.scores, "signatures": scored.signatures}),
-        }
-    )
-    run.metrics.append(run.total_steps, run.attempts()[-1].number, scored.metrics(metric_prefix))
-    log.info(
-        "%s: BLEU %.2f, chrF %.2f (%s)", split, scored.scores["bleu"], scored.scores["chrf"], scored.signatures["bleu"]
-    )
+    splits = {name: source.splits[split] for name, source in run.dataset().sources.items()}
+    sets = model.objective.eval_sets(splits, run.store, ALL_TOKENS if split == "test" else run.recipe().eval.max_tokens)
+    return model.objective.translate_and_score(model.scorer, sets) if sets else None

@@ -6,12 +6,12 @@ import numpy as np
 
 from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel, default_device
-from ...modeling.objectives.base import select_rows
+from ...modeling.objectives.base import equal_shares, select_rows
 from ...storage.run.folder import Run
-from ..runs.lineage import Gain, Scores, record_verdict
+from ..runs.lineage import Gain, Scores, Verdict
 from ..runs.refresh import NEW_SUFFIX
 from . import intervals
-from .held_out import document_lines
+from .held_out import document_lines, document_numbers
 
 _STRETCH_TOKENS = 256
 
@@ -24,20 +24,20 @@ class _Losses(NamedTuple):
 
 
 def _score(model: TrainedModel, run: Run) -> dict[str, _Losses]:
-    """Score the text that validation does, by source."""
+    """Score the run's validation text, by source."""
     dataset = run.dataset()
-    splits = {name: split for name, split in dataset.validation().items() if split.tokens}
-    share = max(1, run.recipe().eval.max_tokens // max(1, len(splits)))
+    splits, share = equal_shares(dataset.validation(), run.recipe().eval.max_tokens)
     losses = {}
     for name, split in splits.items():
         rows = select_rows(split, run.store, share)
         eval_set = model.objective.make_eval_set(rows, share)
-        documents = intervals.document_numbers(rows["file"].to_numpy(), document_lines(rows, dataset.sources[name]))
-        owners = documents.repeat(eval_set.row_targets)
-        if documents.max() + 1 < intervals.FEW_DOCUMENTS:
-            owners = np.arange(eval_set.targets) // _STRETCH_TOKENS
+        documents = document_numbers(rows["file"].to_numpy(), document_lines(rows, dataset.sources[name]))
+        units = documents[eval_set.rows]  # what is paired, for each target
+        if intervals.too_few_documents(documents):
+            units = np.arange(eval_set.targets) // _STRETCH_TOKENS
+        nats = np.bincount(units, model.scorer.losses(eval_set).by_target)
         scale = split.tokens / eval_set.targets
-        losses[name] = _Losses(scale * np.bincount(owners, model.target_nats(eval_set)), scale * np.bincount(owners))
+        losses[name] = _Losses(scale * nats, scale * np.bincount(units))
     return losses
 
 
@@ -71,11 +71,11 @@ def judge(run: Run) -> None:
     challenger = _group_losses(after)
     scores = Scores(champion=champion, challenger=challenger)
     if not before:
-        record_verdict(run, False, "validation loss: there is none", scores)
+        Verdict(promoted=False, reason="validation loss: there is none", scores=scores).write(run)
         return
 
     old_nats, tokens = _joined(before, list(before))
-    gain = intervals.of_ratios(old_nats, _joined(after, list(before)).nats, tokens)
+    gain = intervals.paired(old_nats, _joined(after, list(before)).nats, tokens)
     low, high = gain.interval()
     improved = gain.sign() > 0 if recipe.refresh.promote == "significant" else gain.value > 0
     forgot = challenger.get("old", 0) > champion.get("old", 0) * (1 + recipe.refresh.tolerance)
@@ -88,6 +88,5 @@ def judge(run: Run) -> None:
         clauses.append("that may be chance, and `refresh.promote: lower` would accept it")
     if "new" not in champion:
         clauses.append("no new text was held out, so only the old was scored")
-    record_verdict(
-        run, improved and not forgot, "; ".join(clauses), scores, Gain(difference=gain.value, low=low, high=high)
-    )
+    interval = Gain(difference=gain.value, low=low, high=high)
+    Verdict(promoted=improved and not forgot, reason="; ".join(clauses), scores=scores, gain=interval).write(run)

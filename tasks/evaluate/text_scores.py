@@ -1,139 +1,162 @@
-"""What one model makes of the documents that all are compared on: each one's bits, or its translation."""
+"""Scoring documents, whatever the model's tokenizer: for `eval --data`, `compare` and the runs of a sweep."""
 
+import math
 from collections.abc import Sequence
 from itertools import compress
-from math import log
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from ...errors import InputError
 from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
-from ...modeling.objectives.base import never_stop
-from ...recipes.tasks import TASKS
+from ...modeling.objectives.scorer import ALL_TOKENS, loss_metrics
+from ...modeling.objectives.translation import bleu_chrf
 from ...storage.formats import shards
+from ...storage.run.study import TrialScores
+from ...storage.run.translations import ScoredTranslations
 from ..data import clean_output
-from ..data.read.chunking import last_boundary
+from ..data.read.formats.plain_text import last_boundary
+from ..data.task_formats import TASK_FORMATS
 from ..data.task_formats.base import AssignedBatch, EncodeStats
 from ..data.task_formats.batch_encoder import BatchEncoder
-from ..data.task_formats.registry import TASK_FORMATS
 from . import held_out, intervals
 from .held_out import Document
 
 _STRETCH_CHARS = 1000
-_ALL_TOKENS = 2**62
 
 
-class DocumentBits(NamedTuple):
-    """For each document: what it costs a model, and the size of what was predicted. That is 0 if it was not whole."""
+class TextScores(NamedTuple):
+    """A model's scores of some documents. A conversation that it could not read whole has 0 nats and 0 bytes."""
 
-    bits: Array
+    nats: Array
+    """For each document."""
     bytes: Array
-    unknown_tokens: int
+    """For each document, the size of the text that was predicted."""
+    targets: Array
+    """The predicted tokens of all documents, (N,)."""
+    target_documents: Array
+    """The index of each one's document, (N,)."""
+    correct: int = 0
+    unknown_tokens: int = 0
+
+    @property
+    def bits(self) -> Array:
+        return self.nats / math.log(2)
+
+    def metrics(self, prefix: str, is_counted: Array) -> dict[str, float]:
+        """Return the loss, perplexity and bits per byte of the documents that the mask selects."""
+        targets = int(is_counted[self.target_documents].sum())
+        return loss_metrics(prefix, float(self.nats[is_counted].sum()), targets, int(self.bytes[is_counted].sum()))
 
 
-class PairedText(NamedTuple):
-    """What several models are scored on: whole documents or, if those are too few to pair, stretches of them."""
+class AlignedScores(NamedTuple):
+    """Several models' scores of the documents that all of them scored. The chunks of a long document count as one."""
+
+    is_scored: Array
+    """For each of the text's documents or chunks, whether all the models scored it."""
+    bits: Array
+    """(models, documents)"""
+    bytes: Array
+    """(documents,)"""
+    notes: list[str]
+
+
+class ScoredText(NamedTuple):
+    """The text that models are scored on: whole documents or, if those are too few to pair, stretches of them."""
 
     documents: list[Document]
     are_whole: bool
     notes: list[str]
 
     @classmethod
-    def of(cls, documents: list[Document], *, is_plain_text: bool) -> "PairedText":
-        count = held_out.numbered(documents).max() + 1
-        if count >= intervals.FEW_DOCUMENTS or not is_plain_text:
+    def of(cls, documents: list[Document], task: str) -> "ScoredText":
+        numbers = held_out.numbered(documents)
+        if task != "lm" or not intervals.too_few_documents(numbers):
             return cls(documents, True, [])
         stretches = _in_stretches(documents)
         note = (
-            f"The text has only {count} document(s), so {len(stretches):,} stretches of it are paired. "
+            f"The text has only {numbers.max() + 1} document(s), so {len(stretches):,} stretches of it are paired. "
             "The interval does not cover other documents."
         )
         return cls(stretches, False, [note])
 
-    def align(self, scores: Sequence[DocumentBits]) -> tuple[list[DocumentBits], list[str]]:
-        """Return the models' scores on what all of them scored, with a long document's chunks as one; and notes."""
-        sizes = np.min([score.bytes for score in scores], axis=0)
-        kept = sizes > 0
-        if not kept.any():
+    def align(self, scores: Sequence[TextScores | TrialScores]) -> AlignedScores:
+        sizes = np.min([scored.bytes for scored in scores], axis=0)
+        is_scored = sizes > 0
+        if not is_scored.any():
             raise InputError("no conversation fits all of the models' contexts and chat templates")
-        note = f"{(~kept).sum():,} conversations are left out, since a model's context or template cuts them."
-        owners = held_out.numbered(list(compress(self.documents, kept)))
-        sizes = np.bincount(owners, sizes[kept])
-        aligned = [
-            score._replace(bits=np.bincount(owners, np.array(score.bits)[kept]), bytes=sizes) for score in scores
-        ]
-        return aligned, [] if kept.all() else [note]
+        numbers = held_out.numbered(list(compress(self.documents, is_scored)))
+        bits = np.array([np.bincount(numbers, np.array(scored.bits)[is_scored]) for scored in scores])
+        note = f"{(~is_scored).sum():,} conversations are left out, since a model's context or template cuts them."
+        return AlignedScores(is_scored, bits, np.bincount(numbers, sizes[is_scored]), [] if is_scored.all() else [note])
 
 
 def _in_stretches(documents: Sequence[Document]) -> list[Document]:
-    """Cut plain texts into stretches of about a page, each of which passes for a document."""
+    """Cut plain texts into stretches of about a page, each of which then counts as a document."""
     stretches: list[Document] = []
     for document in documents:
         start = 0
         while start < len(document.text):
             stop = start + _STRETCH_CHARS
-            stop = (
-                last_boundary(document.text, start + _STRETCH_CHARS // 2, stop) if stop < len(document.text) else stop
-            )
+            if stop < len(document.text):
+                stop = last_boundary(document.text, start + _STRETCH_CHARS // 2, stop)
             stretches.append(document._replace(text=document.text[start:stop], line=len(stretches)))
             start = stop
     return stretches
 
 
-@torch.no_grad()
-def _pair_bits(model: TrainedModel, table: pa.Table) -> Array:
-    """Return the bits of each pair's target side."""
-    sets = {
-        str(index): model.objective.make_eval_set(table.slice(index, 1), _ALL_TOKENS) for index in range(len(table))
-    }
-    metrics = model.objective.evaluate_loss(model.parallel, sets, model.eval_batch_size, never_stop)
-    return np.array([metrics[f"val/{name}/loss"] * eval_set.targets / log(2) for name, eval_set in sets.items()])
-
-
-def document_bits(
-    model: TrainedModel, documents: Sequence[Document], *, are_whole: bool, reverse: bool = False
-) -> DocumentBits:
-    """Score them as validation does, packed end to end. Only documents that `are_whole` get an end token.
-
-    Of a pair, the target side is scored or, with `reverse`, the source side.
-    """
+def _encode(model: TrainedModel, text: ScoredText, *, reverse: bool, keep_cut: bool) -> pa.Table | None:
+    """Tokenize the documents as the pack stage does. A row's `line` is its document's index."""
     context = model.config.context
-    settings = {"eos": are_whole, "separator": "", "context": context, "loss_on": "replies", "reverse": reverse}
-    rows = [  # `line` becomes the document's index
-        document._asdict() | {"bytes": len(document.text.encode()), "line": index, "last": are_whole}
-        for index, document in enumerate(documents)
+    has_bos = bool(model.objective.export_settings().prefix_ids)
+    settings = {"bos": has_bos, "eos": text.are_whole, "separator": ""}
+    settings |= {"context": context, "loss_on": "replies", "reverse": reverse}
+    cleaned = [
+        document._asdict() | {"bytes": len(document.text.encode()), "line": index, "last": text.are_whole}
+        for index, document in enumerate(text.documents)
     ]
-    batch = AssignedBatch(
-        pa.RecordBatch.from_pylist(rows, clean_output.SCHEMA), {"validation": np.ones(len(rows), bool)}
-    )
+    all_held_out = {"validation": np.ones(len(cleaned), bool)}
+    batches = iter([AssignedBatch(pa.RecordBatch.from_pylist(cleaned, clean_output.SCHEMA), all_held_out)])
     stats = EncodeStats()
-    encoded = TASK_FORMATS[model.metadata.task].encode(
-        iter([batch]),
-        BatchEncoder(model.tokenizer, fast=False),
-        settings | {"bos": bool(model.objective.export_settings().prefix_ids)},
-        stats,
-    )
-    bits = np.zeros(len(documents))
-    sizes = np.zeros(len(documents), np.int64)
+    encoder = BatchEncoder(model.tokenizer, fast=False)
+    encoded = [batch.rows for batch in TASK_FORMATS[model.metadata.task].encode(batches, encoder, settings, stats)]
+    if not encoded:
+        return None
+    rows = pa.Table.from_batches(encoded)
+    return rows.filter(shards.lengths(rows) <= context) if stats.truncated and not keep_cut else rows
+
+
+def score(model: TrainedModel, text: ScoredText, *, reverse: bool = False, keep_cut: bool = False) -> TextScores:
+    """Return the nats and bytes of each document, as validation scores them.
+
+    Of a sentence pair, the target side is scored or, with `reverse`, the source side. A conversation that is longer
+    than the context is left out or, with `keep_cut`, scored as far as it fits.
+    """
+    sizes = np.zeros(len(text.documents), np.int64)
+    rows = _encode(model, text, reverse=reverse, keep_cut=keep_cut)
+    if not rows:
+        return TextScores(np.zeros(len(sizes)), sizes, np.zeros(0, np.int64), np.zeros(0, np.int64))
+    eval_set = model.objective.make_eval_set(rows, ALL_TOKENS)
+    losses = model.scorer.losses(eval_set)
+    indexes = rows["line"].to_numpy().astype(np.int64)
+    sizes[indexes] = rows["bytes"].to_numpy()
+    nats = np.bincount(indexes[eval_set.rows], losses.by_target, len(sizes))
     unknown_tokens = 0
-    for _, encoded_rows in encoded:
-        table = pa.Table.from_batches([encoded_rows])
-        lengths = shards.lengths(table)
-        if not model.objective.continues_prompt:  # conversations are batched by length, and may be cut
-            order = lengths.argsort(kind="stable")
-            table = table.take(order[lengths[order] <= context] if stats.truncated else order)
-        if len(table):
-            indexes = table["line"].to_numpy()
-            if TASKS[model.metadata.task].reads_pairs:
-                bits[indexes] = _pair_bits(model, table)
-            else:
-                eval_set = model.objective.make_eval_set(table, _ALL_TOKENS)
-                bits[indexes] = intervals.sums_by_length(model.target_nats(eval_set), eval_set.row_targets) / log(2)
-            sizes[indexes] = table["bytes"].to_numpy()
-            if model.tokenizer.unk not in (None, model.tokenizer.eos):
-                unknown_tokens += int((table["tokens"].chunk(0).flatten().to_numpy() == model.tokenizer.unk).sum())
-    return DocumentBits(bits, sizes, unknown_tokens)
+    if model.tokenizer.unk not in (None, model.tokenizer.eos):
+        unknown_tokens = int((rows["tokens"].chunk(0).flatten().to_numpy() == model.tokenizer.unk).sum())
+    return TextScores(nats, sizes, eval_set.target_tokens(), indexes[eval_set.rows], losses.correct, unknown_tokens)
+
+
+def unknown_token_notes(name: str, scores: TextScores) -> list[str]:
+    note = f"{name} has no token for {scores.unknown_tokens:,} characters of the text, which flatters it."
+    return [note] if scores.unknown_tokens else []
+
+
+def translate(model: TrainedModel, documents: Sequence[Document], *, reverse: bool = False) -> ScoredTranslations:
+    """Translate the source side of each sentence pair or, with `reverse`, the target side."""
+    pairs = [TASK_FORMATS["translation"].plain_texts(document.text) for document in documents]
+    if reverse:
+        pairs = [pair[::-1] for pair in pairs]
+    return bleu_chrf(model.translate([source for source, _ in pairs]), [target for _, target in pairs])

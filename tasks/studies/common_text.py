@@ -1,7 +1,6 @@
 """The text on which all of a sweep's runs are scored, and which none of them trains on."""
 
 from collections.abc import Sequence
-from itertools import compress
 
 from ...errors import InputError
 from ...modeling.inference import TrainedModel, default_device
@@ -10,35 +9,35 @@ from ...storage import files
 from ...storage.formats.dataset import Dataset
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
+from ...storage.run.study import TrialScores, assigned_text
+from ...storage.store import JsonRecord, Store
 from ...storage.workspace import Workspace
 from ..evaluate import held_out, text_scores
 from ..evaluate.final_model import export_final_model
 from ..evaluate.held_out import Document
-from ..evaluate.text_scores import PairedText
+from ..evaluate.text_scores import ScoredText
 
+_FOLDER = "studies/texts"
 _MIN_SHARE = 0.05  # of the smallest validation text. What is left below that is hardly a fair sample
 _ADVICE = "Add a source with `split: validation` to the recipe, and sweep over none of its keys"
 
 
-def digest_of(text: PairedText) -> str:
+def digest_of(text: ScoredText) -> str:
     return files.digest([text.documents, text.are_whole])[:16]
 
 
-def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> PairedText:
-    """Return the recipes' yardsticks or, lacking those, the text that they all hold out. Refuse if that is none."""
-    recipe = prepared[0][0]
-    max_tokens = min(variant.eval.max_tokens for variant, _ in prepared)
-    distinct = {
-        tuple(shard.path for shard in dataset.shards()): (variant, dataset) for variant, dataset in prepared
-    }.values()
-    held = [_held_out(variant, dataset, workspace, max_tokens) for variant, dataset in distinct]
+def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> ScoredText:
+    """Return the recipes' validation sources or, lacking those, the text that they all hold out. There must be some."""
+    max_tokens = min(recipe.eval.max_tokens for recipe, _ in prepared)
+    by_shards = {tuple(shard.path for shard in dataset.shards()): (recipe, dataset) for recipe, dataset in prepared}
+    held = [_held_out(recipe, dataset, workspace, max_tokens) for recipe, dataset in by_shards.values()]
     if not all(held):
         raise InputError(f"some of the sweep's runs would hold out no text, so they could not be ranked. {_ADVICE}")
     # Only what all of them have: a text that one setting filters out is not what it is meant to learn.
     shared = set.intersection(*({document.hash for document in documents} for documents in held))
-    documents = list({document.hash: document for document in held[0] if document.hash in shared}.values())
-    for _, dataset in distinct if documents else ():
-        documents = list(compress(documents, held_out.is_unlearnt(documents, dataset, workspace.store)))
+    documents = held_out.distinct(document for document in held[0] if document.hash in shared)
+    for _, dataset in by_shards.values():
+        documents = held_out.unlearnt(documents, dataset, workspace.store)
     sizes = [sum(len(document.text) for document in group) for group in (documents, *held)]
     if sizes[0] <= _MIN_SHARE * min(sizes[1:]):
         raise InputError(
@@ -50,27 +49,38 @@ def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> 
             f"The settings change the validation text, so the runs are scored on the part that all of them held out: "
             f"{sizes[0] / max(sizes):.0%} of the largest. A source with `split: validation` would be the same for all."
         )
-    is_plain_text = recipe.task_spec.sample_unit == "window"
-    text = PairedText.of(held_out.fair_sample(documents, max_tokens), is_plain_text=is_plain_text)
+    text = ScoredText.of(held_out.fair_sample([documents], max_tokens), prepared[0][0].task)
     return text._replace(notes=notes + text.notes)
 
 
 def _held_out(recipe: Recipe, dataset: Dataset, workspace: Workspace, max_tokens: int) -> list[Document]:
-    """Return a sample of the yardsticks if there are any, and else of all the validation text."""
-    yardsticks = {source.name for source in recipe.data.sources if source.split == "validation"}
-    splits = {name: split for name, split in dataset.validation().items() if name in yardsticks or not yardsticks}
+    """Return a sample of the sources with `split: validation` if there are any, and else of all validation text."""
+    fixed = {source.name for source in recipe.data.sources if source.split == "validation"}
+    splits = {name: split for name, split in dataset.validation().items() if name in fixed or not fixed}
     tokenizer = TextTokenizer(workspace.store.fetch(dataset.tokenizer))
     return held_out.sample_of(splits, dataset, tokenizer, workspace, max_tokens)
 
 
-def assign(text: PairedText, runs: Sequence[Run], workspace: Workspace) -> None:
+def _text_record(digest: str, store: Store) -> JsonRecord:
+    return JsonRecord(store, f"{_FOLDER}/{digest}.json")
+
+
+def assign(text: ScoredText, runs: Sequence[Run], store: Store) -> None:
     """Store the text, and have each run scored on it once it is trained."""
     digest = digest_of(text)
-    if not workspace.store.exists((record := workspace.common_text(digest)).key):
+    record = _text_record(digest, store)
+    if not store.exists(record.key):
+        store.path(_FOLDER).mkdir(parents=True, exist_ok=True)
         record.write({"documents": text.documents, "are_whole": text.are_whole})
     for run in runs:
-        if run.common_text.read() != digest:
-            run.common_text.write(digest)
+        if assigned_text(run).read() != digest:
+            assigned_text(run).write(digest)
+
+
+def text_of(run: Run) -> ScoredText:
+    """Return the text on which a sweep wants the run scored."""
+    stored = _text_record(assigned_text(run).read(), run.store).read()
+    return ScoredText([Document(*fields) for fields in stored["documents"]], stored["are_whole"], [])
 
 
 def score_trial(run: Run) -> None:
@@ -78,10 +88,8 @@ def score_trial(run: Run) -> None:
     if not run.is_finished():
         export_final_model(run)
     recipe = run.recipe()
-    digest = run.common_text.read()
-    stored = Workspace(run.store).common_text(digest).read()
-    documents = [Document(*fields) for fields in stored["documents"]]
+    text = text_of(run)
     model = TrainedModel.from_export(run.fetch_export(), default_device(recipe.compute), base=run.fetch_init_model())
-    scored = text_scores.document_bits(model, documents, are_whole=stored["are_whole"], reverse=recipe.data.reverse)
-    scores = {"bits": scored.bits.tolist(), "bytes": scored.bytes.tolist(), "unknown_tokens": scored.unknown_tokens}
-    run.scores.write({"text": digest, **scores})
+    scores = text_scores.score(model, text, reverse=recipe.data.reverse)
+    bits, sizes = scores.bits.tolist(), scores.bytes.tolist()
+    TrialScores(text=digest_of(text), bits=bits, bytes=sizes, unknown_tokens=scores.unknown_tokens).write(run)

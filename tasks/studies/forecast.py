@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import TypedDict
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from ...modeling.data.budget import Budget
 from ...recipes.model import GPTConfig
 from ...recipes.schema import Recipe
 from ...storage.formats.dataset import Dataset
-from ...storage.run.study import Study, forecast_id
+from ...storage.run.folder import Run
+from ...storage.run.study import BestSize, ForecastReport, Prediction, RungReport, Study, forecast_id
 from ...storage.workspace import Workspace
 from ..runs import create
 from ..tracking import charts
@@ -26,58 +26,16 @@ log = logging.getLogger(__name__)
 _SIZE_RANGE = 4  # the best size is sought within this factor of the recipe's
 
 
-class Prediction(TypedDict):
-    """A value with its interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-class RungReport(TypedDict):
-    """One run of the ladder. `bits_per_byte` is None if it failed, and `fitted` if there is no law."""
-
-    name: str
-    width: int
-    layers: int
-    parameters: int
-    tokens: int
-    flops: float
-    bits_per_byte: float | None
-    fitted: float | None
-
-
-class BestSize(TypedDict):
-    """The model that the law expects to do best with the recipe's FLOPs and batch."""
-
-    width: int
-    layers: int
-    parameters: int
-    steps: int
-    bits_per_byte: float
-    decisive: bool
-    """Whether its gain over the recipe is more than the law's own error."""
-    verdict: str
-
-
-class ForecastReport(TypedDict):
-    """What `lmkiln forecast --json` prints."""
-
-    name: str
-    bits_per_byte: Prediction | None
-    """Of `val/bits_per_byte` at the run's end. None if the ladder cannot support a forecast."""
-    verdict: str
-    flops: float
-    """Of training the recipe."""
-    share: float
-    """Of those, what the ladder took."""
-    ladder: list[RungReport]
-    best_size: BestSize | None
-    curve: list[tuple[float, float]]
-    """FLOPs, and the law's bits per byte for a run of the recipe's proportions."""
-    warnings: list[str]
-    chart: str
-    mlflow_run_id: str | None
+def _rung_report(rung: Rung, run: Run) -> RungReport:
+    return RungReport(
+        name=run.name,
+        width=rung.shape.config.width,
+        layers=rung.shape.config.layers,
+        parameters=rung.shape.parameters,
+        tokens=rung.tokens,
+        flops=rung.flops,
+        bits_per_byte=run.latest_metrics()["val/bits_per_byte"] if run.is_finished() else None,
+    )
 
 
 class Forecast:
@@ -96,13 +54,13 @@ class Forecast:
         self._dataset = dataset
         self._workspace = workspace
         self._trials: list[TrialRun] = []
-        identity = forecast_id(create.experiment_settings(recipe, only_written=True), dataset)
+        identity = forecast_id(recipe.experiment(only_written=True), dataset)
         self.study = Study.named(workspace.store, recipe.name, "forecast", identity)
 
     def create_trials(self) -> list[TrialRun]:
         """Find or create the ladder's runs."""
         self.study.create(f"{self._recipe.name}: forecast", self._recipe.tracking.experiment)
-        for warning in create.warnings(self._recipe, self._dataset, self._budget):
+        for warning in create.data_warnings(self._recipe, self._dataset, self._budget):
             log.warning("%s", warning)
         dataset = self._dataset.model_copy(update={"benchmarks": {}})
         scored_on = {"eval.max_tokens": self._recipe.eval.max_tokens}
@@ -114,41 +72,21 @@ class Forecast:
 
     def conclude(self, errors: Mapping[str, str]) -> ForecastReport:
         """Fit the law, and write the chart and the report. `errors` are by run."""
-        rungs = [self._rung_report(*pair) for pair in zip(self._rungs, self._trials, strict=True)]
         failures = [errors.get(trial.run.name) or trial.divergence() for trial in self._trials]
-        report: ForecastReport = {
-            "name": self._recipe.name,
-            "bits_per_byte": None,
-            "verdict": "",
-            "flops": self._target.flops,
-            "share": sum(rung.flops for rung in self._rungs) / self._target.flops,
-            "ladder": rungs,
-            "best_size": None,
-            "curve": [],
-            "warnings": [*self._repeat_warnings(), *(f"A run is left out: {text}" for text in failures if text)],
-            "chart": "",
-            "mlflow_run_id": None,
-        }
+        report = ForecastReport(
+            name=self._recipe.name,
+            flops=self._target.flops,
+            share=sum(rung.flops for rung in self._rungs) / self._target.flops,
+            ladder=[_rung_report(rung, trial.run) for rung, trial in zip(self._rungs, self._trials, strict=True)],
+            warnings=[*self._repeat_warnings(), *(f"A run is left out: {text}" for text in failures if text)],
+        )
         try:
             self._predict(report)
         except Unsupported as cause:
-            report["verdict"] = f"This ladder cannot support a forecast: {cause}. A larger --share may."
-        report["chart"] = str(self.study.save_chart(charts.forecast(report)))
-        self.study.report.write(report)
+            report.verdict = f"This ladder cannot support a forecast: {cause}. A larger --share may."
+        report.chart = str(self.study.save_chart(charts.forecast(report)))
+        self.study.report.write(report.model_dump())
         return report
-
-    @staticmethod
-    def _rung_report(rung: Rung, trial: TrialRun) -> RungReport:
-        return {
-            "name": trial.run.name,
-            "width": rung.shape.config.width,
-            "layers": rung.shape.config.layers,
-            "parameters": rung.shape.parameters,
-            "tokens": rung.tokens,
-            "flops": rung.flops,
-            "bits_per_byte": trial.run.latest_metrics()["val/bits_per_byte"] if trial.run.is_finished() else None,
-            "fitted": None,
-        }
 
     def _point(self, size: float, tokens: float, loss: float = 0) -> Point:
         """Return a run as the law sees it: the tokens that repeat a source count for less."""
@@ -162,35 +100,31 @@ class Forecast:
 
     def _predict(self, report: ForecastReport) -> None:
         """Add the law's findings to the report, or raise Unsupported."""
-        scored = list(zip(self._rungs, report["ladder"], strict=True))
-        points = [self._point_of(rung, loss) for rung, rung_report in scored if (loss := rung_report["bits_per_byte"])]
+        scored = list(zip(self._rungs, report.ladder, strict=True))
+        points = [self._point_of(rung, loss) for rung, rung_report in scored if (loss := rung_report.bits_per_byte)]
         target = self._point_of(self._target)
         law, margin = scaling_law.fit_with_margin(points, target)
         value = law(target)
         low = value / (1 + margin)
         high = value * (1 + margin)
-        report["bits_per_byte"] = {"value": value, "low": low, "high": high}
-        report["verdict"] = (
+        report.bits_per_byte = Prediction(value=value, low=low, high=high)
+        report.verdict = (
             f"{self._recipe.name} should reach {value:.3f} bits per byte ({low:.3f} to {high:.3f}). "
-            f"The ladder took {report['share']:.0%} of its FLOPs."
+            f"The ladder took {report.share:.0%} of its FLOPs."
         )
         for rung, rung_report in scored:
-            rung_report["fitted"] = law(self._point_of(rung))
-        report["best_size"] = self._best_size(law, value, margin)
+            rung_report.fitted = law(self._point_of(rung))
+        report.best_size = self._best_size(law, value, margin)
         for part in np.geomspace(self._rungs[-1].flops / self._target.flops, 1, 24).tolist():
             point = self._point(part**0.5 * self._target.shape.token_flops, part**0.5 * self._target.tokens)
-            report["curve"].append((part * self._target.flops, law(point)))
+            report.curve.append((part * self._target.flops, law(point)))
 
     def _best_size(self, law: Law, predicted: float, margin: float) -> BestSize:
         target = self._target
-        near = (
-            shape
-            for shape in self._shapes
-            if 1 / _SIZE_RANGE <= shape.token_flops / target.shape.token_flops <= _SIZE_RANGE
-        )
         options = [
             Rung(shape, max(1, round(target.steps * target.shape.token_flops / shape.token_flops)), target.batch_size)
-            for shape in near
+            for shape in self._shapes
+            if 1 / _SIZE_RANGE <= shape.token_flops / target.shape.token_flops <= _SIZE_RANGE
         ]
         best = min(options, key=lambda option: law(self._point_of(option)))
         config = best.shape.config
@@ -202,15 +136,8 @@ class Forecast:
                 f"For the same FLOPs, width {config.width} with {config.layers} layers for {best.steps:,} steps should "
                 f"do best, at {value:.3f}{'' if decisive else ', but that gain is within the error of the law'}."
             )
-        return {
-            "width": config.width,
-            "layers": config.layers,
-            "parameters": best.shape.parameters,
-            "steps": best.steps,
-            "bits_per_byte": value,
-            "decisive": decisive,
-            "verdict": verdict,
-        }
+        sizes = {"width": config.width, "layers": config.layers, "parameters": best.shape.parameters}
+        return BestSize(**sizes, steps=best.steps, bits_per_byte=value, decisive=decisive, verdict=verdict)
 
     def _repeat_warnings(self) -> Iterator[str]:
         for name, epochs in self._budget.source_epochs.items():

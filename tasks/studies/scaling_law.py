@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import lsq_linear
 
 from ...modeling.data.batch import Array
 
@@ -68,8 +69,6 @@ def fit(points: Sequence[Point]) -> Law:
 
     The smallest runs are the noisiest, and the least like the target.
     """
-    from scipy.optimize import lsq_linear
-
     largest = max(points, key=lambda point: point.flops)
     floor_share = np.interp(math.log10(largest.flops), list(_FLOOR_SHARES), list(_FLOOR_SHARES.values()))
     floor = float(floor_share) * min(point.loss for point in points)

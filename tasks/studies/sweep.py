@@ -1,12 +1,11 @@
 """`lmkiln sweep`: a run for each setting and seed, and the ranking of the settings."""
 
-import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,14 +17,12 @@ from ...recipes.fields import JsonDict
 from ...recipes.schema import EXPERIMENT, Recipe
 from ...storage import files
 from ...storage.formats.dataset import Dataset
-from ...storage.run.study import Study
+from ...storage.run.study import Ranked, Study, SweepReport, SweptRun, TrialScores
 from ...storage.workspace import Workspace
-from ..evaluate.text_scores import DocumentBits
 from ..runs import create, status
-from ..runs.init_model import with_inherited
+from ..runs.spec import resolve_new
 from ..tracking import charts
 from . import common_text, ranking
-from .ranking import Ranked, Scored
 from .trials import TrialRun, find_or_create
 
 log = logging.getLogger(__name__)
@@ -50,35 +47,6 @@ class Setting(NamedTuple):
 
     values: JsonDict
     recipe: Recipe
-
-
-class SweptRun(TypedDict):
-    """One run of a sweep."""
-
-    name: str
-    setting: JsonDict
-    seed: int
-    state: status.RunState
-    bits_per_byte: float | None
-    """On the common text."""
-
-
-class SweepReport(TypedDict):
-    """What `lmkiln sweep --json` prints."""
-
-    name: str
-    runs: list[SweptRun]
-    ranking: list[Ranked]
-    best: JsonDict
-    decisive: bool
-    verdict: str
-    text: dict[str, int]
-    """The `documents` and the `bytes` that were scored."""
-    warnings: list[str]
-    recipe: str
-    """The path of the recipe with the best setting."""
-    chart: str
-    mlflow_run_id: str | None
 
 
 def _parse_over(over: Sequence[str]) -> dict[str, list[str]]:
@@ -134,6 +102,7 @@ class Sweep:
 
     def __init__(self, recipe: Recipe, over: Sequence[str], seeds: int, workspace: Workspace) -> None:
         self.settings = grid(recipe, over, seeds)
+        self.specs = [resolve_new(setting.recipe, workspace) for setting in self.settings]
         keys = sorted(self.settings[0].values)
         self.study = Study.named(workspace.store, recipe.name, "sweep", files.digest([recipe.name, keys])[:10])
         self._title = f"{recipe.name}: sweep over {', '.join(keys)}"
@@ -141,7 +110,7 @@ class Sweep:
         self._seeds = range(recipe.seed, recipe.seed + seeds)
         self._workspace = workspace
         self._trials: list[list[TrialRun]] = []  # by setting and seed
-        self._warnings = [_NOT_BY_PREFERENCE] if recipe.task_spec.needs_reference else []
+        self._warnings = [_NOT_BY_PREFERENCE] if recipe.task == "dpo" else []
 
     def create_trials(self, datasets: Sequence[Dataset]) -> list[TrialRun]:
         """Find or create the runs, given each setting's data. All settings' first seeds come first."""
@@ -150,117 +119,89 @@ class Sweep:
         self._text = common_text.choose(prepared, workspace)
         self.study.create(self._title, self._recipe.tracking.experiment)
         warnings = []
-        for setting, dataset in zip(self.settings, datasets, strict=True):
-            completed = with_inherited(setting.recipe, workspace)
-            warnings += create.warnings(completed, dataset, Budget(completed, dataset, workspace))
+        for setting, spec, dataset in zip(self.settings, self.specs, datasets, strict=True):
+            warnings += create.data_warnings(spec.recipe, dataset, Budget(spec.recipe, dataset, workspace))
             self._trials.append([self._trial(setting, seed, dataset) for seed in self._seeds])
         for warning in dict.fromkeys(warnings):
             log.warning("%s", warning)
         trials = [trial for of_seed in zip(*self._trials, strict=True) for trial in of_seed]
-        common_text.assign(self._text, [trial.run for trial in trials], workspace)
+        common_text.assign(self._text, [trial.run for trial in trials], workspace.store)
         return trials
 
     def _trial(self, setting: Setting, seed: int, dataset: Dataset) -> TrialRun:
         label = f"{charts.describe(setting.values)} seed={seed}"
         others = {key: value for key, value in setting.values.items() if key.partition(".")[0] not in EXPERIMENT}
-        recipe = setting.recipe.with_overrides([f"seed={seed}"])
+        recipe = setting.recipe.with_values({"seed": seed})
         return find_or_create(recipe, label, dataset, self.study, self._workspace, others)
 
     def conclude(self, errors: Mapping[str, str], output: str) -> SweepReport:
         """Rank the settings, and write the chart, the best recipe and the report. `errors` are by run."""
-        bits, sizes = self._read_scores()
-        if not bits:
-            cause = next(iter(errors.values()), None) or self._trials[0][0].divergence()
-            raise KilnError(f"none of the sweep's runs has finished. The first: {cause}")
-        results = [self._result(*pair, bits, errors) for pair in zip(self.settings, self._trials, strict=True)]
-        ranked = ranking.rank(results, sizes)
+        bits, sizes = self._read_scores(errors)
+        scored = []
+        failed = []
+        runs = []
+        for setting, trials in zip(self.settings, self._trials, strict=True):
+            if failure := _failure(setting, trials, bits, errors):
+                failed.append(failure)
+            else:
+                scored.append((setting.values, np.stack([bits[trial.run.name] for trial in trials])))
+            for seed, trial in zip(self._seeds, trials, strict=True):
+                name = trial.run.name
+                score = bits[name].sum() / sizes.sum() if name in bits else None
+                state = status.state(trial.run)
+                runs.append(SweptRun(name=name, setting=setting.values, seed=seed, state=state, bits_per_byte=score))
+        ranked = ranking.rank(scored, sizes, failed)
         best = ranked[0]
-        if best["failure"]:
-            raise KilnError(f"no setting has finished with all of its seeds. The first: {best['failure']}")
-        self._write_recipe(
-            next(setting.recipe for setting in self.settings if setting.values is best["setting"]), Path(output)
+        if best.failure:
+            raise KilnError(f"no setting has finished with all of its seeds. The first: {best.failure}")
+        _write_recipe(next(setting.recipe for setting in self.settings if setting.values == best.setting), Path(output))
+        report = SweepReport(
+            name=self._recipe.name,
+            runs=runs,
+            ranking=ranked,
+            best=best.setting,
+            decisive=ranking.is_decisive(ranked),
+            verdict=ranking.verdict(ranked),
+            text={"documents": len(sizes), "bytes": int(sizes.sum())},
+            warnings=[*ranking.edge_warnings(ranked), *self._text.notes, *self._warnings],
+            recipe=output,
+            chart=str(self.study.save_chart(charts.ranking(self._title, ranked))),
         )
-        report: SweepReport = {
-            "name": self._recipe.name,
-            "runs": [
-                {
-                    "name": trial.run.name,
-                    "setting": setting.values,
-                    "seed": trial.given.seed,
-                    "state": status.state(trial.run),
-                    "bits_per_byte": float(bits[name].sum() / sizes.sum())
-                    if (name := trial.run.name) in bits
-                    else None,
-                }
-                for setting, trials in zip(self.settings, self._trials, strict=True)
-                for trial in trials
-            ],
-            "ranking": ranked,
-            "best": best["setting"],
-            "decisive": ranking.is_decisive(ranked),
-            "verdict": _verdict(ranked),
-            "text": {"documents": len(sizes), "bytes": int(sizes.sum())},
-            "warnings": [*ranking.edge_warnings(ranked), *self._text.notes, *self._warnings],
-            "recipe": output,
-            "chart": str(self.study.save_chart(charts.ranking(self._title, ranked))),
-            "mlflow_run_id": None,
-        }
-        self.study.report.write(report)
+        self.study.report.write(report.model_dump())
         return report
 
-    def _read_scores(self) -> tuple[dict[str, Array], Array]:
+    def _read_scores(self, errors: Mapping[str, str]) -> tuple[dict[str, Array], Array]:
         """Return each scored run's bits on each document, and the documents' bytes. Only what all scored counts."""
         digest = common_text.digest_of(self._text)
-        records = {trial.run.name: trial.run.scores.read({}) for trials in self._trials for trial in trials}
-        records = {name: record for name, record in records.items() if record.get("text") == digest}
-        if not records:
-            return {}, np.zeros(0)
-        scores = [
-            DocumentBits(record["bits"], record["bytes"], record["unknown_tokens"]) for record in records.values()
-        ]
-        aligned, notes = self._text.align(scores)
-        self._warnings += notes
-        if any(score.unknown_tokens for score in aligned):
+        stored = {trial.run.name: TrialScores.read(trial.run) for trials in self._trials for trial in trials}
+        scores = {name: scored for name, scored in stored.items() if scored and scored.text == digest}
+        if not scores:
+            cause = next(iter(errors.values()), None) or self._trials[0][0].divergence()
+            raise KilnError(f"none of the sweep's runs has finished. The first: {cause}")
+        aligned = self._text.align(list(scores.values()))
+        self._warnings += aligned.notes
+        if any(scored.unknown_tokens for scored in scores.values()):
             self._warnings.append("Some runs have no token for some characters of the text, which flatters them.")
-        return {name: score.bits for name, score in zip(records, aligned, strict=True)}, aligned[0].bytes
-
-    @staticmethod
-    def _result(
-        setting: Setting, trials: list[TrialRun], bits: Mapping[str, Array], errors: Mapping[str, str]
-    ) -> Scored:
-        for trial in trials:
-            if divergence := trial.divergence():
-                return Scored(setting.values, None, f"{trial.run.name} diverged: {divergence}", diverged=True)
-        for name in (trial.run.name for trial in trials):
-            if name not in bits:
-                return Scored(setting.values, None, errors.get(name, f"{name} has no score"))
-        return Scored(setting.values, np.stack([bits[trial.run.name] for trial in trials]))
-
-    @staticmethod
-    def _write_recipe(recipe: Recipe, output: Path) -> None:
-        """Write it under a name of its own, since the recipe's may be taken by a run with other settings."""
-        _require_replaceable(output)
-        stem = recipe.name.encode()[:190].decode(errors="ignore")
-        suffix = files.digest(create.experiment_settings(recipe, only_written=True))[:4]
-        name = json.dumps(f"{stem}-best-{suffix}", ensure_ascii=False)
-        tree = recipe.with_overrides([f"name={name}"]).model_dump(mode="json", exclude_unset=True)
-        files.write_text(output, f"{_HEADING}\n{syntax.dump(tree)}")
+        return dict(zip(scores, aligned.bits, strict=True)), aligned.bytes
 
 
-def _verdict(ranked: Sequence[Ranked]) -> str:
-    best = charts.describe(ranked[0]["setting"])
-    rivals = ranking.rivals(ranked)
-    if len(ranked) == 1:
-        return f"{best} is the only setting"
-    if ranking.is_decisive(ranked):
-        return f"{best} is decisively the best"
-    if len(ranked[0]["by_seed"]) == 1:
-        return (
-            f"{best} is ahead, but one seed cannot be decisive: the intervals cover only the choice of documents. "
-            "--seeds 3 adds the runs that would tell"
-        )
-    if all(rival["failure"] for rival in rivals):
-        return f"not decisive: {best} is ahead, but some runs failed. The same command tries them again"
-    rivals = [rival for rival in rivals if not rival["failure"]]
-    others = "; ".join(charts.describe(rival["setting"]) for rival in rivals[:3]) + ("; and more" * (len(rivals) > 3))
-    return f"not decisive: {best} is ahead, but cannot be told from {others}"
+def _failure(
+    setting: Setting, trials: list[TrialRun], scored: Container[str], errors: Mapping[str, str]
+) -> Ranked | None:
+    """Return the setting's entry in the ranking, if one of its runs has diverged or is not among the `scored`."""
+    for trial in trials:
+        if divergence := trial.divergence():
+            return Ranked(setting=setting.values, failure=f"{trial.run.name} diverged: {divergence}", diverged=True)
+    for name in (trial.run.name for trial in trials):
+        if name not in scored:
+            return Ranked(setting=setting.values, failure=errors.get(name, f"{name} has no score"))
+    return None
+
+
+def _write_recipe(recipe: Recipe, output: Path) -> None:
+    """Write the best recipe under a name of its own, since its name may be taken by a run with other settings."""
+    _require_replaceable(output)
+    stem = recipe.name.encode()[:190].decode(errors="ignore")
+    suffix = files.digest(recipe.experiment(only_written=True))[:4]
+    tree = recipe.with_values({"name": f"{stem}-best-{suffix}"}).written()
+    files.write_text(output, f"{_HEADING}\n{syntax.dump(tree)}")

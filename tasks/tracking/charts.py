@@ -1,4 +1,4 @@
-"""The charts of the studies, as PNG files. They are drawn from the reports, as `--json` prints them."""
+"""The charts of the studies, as PNG files."""
 
 import io
 import json
@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_Report = Mapping[str, Any]
+from ...storage.run.study import ForecastReport, Ranked
+
 _MAX_SETTINGS = 40
 
 
@@ -19,7 +20,7 @@ def describe(setting: Mapping[str, object]) -> str:
 
 
 def _axes(title: str, height: float) -> Any:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # late: MLflow's thread loads this module for every run
 
     axes = Figure(figsize=(8, height), dpi=110, layout="constrained").subplots()
     axes.set_title(title, parse_math=False, wrap=True)
@@ -35,41 +36,45 @@ def _png(axes: Any) -> bytes:
     return buffer.getvalue()
 
 
-def ranking(title: str, ranked: Sequence[_Report]) -> bytes:
+def ranking(title: str, ranked: Sequence[Ranked]) -> bytes:
     """Draw each setting's seeds and mean, and the interval of its distance from the best."""
     ranked = ranked[:_MAX_SETTINGS]
     axes = _axes(title, 1.8 + 0.35 * len(ranked))
-    best = ranked[0]["bits_per_byte"]
+    best = ranked[0].bits_per_byte or 0
     axes.axvline(best, color="grey", linewidth=1)
-    scored = [(row, entry) for row, entry in enumerate(ranked) if entry["by_seed"]]
-    seeds = [(value, row) for row, entry in scored for value in entry["by_seed"]]
-    spans = [(row, best + entry["low"], best + entry["high"]) for row, entry in scored if entry["low"] is not None]
+    scored = [(row, entry) for row, entry in enumerate(ranked) if entry.by_seed]
+    seeds = [(value, row) for row, entry in scored for value in entry.by_seed]
+    spans = [
+        (row, best + entry.low, best + entry.high)
+        for row, entry in scored
+        if entry.low is not None and entry.high is not None
+    ]
     if spans:
         axes.hlines(*zip(*spans, strict=True), linewidth=6, alpha=0.3, label="97.5% interval, to the best")
     axes.plot(*zip(*seeds, strict=True), "|", color="black", markersize=10, label="one seed")
-    axes.plot([entry["bits_per_byte"] for _, entry in scored], [row for row, _ in scored], "o", label="mean")
-    endings = [" (diverged)" if entry["diverged"] else " (failed)" if entry["failure"] else "" for entry in ranked]
-    labels = [describe(entry["setting"])[:60] + ending for entry, ending in zip(ranked, endings, strict=True)]
+    axes.plot([entry.bits_per_byte for _, entry in scored], [row for row, _ in scored], "o", label="mean")
+    endings = [" (diverged)" if entry.diverged else " (failed)" if entry.failure else "" for entry in ranked]
+    labels = [describe(entry.setting)[:60] + ending for entry, ending in zip(ranked, endings, strict=True)]
     axes.set_yticks(range(len(ranked)), labels, parse_math=False)
     axes.set(ylim=(len(ranked) - 0.5, -0.5), xlabel="bits per byte on the common text; lower is better")
     return _png(axes)
 
 
-def forecast(report: _Report, real: float | None = None) -> bytes:
+def forecast(report: ForecastReport, real: float | None = None) -> bytes:
     """Draw the ladder, the fitted law and the forecast against compute; and the `real` run's result, if it is known."""
-    axes = _axes(f"{report['name']}: forecast", 5)
-    rungs = [rung for rung in report["ladder"] if rung["bits_per_byte"] is not None]
-    axes.plot([rung["flops"] for rung in rungs], [rung["bits_per_byte"] for rung in rungs], "o", label="the ladder")
+    axes = _axes(f"{report.name}: forecast", 5)
+    rungs = [rung for rung in report.ladder if rung.bits_per_byte is not None]
+    axes.plot([rung.flops for rung in rungs], [rung.bits_per_byte for rung in rungs], "o", label="the ladder")
     for rung in rungs:
-        place = (rung["flops"], rung["bits_per_byte"])
-        shape = f"{rung['width']}×{rung['layers']}"
+        place = (rung.flops, rung.bits_per_byte)
+        shape = f"{rung.width}×{rung.layers}"
         axes.annotate(shape, place, xytext=(5, 3), textcoords="offset points", fontsize="x-small")
-    if report["curve"]:
-        axes.plot(*zip(*report["curve"], strict=True), color="grey", label="the law, in the recipe's proportions")
-    if predicted := report["bits_per_byte"]:
-        margins = [[predicted["value"] - predicted["low"]], [predicted["high"] - predicted["value"]]]
-        axes.errorbar(report["flops"], predicted["value"], margins, fmt="s", capsize=5, label="the forecast")
+    if report.curve:
+        axes.plot(*zip(*report.curve, strict=True), color="grey", label="the law, in the recipe's proportions")
+    if predicted := report.bits_per_byte:
+        margins = [[predicted.value - predicted.low], [predicted.high - predicted.value]]
+        axes.errorbar(report.flops, predicted.value, margins, fmt="s", capsize=5, label="the forecast")
     if real is not None:
-        axes.plot(report["flops"], real, "*", color="black", markersize=14, zorder=3, label="the real run")
+        axes.plot(report.flops, real, "*", color="black", markersize=14, zorder=3, label="the real run")
     axes.set(xscale="log", xlabel="training FLOPs", ylabel="validation bits per byte")
     return _png(axes)

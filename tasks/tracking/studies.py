@@ -4,17 +4,16 @@ import logging
 import tempfile
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric
 
 from ...recipes.fields import JsonDict
 from ...storage import files
 from ...storage.run.folder import Run
-from ...storage.run.study import Study, forecast_id
+from ...storage.run.study import ForecastReport, Study, forecast_id
 from ...storage.workspace import Workspace
 from . import charts, links, mlflow_run, mlflow_store
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ def send_study(study: Study, workspace: Workspace) -> str | None:
         return None
 
 
-def open_study(client: "MlflowClient", study: Study, workspace: Workspace) -> str | None:
+def open_study(client: MlflowClient, study: Study, workspace: Workspace) -> str | None:
     """Find or create the study's MLflow run, send its report if that is new, and return its id."""
     manifest = study.manifest()
     if manifest is None:
@@ -49,7 +48,7 @@ def open_study(client: "MlflowClient", study: Study, workspace: Workspace) -> st
     return run_id
 
 
-def _log_png(client: "MlflowClient", run_id: str, png: bytes, name: str) -> None:
+def _log_png(client: MlflowClient, run_id: str, png: bytes, name: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(png)
         client.log_artifact(run_id, str(Path(folder, name)))
@@ -62,19 +61,15 @@ def forecast_of(run: Run) -> JsonDict | None:
     return next((report for report in reports if report and report["bits_per_byte"]), None)
 
 
-def send_forecast(client: "MlflowClient", run: Run, run_id: str, report: JsonDict) -> None:
-    """Show a finished run against its forecast: as metrics at its last step, and as a chart."""
-    from mlflow.entities import Metric
-
+def send_forecast(client: MlflowClient, run: Run, run_id: str, stored: JsonDict) -> None:
+    """Show a finished run against the report that `forecast_of` gave: as metrics at its last step, and as a chart."""
+    report = ForecastReport(**stored)
+    assert report.bits_per_byte is not None
+    predicted, low, high = report.bits_per_byte.value, report.bits_per_byte.low, report.bits_per_byte.high
     real = run.latest_metrics()["val/bits_per_byte"]
-    predicted = report["bits_per_byte"]
-    values = {"bits_per_byte": predicted["value"], "low": predicted["low"], "high": predicted["high"]}
-    values["error"] = predicted["value"] / real - 1
+    values = {"bits_per_byte": predicted, "low": low, "high": high, "error": predicted / real - 1}
     now = int(time.time() * 1000)
-    client.log_batch(
-        run_id, [Metric(f"forecast/{name}", value, now, run.total_steps) for name, value in values.items()]
-    )
+    metrics = [Metric(f"forecast/{name}", value, now, run.total_steps) for name, value in values.items()]
+    client.log_batch(run_id, metrics)
     _log_png(client, run_id, charts.forecast(report, real), "forecast.png")
-    log.info(
-        "%s has %.3f bits per byte; its forecast was %.3f (%.3f to %.3f)", run.name, real, *list(values.values())[:3]
-    )
+    log.info("%s has %.3f bits per byte; its forecast was %.3f (%.3f to %.3f)", run.name, real, predicted, low, high)

@@ -12,7 +12,7 @@ from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.distributed.machines import resolve_devices
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.train.heartbeat import Heartbeat
-from lmkiln.modeling.train.rehearsal import build_trainer
+from lmkiln.modeling.train.timing_run import build_trainer
 from lmkiln.modeling.train.trainer import Diverged
 from lmkiln.storage.run.attempts import Ending, RankRecord
 from lmkiln.storage.run.folder import Run

@@ -132,7 +132,7 @@ def test_the_reference_is_computed_once_in_pieces_and_kept_by_gc(tmp_path, monke
     write_base(tmp_path / "another base", seed=1)
     trainer(from_base(tmp_path, {"path": "another base"}, name="third"))
     assert sum(scored) == 240
-    chosen, rejected = inspect_batch(run, 1)["rows"][0]["pieces"]
+    chosen, rejected = inspect_batch(run, 1).model_dump()["rows"][0]["pieces"]
     assert chosen["spans"][0] == rejected["spans"][0]
     assert [own["spans"][1]["text"].removesuffix("<eos>").isupper() for own in (chosen, rejected)] == [False, True]
 
