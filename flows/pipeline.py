@@ -241,10 +241,10 @@ def _train_challenger(recipe: Recipe, workspace: Workspace, train_deployment: st
         _call_train(resolve_stored(run, recipe), train_deployment)
     except KilnError:
         attempt = run.last_attempt()
-        if attempt is None or (record := attempt.read()).ended != "diverged":
+        if attempt is None or attempt.read().ended != "diverged":
             raise
         # Decline it, or every later refresh would resume it and diverge on the same files.
-        Verdict(promoted=False, reason=f"it diverged: {record.message}").write(run)
+        Verdict(promoted=False, reason=f"it diverged: {attempt.ending().message}").write(run)
     outcome = RefreshOutcome.of(run)
     outcome.unreadable_files = unreadable_files
     return run, outcome

@@ -5,7 +5,7 @@ import sys
 
 from support import ROOT
 
-WITHOUT_TORCH = ["common", "rank", "agent", "train.heartbeat", "optim.defaults", "hf.base_model"]
+WITHOUT_TORCH = ["common", "lifeline", "rank", "agent", "train.heartbeat", "optim.defaults", "hf.base_model"]
 WITHOUT_TORCH += [f"data.{path.stem}" for path in ROOT.glob("modeling/data/[!_]*.py") if path.stem != "loader"]
 
 

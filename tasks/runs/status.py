@@ -12,7 +12,7 @@ from ...storage.run.attempts import FAILURES, Attempt, Cause, ExecutionConfig
 from ...storage.run.folder import Parent, Run
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
-from ..launch.supervisor import title
+from ..progress import Eta
 from ..tracking_record import TrackingRecord
 from .lineage import LastRefresh, RefreshOutcome
 
@@ -89,9 +89,10 @@ def _cause(run: Run) -> str:
     attempt = run.last_launch()
     if attempt is None:
         return "it has not started yet"
-    record = attempt.read()
-    cause, message, _ = (record.ended, record.message, None) if record.ended else attempt.ending_from_ranks()
-    return "it is not exported yet" if cause == "finished" else f"{title(attempt)} ended as {cause}: {message}"
+    ending = attempt.ending()
+    if ending.cause == "finished":
+        return "it is not exported yet"
+    return f"{attempt.title()} ended as {ending.cause}: {ending.message}"
 
 
 def state(run: Run) -> RunState:
@@ -109,25 +110,22 @@ def _describe_attempt(run: Run, attempt: Attempt, running: bool) -> AttemptStatu
     """Combine the supervisor's record of an attempt with its ranks' heartbeats."""
     record = attempt.read()
     ranks = attempt.ranks()
-    ended = record.ended
-    message = record.message
-    if ended is None and not running:  # its supervisor died before it could record the cause
-        ended, message, _ = attempt.ending_from_ranks()
+    ending = record.ending if running else attempt.ending()  # its supervisor may have died before recording one
     first_rank = ranks[0] if ranks else None
     resumed_from = first_rank.resumed_from if first_rank else None
     reached_step = max([record.from_step, *(rank.step for rank in ranks)])
     saved_step = run.saved_step() if record.to_step is None else record.to_step
     return AttemptStatus(
         number=attempt.number,
-        ended=ended,
-        message=message,
+        ended=ending.cause if ending else None,
+        message=ending.message if ending else "",
         pids=[rank.pid for rank in ranks],
         agent_pid=record.agent,
         started_at=record.started,
-        ended_at=record.ended_at or (max(rank.beat for rank in ranks) if ended and ranks else None),
+        ended_at=record.ended_at or (max(rank.beat for rank in ranks) if ending and ranks else None),
         from_step=record.from_step if resumed_from is None else resumed_from,
         to_step=reached_step,
-        steps_lost=max(0, reached_step - saved_step) if ended else 0,
+        steps_lost=max(0, reached_step - saved_step) if ending else 0,
         save_seconds=first_rank.save_seconds if first_rank else None,
         save_pause_seconds=first_rank.save_pause_seconds if first_rank else None,
         layout=first_rank.layout if first_rank else None,
@@ -137,14 +135,11 @@ def _describe_attempt(run: Run, attempt: Attempt, running: bool) -> AttemptStatu
 
 def _eta_seconds(run: Run, attempt_number: int) -> float | None:
     """Estimate the time left from the timestamps of the latest metrics, so that evaluations and saves count too."""
-    entries = [entry for entry in islice(run.metrics.backwards(), 200) if entry["attempt"] == attempt_number]
-    if not entries or entries[0]["step"] <= entries[-1]["step"]:
-        return None
-    newest = entries[0]
-    earlier = [entry for entry in entries if entry["step"] < newest["step"]]
-    oldest = next((entry for entry in earlier if newest["time"] - entry["time"] > TIMING.eta_window), entries[-1])
-    seconds_per_step = (newest["time"] - oldest["time"]) / (newest["step"] - oldest["step"])
-    return float(max(0, (run.total_steps - newest["step"]) * seconds_per_step - (time.time() - newest["time"])))
+    eta = Eta(run.total_steps)
+    for entry in reversed(list(islice(run.metrics.backwards(), 200))):
+        if entry["attempt"] == attempt_number:
+            eta.update(entry["step"], at=entry["time"])
+    return eta.seconds_left(now=time.time())
 
 
 def describe(run: Run) -> RunStatus:

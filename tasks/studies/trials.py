@@ -11,7 +11,7 @@ from ...storage.formats.dataset import Dataset
 from ...storage.run.folder import Provenance, Run, Trial
 from ...storage.run.study import Study, experiment_id
 from ...storage.workspace import Workspace
-from ..launch import runner
+from ..launch.supervisor import final_jobs
 from ..runs.create import create_run
 from ..runs.init_model import find_init_model
 from ..runs.spec import RunSpec, resolve_new, resolve_stored
@@ -33,11 +33,11 @@ class TrialRun:
     def divergence(self) -> str | None:
         """Return how it diverged, if it did. Another attempt would do the same."""
         attempt = self.run.last_attempt()
-        record = attempt.read() if attempt else None
-        return record.message.partition(". Try ")[0] if record and record.ended == "diverged" else None
+        ending = attempt.read().ending if attempt else None
+        return ending.reason if ending and ending.cause == "diverged" else None
 
     def has_work_left(self) -> bool:
-        return bool(runner.final_jobs(self.run)) and not self.divergence()
+        return bool(final_jobs(self.run)) and not self.divergence()
 
     def share_done(self) -> float:
         attempt = self.run.last_attempt()
