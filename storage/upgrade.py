@@ -9,6 +9,7 @@ one twice, as happens after a kill in the middle of `rewrite_run`.
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -106,8 +107,37 @@ def _verdict(verdict: JsonDict) -> JsonDict:
     return {"gain": None} | verdict
 
 
+def _with_ending(record: JsonDict) -> JsonDict:
+    """Gather a record's `ended`, `message` and `bad_input` as its `ending`, with what only the message told."""
+    if "ending" in record:
+        return record
+    cause = record.pop("ended")
+    message = record.pop("message")
+    bad_input = record.pop("bad_input", False)
+    shard = re.search(r"/(cache/pack/[^/\s]+)/", message)
+    ending = {
+        "cause": cause,
+        "reason": message,
+        "advice": "",
+        "bad_input": bad_input,
+        "damaged_output": shard and shard[1],
+    }
+    if cause == "diverged" and ". Try " in message:
+        reason, _, remedy = message.partition(". Try ")
+        ending |= {"reason": reason, "advice": f"Try {remedy}"}
+    return record | {"ending": ending if cause else None}
+
+
+def _attempt(record: JsonDict) -> JsonDict:
+    if job := record.get("job"):  # `module:export_final_model` becomes `export`
+        record["job"] = job.rpartition(":")[2].partition("_")[0]
+    return _with_ending(record)
+
+
 def _rank(record: JsonDict) -> JsonDict:
-    return record | {"layout": _layout(record["layout"])} if record.get("layout") else record
+    if record["layout"]:
+        record["layout"] = _layout(record["layout"])
+    return _with_ending(record)
 
 
 _RUN_RECORDS: dict[str, Callable[[Any], Any]] = {
@@ -115,7 +145,10 @@ _RUN_RECORDS: dict[str, Callable[[Any], Any]] = {
     "plan.json": _plan,
     "length.json": _length,
     "verdict.json": _verdict,
+    "attempts/*/attempt.json": _attempt,
     "attempts/*/rank-*.json": _rank,
+    "jobs/*/attempt.json": _attempt,
+    "jobs/*/rank-*.json": _rank,
 }
 """The function that upgrades each of a run's JSON files, by the pattern of its name."""
 

@@ -279,18 +279,12 @@ class Run:
         return Attempt(self.store, f"{self.key}/jobs/{number:04d}")
 
     def new_attempt(self) -> Attempt:
-        self.mirror.settle()
         self.upgrade_format()
-        attempt = self.attempt(1 + max((earlier.number for earlier in self.attempts()), default=0))
-        attempt.create()
-        return attempt
+        return Attempt.begin(self.store, f"{self.key}/attempts")
 
     def new_job(self) -> Attempt:
-        self.mirror.settle()
         self.upgrade_format()
-        job = self.job(1 + max((earlier.number for earlier in self.jobs()), default=0))
-        job.create()
-        return job
+        return Attempt.begin(self.store, f"{self.key}/jobs")
 
     def log_file(self, attempt: Attempt, node: int = 0) -> Path:
         """Return the file that takes the output of an attempt's processes on one node."""

@@ -109,7 +109,7 @@ def band_reader(table: Table, block: range) -> Callable[[int], NDArray[np.uint64
     for unit_number in np.unique(table.units.read(block)).tolist():
         output = table.inputs[unit_number].signatures
         assert output is not None
-        fetchers[unit_number] = partial(output.store.fetch, f"{output.location}/{_FILE}")
+        fetchers[unit_number] = output.fetcher(_FILE)
     return partial(_read_band, fetchers, table.units, table.rows_in_unit, block)
 
 

@@ -70,7 +70,7 @@ def _drop_reasons(
     """Return, for each reason, the mask of the rows that it drops. `reasons` has the name of each assignment."""
     masks = {reason: assignments == code for code, reason in reasons.items()}
     rejections = np.where(assignments == FILTERED, rejections, 0)
-    return masks | {reason: rejections == n for n, reason in enumerate(cleaned.counts.get("rejections", []), 1)}
+    return masks | {reason: rejections == n for n, reason in enumerate(cleaned.counts["rejections"], 1)}
 
 
 class _UnitCounter:

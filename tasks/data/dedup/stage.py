@@ -12,7 +12,7 @@ from typing import TypedDict
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....storage import files
-from ....storage.cache import Job, Output, labelled_inputs
+from ....storage.cache import Job, Output, keys_of
 from ....storage.formats.dataset import PreparedSource
 from ..benchmarks import search
 from ..task_formats import TASK_FORMATS
@@ -53,7 +53,7 @@ def job(
     """
     data = recipe.data
     task_format = TASK_FORMATS[recipe.task]
-    inputs = labelled_inputs((unit.cleaned.job.label, unit.cleaned.job.key) for unit in units)
+    inputs = keys_of(unit.cleaned for unit in units)
     source_numbers = {source.name: number for number, source in enumerate(data.sources)}
     order = [[source_numbers[unit.cleaned.job.source], *unit.file_order.values()] for unit in units]
     inputs[ORDER_INPUT] = files.digest(order)
@@ -78,8 +78,7 @@ def job(
 def deduped_units(output: Output[DedupCounts], units: list[DedupInput]) -> list[DedupedUnit]:
     """Pair each input of a finished job with its part of the result."""
     per_unit = zip(units, output.counts["units"], strict=True)
-    fetch_assignments = partial(output.store.fetch, f"{output.location}/{ASSIGNMENTS_FILE}")
-    return [DedupedUnit(unit.cleaned, fetch_assignments, counts) for unit, counts in per_unit]
+    return [DedupedUnit(unit.cleaned, output.fetcher(ASSIGNMENTS_FILE), counts) for unit, counts in per_unit]
 
 
 def _make(

@@ -11,7 +11,7 @@ from lmkiln.modeling.data import pools
 from lmkiln.modeling.data.budget import Budget
 from lmkiln.modeling.data.packed import PackedDataset
 from lmkiln.modeling.data.sampler import samples_at
-from lmkiln.storage.formats import shards
+from lmkiln.storage.formats import manifest, shards
 from lmkiln.storage.formats.dataset import MixtureSource, PoolLimits, Shard
 from lmkiln.storage.workspace import Workspace
 from support import COLUMNS, ROWS, new_run, write_jsonl
@@ -139,7 +139,8 @@ def test_a_run_that_was_stored_without_limits_keeps_its_order(tmp_path, monkeypa
     (phase,) = json.loads((stored.folder / "plan.json").read_text())
     del phase["sources"][0]["pool_limits"], phase["sources"][0]["pool_batches"]
     (stored.folder / "plan.json").write_text(json.dumps([phase]))
+    manifest.amend(stored.folder, format_version=1, files={})
     monkeypatch.setattr(pools, "LIMITS", SMALL)
     assert first_tokens(stored) == before != first_tokens(run_of_24_shards(tmp_path, task, "new"))
     continued = Budget(stored.recipe(), stored.dataset(), Workspace(tmp_path / "workspace"), stored.mixture())
-    assert continued.phase.sources[0].pool_limits is None
+    assert continued.phase.sources[0].pool_limits == stored.mixture()[0].sources[0].pool_limits != SMALL

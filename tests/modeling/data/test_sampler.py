@@ -13,7 +13,7 @@ from support import Prepared, write_jsonl
 
 
 def windows(prepared, seed=0):
-    recipe = prepared.recipe.with_overrides([f"seed={seed}"])
+    recipe = prepared.recipe.with_values({"seed": seed})
     return PackedDataset([Budget(recipe, prepared.dataset, prepared.workspace).phase], prepared.workspace.store, recipe)
 
 
@@ -77,7 +77,7 @@ def test_token_shares_follow_the_weights_and_repeats_are_announced(tmp_path):
     shares = [sum(map(text.count, letters)) / len(text) for letters in ("ab", "cd", "ef")]
     assert shares == pytest.approx([0.64, 0.24, 0.12], abs=0.01)
     budget = Budget(prepared.recipe, prepared.dataset, prepared.workspace)
-    assert create.warnings(prepared.recipe, prepared.dataset, budget) == ["source 'ef' will be read 3.0 times"]
+    assert create.data_warnings(prepared.recipe, prepared.dataset, budget) == ["source 'ef' will be read 3.0 times"]
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 11])
