@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ...errors import InputError, KilnError
+from ...modeling import lifeline
 from ...storage import files
 from ...storage.lease import is_locked
 from ...storage.timing import TIMING
@@ -84,18 +85,19 @@ def serving(command: list[str], env: dict[str, str], host: str, port: int, folde
     command = [sys.executable, "-P", "-m", *command, "--host", host, "--port", str(port)]
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.exit_with_parent", *command],
-            stdin=subprocess.PIPE,
+            [sys.executable, "-P", "-m", lifeline.__name__, *command],
+            stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             cwd=folder,
-            env=os.environ | env,
+            env=os.environ | env | lifeline.environment(),
             start_new_session=True,
         )
     try:
         yield Server(server_url(host, port), process, log)
     finally:
-        process.communicate()  # closes its standard input, which tells it to exit
+        process.terminate()
+        process.wait()
 
 
 @contextmanager

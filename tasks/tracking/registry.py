@@ -20,7 +20,7 @@ from ...storage.formats.export import NATIVE, ExportManifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..export import merged_model, model_card
-from ..runs import lineage
+from ..runs.lineage import Verdict
 from . import mlflow_store
 
 CHAMPION = "champion"
@@ -32,7 +32,7 @@ _MAIN_SCORE = re.compile(r"\w+/\w+|final/.*|bench/.*/(accuracy|accuracy_norm|std
 def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
     """Register the run's export, and return its version's number. It is safe to repeat after a failure at any point."""
     name = run.model_name
-    verdict = lineage.verdict(run)
+    verdict = Verdict.read(run)
     if versions := client.search_model_versions(f"run_id = '{mlflow_run_id}'"):
         number = versions[0].version
     else:
@@ -46,7 +46,7 @@ def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
         scores = {metric: value for metric, value in scores.items() if _MAIN_SCORE.fullmatch(metric)}
         tags = {"lmkiln.run": run.name} | {metric: f"{value:.4f}" for metric, value in scores.items()}
         if verdict:
-            tags |= {"lmkiln.promoted": str(verdict["promoted"]), "lmkiln.reason": str(verdict["reason"])}
+            tags |= {"lmkiln.promoted": str(verdict.promoted), "lmkiln.reason": verdict.reason}
         info = client.get_run(mlflow_run_id).info
         _list_among_models(client, run, info, scores)
         source = f"{info.artifact_uri}/model"

@@ -12,7 +12,8 @@ from ...recipes.fields import JsonDict
 from ...storage import files
 from ...storage.formats.jsonl_log import STAMP_KEYS, Sample
 from ...storage.run.folder import Run
-from ...storage.run.study import Study
+from ...storage.run.study import Study, TrialScores
+from ...storage.run.translations import fetch_translations, read_test_signatures
 from ...storage.workspace import Workspace
 from ..tracking_record import TrackingRecord
 from . import mlflow_run, mlflow_store, registry, studies
@@ -112,9 +113,9 @@ class Sender:
             client.log_text(run_id, _samples_page(entry["samples"]), f"samples/step-{entry['step']:08d}.txt")
             TrackingRecord.update(run, samples=offset)
             yield
-        if run.is_finished() and not sent.translations and run.fetch_translations().exists():
-            client.log_artifacts(run_id, str(run.fetch_translations()), "translations")
-            for name, signature in run.test_signatures().items():
+        if run.is_finished() and not sent.translations and fetch_translations(run).exists():
+            client.log_artifacts(run_id, str(fetch_translations(run)), "translations")
+            for name, signature in read_test_signatures(run).items():
                 client.set_tag(run_id, f"sacrebleu.{name}", signature)
             TrackingRecord.update(run, translations=True)
 
@@ -131,10 +132,10 @@ class Sender:
             client.set_tag(run_id, "lmkiln.attempts", attempts)
             TrackingRecord.update(run, attempts=attempts)
 
-        if run.manifest.trial and (scores := run.scores.read()) and scores["text"] != sent.scores:
-            bits_per_byte = sum(scores["bits"]) / max(1, sum(scores["bytes"]))
+        if run.manifest.trial and (scores := TrialScores.read(run)) and scores.text != sent.scores:
+            bits_per_byte = sum(scores.bits) / max(1, sum(scores.bytes))
             client.log_metric(run_id, "sweep/bits_per_byte", bits_per_byte, step=run.total_steps)
-            TrackingRecord.update(run, scores=scores["text"])
+            TrackingRecord.update(run, scores=scores.text)
 
         sent_offset = sent.metrics or 0
         batch = self._branching_point() if sent.metrics is None else []
