@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from ...recipes.training import Precision
 from ..store import JsonRecord, Store
+from ..upgrade import RunRecord
 
 Fault = Literal["hardware fault", "network fault", "storage fault"]
 Cause = Literal["finished", "preempted", "killed", "stalled", "out of memory", "diverged", "error", "cancelled", Fault]
@@ -142,7 +143,7 @@ class Attempt:
 
     def __init__(self, store: Store, key: str) -> None:
         self._store = store
-        self._record = JsonRecord(store, f"{key}/attempt.json")
+        self._record = RunRecord(store, f"{key}/attempt.json")
         self._stop = JsonRecord(store, f"{key}/stop.json")
         self.key = key
         self.folder = store.path(key)
@@ -158,10 +159,6 @@ class Attempt:
         key = store.begin_attempt(folder_key)
         store.write(f"{key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
         return cls(store, key)
-
-    def create(self) -> None:
-        self._store.claim(self.key)
-        self._store.write(f"{self.key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
 
     def release_reserve(self) -> None:
         """Free the disk space that `begin` set aside, so that the ending can be recorded on a full disk."""
@@ -205,7 +202,7 @@ class Attempt:
 
     def ranks(self) -> list[RankRecord]:
         """Return the latest heartbeat of each rank that has started, in rank order."""
-        records = (JsonRecord(self._store, key).read() for key in self._store.list(self.key, "rank-*.json"))
+        records = (RunRecord(self._store, key).read() for key in self._store.list(self.key, "rank-*.json"))
         return sorted((RankRecord(**record) for record in records if record), key=lambda record: record.rank)
 
     def write_heartbeat(self, record: RankRecord) -> None:

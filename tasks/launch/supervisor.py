@@ -15,6 +15,7 @@ from ...modeling import lifeline
 from ...recipes.training import ComputeConfig
 from ...storage.run.attempts import RETRIED, Attempt, Ending
 from ...storage.run.folder import FOLDER_VARIABLE, Run
+from ...storage.run.study import lacks_scores
 from ...storage.timing import TIMING
 from . import monitor
 from .monitor import PollStop
@@ -104,7 +105,7 @@ SCORE = Job("score", "lmkiln.tasks.studies.common_text:score_trial")  # it expor
 
 def final_jobs(run: Run) -> list[Job]:
     """Return the jobs that a trained run still needs. The export is last, since it marks the run as finished."""
-    if run.lacks_scores():
+    if lacks_scores(run):
         return [SCORE]
     if run.is_finished():
         return []

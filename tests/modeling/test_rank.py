@@ -88,7 +88,7 @@ def test_the_flops_of_a_row_are_those_that_torch_counts(tmp_path, family):
     lengths, source_lengths = batch.lengths[row : row + 1], batch.source_lengths[row : row + 1]
     inputs = {"tokens": torch.tensor(batch.tokens[row : row + 1, : lengths[0]])}
     if family == "translation":
-        inputs["source"] = torch.tensor(batch.extras["source"][row : row + 1, : source_lengths[0]])
+        inputs["source"] = torch.tensor(batch.by_row["source"][row : row + 1, : source_lengths[0]])
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         own.model.model(**inputs).sum().backward()
     assert own.model.model.flop_costs().of(lengths, source_lengths) == pytest.approx(
