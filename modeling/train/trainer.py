@@ -414,7 +414,7 @@ class Trainer:
 
     def _raise_diverged(self, symptom: str) -> NoReturn:
         self.checkpoint_writer.wait()
-        raise Diverged(f"{symptom}. Try a lower train.optimizer.lr or a longer warm-up, under a new name")
+        raise Diverged(symptom)
 
     def _may_be_diverging(self) -> bool:
         """Whether several steps in a row were not finite, so that nothing is evaluated or saved. One is routine."""

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import uuid
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -16,7 +18,6 @@ from lmkiln.modeling.train.timing_run import build_trainer
 from lmkiln.modeling.train.trainer import Diverged
 from lmkiln.storage.run.attempts import Ending, RankRecord
 from lmkiln.storage.run.folder import Run
-from lmkiln.tasks.launch.supervisor import free_port
 
 
 class Crash(Exception):
@@ -69,15 +70,13 @@ def on_ranks(ranks, cases, folder, nodes=1):
     """
     layout = [f"compute.nodes={nodes}", f"compute.devices={ranks // nodes}"]
     listed = [[str(run.folder), [*overrides, *layout], options] for run, overrides, options in cases]
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    meeting = folder / f"meeting-{free_port()}"
-    subprocess.run([*launch, f"--master-port={free_port()}", __file__, json.dumps(listed), meeting], check=True)
+    meeting = folder / f"meeting-{uuid.uuid4().hex}"
+    subprocess.run([sys.executable, __file__, str(ranks), json.dumps(listed), meeting], check=True)
 
 
-if __name__ == "__main__":
-    cases = json.loads(sys.argv[1])
-    device = Run.at(Path(cases[0][0])).recipe().compute.device
-    dist = DistContext.from_torchrun(device, Path(sys.argv[2]))
+def _rank(rank, ranks, cases, meeting):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    dist = DistContext.from_torchrun(Run.at(Path(cases[0][0])).recipe().compute.device, meeting)
     for folder, overrides, options in cases:
         run = Run.at(Path(folder))
         if dist.rank == 0:
@@ -90,3 +89,14 @@ if __name__ == "__main__":
             (run.folder / f"diverged-{dist.rank}").touch()
         dist.all_gather_object(None)
     os._exit(0)
+
+
+if __name__ == "__main__":
+    # The ranks are forks of this process, so the slow imports are made once.
+    ranks, cases = int(sys.argv[1]), json.loads(sys.argv[2])
+    slow_imports = ["torch._dynamo", "torch.distributed.fsdp"]
+    if any(Run.at(Path(folder)).recipe().model.kind == "pretrained" for folder, _, _ in cases):
+        slow_imports += ["peft", "transformers.models.llama.modeling_llama"]
+    for name in slow_imports:
+        import_module(name)
+    torch.multiprocessing.start_processes(_rank, (ranks, cases, Path(sys.argv[3])), ranks, start_method="fork")

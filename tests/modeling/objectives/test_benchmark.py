@@ -6,13 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from lmkiln.modeling.data.prefix_tree import Request, collate, grow_trees
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.nn import loss
 from lmkiln.modeling.objectives.benchmark import Benchmark
-from lmkiln.modeling.objectives.likelihood import likelihoods
 from lmkiln.storage.formats.benchmark import Question
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.workers import Workers
@@ -95,8 +93,7 @@ def test_greedy_decoding_is_right_and_another_token_is_not(tmp_path):
     ids = [5, 6, 7]
     for _ in range(3):
         ids.append(int(model.logits(ids)[-1].argmax()))
-    with torch.no_grad():
-        scored = likelihoods(model.parallel, [[Request(ids, 3), Request([*ids[:-1], ids[-1] ^ 1], 3)]], 1, lambda: True)
+    scored = model.scorer.likelihoods([[Request(ids, 3), Request([*ids[:-1], ids[-1] ^ 1], 3)]])
     assert scored.is_greedy.tolist() == [True, False]
 
 
