@@ -12,6 +12,8 @@ import torch
 from common import last_json
 from synthetic import launch, synthetic_run
 
+from lmkiln.modeling.train.metrics import trace_file
+
 SMALL = {"width": 256, "layers": 4, "heads": 4, "ffn_width": 1024, "context": 256}
 SPARSE = SMALL | {"ffn_width": 512, "moe": {"experts": 8, "top_k": 2}}
 LARGE = {"width": 1536, "layers": 24, "heads": 24, "ffn_width": 6144, "context": 1024, "tie_embeddings": True}
@@ -45,7 +47,7 @@ def ours(shape, vocab_size, batch_size, steps, device, trace=None):
         )
         lines = [line for line in launch(run, abandon_after=last_step) if WARM_UP < line["step"] <= steps]
         if trace:
-            shutil.move(run.trace_file(steps + 1, 0), trace)
+            shutil.move(trace_file(run, steps + 1, 0), trace)
     names = {"speed": "speed/tokens_per_second", "mfu": "speed/mfu"}
     memory = lines[-1]["system/gpu_peak_memory_megabytes" if device == "cuda" else "system/peak_memory_megabytes"]
     return {key: statistics.median(line[name] for line in lines) for key, name in names.items()} | {"memory": memory}

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..nn.loss import chunked_loss_bytes, summed_cross_entropy
+from ..nn.loss import LossSums, chunked_loss_bytes, cross_entropy
 
 ParameterRole = Literal["matrix", "embedding", "head", "router", "other"]
 """A parameter's optimizer group under Muon, which updates each `matrix`. AdamW takes the others, at their own rates."""
@@ -110,11 +110,11 @@ class TrainableModel(nn.Module):
         head_shape = (self.config.vocab_size, self.config.width)
         return chunked_loss_bytes(tokens, head_shape, itemsize, device_type, trains_head=True)
 
-    def _loss(self, hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    def _loss(self, hidden: Tensor, head: Tensor, targets: Tensor) -> LossSums:
         """Return the summed cross-entropy of `targets` (B, T), given `hidden` (B, T, D) and the `head` (V, D)."""
         smoothing = self.label_smoothing if self.training else 0.0
         compiled = self.compiles_loss and self.training
-        return summed_cross_entropy(hidden.flatten(0, 1), head, targets.flatten(), smoothing, compiled=compiled)
+        return cross_entropy(hidden.flatten(0, 1), head, targets.flatten(), smoothing, compiled=compiled)
 
     def _run_block(self, block: nn.Module, *inputs: Any) -> Any:
         """Call a block, under activation checkpointing if that is on."""

@@ -172,8 +172,8 @@ class CogNet(TrainableModel):
         if targets is None:
             return F.linear(self.norm(x), self.embedding).float()
         totals = (torch.stack(block_stats).mean(0) * (targets != IGNORE_INDEX)[..., None]).sum((0, 1))  # (5,)
-        loss = self._loss(self.norm(x), self.embedding, targets)
-        return {"loss": loss} | {f"cognet/{name}": total for name, total in zip(_STAT_NAMES, totals, strict=True)}
+        sums = self._loss(self.norm(x), self.embedding, targets)
+        return sums | {f"cognet/{name}": total for name, total in zip(_STAT_NAMES, totals, strict=True)}
 
     def init_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         if len(shape) == 1:

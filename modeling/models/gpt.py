@@ -101,7 +101,7 @@ class GPT(TrainableModel):
             return scoring.scores(x, head)
         if targets is None:
             return F.linear(x, head).float()
-        sums = {"loss": self._loss(x, head, targets)}
+        sums = self._loss(x, head, targets)
         if config.moe and router_stats:
             sums |= sum_router_stats(router_stats, (targets != IGNORE_INDEX).sum(1), config.moe)
         return sums

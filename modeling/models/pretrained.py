@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,7 @@ class HFCausalLM(TrainableModel):
             return self._score(tokens, scoring)
         if targets is not None and self._has_plain_head:
             hidden = self.base.base_model(input_ids=tokens, use_cache=False).last_hidden_state
-            return {"loss": self._loss(hidden, self.base.get_output_embeddings().weight, targets)}
+            return self._loss(hidden, self.base.get_output_embeddings().weight, targets)
         output = self.inner(input_ids=tokens, use_cache=bool(caches), **(caches.arguments if caches else {}))
         if caches:
             name = "cache" if "cache" in output else "past_key_values"  # transformers 5.17 has only the second
@@ -98,8 +99,9 @@ class HFCausalLM(TrainableModel):
         logits: Tensor = output.logits.float()
         if targets is None:
             return logits
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum")
-        return {"loss": loss}
+        losses = partial(F.cross_entropy, logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE_INDEX)
+        sums = {"loss": losses(reduction="sum")}
+        return sums if torch.is_grad_enabled() else sums | {"token_losses": losses(reduction="none")}
 
     def _score(self, tokens: Tensor, scoring: Scoring) -> TokenScores:
         inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": False}

@@ -174,7 +174,7 @@ class Seq2SeqTransformer(TrainableModel):
             cache.source_mask = source_mask
         if targets is None:
             return F.linear(x, self.embedding).float()
-        sums = {"loss": self._loss(x, self.embedding, targets)}
+        sums = self._loss(x, self.embedding, targets)
         return sums if self.training else sums | {"correct": (F.linear(x, self.embedding).argmax(-1) == targets).sum()}
 
     def get_blocks(self) -> Iterable[nn.Module]:

@@ -1,7 +1,7 @@
 """Cross-entropy fused with the output layer, in chunks, so that the full (tokens, V) logits never exist."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -14,15 +14,16 @@ LossSums = dict[str, Tensor]
 """What a model returns when it is given targets: scalars summed over the target tokens, by metric name.
 
 Being sums, they add up across micro-batches and ranks. The trainer backpropagates `loss` plus any `penalty`
-(auxiliary losses), and logs every entry divided by the number of targets.
+(auxiliary losses), and logs every entry divided by the number of targets. Without gradients there is also
+`token_losses` (B·T,), each position's own loss.
 """
 
 # Logits in a chunk: on CPU few enough to stay near the cache, on a GPU enough to keep it busy.
 _CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**27}
 
-_ChunkLoss = Callable[[Tensor, Tensor, float, bool], tuple[Tensor, Tensor | None]]
-"""Takes logits (N, V), targets (N, 1), the smoothing and `needs_grad`. Returns the targets' log-probabilities (N, 1),
-and the gradient of the logits if it is needed: the softmax minus the smoothed one-hot target."""
+_ChunkLoss = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
+"""Takes logits (N, V), targets (N, 1) and the smoothing. Returns the targets' log-probabilities (N, 1), and the
+gradient of the logits (N, V): the softmax minus the smoothed one-hot target."""
 
 
 def chunk_rows(vocab_size: int, device_type: str) -> int:
@@ -32,23 +33,36 @@ def chunk_rows(vocab_size: int, device_type: str) -> int:
 def chunked_loss_bytes(
     tokens: int, head_shape: tuple[int, int], itemsize: int, device_type: str, *, trains_head: bool
 ) -> int:
-    """Estimate the peak memory of `summed_cross_entropy`, uncompiled."""
+    """Estimate the peak bytes of `cross_entropy` in training, uncompiled."""
     vocab_size, width = head_shape
     logits = min(tokens, chunk_rows(vocab_size, device_type)) * vocab_size
     head_gradient = (4 + itemsize) * vocab_size * width if trains_head else 0
     return (4 + 2 * itemsize) * logits + head_gradient + 4 * tokens * width
 
 
-def summed_cross_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, label_smoothing: float = 0, *, compiled: bool = False
-) -> Tensor:
-    """Return the cross-entropy of `hidden @ head.T`, summed over the targets that are not IGNORE_INDEX.
+def cross_entropy(
+    hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float = 0, *, compiled: bool = False
+) -> LossSums:
+    """Return the cross-entropy of `hidden @ head.T` as `loss`, summed over the targets that are not IGNORE_INDEX.
 
     `hidden` is (N, D), `head` (V, D) and `targets` (N,).
     """
-    chunk_loss = _compiled_chunk_loss() if compiled else _chunk_loss_in_place
-    apply: Callable[..., Tensor] = _ChunkedCrossEntropy.apply
-    return apply(hidden, head, targets, label_smoothing, torch.is_grad_enabled(), chunk_loss)
+    if torch.is_grad_enabled():
+        chunk_loss = _compiled_chunk_loss() if compiled else _chunk_loss_in_place
+        apply: Callable[..., Tensor] = _ChunkedCrossEntropy.apply
+        return {"loss": apply(hidden, head, targets, smoothing, chunk_loss)}
+    weight = head.to(compute_dtype(hidden))
+    chunk_size = chunk_rows(len(head), hidden.device.type)
+    chunks = []
+    for x, wanted in zip(hidden.split(chunk_size), targets[:, None].split(chunk_size), strict=True):
+        log_probs = _log_softmax_in_place(x.to(weight.dtype) @ weight.T)
+        chunks.append(-_target_log_probs(log_probs, wanted.clamp(min=0), smoothing) * (wanted != IGNORE_INDEX))
+    return {"loss": reduce(torch.add, (chunk.sum() for chunk in chunks)), "token_losses": torch.cat(chunks)[:, 0]}
+
+
+def _log_softmax_in_place(logits: Tensor) -> Tensor:
+    buffer = logits.float()
+    return torch.log_softmax(buffer, dim=-1, out=buffer)
 
 
 def _target_log_probs(log_probs: Tensor, targets: Tensor, smoothing: float) -> Tensor:
@@ -56,28 +70,22 @@ def _target_log_probs(log_probs: Tensor, targets: Tensor, smoothing: float) -> T
     return picked.lerp(log_probs.mean(1, keepdim=True), smoothing) if smoothing else picked
 
 
-def _chunk_loss_in_place(
-    logits: Tensor, targets: Tensor, smoothing: float, needs_grad: bool
-) -> tuple[Tensor, Tensor | None]:
+def _chunk_loss_in_place(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
     """A _ChunkLoss for eager mode, which works in one fp32 buffer."""
-    log_probs = logits.float()
-    picked = _target_log_probs(torch.log_softmax(log_probs, dim=-1, out=log_probs), targets, smoothing)
-    if not needs_grad:
-        return picked, None
+    log_probs = _log_softmax_in_place(logits)
+    picked = _target_log_probs(log_probs, targets, smoothing)
     probs = log_probs.exp_().sub_(smoothing / logits.shape[1]) if smoothing else log_probs.exp_()
     return picked, probs.scatter_add_(1, targets, torch.full_like(picked, smoothing - 1)).to(logits.dtype)
 
 
-def _chunk_loss_pointwise(
-    logits: Tensor, targets: Tensor, smoothing: float, needs_grad: bool
-) -> tuple[Tensor, Tensor | None]:
+def _chunk_loss_pointwise(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
     """A _ChunkLoss for the compiler. With no scatter in it, the logits are never written out in fp32."""
     vocab_size = logits.shape[1]
     normaliser = logits.float().logsumexp(1, keepdim=True)
     picked = _target_log_probs(logits.float(), targets, smoothing) - normaliser
     is_target = torch.arange(vocab_size, device=logits.device) == targets
     grad = (logits.float() - normaliser).exp() - smoothing / vocab_size - (1 - smoothing) * is_target
-    return picked, grad.to(logits.dtype) if needs_grad else None
+    return picked, grad.to(logits.dtype)
 
 
 @cache
@@ -90,31 +98,22 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Tensor,
-        targets: Tensor,
-        smoothing: float,
-        needs_grad: bool,
-        chunk_loss: _ChunkLoss,
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, smoothing: float, chunk_loss: _ChunkLoss
     ) -> Tensor:
         dtype = compute_dtype(hidden)
         weight = head.to(dtype)
         mask = (targets != IGNORE_INDEX)[:, None]  # (N, 1)
         targets = targets.clamp(min=0)[:, None]
         loss = torch.zeros((), device=hidden.device)
-        if needs_grad:
-            hidden_grad = torch.empty_like(hidden)
-            head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
-            ctx.save_for_backward(hidden_grad, head_grad)
+        hidden_grad = torch.empty_like(hidden)
+        head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
+        ctx.save_for_backward(hidden_grad, head_grad)
         chunk_size = chunk_rows(len(head), hidden.device.type)
         for start in range(0, len(hidden), chunk_size):
             rows = slice(start, start + chunk_size)
             x = hidden[rows].to(dtype)
-            target_log_probs, logits_grad = chunk_loss(x @ weight.T, targets[rows], smoothing, needs_grad)
+            target_log_probs, logits_grad = chunk_loss(x @ weight.T, targets[rows], smoothing)
             loss -= (target_log_probs * mask[rows]).sum()
-            if logits_grad is None:
-                continue
             hidden_grad[rows] = (logits_grad @ weight) * mask[rows]
             if head_grad is not None and dtype == torch.float32:
                 head_grad.addmm_(logits_grad.T, x * mask[rows])
@@ -125,4 +124,4 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, head_grad = ctx.saved_tensors
-        return hidden_grad.mul_(grad), None if head_grad is None else head_grad.mul_(grad), None, None, None, None
+        return hidden_grad.mul_(grad), None if head_grad is None else head_grad.mul_(grad), None, None, None

@@ -1,14 +1,11 @@
 """Finding the largest micro-batch that fits a GPU, by measuring dry runs."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 
 from ..common import ceil_div
-from ..data.batch import Array, Batch
+from ..data.batch import Batch
 from ..data.loader import micro_batches
 from ..distributed.context import DistContext
 from ..distributed.memory import USABLE_SHARE
@@ -40,13 +37,7 @@ def largest_fitting(measure_peak: Callable[[int], float], idle: float, budget: f
 def dry_run_step(model: ParallelModel, objective: Objective, template: Batch, rows: int, length: int) -> None:
     """Run forward and backward on two full micro-batches with the inputs of `template`, and change no state."""
     device = model.dist.device
-
-    def dummy(array: Array) -> Array:
-        return np.ones((2 * rows, length), array.dtype)
-
-    extras = {name: dummy(array) for name, array in template.extras.items()}
-    arrays: dict[str, Any] = {"tokens": dummy(template.tokens), "targets": dummy(template.targets), "extras": extras}
-    batch = replace(template, **arrays, global_rows=2 * rows, row_length=None)
+    batch = template.of_ones(2 * rows, length)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for index, inputs in enumerate(micro_batches(batch, rows, DistContext(device))):
             with model.micro_batch(is_last=index == 1, has_fixed_shapes=False):

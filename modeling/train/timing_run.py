@@ -5,7 +5,6 @@ The timed steps are then undone, so the run is bit for bit one that was given th
 
 import time
 from bisect import bisect_right
-from contextlib import closing
 
 import torch
 
@@ -13,7 +12,6 @@ from ...recipes.schema import Recipe
 from ...storage.run.attempts import Attempt
 from ...storage.run.folder import Run
 from ..common import MAX_USEFUL_EPOCHS, ceil_div
-from ..data.loader import Prefetcher
 from ..distributed.context import DistContext
 from ..optim import defaults
 from .heartbeat import Heartbeat
@@ -80,7 +78,7 @@ def _now(trainer: Trainer) -> float:
 
 def _time_steps(trainer: Trainer, seconds: float) -> float:
     """Train for about `seconds`, and return the mean seconds of a step."""
-    with closing(Prefetcher(trainer.data.batches, trainer.execution.micro_batch_size, trainer.dist)) as loader:
+    with trainer.step_batches() as loader:
 
         def step() -> None:
             trainer.step += 1
@@ -102,16 +100,15 @@ def _time_steps(trainer: Trainer, seconds: float) -> float:
 def _time_evaluation(trainer: Trainer) -> float:
     """Estimate the seconds of an evaluation, by timing a part of the validation text and all the samples."""
     objective = trainer.objective
-    config = trainer.recipe.eval
     all_targets = sum(eval_set.targets for eval_set in trainer.data.eval_sets.values())
     part_tokens = max(1, int(_EVALUATION_SHARE * all_targets))
     part = objective.eval_sets(trainer.run.dataset().validation(), trainer.run.store, part_tokens)
     scale = all_targets / max(1, sum(eval_set.targets for eval_set in part.values()))
-    with trainer.model.evaluating():
-        began = _now(trainer)
-        objective.evaluate(trainer.model, part, trainer.execution.micro_batch_size, trainer.should_continue)
+    began = scored = _now(trainer)
+    with trainer.evaluating() as scorer:  # a stop ends the block early
+        objective.evaluate(scorer, part)
         scored = _now(trainer)
-        objective.samples(trainer.model, config, trainer.should_continue)
+        objective.samples(scorer, trainer.recipe.eval)
     return scale * (scored - began) + _now(trainer) - scored
 
 

@@ -50,6 +50,6 @@ def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(monkeypatch):
     hidden, head = torch.randn(700, 16, requires_grad=True), torch.randn(40, 16, requires_grad=True)
     targets = torch.randint(40, (700,)).masked_fill(torch.rand(700) < 0.3, IGNORE_INDEX)
     plain = F.cross_entropy(hidden @ head.T, targets, reduction="sum") / 7
-    chunked = loss.summed_cross_entropy(hidden, head, targets) / 7
+    chunked = loss.cross_entropy(hidden, head, targets)["loss"] / 7
     torch.testing.assert_close(chunked, plain)
     torch.testing.assert_close(torch.autograd.grad(chunked, (hidden, head)), torch.autograd.grad(plain, (hidden, head)))

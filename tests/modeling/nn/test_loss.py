@@ -25,10 +25,21 @@ def test_both_forms_give_pytorchs_loss_and_gradients(monkeypatch, smoothing, com
     torch.manual_seed(0)
     inputs = [torch.randn(rows, 8, requires_grad=True) for rows in (600, 40)]
     targets = torch.randint(40, (600,)).masked_fill(torch.rand(600) < 0.3, -100)
-    ours = loss.summed_cross_entropy(*inputs, targets, smoothing, compiled=compiled)
+    ours = loss.cross_entropy(*inputs, targets, smoothing, compiled=compiled)["loss"]
     theirs = F.cross_entropy(F.linear(*inputs), targets, reduction="sum", label_smoothing=smoothing)
     results = [(total, torch.autograd.grad(total, inputs)) for total in (ours, theirs)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+
+
+def test_without_gradients_the_loss_keeps_its_bits_and_comes_with_each_tokens(monkeypatch):
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 1)
+    torch.manual_seed(0)
+    inputs = [torch.randn(rows, 8) for rows in (600, 40)]
+    targets = torch.randint(40, (600,)).masked_fill(torch.rand(600) < 0.3, -100)
+    with torch.no_grad():
+        sums = loss.cross_entropy(*inputs, targets)
+    assert torch.equal(sums["loss"], loss.cross_entropy(*inputs, targets)["loss"])
+    torch.testing.assert_close(sums["token_losses"], F.cross_entropy(F.linear(*inputs), targets, reduction="none"))
 
 
 @pytest.mark.parametrize("model_type", [*sorted(PLAIN_HEADS), "gemma2", "cohere", "granite", "phi"])
