@@ -1,10 +1,7 @@
 """Constants and helpers that all of `modeling` shares. Importing them does not import torch."""
 
-import gc
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 IGNORE_INDEX = -100
 """The target at a position that the loss leaves out."""
@@ -51,19 +48,3 @@ def host_memory() -> int:
 def cpu_count() -> int:
     """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextmanager
-def importing_quickly() -> Iterator[None]:
-    """Pause the garbage collector for the block, and keep it from looking at what exists by then.
-
-    It would take a fifth of the time to import torch or Prefect, and find nothing.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_enabled:
-            gc.enable()
