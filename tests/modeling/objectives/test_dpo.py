@@ -9,7 +9,7 @@ import torch
 from lmkiln.errors import InputError
 from lmkiln.modeling.data.loader import micro_batches
 from lmkiln.modeling.nn import scoring
-from lmkiln.modeling.objectives.dpo import DPOObjective
+from lmkiln.modeling.objectives import dpo
 from lmkiln.modeling.train import micro_batch_search, reference
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.evaluate.final_model import export_final_model
@@ -118,11 +118,11 @@ def test_the_reference_is_computed_once_in_pieces_and_kept_by_gc(tmp_path, monke
     write_base(tmp_path / "base")
     monkeypatch.setattr(reference, "_PIECE_ROWS", 50)
     scored = []
-    real = DPOObjective.score_rows
-    monkeypatch.setattr(DPOObjective, "score_rows", lambda *a, **k: scored.append(len(a[2])) or real(*a, **k))
+    real = dpo.score_pairs
+    monkeypatch.setattr(dpo, "score_pairs", lambda scorer, rows: scored.append(len(rows)) or real(scorer, rows))
     run = from_base(tmp_path, {"lora": {"rank": 2}}, {"steps": 2})
     own = trainer(run)
-    assert (sum(scored), max(scored), len(own.objective.reference)) == (120, 50, 120)
+    assert (sum(scored), max(scored), len(own.objective.frozen_models["reference"].scores)) == (120, 50, 120)
     micro_batch_search.dry_run_step(own.model, own.objective, own.data.dataset.batch(1), 2, run.recipe().row_length)
     own.train()
     collect(Workspace(run.store), delete=True)

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -17,6 +18,7 @@ from lmkiln.modeling.data.translation import batch_boundaries
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.nn import loss
 from lmkiln.modeling.objectives.translation import bleu_chrf
+from lmkiln.storage.run.translations import read_test_signatures
 from lmkiln.tasks.evaluate.final_model import average_checkpoints, final_model
 from lmkiln.tasks.export.huggingface import export
 from support import COLUMNS, LMKILN, corpus, journal, new_run, pairs, write_jsonl
@@ -79,7 +81,7 @@ def test_each_pass_over_real_text_takes_every_pair_anew_with_little_padding(tmp_
     passes = [[own.batch(first + step) for step in range(steps)] for first in (1, 1 + steps)]
     members = [[frozenset(map(bytes, batch.targets)) for batch in batches] for batches in passes]
     assert len(set(members[0]) & set(members[1])) < 0.2 * steps
-    arrays = [array for batch in passes[0] for array in (batch.targets, batch.extras["source"])]
+    arrays = [array for batch in passes[0] for array in (batch.targets, batch.by_row["source"])]
     assert max(array.size for array in arrays) <= 2048
     assert sum((array < 0).sum() for array in arrays) < 0.15 * sum(array.size for array in arrays)
     seen = [Counter(bytes(row[row >= 0]) for batch in batches for row in batch.targets) for batches in passes]
@@ -99,8 +101,11 @@ def test_validation_equals_a_plain_sum_whatever_the_micro_batch(run):
         ]
     )
     wanted = torch.tensor([token for target in targets for token in target])
+    by_pair = F.cross_entropy(logits, wanted, reduction="none").split(list(map(len, targets)))
+    nats = np.bincount(own.rows, model.scorer.losses(own).by_target)
+    assert nats == pytest.approx([part.sum().item() for part in by_pair], abs=1e-4)
     for size in (1, 3):
-        metrics = model.objective.evaluate(model.parallel, held, size, lambda: True)
+        metrics = model.objective.evaluate(replace(model.scorer, micro_batch_size=size), held)
         assert metrics["val/loss"] == pytest.approx(F.cross_entropy(logits, wanted).item(), abs=1e-6)
         assert metrics["val/accuracy"] == pytest.approx((logits.argmax(-1) == wanted).float().mean().item())
 
@@ -164,9 +169,7 @@ def test_the_sacrebleu_command_on_the_output_of_translate_gives_the_test_score(r
     scorer = [sys.executable, "-m", "sacrebleu", tmp_path / "references", "-m", "bleu", "chrf", "-w", "6"]
     theirs, ours = json.loads(subprocess.check_output(scorer, input=output)), run.latest_metrics()
     assert [ours["test/bleu"], ours["test/chrf"]] == pytest.approx([own["score"] for own in theirs])
-    assert (
-        json.loads((run.fetch_translations() / "test.json").read_text())["signatures"]["bleu"] == theirs[0]["signature"]
-    )
+    assert read_test_signatures(run)["bleu"] == theirs[0]["signature"]
     assert ours["test/bleu"] > 30
 
 

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -97,8 +98,8 @@ def test_validation_equals_a_plain_sum_whatever_the_micro_batch(tmp_path):
     nats = sum(F.cross_entropy(model.logits(w[:-1]), torch.tensor(w[1:]), reduction="sum").item() for w in windows)
     size = sum(len(text.encode()) for text in prepared.texts("validation"))
     for micro_batch in (1, 3):
-        with own.model.evaluating():
-            metrics = own.objective.evaluate(own.model, own.data.eval_sets, micro_batch, lambda: True)
+        with own.evaluating() as scorer:
+            metrics = own.objective.evaluate(replace(scorer, micro_batch_size=micro_batch), own.data.eval_sets)
         assert metrics["val/loss"] == metrics["val/prose/loss"] == pytest.approx(nats / (len(ids) - 1), abs=1e-6)
         assert metrics["val/bits_per_byte"] == pytest.approx(nats / math.log(2) / size)
         assert metrics["val/perplexity"] == pytest.approx(math.exp(metrics["val/loss"]))

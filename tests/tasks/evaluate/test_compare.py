@@ -6,12 +6,13 @@ import shutil
 
 import pytest
 
-from lmkiln.cli.main import find_command
+from lmkiln.cli.main import run_command
+from lmkiln.cli.output import as_json
 from lmkiln.cli.parser import build_parser
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from support import dialogues, new_run, prose, quiz, write_jsonl
+from support import dialogues, new_run, pairs, prose, quiz, write_jsonl
 from support.families import write_base
 from support.training import train
 
@@ -22,8 +23,8 @@ def call(folder, *arguments):
     """Return the command's result as JSON, and as text."""
     shown = []
     args = build_parser().parse_args([*map(str, arguments), f"--workspace={folder / 'workspace'}"])
-    find_command(args.command)(args, lambda *result: shown.extend(result))
-    return json.loads(json.dumps(shown[0], allow_nan=False)), shown[1]
+    run_command(args, lambda *result: shown.extend(result))
+    return json.loads(json.dumps(shown[0], allow_nan=False, default=as_json)), shown[1]
 
 
 def trained(folder, name, sources=TEXT, steps=20, **sections):
@@ -64,6 +65,27 @@ def test_the_longer_run_is_better_on_the_text_that_both_held_out(home):
     assert "cannot know" not in text
 
 
+def assert_one_number(folder, model, other, *arguments, metric="val/bits_per_byte"):
+    """Return the report of `eval`, which must give the model the score that `compare` gives it."""
+    report = call(folder, "eval", model, *arguments)[0]
+    compared = call(folder, "compare", model, other, *arguments)[0]
+    assert (compared["text"]["left_out"], compared["metrics"][model][metric]) == (0, report["metrics"][metric])
+    return report
+
+
+@pytest.mark.parametrize(
+    ("names", "max_tokens"),
+    [(["many.jsonl"], 10**5), (["many.jsonl"], 2500), (["novel.txt"], 3000), (["many.jsonl", "few.jsonl"], 2500)],
+)
+def test_eval_and_compare_give_one_number_for_one_text(home, names, max_tokens):
+    write_jsonl(home / "many.jsonl", prose(60, seed=11) + prose(9, seed=11))
+    write_jsonl(home / "few.jsonl", prose(2, seed=12))
+    (home / "novel.txt").write_text("\n\n".join(prose(250, seed=13)))
+    paths = [home / name for name in names]
+    report = assert_one_number(home, "long", "short", f"--max-tokens={max_tokens}", "--data", *paths)
+    assert list(report["baselines"])[1:] == [f"val/{path.stem}/bits_per_byte" for path in paths]
+
+
 def test_a_run_cannot_be_told_from_its_export(home):
     export = shutil.copytree(home / "workspace/runs/long/export", home / "exported")
     report, text = call(home, "compare", "long", export, "short", "--limit=8")
@@ -98,7 +120,7 @@ def test_what_a_run_started_from_counts_as_trained_on(home):
     assert call(home, "compare", "later", "apart", "--data", seen)[0]["text"]["left_out"] > 30
 
 
-def test_chat_models_are_compared_on_replies_and_score_plain_text_too(tmp_path):
+def test_chat_models_are_compared_on_replies_and_score_plain_text_too(tmp_path, caplog):
     write_jsonl(tmp_path / "text.jsonl", dialogues(150))
     trained(tmp_path, "few", steps=2, task="sft", model={"context": 400}, data={"validation": 0.3})
     trained(tmp_path, "many", steps=20, task="sft", model={"context": 400}, data={"validation": 0.3})
@@ -109,7 +131,13 @@ def test_chat_models_are_compared_on_replies_and_score_plain_text_too(tmp_path):
         "many",
     )
     plain = write_jsonl(tmp_path / "plain.jsonl", prose(5, seed=3))
-    assert call(tmp_path, "eval", "many", "--data", plain)[0]["metrics"]["val/bits_per_byte"] > 0
+    assert assert_one_number(tmp_path, "many", "few", "--data", plain)["metrics"]["val/bits_per_byte"] > 0
+
+    too_long = [{"instruction": "Go on.", "output": text} for text in prose(2, seed=4, sentences=30)]
+    assert_one_number(tmp_path, "many", "few", "--data", write_jsonl(tmp_path / "a.jsonl", dialogues(9, 4) + too_long))
+    assert "2 conversations are left out" in caplog.text
+    assert call(tmp_path, "eval", "many", "--data", write_jsonl(tmp_path / "b.jsonl", too_long))[0]["metrics"]
+    assert "only their beginnings are scored" in caplog.text
 
 
 def test_translation_models_get_the_paired_test(tmp_path, home):
@@ -123,6 +151,10 @@ def test_translation_models_get_the_paired_test(tmp_path, home):
         ("val/chrf", True),
     ]
     assert "p = " in text
+    unseen = [{"source": own["from"], "target": own["to"] + " X"} for own in pairs(6, 5)]
+    given = write_jsonl(tmp_path / "given.jsonl", unseen)
+    metrics = assert_one_number(tmp_path, "many", "few", "--data", given, metric="val/chrf")["metrics"]
+    assert {"val/loss", "val/accuracy", "val/bleu", "val/given/bits_per_byte"} <= metrics.keys()
     with pytest.raises(InputError, match="only with others"):
         call(tmp_path, "compare", "few", home / "workspace/runs/long/export")
     with pytest.raises(InputError, match="gives no plain text a likelihood"):

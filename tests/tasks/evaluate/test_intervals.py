@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from lmkiln.modeling.objectives.translation import bleu_chrf
 from lmkiln.tasks.evaluate import intervals
-from lmkiln.tasks.evaluate.baselines import unigram_bits
-from lmkiln.tasks.evaluate.paired_bleu import paired_test
+from lmkiln.tasks.evaluate.evaluate import unigram_bits
 from support import prose
 
 TRIALS = 2000
@@ -21,7 +21,7 @@ def test_with_no_true_difference_in_bits_95_in_100_intervals_cover_zero(document
         sizes = rng.lognormal(7, spread, documents).round()
         shared = sizes * rng.normal(1.5, 0.3, documents)
         one, other = shared + rng.normal(size=(2, documents)) * np.sqrt(sizes + (0.02 * sizes) ** 2)
-        covered += intervals.of_ratios(one, other, sizes).sign() == 0
+        covered += intervals.paired(one, other, sizes).sign() == 0
     assert 0.93 <= covered / TRIALS <= 0.97
 
 
@@ -31,20 +31,20 @@ def test_and_so_do_those_of_accuracies(questions, disagreeing):
     covered = 0
     for _ in range(TRIALS):
         one = rng.random(questions) < 0.5
-        covered += intervals.of_accuracies(one, one ^ (rng.random(questions) < disagreeing)).sign() == 0
+        covered += intervals.paired_accuracies(one, one ^ (rng.random(questions) < disagreeing)).sign() == 0
     assert 0.93 <= covered / TRIALS <= 0.97
 
 
 def test_documents_of_one_size_get_the_paired_t_interval():
     one, other = np.random.default_rng(0).normal(size=(2, 12))
     expected = stats.ttest_rel(one, other).confidence_interval()
-    assert intervals.of_ratios(one, other, np.ones(12)).interval() == pytest.approx(expected)
+    assert intervals.paired(one, other, np.ones(12)).interval() == pytest.approx(expected)
 
 
 def test_too_little_is_never_decisive():
-    assert intervals.of_ratios(np.array([9.0]), np.array([1.0]), np.array([5])).interval() == (None, None)
-    assert intervals.of_accuracies(np.arange(500) < 4, np.zeros(500, bool)).sign() == 0
-    assert intervals.of_ratios(np.arange(9.0), np.arange(9.0), np.ones(9)).sign() == 0
+    assert intervals.paired(np.array([9.0]), np.array([1.0]), np.array([5])).interval() == (None, None)
+    assert intervals.paired_accuracies(np.arange(500) < 4, np.zeros(500, bool)).sign() == 0
+    assert intervals.paired(np.arange(9.0), np.arange(9.0), np.ones(9)).sign() == 0
 
 
 def test_the_unigram_model_pays_for_each_token_by_the_counts_before_it():
@@ -58,7 +58,8 @@ def test_translations_are_told_apart_by_sacrebleus_test():
 
     references = prose(60, sentences=1)
     good, bad = ([" ".join(text.split()[:-lost]) for text in references] for lost in (1, 4))
-    difference, p_value = paired_test(good, bad, references)["bleu"]
+    better, worse = bleu_chrf(good, references), bleu_chrf(bad, references)
+    difference = intervals.paired_translations(better, worse)["bleu"]
     expected = corpus_bleu(good, [references]).score - corpus_bleu(bad, [references]).score
-    assert (difference.value, difference.sign(), p_value < 0.001) == (pytest.approx(expected), 1, True)
-    assert [(own.sign(), p) for own, p in paired_test(good, good, references).values()] == [(0, 1.0)] * 2
+    assert (difference.value, difference.sign(), difference.p_value < 0.001) == (pytest.approx(expected), 1, True)
+    assert [(own.sign(), own.p_value) for own in intervals.paired_translations(better, better).values()] == [(0, 1)] * 2

@@ -11,14 +11,13 @@ from lmkiln.recipes.model import GPTConfig
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.runs.create import create_run
 from lmkiln.tasks.studies import ladder, scaling_law
 from lmkiln.tasks.studies.forecast import Forecast
 from lmkiln.tasks.studies.ladder import Rung
 from lmkiln.tasks.studies.scaling_law import Point, Unsupported
 from lmkiln.tasks.tracking import mlflow_store
 from lmkiln.tasks.tracking.tracker import Tracker
-from support import write_recipe
+from support import created, write_recipe
 from support.training import train
 
 
@@ -106,18 +105,17 @@ def test_a_forecast_names_the_best_size_warns_of_repeats_and_meets_its_real_run_
     dataset = prepare(recipe, home).dataset
     planned = Forecast(recipe, dataset, 0.25, home)
     trials = planned.create_trials()
-    assert "it has 0 finished runs" in planned.conclude({})["verdict"]
+    assert "it has 0 finished runs" in planned.conclude({}).verdict
     for trial, rung in zip(trials, planned._rungs, strict=True):  # only more tokens help these
         trial.run.metrics.append(rung.steps, 1, {"val/bits_per_byte": 5 * planned._point_of(rung).tokens ** -0.1})
     with monkeypatch.context() as patch:
         patch.setattr(type(trials[0].run), "is_finished", lambda _: True)
-        report = planned.conclude({})
+        report = planned.conclude({}).model_dump()
     assert report["bits_per_byte"], report["verdict"]
     assert report["best_size"]["width"] < 64
     assert "The run would read 'prose'" in report["warnings"][0]
 
-    run = home.run("tiny")
-    create_run(run, recipe.with_overrides(["seed=5"]), dataset, home)
+    run = created(recipe.with_values({"seed": 5}), home)
     train(run)
     export_final_model(run)
     assert Tracker(run, home).try_to_send()

@@ -12,7 +12,7 @@ from lmkiln.recipes.training import ComputeConfig
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.studies import slots, sweep
-from lmkiln.tasks.studies.common_text import score_trial
+from lmkiln.tasks.studies.common_text import score_trial, text_of
 from support import prose, write_jsonl, write_recipe
 from support.families import write_base
 from support.training import train
@@ -34,12 +34,11 @@ def swept(folder, over, seeds=1, workspace=None):
         with run.lease.hold(), suppress(Diverged):
             run.is_finished() or train(run)
             score_trial(run)
-    return own.conclude({}, str(folder / "best.yaml")), to_do
+    return own.conclude({}, str(folder / "best.yaml")).model_dump(), to_do
 
 
 def scored_texts(trial):
-    stored = Workspace(trial.run.store).common_text(trial.run.common_text.read()).read()
-    return "".join(document[0] for document in stored["documents"])
+    return "".join(document.text for document in text_of(trial.run).documents)
 
 
 def test_values_are_read_as_the_recipe_reads_them(tmp_path):
