@@ -195,15 +195,14 @@ def rewrite_run(store: Store, run_key: str, amend_manifest: Callable[..., None])
     changed = _changed_files(store, run_key)
     hashed = ("dataset.json", "plan.json")
     listed = JsonRecord(store, f"{run_key}/manifest.json").read()["files"]
-    mirror = store.mirror(run_key)  # a bucket must get the writes in their order
     if changed.keys() & hashed:
         amend_manifest(files={name: entry for name, entry in listed.items() if name not in hashed})
-        mirror.flush()
+        store.make_durable(run_key)  # a bucket must get the three steps in their order
     for name, content in changed.items():
         store.write(f"{run_key}/{name}", content)
-    mirror.flush()
+    store.make_durable(run_key)
     for name in hashed:
         content = store.fetch(f"{run_key}/{name}").read_bytes()
         listed[name] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     amend_manifest(files=listed, format_version=FORMAT_VERSION)
-    mirror.flush()
+    store.make_durable(run_key)

@@ -63,9 +63,9 @@ class Provenance(Record):
     new: dict[str, str] = {}  # noqa: RUF012
     """For a refresh: the content hash of each new file, by name."""
     stage: str | None = None
-    """Its name in the `then` of a recipe."""
+    """For a later stage: its name in the recipe's `then`."""
     after: Parent | None = None
-    """For such a stage: the run before it."""
+    """For a later stage: the run before it."""
     trial: Trial | None = None
     """For a run of a sweep or a forecast, which is never registered."""
 
@@ -76,7 +76,7 @@ class RunManifest(Manifest, Provenance):
     kind: str = "run"
     uid: str = Field(default_factory=lambda: uuid.uuid4().hex)
     steps: int
-    """0 under `train.minutes`, where the run's `length` has them."""
+    """The run's length. It is 0 under `train.minutes`, where `length.json` has it."""
     given: JsonDict = {}  # noqa: RUF012
     """The experiment's flat keys as the user's recipe had them, before any `auto` was resolved."""
     written: list[str] = []  # noqa: RUF012
@@ -101,15 +101,8 @@ class Run:
         self.samples = JsonlLog(store, f"{key}/samples.jsonl")
         self.verdict = self.record("verdict.json")  # whether a refresh was promoted
         self.length = self.record("length.json")  # the `steps` and `settings` that `train.minutes` became
-        self.common_text = JsonRecord(store, f"{key}/common-text.json")  # the digest of what its sweep scores it on
-        self.scores = JsonRecord(store, f"{key}/scores.json")  # on that `text`: each document's `bits` and `bytes`
-        self.tracking = JsonRecord(store, f"{key}/tracking.json")  # what has been sent to MLflow
-        # Each working copy of a bucket has an MLflow database of its own.
-        self.own_tracking = JsonRecord(store, f"{key}/.tracking.json") if store.is_remote else self.tracking
-        self.stop_request = JsonRecord(store, f"{key}/stop.json")  # the `reason` and time `at` of a `lmkiln stop`
+        self.stop_request = self.record("stop.json")  # the `reason` and time `at` of a `lmkiln stop`
         self.tracking_lock = store.path(f"{key}/.tracking.lock")
-        self.slurm_script = store.path(f"{key}/job.sh")
-        self.slurm_log = store.path(f"{key}/logs/slurm.log")
 
     @classmethod
     def at(cls, folder: Path) -> "Run":
@@ -118,7 +111,7 @@ class Run:
 
     @classmethod
     def of_this_process(cls, folder: str | None = None) -> "Run":
-        """Open the run of a rank or a Slurm job. The working directory has its links resolved, so it comes second."""
+        """Open the run of a rank or a Slurm job. The variable comes first: the working directory loses symlinks."""
         run = cls.at(Path(folder or os.environ.get(FOLDER_VARIABLE) or Path.cwd()))
         run.mirror.attach()
         return run
@@ -131,7 +124,7 @@ class Run:
         return RunRecord(self.store, f"{self.key}/{name}")
 
     def upgrade_format(self) -> None:
-        """Rewrite a run of an earlier format in today's. Whatever changes the recipe or starts a process calls this."""
+        """Rewrite a run of an earlier format in today's, before its recipe is changed or a process is started."""
         if not upgrade.is_outdated(self.store, self.key):
             return
         if corruption := manifest.find_corruption(self.folder):  # or the damage would get a valid hash
@@ -154,12 +147,12 @@ class Run:
         return self._fetch("tokenizer")
 
     def fetch_init_model(self) -> Path:
-        """The run's copy of the model that `model.init_from` or `model.path` named."""
+        """Return the run's copy of the model that `model.init_from` or `model.path` named."""
         return self._fetch("origin")
 
     @property
     def init_model_path(self) -> Path:
-        """Where `fetch_init_model` is, or would be. Only its manifest is asked for."""
+        """The folder of that copy, with only its manifest downloaded."""
         return manifest.fetch(self.store, f"{self.key}/origin")
 
     def has_init_model(self) -> bool:
@@ -173,15 +166,12 @@ class Run:
 
     @property
     def export_path(self) -> Path:
-        """Where `fetch_export` is, or would be. Only its manifest is fetched."""
+        """The export's folder, with only its manifest downloaded."""
         return manifest.fetch(self.store, f"{self.key}/export")
 
     def fetch_merged(self) -> Path:
-        """For a run with adapters: the whole model, from the export until it is registered."""
+        """Return the folder of the adapters merged into their base. It exists from the export until registration."""
         return self._fetch("merged")
-
-    def fetch_translations(self) -> Path:
-        return self._fetch("translations")
 
     def exists(self) -> bool:
         return self.store.exists(f"{self.key}/{manifest.NAME}")
@@ -205,10 +195,11 @@ class Run:
         self.store.write(f"{self.key}/{manifest.NAME}", content)
 
     def copy_init_model(self, paths: list[Path]) -> None:
-        """Make copies of these files the content of `fetch_init_model`."""
+        """Give the run its own copy of the files of the model that it starts from."""
         with self.store.publish(f"{self.key}/origin") as staging_dir:
             for path in paths:
-                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, staging_dir / path.name)
+                copy = shutil.copytree if path.is_dir() else shutil.copyfile
+                copy(path, staging_dir / path.name)
 
     @cached_property
     def manifest(self) -> RunManifest:
@@ -233,7 +224,7 @@ class Run:
         return self.recipe().moved_to(self.store.root / self.manifest.folder)
 
     def write_recipe(self, recipe: Recipe) -> None:
-        """Store it without its later stages, which are runs of their own."""
+        """Store the recipe without its later stages, which are runs of their own."""
         self.upgrade_format()
         tree = recipe.model_dump(mode="json", exclude={"then"})
         self.store.write(f"{self.key}/recipe.yaml", syntax.dump(tree).encode())
@@ -242,7 +233,7 @@ class Run:
         return Dataset.model_validate(self.record("dataset.json").read())
 
     def benchmarks(self) -> dict[str, PackedBenchmark]:
-        """Return those that the run scores, by name. Unlike its data, they may change between attempts."""
+        """Return the benchmarks that the run scores, by name. Unlike its data, they may change between attempts."""
         return {name: PackedBenchmark(**packed) for name, packed in self.record("benchmarks.json").read({}).items()}
 
     def write_benchmarks(self, benchmarks: Mapping[str, PackedBenchmark]) -> None:
@@ -291,24 +282,9 @@ class Run:
         return self.folder / "logs" / f"{attempt.kind}-{attempt.number}{f'-node-{node}' if node else ''}.log"
 
     def log_files(self, attempt: Attempt) -> list[Path]:
-        """Return those of all nodes."""
+        """Return an attempt's log files, of all nodes."""
         first = self.log_file(attempt)
         return [first, *sorted(first.parent.glob(f"{first.stem}-node-*.log"))]
-
-    def trace_file(self, step: int, rank: int) -> Path:
-        """Return the file for a rank's profiler trace that starts at this step."""
-        return self.folder / "logs" / f"trace-step-{step}-rank-{rank}.json"
-
-    def write_translations(self, files: Mapping[str, bytes]) -> None:
-        """Add files to `fetch_translations`."""
-        (self.folder / "translations").mkdir(exist_ok=True)
-        for name, data in files.items():
-            self.store.write(f"{self.key}/translations/{name}", data)
-
-    def test_signatures(self) -> dict[str, str]:
-        """Return sacrebleu's signature of each test score, for a finished translation run."""
-        signatures: dict[str, str] = self.record("translations/test.json").read({}).get("signatures", {})
-        return signatures
 
     def saved_step(self) -> int:
         """Return the step of the latest checkpoint, or 0."""
@@ -332,11 +308,6 @@ class Run:
     def is_finished(self) -> bool:
         """Whether the run has its export, which is written last."""
         return is_export(self.export_path)
-
-    def lacks_scores(self) -> bool:
-        """Whether a sweep wants the run scored on a text, and it has not been."""
-        wanted = self.common_text.read() if self.manifest.trial else None
-        return wanted is not None and wanted != self.scores.read({}).get("text")
 
     def delete(self) -> None:
         self.store.delete(self.key)
