@@ -131,7 +131,7 @@ def find_corruption(folder: Path, stat_cache: StatCache | None = None) -> str | 
 
 def check(store: Store, key: str, stat_cache: StatCache | None = None) -> str | None:
     """Like `find_corruption`, but nothing is downloaded: in a bucket, sizes are trusted until a file is fetched."""
-    if not store.is_remote:
+    if store.has_copy(key):
         return find_corruption(store.path(key), stat_cache)
     manifest = read(fetch(store, key), Manifest, stat_cache)
     if manifest is None:

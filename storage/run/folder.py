@@ -95,14 +95,12 @@ class Run:
         self.location = posixpath.join(store.location, key)  # its folder, or its URL
         self.name = self.folder.name
         self.lease = store.lease(key)
-        self.mirror = store.mirror(key)
         self.checkpoints = Checkpoints(store, f"{key}/checkpoints")
         self.metrics = JsonlLog(store, f"{key}/metrics.jsonl")
         self.samples = JsonlLog(store, f"{key}/samples.jsonl")
         self.verdict = self.record("verdict.json")  # whether a refresh was promoted
         self.length = self.record("length.json")  # the `steps` and `settings` that `train.minutes` became
         self.stop_request = self.record("stop.json")  # the `reason` and time `at` of a `lmkiln stop`
-        self.tracking_lock = store.path(f"{key}/.tracking.lock")
 
     @classmethod
     def at(cls, folder: Path) -> "Run":
@@ -113,7 +111,7 @@ class Run:
     def of_this_process(cls, folder: str | None = None) -> "Run":
         """Open the run of a rank or a Slurm job. The variable comes first: the working directory loses symlinks."""
         run = cls.at(Path(folder or os.environ.get(FOLDER_VARIABLE) or Path.cwd()))
-        run.mirror.attach()
+        run.lease.inherit()
         return run
 
     def _fetch(self, name: str) -> Path:
