@@ -9,7 +9,6 @@ from typing import Any
 from ..errors import KilnError
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
-from ..storage.cache_lock import using_cache
 from ..storage.formats.dataset import Dataset
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
@@ -76,7 +75,7 @@ def refresh(recipe: Recipe, workspace: Workspace) -> JsonDict:
     """Continue training the champion (the best model so far) on new files. With none, no server is started."""
     spec = resolve_and_check_refresh(recipe, workspace)
     with lineage.recording_failure(recipe.name, workspace):
-        lineage.upload_unsent(workspace.runs_of(recipe.name))
+        workspace.make_exports_durable(workspace.runs_of(recipe.name))
         is_idle = workspace.champion(recipe.name) and not lineage.unfinished(recipe.name, workspace)
         plan = plan_refresh(recipe, workspace) if is_idle else None
     if plan and not plan.new_files:
@@ -91,7 +90,7 @@ def refresh(recipe: Recipe, workspace: Workspace) -> JsonDict:
 def fork(plan: ForkPlan, workspace: Workspace) -> Run:
     """Create a run that branches from a checkpoint of another. A server is started only to prepare new sources."""
     dataset = None
-    with using_cache(workspace):
+    with workspace.using_cache():
         if plan.new_sources:
             record = call_flow("pipeline.prepare_fork", plan.data_recipe(), workspace, parent=plan.parent.name)
             dataset = Dataset(**record)
@@ -100,7 +99,7 @@ def fork(plan: ForkPlan, workspace: Workspace) -> Run:
 
 def _catch_up(runs: list[Run], workspace: Workspace) -> None:
     """Send the bucket and MLflow what they lack of finished runs."""
-    lineage.upload_unsent(runs)
+    workspace.make_exports_durable(runs)
     catch_up(runs, workspace)
 
 

@@ -5,7 +5,6 @@ import logging
 from ..errors import InputError
 from ..modeling.data.budget import remember_batch_counts
 from ..recipes.schema import Recipe
-from ..storage.cache_lock import using_cache
 from ..storage.formats.dataset import Dataset
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
@@ -28,7 +27,7 @@ def prepare_data(
 
     `selections` gives, by source, what to use in place of all its files: some of them, or an earlier result.
     """
-    with using_cache(workspace), DataWorkers(recipe.compute, workspace) as workers:
+    with workspace.using_cache(), DataWorkers(recipe.compute, workspace) as workers:
         prepared = prepare(recipe, workspace, workers, rebuild=rebuild, selections=selections)
         dataset = prepared.dataset
         assert dataset is not None

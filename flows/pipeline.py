@@ -26,9 +26,7 @@ from pydantic_core.core_schema import no_info_plain_validator_function
 from ..errors import BadFile, KilnError, Stopped
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
-from ..storage.bucket.lease import LeaseLost
-from ..storage.cache_lock import using_cache
-from ..storage.lease import LeaseHeld
+from ..storage.lease import LeaseHeld, LeaseLost
 from ..storage.run.folder import Run
 from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
@@ -84,10 +82,11 @@ def recipe_flow(body: Callable[P, object]) -> Any:
 
     @functools.wraps(body)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> object:
-        # Only a bucket's leases pass to another machine as soon as a silent flow run is then restarted.
-        in_a_bucket = "://" in str(inspect.signature(body).bind(*args, **kwargs).arguments.get("workspace"))
+        # Signs of life let a silent flow run be restarted early, which helps only if its lease passes on as quickly.
+        location = inspect.signature(body).bind(*args, **kwargs).arguments.get("workspace")
+        shows_life = Workspace(location).store.takes_over_quickly
         try:
-            with logging_to_prefect(), events.showing_life() if in_a_bucket else nullcontext():
+            with logging_to_prefect(), events.showing_life() if shows_life else nullcontext():
                 return body(*args, **kwargs)
         except LeaseHeld as error:
             if deployed_flow_run() is None:
@@ -136,7 +135,7 @@ def train(
     parts = Part.START | Part.TRAINING
     spec = _checked_spec(recipe, workspace, overrides, lambda *given: check(resolve(*given), parts).spec)
     if spec.is_new:
-        with using_cache(spec.workspace):
+        with spec.workspace.using_cache():
             spec = resolve_stored(create_run(spec, prepared_dataset(spec, dataset)), spec.given)
     run = spec.run
     with run.lease.hold(), flow_guard(spec, exclusive=False):
@@ -200,7 +199,7 @@ def _train_run(spec: RunSpec, train_deployment: str | None) -> Run:
     if spec.origin.stage:
         log.info("stage %s: %s", spec.origin.stage, spec.run.name)
     if spec.is_new:
-        with using_cache(spec.workspace):
+        with spec.workspace.using_cache():
             dataset = prepared_dataset(spec, prepare(spec, spec.workspace.location)["dataset"])
             spec = resolve_stored(create_run(spec, dataset), spec.given)
     else:
@@ -214,7 +213,7 @@ def _refresh_first_stage(spec: RunSpec, train_deployment: str | None) -> tuple[R
     """Train the first run or a challenger, and record and announce the outcome."""
     name = spec.run.name
     workspace = spec.workspace
-    lineage.upload_unsent(workspace.runs_of(name))
+    workspace.make_exports_durable(workspace.runs_of(name))
     catch_up(workspace.runs_of(name), workspace)
     if workspace.champion(name) is None:
         run = _train_run(spec, train_deployment)
@@ -254,7 +253,7 @@ def _create_challenger(recipe: Recipe, workspace: Workspace) -> tuple[RefreshPla
     """Prepare the new files, setting aside those that cannot be read, and create a run if there is text to learn."""
     while (plan := plan_refresh(recipe, workspace)).new_files:
         try:
-            with using_cache(workspace):
+            with workspace.using_cache():
                 _, dataset = prepare_data(plan.recipe, workspace, selections=plan.selections)
                 return plan, create_refresh(plan, dataset, workspace)
         except BadFile as error:
@@ -296,6 +295,6 @@ def wait_for_training(run: Run, child: Any) -> None:
         time.sleep(TIMING.server_poll)
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             state = client.read_flow_run(child.id).state
-    run.mirror.settle()
+    run.store.exchange_records(run.key)
     if not run.is_finished() or state.is_failed():
         raise (CancelledRun if state.is_cancelled() else KilnError)(f"training ended as {state.name}: {state.message}")

@@ -48,7 +48,7 @@ def site():
 
 @pytest.fixture(scope="session")
 def moto_url(tmp_path_factory):
-    import s3
+    from support import s3
 
     with s3.moto(tmp_path_factory.mktemp("moto")) as url:
         yield url
@@ -56,9 +56,7 @@ def moto_url(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def seaweedfs_url(tmp_path_factory):
-    import s3
-
-    from support import needs
+    from support import needs, s3
 
     needs(shutil.which("weed"), "SeaweedFS is not installed")
     with s3.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as url:
@@ -68,8 +66,7 @@ def seaweedfs_url(tmp_path_factory):
 @pytest.fixture
 def cloud(request, tmp_path, monkeypatch):
     """An empty workspace in a bucket: on SeaweedFS for a slow test, and else on moto."""
-    import s3
-
+    from support import s3
     from support.buckets import InBucket
 
     server = request.getfixturevalue("seaweedfs_url" if request.node.get_closest_marker("slow") else "moto_url")

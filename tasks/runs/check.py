@@ -113,10 +113,8 @@ class Check:
             _require_extra("`adamw8bit`", module="bitsandbytes", extra="quantize")
         if compute.attention == "flash" and not compute.slurm:  # under Slurm, only the compute nodes need it
             _require_extra("compute.attention: flash", module="flash_attn", extra="flash")
-        if compute.slurm and self.spec.workspace.store.is_remote:
-            raise InputError(
-                "compute.slurm needs a workspace in a folder that the cluster's nodes share, and not a bucket"
-            )
+        if compute.slurm and (need := self.spec.workspace.store.unfit_for("cluster")):
+            raise InputError(f"compute.slurm needs {need}")
         if compute.slurm and not shutil.which("sbatch"):
             raise InputError("compute.slurm needs sbatch on the PATH; run this where Slurm's commands work")
 

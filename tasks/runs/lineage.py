@@ -114,11 +114,3 @@ def unfinished(name: str, workspace: Workspace) -> Run | None:
     latest = workspace.runs_of(name)[-1]
     diverged = latest.is_declined() and latest.saved_step() < latest.total_steps
     return None if latest.is_finished() or diverged else latest
-
-
-def upload_unsent(runs: list[Run]) -> None:
-    """Give the bucket the exports that this machine wrote and could not upload. No other work would."""
-    for run in runs:
-        if run.mirror.has_unsent() and run.is_finished():
-            with run.lease.hold():
-                run.mirror.flush()

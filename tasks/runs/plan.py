@@ -253,7 +253,7 @@ def _add_disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> Non
     checkpoints = config.keep + milestones + 2  # with the best, and one that is being written
     needed = checkpoints * CHECKPOINT_BYTES * counts.trainable + _EXPORT_COPIES * EXPORT_BYTES * counts.total
     if report.data_stage:
-        needed += min(report.data_stage.disk, spec.workspace.store.cache_limit)
+        needed += int(min(report.data_stage.disk, spec.workspace.store.disk_limit))
     free = free_disk(spec.workspace.root)
     report.disk = ByteEstimate(needed=needed, available=free)
     if needed > free and spec.is_new:

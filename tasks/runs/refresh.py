@@ -16,7 +16,7 @@ from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
-from ...storage.cache import CLEAN_STAGES, StageManifest
+from ...storage.cache import StageManifest
 from ...storage.files import digest
 from ...storage.formats import manifest
 from ...storage.formats.dataset import CleanUnit, Dataset, InputFile, PreparedSource, Refinement
@@ -216,7 +216,8 @@ def plan_refresh(recipe: Recipe, workspace: Workspace) -> RefreshPlan:
         raise InputError(f"{champion.name} held out no text, so a refresh could not be judged; set data.validation")
     if taken := [source.name for source in recipe.data.sources if source.name.endswith(NEW_SUFFIX)]:
         raise InputError(f"source {taken[0]!r}: a refresh keeps names that end in {NEW_SUFFIX!r} for itself")
-    workspace.survey(*CLEAN_STAGES)
+    trained_sources = champion.dataset().sources.values()
+    workspace.store.prefetch_manifests(unit.folder for source in trained_sources for unit in source.units)
     declined_runs = filter(Run.is_declined, workspace.runs_of(recipe.name))
     declined_hashes = {content for run in declined_runs for content in run.manifest.new.values()}
     set_aside_reasons: dict[str, str] = workspace.unreadable_files(recipe.name).read({})

@@ -102,7 +102,7 @@ def state(run: Run) -> RunState:
         ranks = attempt.ranks() if attempt and attempt.is_current() else []
         if run.lease.holder() or any(rank.is_alive(TIMING.rank_fresh) for rank in ranks):
             return "running"
-        run.mirror.settle()  # what was pulled before its holder left may lack the last checkpoint
+        run.store.exchange_records(run.key)  # what was read before its holder left may lack the last checkpoint
     return outcome(run)
 
 

@@ -16,8 +16,8 @@ from lmkiln.errors import InputError
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.storage.formats.export import BaseModelRef
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.evaluate.score import score
 from lmkiln.tasks.export import model_card
 from lmkiln.tasks.export.huggingface import export
 from lmkiln.tasks.runs.plan import plan
@@ -123,9 +123,9 @@ def test_scoring_on_training_text_is_reported(tmp_path, caplog):
     mixed = write_jsonl(tmp_path / "mixed.jsonl", prose(120) + prose(30, 5))
     fresh = write_jsonl(tmp_path / "fresh.jsonl", prose(30, 5))
     model = lmkiln.load(run.fetch_export())
-    assert score(model, home, [str(fresh)], None)["overlap"] == {"documents": 0, "of": 30, "files": []}
+    assert evaluate(model, home, [str(fresh)], None).overlap.model_dump() == {"documents": 0, "of": 30, "files": []}
     assert "flatters" not in caplog.text
-    assert score(model, home, [str(mixed)], None)["overlap"]["documents"] == trained_on
+    assert evaluate(model, home, [str(mixed)], None).overlap.documents == trained_on
     assert f"tiny was trained on {trained_on} of these 150 documents" in caplog.text
 
 

@@ -9,7 +9,6 @@ from lmkiln.modeling.data.packed import PackedDataset
 from lmkiln.modeling.data.sampler import samples_at
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.storage import files
-from lmkiln.storage.cache_lock import using_cache
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
@@ -192,13 +191,13 @@ def test_gc_deletes_only_what_no_run_needs_and_nothing_while_data_is_prepared(tm
     run, home = new_run(tmp_path), Workspace(tmp_path / "workspace")
     Prepared(tmp_path, tokenizer={"vocab_size": 280}, data={"validation": 0.3})
     (run.checkpoints.folder / ".partial-5-1").mkdir()
-    with using_cache(home), run.lease.hold():
-        assert gc.collect(home, delete=True)["items"] == []
+    with home.using_cache(), run.lease.hold():
+        assert gc.collect(home, delete=True).items == []
     listed = command_json(tmp_path, "gc")
     assert [item["path"].split("/")[1] for item in listed["items"]] == ["pack", "tokenizer", "tiny"]
     assert all((home.root / item["path"]).exists() for item in listed["items"])
     assert command_json(tmp_path, "gc", "--yes")["bytes"] == listed["bytes"] > 0
-    assert (gc.collect(home, delete=False)["items"], Prepared(tmp_path).work()) == ([], {})
+    assert (gc.collect(home, delete=False).items, Prepared(tmp_path).work()) == ([], {})
 
 
 def test_the_model_card_tells_of_the_very_weights_that_are_exported(parent, tmp_path):
