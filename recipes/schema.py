@@ -232,9 +232,7 @@ def _check_task_keys(recipe: Recipe) -> None:
     for prefix, section in sections.items():
         for key, field in type(section).model_fields.items():
             owners = [name for name, task in TASKS.items() if key in task.keys]
-            # Stored recipes of every task spell out `bos: false`.
-            neutral = (field.default, False) if key == "bos" else (field.default,)
-            if owners and recipe.task not in owners and getattr(section, key) not in neutral:
+            if owners and recipe.task not in owners and getattr(section, key) != field.default:
                 raise ValueError(f"{prefix}.{key} is for `task: {'` or `'.join(owners)}`, not `{recipe.task}`")
 
 

@@ -148,9 +148,7 @@ def _reusable_outputs(
         units += [
             CleanUnit(folder=unit.folder, files=[new_index[index] for index in unit.files]) for unit in kept_units
         ]
-    held_out = None
-    if parts[-1].held_out_chunks is not None:
-        held_out = [chunk for part in parts for chunk in part.held_out_chunks or ()]
+    held_out = [chunk for part in parts for chunk in part.held_out_chunks]
     refinement = parts[-1].refinement if units else Refinement()  # which may have had other settings
     update = {"files": files, "units": units, "held_out_chunks": held_out, "refinement": refinement}
     return parts[-1].model_copy(update=update)
