@@ -34,7 +34,7 @@ STAGES = (
 )
 
 Counts = TypeVar("Counts")
-"""What a stage reports of one output, as JSON. Each stage has its own TypedDict."""
+"""What a stage reports of one output, as JSON."""
 
 
 class StageManifest(Manifest):
@@ -70,7 +70,6 @@ class Job(Generic[Counts]):
 
     @cached_property
     def key(self) -> str:
-        """The cache key."""
         return files.digest([self.stage, self.version, list(self.inputs.values()), self.settings])[:12]
 
 
@@ -83,7 +82,7 @@ class Output(Generic[Counts]):
     location: str
     """The folder's key in the store."""
     made: StageManifest | None
-    """Its manifest, once it is there to be read."""
+    """The output's manifest; None until it is built."""
     reason: str
     """Why it must be built, or `unchanged`."""
     rebuild: bool = False

@@ -18,11 +18,11 @@ class Question(NamedTuple):
 
     line: int
     options: list[tuple[str, str]]
-    """For each choice, a context and the continuation to score after it. A lone one is right if it is decoded."""
+    """For each choice, a context and the continuation to score after it. A lone option must be decoded."""
     answer: int
     """The index of the right option."""
     passages: list[str]
-    """Its own words, without a prompt's, to look for in the training text."""
+    """The question's own words, without the prompt's, to look for in the training text."""
 
 
 class OverlapExample(BaseModel):

@@ -279,9 +279,11 @@ class _Cleaner:
             files.write_json(out / MEMBERS_FILE, self._member_names)
         return {
             **self._writer.finish(),
+            "passed_filters": self._writer.documents,
             "rejections": list(self._rejected_rows),
             "other_languages": dict(self._other_languages),
             "unused_columns": dict(self._unused_columns),
             "warnings": dict(self._warnings),
             "notes": self._notes,
+            "near_the_cut": [],
         }

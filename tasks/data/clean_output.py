@@ -1,7 +1,7 @@
 """A clean output: the stored documents of one work unit. How it is read, and how it is written and counted."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from ...recipes.fields import JsonDict
 from ...storage import files
-from ...storage.cache import Output
+from ...storage.cache import Counts, Job, Output
 from ...storage.formats.dataset import InputFile
 from .read.formats.web import host_of
 from .task_formats.base import DropCounts, DropExample, DropLog, Place
@@ -45,16 +45,14 @@ _BATCH_BYTES = 2**22
 _BATCH_ROWS = 2**15
 
 
-class CleanCounts(DropCounts):
-    """What a clean job did. An output that is rewritten from another counts the work of both."""
+class WrittenCounts(DropCounts):
+    """What a DocumentWriter counts."""
 
     kept: int
     """The rows in FILE."""
     bytes: int
     documents: int
     """The documents that passed the filters and end in this unit."""
-    passed_filters: int
-    """`documents` as it was before any rewriting, which is what `max_documents` counts."""
     starts_in_document: bool
     """Whether the first row belongs to a document that began in the unit before."""
     dropped_chunks: dict[str, int]
@@ -62,6 +60,13 @@ class CleanCounts(DropCounts):
     """What was removed from, or replaced in, the documents that stay."""
     hosts: dict[str, int]
     """The documents of the commonest hosts."""
+
+
+class CleanCounts(WrittenCounts):
+    """What a clean job did."""
+
+    passed_filters: int
+    """`documents` as it was before `boilerplate` and `classifier`, which is what `max_documents` counts."""
     rejections: list[str]
     """The drop reasons that `read_rejections` numbers."""
     other_languages: dict[str, int]
@@ -77,6 +82,19 @@ class CleanCounts(DropCounts):
 
 
 CleanOutput = Output[CleanCounts]
+
+
+def may_have_rows(output: CleanOutput) -> bool:
+    return not output.cached or output.counts["kept"] > 0
+
+
+def job_on(
+    cleaned: CleanOutput, stage: str, version: int, inputs: JsonDict, settings: JsonDict, make: Callable[[Path], Counts]
+) -> Job[Counts]:
+    """Return a later stage's job that reads one clean output. `inputs` are its other inputs."""
+    first = cleaned.job
+    size = cleaned.counts["bytes"] if cleaned.cached else first.size
+    return Job(stage, version, first.source, first.label, {"its text": first.key} | inputs, settings, make, size)
 
 
 def read_batches(output: CleanOutput, *columns: str) -> Iterator[pa.RecordBatch]:
@@ -218,25 +236,17 @@ class DocumentWriter:
         self._buffer = []
         self._buffer_bytes = 0
 
-    def finish(self) -> CleanCounts:
-        """Write the last rows, and return the counts. Those that only the caller can know are empty."""
+    def finish(self) -> WrittenCounts:
         self._flush()
         return {
             **self.drops.summary(),
             "kept": self.rows,
             "bytes": self._bytes,
             "documents": self.documents,
-            "passed_filters": self.documents,
             "starts_in_document": self._starts_in_document,
             "dropped_chunks": dict(self._dropped_chunks),
             "edits": self.edits.summary(),
             "hosts": dict(self._hosts.most_common(TOP_HOSTS)),
-            "rejections": [],
-            "other_languages": {},
-            "unused_columns": {},
-            "warnings": {},
-            "notes": [],
-            "near_the_cut": [],
         }
 
 

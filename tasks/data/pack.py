@@ -22,8 +22,7 @@ from .task_formats.batch_encoder import BatchEncoder, EngineMismatch
 from .tokenizer import TokenizerOutput
 
 VERSION = 2
-_ASSIGNMENTS_INPUT = "its list of dropped and held-out documents"
-"""The label of the input that comes from the dedup stage."""
+_ASSIGNMENTS_INPUT = "its list of dropped and held-out documents"  # the label of the input from dedup
 
 
 class ShardCounts(TypedDict):
@@ -49,18 +48,17 @@ class PackCounts(DropCounts):
 PackOutput = Output[PackCounts]
 
 
-def _inputs(cleaned: CleanOutput, assignments_digest: str, tokenizer: TokenizerOutput) -> dict[str, str]:
-    """Return a pack job's inputs. The tokenizer counts by its content, so an identical new one repacks nothing."""
-    tokenizer_digest = files.digest([tokenizer.manifest.files[name].sha256 for name in FILES])
-    return {"its text": cleaned.job.key, _ASSIGNMENTS_INPUT: assignments_digest, "the tokenizer": tokenizer_digest}
+def _digest(tokenizer: TokenizerOutput) -> str:
+    """Return a hash of the tokenizer's content, so that an identical new tokenizer repacks nothing."""
+    return files.digest([tokenizer.manifest.files[name].sha256 for name in FILES])
 
 
 def job(unit: DedupedUnit, tokenizer: TokenizerOutput, task_format: TaskFormat, settings: JsonDict) -> Job[PackCounts]:
     """Return the job that packs one unit. `settings` is the format's `cache_settings` for this stage."""
-    inputs = _inputs(unit.cleaned, unit.counts["digest"], tokenizer)
-    make = partial(_make, unit, tokenizer.fetcher(), inputs["the tokenizer"], task_format, settings)
-    size = unit.cleaned.counts["bytes"]
-    return Job("pack", VERSION, unit.source, unit.cleaned.job.label, inputs, settings, make, size)
+    digest = _digest(tokenizer)
+    make = partial(_make, unit, tokenizer.fetcher(), digest, task_format, settings)
+    inputs = {_ASSIGNMENTS_INPUT: unit.counts["digest"], "the tokenizer": digest}
+    return clean_output.job_on(unit.cleaned, "pack", VERSION, inputs, settings, make)
 
 
 def predict(
@@ -71,9 +69,10 @@ def predict(
         return False, cleaned.reason
     if tokenizer is None:
         return False, "the tokenizer may change"
+    known = (cleaned.job.key, _digest(tokenizer), settings)
     for location, earlier in runner.cache.with_label("pack", cleaned.job.label):
-        inputs = _inputs(cleaned, earlier.inputs[_ASSIGNMENTS_INPUT], tokenizer)
-        if earlier.inputs == inputs and earlier.settings == settings and not runner.workspace.find_corruption(location):
+        made_from = (earlier.inputs["its text"], earlier.inputs["the tokenizer"], earlier.settings)
+        if made_from == known and not runner.workspace.find_corruption(location):
             return True, f"unchanged, unless {_ASSIGNMENTS_INPUT} changes"
     return False, "it is not yet packed in this way"
 

@@ -19,7 +19,7 @@ from .read.listing import Listing, list_source
 from .read.rows import missing_column_error
 from .read.work_units import WorkUnit, work_units
 from .refine.examples import check_like
-from .refine.stage import Refiner
+from .refine.stage import refine
 from .sample import first_rows
 from .task_formats import TASK_FORMATS
 from .task_formats.base import why_bad
@@ -143,8 +143,11 @@ def clean_sources(
             units, outputs = _clean_until(source.max_documents, listings[name], recipe, runner)
         else:
             units, outputs = all_units[name], [output for output in all_outputs if output.job.source == name]
-        refiner = Refiner(listings[name].source, recipe, runner, selection.refinement if selection else None)
-        results[name] = _refined_source(listings[name], units, outputs, refiner)
+        listing = listings[name]
+        learnt = selection.refinement if selection else None
+        refined, refinement = refine(outputs, listing.source, recipe, runner, learnt)
+        files, indexes = _files_of(units)
+        results[name] = CleanedSource(listing.commit, files, refined, outputs, indexes, refinement, listing.notes)
         if selection and selection.preceded_by:
             results[name] = results[name].appended_to(_taken_over(selection.preceded_by, name, runner))
     return results
@@ -171,15 +174,12 @@ def _list_files(source: SourceConfig, subset: FileSubset | None, recipe: Recipe,
     return listing.only(subset.names) if subset else listing
 
 
-def _refined_source(
-    listing: Listing, units: list[WorkUnit], unrefined: list[CleanOutput], refiner: Refiner
-) -> CleanedSource:
+def _files_of(units: list[WorkUnit]) -> tuple[list[InputFile], list[list[int]]]:
+    """Return the units' files in reading order, and for each unit the indexes of its files."""
     contents = {file.name: file.content for unit in units for file in unit.slices}
     indexes = {name: index for index, name in enumerate(sorted(contents))}
     files = [InputFile(name=name, content=contents[name]) for name in indexes]
-    file_indexes = [[indexes[file.name] for file in unit.slices] for unit in units]
-    outputs = refiner.refined(unrefined)
-    return CleanedSource(listing.commit, files, outputs, unrefined, file_indexes, refiner.record, listing.notes)
+    return files, [[indexes[file.name] for file in unit.slices] for unit in units]
 
 
 def _clean_until(

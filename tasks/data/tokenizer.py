@@ -1,7 +1,6 @@
 """The tokenizer stage: train one on a sample of the training text, or take an existing one."""
 
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -183,12 +182,6 @@ def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job[TokenizerCounts]
     inputs = {name: files.sha256(path) for name, path in paths.items()}
     make = partial(_import_pretrained, config, paths)
     return Job("tokenizer", VERSION, "pretrained", "tokenizer", inputs, _cache_settings(config, "eos"), make)
-
-
-def pretrained_vocab_size(recipe: Recipe, workspace: Workspace) -> int:
-    """Return the size of the pretrained tokenizer, with any tokens that the recipe adds. Nothing is cached."""
-    with tempfile.TemporaryDirectory() as folder:
-        return pretrained_job(recipe, workspace).make(Path(folder))["vocab_size"]
 
 
 def find_pretrained_files(path: str, recipe: Recipe, workspace: Workspace) -> dict[str, Path]:

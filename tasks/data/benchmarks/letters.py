@@ -21,9 +21,8 @@ _SYLLABLE_LETTERS = 3  # what a Chinese, Japanese or Korean character counts as
 _CHARS_AT_ONCE = 2**16  # so that the arrays stay in the CPU's cache
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _PATTERN_BITS = 12
-_PATTERNS = np.array([sum(1 << bit for bit in bits) for bits in combinations(range(32), 3)], np.uint32)[
-    : 2**_PATTERN_BITS
-]
+_THREE_BIT_WORDS = [sum(1 << bit for bit in bits) for bits in combinations(range(32), 3)]
+_PATTERNS = np.array(_THREE_BIT_WORDS[: 2**_PATTERN_BITS], np.uint32)  # the bits that a hash sets in the Bloom filter
 
 Hashes = NDArray[np.uint64]
 Indexes = NDArray[np.intp]
@@ -79,10 +78,9 @@ def _powers(bits: int) -> tuple[Hashes, Hashes]:
 
     So even a run's first letter is multiplied once, and reaches the hash's leading bits.
     """
-    ascending, descending = (
-        np.full(2**bits, factor, np.uint64).cumprod() for factor in (_MULTIPLIER, pow(_MULTIPLIER, -1, 2**64))
-    )
-    return ascending * np.uint64(_MULTIPLIER), descending
+    powers = np.full(2**bits, _MULTIPLIER, np.uint64).cumprod()
+    inverses = np.full(2**bits, pow(_MULTIPLIER, -1, 2**64), np.uint64).cumprod()
+    return powers * np.uint64(_MULTIPLIER), inverses
 
 
 class _Spelling:
@@ -98,7 +96,7 @@ class _Spelling:
         np.cumsum(powers[: len(letters)] * letters, out=self._sums[1:])
 
     def all_hashes(self, length: int) -> Hashes:
-        """Return that of the run from each letter on. Some span two texts."""
+        """Return the hash of the run of this length that starts at each letter. Some runs span two texts."""
         count = max(0, len(self._sums) - length)
         return (self._sums[length:] - self._sums[:count]) * self._inverses[:count]
 
@@ -116,13 +114,13 @@ class _Spelling:
 
 
 class _HashIndex:
-    """Hashes with a number each. A Bloom filter, with a word for each hash, turns most others away without a search."""
+    """A multimap from hashes to numbers. A Bloom filter turns most absent hashes away without a binary search."""
 
-    def __init__(self, hashes: list[Hashes], numbers: list[Indexes]) -> None:
-        all_hashes = np.concatenate([np.empty(0, np.uint64), *hashes])
-        order = all_hashes.argsort()
-        self._hashes = all_hashes[order]
-        self._numbers = np.concatenate([np.empty(0, np.intp), *numbers])[order]
+    def __init__(self, parts: list[tuple[Hashes, Indexes]]) -> None:
+        hashes = np.concatenate([hashes for hashes, _ in parts])
+        order = hashes.argsort()
+        self._hashes = hashes[order]
+        self._numbers = np.concatenate([numbers for _, numbers in parts])[order]
         self._word_bits = max(12, len(order).bit_length())
         self._words = np.zeros(2**self._word_bits, np.uint32)
         np.bitwise_or.at(self._words, *self._probes(self._hashes))
@@ -133,7 +131,7 @@ class _HashIndex:
         return leading >> _PATTERN_BITS, _PATTERNS.take(leading & (len(_PATTERNS) - 1))
 
     def find(self, hashes: Hashes) -> tuple[Indexes, Indexes]:
-        """Return the index of each of these hashes that it has, and its number there; again for each further one."""
+        """Return a pair for each match: the index into `hashes`, and a number that is stored under that hash."""
         words, patterns = self._probes(hashes)
         candidates = np.flatnonzero(self._words.take(words) & patterns == patterns)
         first = self._hashes.searchsorted(hashes[candidates])
@@ -146,7 +144,7 @@ class _HashIndex:
 
 
 class Matches(NamedTuple):
-    """Each text and passage that share a run, by their indexes, and where in the text the first such run starts."""
+    """The indexes of each text and passage that share a run, and the offset in the text of the first such run."""
 
     texts: Indexes
     passages: Indexes
@@ -154,7 +152,7 @@ class Matches(NamedTuple):
 
 
 def _spell_in_groups(texts: Sequence[str]) -> Iterator[tuple[int, _Spelling]]:
-    """Yield the index of a group's first text, and the group."""
+    """Yield the texts in groups, each with the index of its first text. There is always at least one group."""
     groups = np.cumsum([len(text) + 1 for text in texts]) // _CHARS_AT_ONCE
     for start, stop in pairwise([0, *np.flatnonzero(np.diff(groups)) + 1, len(texts)]):
         yield start, _Spelling(texts[start:stop])
@@ -164,21 +162,18 @@ class PassageFinder:
     """Looks for many passages at once, at a cost that hardly depends on their number."""
 
     def __init__(self, passages: Sequence[str]) -> None:
-        hashes: dict[str, list[Hashes]] = {"runs": [], "wholes": [], "openings": []}
-        numbers: dict[str, list[Indexes]] = {"runs": [], "wholes": [], "openings": []}
+        runs, wholes, openings = [], [], []
         for first, spelling in _spell_in_groups(passages):
+            run_starts = np.flatnonzero(spelling.fits(np.arange(spelling.bounds[-1]), RUN_LETTERS))
+            runs.append((spelling.hashes(run_starts, RUN_LETTERS), first + spelling.text_of(run_starts)))
             lengths = np.diff(spelling.bounds)
             short = np.flatnonzero((lengths >= MIN_LETTERS) & (lengths < RUN_LETTERS))
-            run_starts = np.flatnonzero(spelling.fits(np.arange(spelling.bounds[-1]), RUN_LETTERS))
-            hashes["runs"].append(spelling.hashes(run_starts, RUN_LETTERS))
-            numbers["runs"].append(first + spelling.text_of(run_starts))
-            hashes["wholes"].append(spelling.hashes(spelling.bounds[short], lengths[short]))
-            numbers["wholes"].append(first + short)
-            hashes["openings"].append(spelling.hashes(spelling.bounds[short], MIN_LETTERS))
-            numbers["openings"].append(lengths[short])
-        self._runs = _HashIndex(hashes["runs"], numbers["runs"])
-        self._wholes = _HashIndex(hashes["wholes"], numbers["wholes"])
-        self._lengths_by_opening = _HashIndex(hashes["openings"], numbers["openings"])
+            wholes.append((spelling.hashes(spelling.bounds[short], lengths[short]), first + short))
+            openings.append((spelling.hashes(spelling.bounds[short], MIN_LETTERS), lengths[short]))
+        self._runs = _HashIndex(runs)
+        # A short passage is found in two steps: its opening letters tell which lengths to try there.
+        self._lengths_by_opening = _HashIndex(openings)
+        self._wholes = _HashIndex(wholes)
 
     def find(self, texts: Sequence[str]) -> Matches:
         parts = []

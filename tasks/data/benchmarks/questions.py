@@ -35,7 +35,7 @@ class QuestionCounts(TypedDict):
     too_short: int
     """How many are too short to be looked for in the training text."""
     unscorable: str | None
-    """Why it serves only to decontaminate, if some row has no shape."""
+    """If some row has no known shape: the reason why the benchmark can only decontaminate."""
 
 
 QuestionsOutput = Output[QuestionCounts]
@@ -62,7 +62,7 @@ def require_scorable(counts: QuestionCounts, config: BenchmarkConfig) -> None:
 
 
 def _rows(source: SourceConfig, inputs: list[FileSlice]) -> Iterator[tuple[str, Row]]:
-    """Yield each row with its place. Unlike a source, a benchmark tolerates no broken one."""
+    """Yield each row with its place. Unlike a source, a benchmark tolerates no broken row."""
     count = 0
     chars = 0
     for file in inputs:
@@ -78,7 +78,7 @@ def _rows(source: SourceConfig, inputs: list[FileSlice]) -> Iterator[tuple[str, 
 
 
 def _settled_answer(place: str, parsed: Parsed, everywhere: set[str]) -> int:
-    """Return the right option. A cell that can be read in two ways is read in the one that fits `everywhere`."""
+    """Return the right option. An ambiguous answer is read in the way that fits `everywhere`: in every row."""
     for readings in (parsed.readings.keys(), parsed.readings.keys() & everywhere):
         if len(answers := {parsed.readings[reading] for reading in readings}) == 1:
             return answers.pop()
@@ -88,7 +88,7 @@ def _settled_answer(place: str, parsed: Parsed, everywhere: set[str]) -> int:
 
 
 def _passages(parsed: Parsed, answer: int) -> list[str]:
-    """Return the question with its answer. A short one counts only whole, so it is also given without."""
+    """Return the question with its answer and, since a short passage must match whole, alone."""
     context, continuation = parsed.options[answer]
     answered = (context if parsed.has_blank else parsed.stem) + continuation
     stands_alone = parsed.has_blank or 0 < count_letters(parsed.stem) < RUN_LETTERS
@@ -97,8 +97,11 @@ def _passages(parsed: Parsed, answer: int) -> list[str]:
 
 def _texts_in(cell: object) -> list[str]:
     """Return the texts in a cell, however deep."""
-    inner = cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else ()
-    return [cell] if isinstance(cell, str) else [text for item in inner for text in _texts_in(item)]
+    if isinstance(cell, dict):
+        cell = list(cell.values())
+    if isinstance(cell, list):
+        return [text for item in cell for text in _texts_in(item)]
+    return [cell] if isinstance(cell, str) else []
 
 
 def _read(source: SourceConfig, inputs: list[FileSlice]) -> tuple[list[Question], str | None]:

@@ -22,7 +22,7 @@ from .questions import QuestionsOutput
 
 VERSION = 1
 MATCH = np.dtype([("row", "<u4"), ("hash", "<u8"), ("benchmark", "u1"), ("question", "<u4"), ("offset", "<u4")])
-"""A row of the clean output and its hash, a question by index, and where in the row's plain text it shows."""
+"""A question that was found: in which row of the clean output, and at which offset of the row's plain text."""
 
 _FILE = "matches.npy"
 
@@ -34,10 +34,9 @@ Searched = tuple[CleanOutput, SearchOutput]
 
 def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[dict[str, int]]:
     """Return the job that searches one unit. A match's `benchmark` is an index into `benchmarks`."""
-    inputs = {"its text": cleaned.job.key} | keys_of(benchmarks)
     fetchers = [output.fetcher(benchmark.FILE) for output in benchmarks]
     make = partial(_make, cleaned, tuple(output.job.key for output in benchmarks), fetchers, task_format)
-    return Job("overlap", VERSION, cleaned.job.source, cleaned.job.label, inputs, {}, make, cleaned.job.size)
+    return clean_output.job_on(cleaned, "overlap", VERSION, keys_of(benchmarks), {}, make)
 
 
 def read_matches(output: SearchOutput) -> NDArray[np.void]:
@@ -52,7 +51,7 @@ def plain_text(stored: str, task_format: TaskFormat) -> str:
 
 
 def _finder(keys: tuple[str, ...], fetchers: Sequence[Callable[[], Path]]) -> tuple[PassageFinder, NDArray[np.intp]]:
-    """Return the finder, and each passage's benchmark and question, (passages, 2). The next job may reuse them."""
+    """Return the finder, and each passage's benchmark and question as (passages, 2). Both stay for the next job."""
     if keys not in _finders:
         passages = []
         owners = []

@@ -55,22 +55,29 @@ def _index_reading(cell: Any, count: int, first: int = 0) -> dict[str, int]:
 
 
 def _numbered(row: Row, column: str, count: int, first: int = 0) -> dict[str, int]:
+    """Return the one reading of an answer that must be a choice's number, counted from `first`."""
     if not (reading := _index_reading(row.get(column), count, first)):
         raise BadRow(f"`{column}` is {as_text(row.get(column))[:40]!r}, and not from {first} to {first + count - 1}")
     return reading
 
 
 def _answer(row: Row, choices: list[str]) -> dict[str, int]:
-    """A text may be an index, a letter, or the choice itself. A number is an index, unless the choices are numbers."""
+    """Return each way to read the answer: as an index, a letter or the choice's text.
+
+    A number is only an index, unless the choices are numbers too.
+    """
     cell = row.get("answer")
     text = as_text(cell).strip()
     readings = _index_reading(cell, len(choices))
     if isinstance(cell, str | bool) or not all(isinstance(choice, str) for choice in parse_literal(row.get("choices"))):
-        if text.upper() in (letters := list(ascii_uppercase[: len(choices)])):
+        letters = list(ascii_uppercase[: len(choices)])
+        texts = [choice.strip() for choice in choices]
+        folded = [choice.casefold() for choice in texts]
+        if text.upper() in letters:
             readings["a letter"] = letters.index(text.upper())
-        if text in (texts := [choice.strip() for choice in choices]):
+        if text in texts:
             readings["the choice's text"] = texts.index(text)
-        elif not readings and (folded := [choice.casefold() for choice in texts]).count(text.casefold()) == 1:
+        elif not readings and folded.count(text.casefold()) == 1:
             readings["the choice's text"] = folded.index(text.casefold())  # a spreadsheet saves `True` as `TRUE`
     if not readings:
         raise BadRow(
@@ -135,7 +142,7 @@ def _hellaswag(row: Row) -> Parsed:
 
 
 def _winogrande(row: Row) -> Parsed:
-    """Each option fills the blank, and the rest of the sentence is scored."""
+    """Return the sentence with each option in its blank. The rest of the sentence is scored."""
     before, blank, after = _text(row, "sentence").partition("_")
     if not blank:
         raise BadRow("`sentence` has no `_` to fill")

@@ -1,7 +1,4 @@
-"""Boilerplate: the lines that stand in many different documents of a source.
-
-Each unit's lines are hashed, one job counts them all, and each unit is written again without the common ones.
-"""
+"""Boilerplate: the lines that stand in many different documents of a source."""
 
 import re
 from collections import Counter
@@ -21,10 +18,10 @@ from ....recipes.fields import JsonDict
 from ....recipes.source import SourceConfig
 from ....storage.cache import Job, Output, keys_of
 from .. import clean_output
-from ..clean_output import CleanCounts, CleanOutput, DocumentWriter
+from ..clean_output import CleanCounts, CleanOutput, DocumentWriter, job_on
 from ..filters.registry import FilterFailed, build_filters, first_reason
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, Place
-from . import rewrite
+from .refiner import Refiner, rewrite
 
 VERSION = 1
 COMMON_FILE = "common.bin"
@@ -43,6 +40,45 @@ Pairs = NDArray[np.uint64]
 """(pairs, 2): the hash of a line, and the hash of a document that has the line."""
 
 
+def cache_settings(source: SourceConfig) -> JsonDict:
+    return {"boilerplate": source.boilerplate}
+
+
+def remove_common_lines(outputs: list[CleanOutput], refiner: Refiner) -> list[CleanOutput]:
+    """Hash each unit's lines, count them all in one job, and write each unit again without the common ones."""
+    source = refiner.source
+    settings = cache_settings(source)
+    if source.boilerplate is True:
+        most = _USUAL_DOCUMENTS
+        documents = sum(unit.counts["documents"] for unit in outputs if unit.cached)
+        needed = min(most, max(3, (documents + 1) // 2))  # in a small source, half of the documents are enough
+    else:
+        most = needed = source.boilerplate
+
+    def hashing_job(unit: CleanOutput) -> Job[dict[str, int]]:
+        return job_on(unit, "lines", VERSION, {}, {"boilerplate": most}, partial(_hash_lines, unit, most))
+
+    hashed = refiner.run_steps([hashing_job(unit) for unit in outputs])
+    known = refiner.existing_step(refiner.record.common_lines)
+    if known and {output.job.key for output in hashed} <= set(known.job.inputs.values()):
+        common = known
+    else:
+        inputs = keys_of([*hashed, known] if known else hashed)
+        label = f"{source.name}: the common lines"
+        count = partial(_count_lines, hashed, needed, known)
+        (common,) = refiner.run_steps([Job("lines", VERSION, source.name, label, inputs, settings, count)])
+    refiner.record.common_lines = common.location
+
+    def removing_job(unit: CleanOutput) -> Job[CleanCounts]:
+        make = partial(_remove_lines, unit, common.fetcher(COMMON_FILE), source, refiner.recipe.code_folder)
+        inputs = {"the common lines": common.job.key}
+        # It carries the clean job's settings too, for a refresh to compare.
+        job = job_on(unit, "boilerplate", VERSION, inputs, unit.job.settings | settings, make)
+        return replace(job, reads_local_files=bool(source.filters))
+
+    return refiner.runner.run([removing_job(unit) for unit in outputs])
+
+
 def _line_hashes(lines: list[str]) -> list[int]:
     """Hash each line. A line without letters, such as a rule or a closing brace, gets 0 and always stays."""
     return [xxh3_64_intdigest(line.strip().encode()) if _LETTER.search(line) else 0 for line in lines]
@@ -56,18 +92,6 @@ def _distinct(pairs: Pairs, most: int) -> tuple[Pairs, NDArray[np.intp]]:
     pairs = pairs[is_new & (pairs[:, 0] != 0)]
     ranks = np.arange(len(pairs)) - np.searchsorted(pairs[:, 0], pairs[:, 0])
     return pairs[ranks < most], ranks[ranks < most]
-
-
-def cache_settings(source: SourceConfig) -> JsonDict:
-    return {"boilerplate": source.boilerplate}
-
-
-def hashing_job(cleaned: CleanOutput, source: SourceConfig) -> Job[dict[str, int]]:
-    most = _USUAL_DOCUMENTS if source.boilerplate is True else source.boilerplate
-    make = partial(_hash_lines, cleaned, most)
-    inputs = {"its text": cleaned.job.key}
-    size = rewrite.text_bytes(cleaned)
-    return Job("lines", VERSION, source.name, cleaned.job.label, inputs, {"boilerplate": most}, make, size)
 
 
 def _hash_lines(cleaned: CleanOutput, most: int, out: Path) -> dict[str, int]:
@@ -89,24 +113,13 @@ def _hash_lines(cleaned: CleanOutput, most: int, out: Path) -> dict[str, int]:
     return {"pairs": written}
 
 
-def counting_job(
-    source: SourceConfig, hashed: list[Output[dict[str, int]]], documents: int, known: Output[Any] | None
-) -> Job[dict[str, int]]:
-    """Return the job that finds the common lines. `known` is an earlier such output, whose lines stay common.
-
-    In a source of fewer than twenty `documents`, a line is common if it is in half of them, and in at least three.
-    """
-    needed = min(_USUAL_DOCUMENTS, max(3, (documents + 1) // 2)) if source.boilerplate is True else source.boilerplate
-    inputs = keys_of([*hashed, known] if known else hashed)
-    label = f"{source.name}: the common lines"
-    make = partial(_count_lines, hashed, needed, known)
-    return Job("lines", VERSION, source.name, label, inputs, cache_settings(source), make)
-
-
 def _count_lines(
     hashed: list[Output[dict[str, int]]], needed: int, known: Output[Any] | None, out: Path
 ) -> dict[str, int]:
-    """Write the lines that `needed` documents have. One range of the lines' hashes is in memory at a time."""
+    """Write the lines that `needed` documents have. The lines of `known`, an earlier such output, stay common.
+
+    Only one range of the lines' hashes is in memory at a time.
+    """
     count = 1 + sum(output.counts["pairs"] for output in hashed) // PARTITION_PAIRS
     bounds = np.array([2**64 * number // count for number in range(1, count)], np.uint64)
 
@@ -136,12 +149,6 @@ def _count_lines(
 
 def _read_common(path: Path) -> NDArray[np.uint64]:
     return np.asarray(np.memmap(path, _HASH, "r")) if path.stat().st_size else np.empty(0, _HASH)
-
-
-def removing_job(cleaned: CleanOutput, common: Output[Any], source: SourceConfig, recipe_dir: Path) -> Job[CleanCounts]:
-    make = partial(_remove_lines, cleaned, common.fetcher(COMMON_FILE), source, recipe_dir)
-    job = rewrite.job("boilerplate", cleaned, {"the common lines": common.job.key}, cache_settings(source), make)
-    return replace(job, reads_local_files=bool(source.filters))
 
 
 def _remove_lines(
@@ -174,7 +181,7 @@ def _remove_lines(
                 tally[shown] += 1
 
     try:
-        counts = rewrite.rewrite(cleaned, revise, out)
+        counts = rewrite(cleaned, revise, out)
     except FilterFailed as error:
         raise InputError(f"{cleaned.job.label}: {error}") from None
     if tally:  # the report shows the commonest lines, and not the first

@@ -1,27 +1,27 @@
-"""The learnt filter's jobs: train a model, score each unit, find the cut, and write each unit's best documents."""
+"""The learnt filter: a classifier that keeps the share of a source that is most like some good examples."""
 
 import heapq
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ....recipes.fields import JsonDict
 from ....recipes.source import ClassifierConfig, SourceConfig
 from ....storage import files
-from ....storage.cache import Job, Output, keys_of, labelled_inputs
-from ....storage.workspace import Workspace
+from ....storage.cache import Job, Output, all_built, keys_of, labelled_inputs
+from ....storage.formats.dataset import Classifier
 from .. import clean_output
-from ..clean_output import CleanCounts, CleanOutput, DocumentWriter
+from ..clean_output import CleanCounts, CleanOutput, DocumentWriter, job_on
 from ..read.listing import list_source
 from ..read.retries import with_retries
 from ..read.streams import FileSlice, is_remote
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, Place
-from . import examples, linear_model, rewrite
+from . import examples, linear_model
 from .linear_model import LinearModel
+from .refiner import Refiner, rewrite
 
 VERSION = 1
 REASON = "classifier"
@@ -32,16 +32,54 @@ _SAMPLED_UNITS = 32
 _CUT_BINS = 2**20
 
 
-def training_job(source: SourceConfig, outputs: list[CleanOutput], folder: Path, workspace: Workspace) -> Job[JsonDict]:
+def cache_settings(config: ClassifierConfig) -> JsonDict:
+    return {"classifier": config.model_dump(mode="json", exclude_defaults=True)}
+
+
+def keep_best(outputs: list[CleanOutput], config: ClassifierConfig, refiner: Refiner) -> list[CleanOutput]:
+    """Train a model, score each unit, find the cut, and write each unit again with the documents above it."""
+    name = refiner.source.name
+    earlier = refiner.record.classifier
+    threshold = None  # a dry run may never know it
+    if earlier and (model := refiner.existing_step(earlier.model)):
+        threshold = earlier.threshold
+    else:
+        (model,) = refiner.run_steps([_training_job(outputs, config, refiner)])
+
+    def scoring_job(unit: CleanOutput) -> Job[JsonDict]:
+        make = partial(_score, unit, model.fetcher(linear_model.FILE))
+        return job_on(unit, "score", VERSION, {"the model": model.job.key}, {}, make)
+
+    scored = refiner.run_steps([scoring_job(unit) for unit in outputs])
+    if threshold is None:
+        make = partial(_cut, scored, config.keep)
+        job = Job("select", VERSION, name, f"{name}: the cut", keys_of(scored), {"keep": config.keep}, make)
+        (cut,) = refiner.run_steps([job])
+        threshold = cut.counts["threshold"] if cut.cached else None
+    if threshold is not None and all_built([model, *scored]):
+        histogram = np.sum([output.counts["histogram"] for output in scored], axis=0).tolist()
+        learnt = Classifier(model=model.location, threshold=threshold, histogram=histogram, **model.counts)
+        refiner.record.classifier = learnt
+
+    def selecting_job(unit: CleanOutput, scores: Output[JsonDict]) -> Job[CleanCounts]:
+        inputs = {"its scores": scores.job.key, "the cut": str(threshold)}
+        settings = unit.job.settings | cache_settings(config)  # with the clean job's, for a refresh to compare
+        return job_on(unit, "select", VERSION, inputs, settings, partial(_select, unit, scores, threshold or 0))
+
+    return refiner.runner.run([selecting_job(unit, scores) for unit, scores in zip(outputs, scored, strict=True)])
+
+
+def _training_job(outputs: list[CleanOutput], config: ClassifierConfig, refiner: Refiner) -> Job[JsonDict]:
     """Return the job that trains the model, and whose counts are fields of the source's Classifier record.
 
     Without labels, the model learns against a sample of a few of the outputs, so most new files leave it as it is.
     """
-    config = source.classifier
+    source = refiner.source
     like = source.like_source()
-    assert config and like
-    like_files = list_source(like, folder, workspace).all_files(workspace)
-    with_text = (output for output in outputs if not output.cached or output.counts["kept"])
+    assert like
+    workspace = refiner.runner.workspace
+    like_files = list_source(like, refiner.recipe.folder, workspace).all_files(workspace)
+    with_text = filter(clean_output.may_have_rows, outputs)
     sampled = [] if config.label else heapq.nsmallest(_SAMPLED_UNITS, with_text, key=lambda output: output.job.key)
     digests = [(file.name, files.digest([file.content, file.format, file.compression])) for file in like_files]
     inputs = labelled_inputs([*digests, *((output.job.label, output.job.key) for output in sampled)])
@@ -61,13 +99,6 @@ def _train(
     return {"good": len(good), "others": len(others), "accuracy": accuracy, "warnings": dict(warnings)}
 
 
-def scoring_job(cleaned: CleanOutput, model: Output[JsonDict]) -> Job[JsonDict]:
-    """Return the job that scores a unit's rows, and counts them in a histogram from 0 to 1."""
-    inputs = {"its text": cleaned.job.key, "the model": model.job.key}
-    make = partial(_score, cleaned, model.fetcher(linear_model.FILE))
-    return Job("score", VERSION, cleaned.job.source, cleaned.job.label, inputs, {}, make, rewrite.text_bytes(cleaned))
-
-
 def _score(cleaned: CleanOutput, fetch_model: Callable[[], Path], out: Path) -> JsonDict:
     model = LinearModel.load(fetch_model())
     histogram = np.zeros(HISTOGRAM_BINS, np.int64)
@@ -80,14 +111,8 @@ def _score(cleaned: CleanOutput, fetch_model: Callable[[], Path], out: Path) -> 
     return {"histogram": histogram.tolist()}
 
 
-def cutting_job(source: str, scored: list[Output[JsonDict]], keep: float) -> Job[JsonDict]:
-    """Return the job that finds the threshold: the lowest score among the `keep` share of the best."""
-    make = partial(_cut, scored, keep)
-    return Job("select", VERSION, source, f"{source}: the cut", keys_of(scored), {"keep": keep}, make)
-
-
 def _cut(scored: list[Output[JsonDict]], keep: float, out: Path) -> JsonDict:
-    """Find the quantile to a millionth, by counting. At least one document is kept."""
+    """Find the lowest score of the best `keep` share, to a millionth, by counting. At least one document is kept."""
     counts = np.zeros(_CUT_BINS + 1, np.int64)
     for output in scored:
         np.add.at(counts, (np.load(output.file(_SCORES_FILE)) * _CUT_BINS).astype(np.int32), 1)
@@ -95,20 +120,7 @@ def _cut(scored: list[Output[JsonDict]], keep: float, out: Path) -> JsonDict:
     return {"threshold": max(0, _CUT_BINS - int(bins_kept)) / _CUT_BINS}
 
 
-def cache_settings(config: ClassifierConfig) -> JsonDict:
-    return {"classifier": config.model_dump(mode="json", exclude_defaults=True)}
-
-
-def selecting_job(
-    cleaned: CleanOutput, scored: Output[Any], threshold: float | None, config: ClassifierConfig
-) -> Job[CleanCounts]:
-    """Return the job that keeps a unit's best rows. `threshold` is None in a dry run that cannot know it."""
-    inputs = {"its scores": scored.job.key, "the cut": str(threshold)}
-    make = partial(_select, cleaned, scored, threshold or 0)
-    return rewrite.job("select", cleaned, inputs, cache_settings(config), make)
-
-
-def _select(cleaned: CleanOutput, scored: Output[Any], threshold: float, out: Path) -> CleanCounts:
+def _select(cleaned: CleanOutput, scored: Output[JsonDict], threshold: float, out: Path) -> CleanCounts:
     scores = np.load(scored.file(_SCORES_FILE))
     order = np.argsort(scores, kind="stable")
     cut = int((scores < threshold).sum())
@@ -123,4 +135,4 @@ def _select(cleaned: CleanOutput, scored: Output[Any], threshold: float, out: Pa
         if index in near_the_cut:
             shown.append((float(scores[index]), place.example(text[: 2 * EXAMPLE_CHARS])))
 
-    return {**rewrite.rewrite(cleaned, revise, out), "near_the_cut": sorted(shown, key=itemgetter(0))}
+    return {**rewrite(cleaned, revise, out), "near_the_cut": sorted(shown, key=itemgetter(0))}
