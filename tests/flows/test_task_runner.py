@@ -54,48 +54,38 @@ def test_prefect_shows_each_source_in_a_few_tasks_and_the_workers_import_none_of
 
 
 @pytest.mark.slow
-def test_one_worker_two_workers_and_dask_write_the_same_bytes(tmp_path, prefect):
+def test_one_worker_two_workers_and_dask_write_the_same_bytes_also_with_dedup_in_partitions(tmp_path, prefect):
+    texts = prose(300)
+    for number in range(3):
+        write_jsonl(tmp_path / f"copies/{number}.jsonl", [*texts[50 * number :], texts[number].upper()])
     for number in range(5):
-        write_jsonl(tmp_path / f"corpus/{{{number}}}.jsonl", prose(60, number) + prose(5))
+        write_jsonl(tmp_path / f"corpus/{{{number}}}.jsonl", prose(60, 10 + number) + prose(5, 10))
     (tmp_path / "mine.py").write_text(
         "def rule(text):\n    print('noise')\n    return 'no' if text[0] == 'N' else None\n"
     )
     sources = [
-        {"name": "s", "files": "corpus", "filters": "mine:rule", "max_documents": 200},
-        {"name": "t", "files": "corpus"},
+        {"name": "copies", "files": "copies"},
+        {"name": "limited", "files": "corpus", "filters": "mine:rule", "max_documents": 200},
+        {"name": "whole", "files": "corpus"},
     ]
     write_recipe(tmp_path, sources, data={"dedup": "near"})
-    outputs = []
-    for setting, said in (("workers=1", ""), ("workers=2", "starting 2 workers"), ("dask=local", "starting Dask")):
-        result = command(tmp_path, "prepare", "--json", "--set", f"compute.{setting}", "--workspace", setting)
-        assert said in result.stderr
-        paths = [
-            p
-            for source in json.loads(result.stdout)["sources"].values()
-            for side in ("train", "validation")
-            for p in source[side]["shards"]
-        ]
-        outputs.append([(tmp_path / path).read_bytes() for path in paths])
-    assert outputs[0] == outputs[1] == outputs[2] != []
-
-
-@pytest.mark.slow
-def test_dedup_in_partitions_on_the_workers_drops_what_one_partition_does(tmp_path, prefect):
-    texts = prose(300)
-    for number in range(3):
-        write_jsonl(tmp_path / f"corpus/{number}.jsonl", [*texts[50 * number :], texts[number].upper()])
-    write_recipe(tmp_path, [{"name": "s", "files": "corpus"}], data={"dedup": "near"})
     program = (
         "import sys; from lmkiln.tasks.data.dedup import table; table.BLOCK_ROWS = int(sys.argv.pop(1)); "
         "from lmkiln.cli.main import main; sys.exit(main())"
     )
+    settings = ((2**20, "workers=1", ""), (97, "workers=2", "starting 2 workers"), (97, "dask=local", "starting Dask"))
     outputs = []
-    for rows, setting in ((2**20, "workers=1"), (97, "workers=2"), (97, "dask=local")):
+    for rows, setting, said in settings:
         arguments = [str(rows), "prepare", "--json", "--set", f"compute.{setting}", "--workspace", setting]
-        printed = subprocess.check_output([sys.executable, "-c", program, *arguments], cwd=tmp_path)
-        source = json.loads(printed)["sources"]["s"]
-        assert source["dropped"] == {"duplicate": 450, "near duplicate": 3}
-        outputs.append([(tmp_path / path).read_bytes() for path in source["train"]["shards"]])
+        result = subprocess.run(
+            [sys.executable, "-c", program, *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        assert said in result.stderr
+        sources = json.loads(result.stdout)["sources"]
+        assert sources["copies"]["dropped"] == {"duplicate": 450, "near duplicate": 3}
+        splits = [source[split] for source in sources.values() for split in ("train", "validation")]
+        outputs.append([(tmp_path / path).read_bytes() for split in splits for path in split["shards"]])
     assert outputs[0] == outputs[1] == outputs[2] != []
 
 

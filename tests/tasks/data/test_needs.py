@@ -2,6 +2,7 @@
 
 import gzip
 import random
+from functools import cache
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from lmkiln.tasks.runs import plan
 from support import Prepared, write_jsonl, write_recipe
 
 
+@cache
 def documents(count, sentences, seed=0):
     dice = random.Random(seed)
     words = ["".join(dice.choices("abcdefghijklmnop", k=dice.randint(2, 8))) for _ in range(3000)]
@@ -40,8 +42,8 @@ def test_plan_foresees_the_disk_of_long_and_short_documents_and_of_a_new_tokeniz
         taken = -cache_bytes(home)
         prepare(recipe, home)
         taken += cache_bytes(home)
-        assert 0.85 < before["data_stage"]["disk"] / taken < 1.4
-        assert "data_stage" not in plan.plan(recipe, home)
+        assert 0.85 < before.data_stage.disk / taken < 1.4
+        assert "data_stage" not in plan.plan(recipe, home).model_dump()
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
@@ -82,7 +84,7 @@ def test_plan_knows_the_size_of_a_pretrained_tokenizer_before_it_is_cached(tmp_p
     home = Workspace(tmp_path / "workspace")
     before = plan.plan(recipe, home)
     prepare(recipe, home)
-    assert before["parameters"] == plan.plan(recipe, home)["parameters"]
+    assert before.parameters == plan.plan(recipe, home).parameters
 
 
 def test_plan_foresees_that_grouped_files_are_all_cleaned_under_max_documents(tmp_path):
@@ -92,14 +94,14 @@ def test_plan_foresees_that_grouped_files_are_all_cleaned_under_max_documents(tm
     recipe = recipe_of(tmp_path, {"files": "a", "max_documents": 30})
     home = Workspace(tmp_path / "workspace")
     before = plan.plan(recipe, home)
-    assert [job["name"] for job in before["stages"]] == [job.name for job in prepare(recipe, home).stages]
-    assert 0.7 < before["data_stage"]["disk"] / cache_bytes(home) < 1.4
+    assert [job.name for job in before.stages] == [job.name for job in prepare(recipe, home).stages]
+    assert 0.7 < before.data_stage.disk / cache_bytes(home) < 1.4
 
 
 def test_plan_refuses_a_source_that_is_one_empty_file(tmp_path):
     (tmp_path / "a.jsonl").touch()
     report = plan.plan(recipe_of(tmp_path, {"files": "a.jsonl"}), Workspace(tmp_path / "workspace"))
-    assert report["problems"] == ["source 's' gives no documents from a.jsonl: there are none"]
+    assert report.problems == ["source 's' gives no documents from a.jsonl: there are none"]
 
 
 def test_too_many_workers_for_the_memory_are_warned_of(tmp_path):
@@ -107,4 +109,4 @@ def test_too_many_workers_for_the_memory_are_warned_of(tmp_path):
         plan.plan(Recipe.load(write_recipe(tmp_path, compute={"workers": count})), Workspace(tmp_path / "workspace"))
         for count in (1, 4096)
     ]
-    assert ["lower compute.workers" in " ".join(report["warnings"]) for report in reports] == [False, True]
+    assert ["lower compute.workers" in " ".join(report.warnings) for report in reports] == [False, True]

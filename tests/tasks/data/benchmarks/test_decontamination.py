@@ -1,4 +1,4 @@
-"""Keeping benchmarks and yardsticks out of the training text."""
+"""Keeping benchmarks and fixed held-out sets out of the training text."""
 
 import random
 import shutil

@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-from common import write_recipe
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
@@ -15,8 +14,9 @@ from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.refine.linear_model import LinearModel
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.runs import refresh, restore
-from lmkiln.tasks.runs.preflight import check_data
-from support import new_run, prose, read_back, write_jsonl
+from lmkiln.tasks.runs.check import Part, check
+from lmkiln.tasks.runs.spec import resolve_new
+from support import new_run, prose, read_back, write_jsonl, write_recipe
 from support.pages import article, page
 from support.training import train
 
@@ -82,9 +82,9 @@ def test_unfit_examples_are_refused(heap, rows, keys, message):
     with pytest.raises(InputError, match=message):
         read_back(heap, "heap", classifier={"like": "good.jsonl", **keys})
     source = {"name": "s", "files": "heap", "classifier": {"like": "good.jsonl", **keys}}
-    recipe = Recipe.load(write_recipe(heap, {"name": "a", "data": {"sources": [source]}}))
+    recipe = Recipe.load(write_recipe(heap, [source]))
     with pytest.raises(InputError, match=message):
-        check_data(recipe, Workspace(heap / "unused"))
+        check(resolve_new(recipe, Workspace(heap / "unused")), Part.DATA)
 
 
 def test_examples_in_html_are_warned_of_unless_they_are_extracted(heap):
