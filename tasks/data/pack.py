@@ -1,10 +1,11 @@
 """The pack stage: tokenize the documents that a unit keeps, into one shard for each split."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, cast
 
 import pyarrow as pa
 
@@ -25,20 +26,9 @@ VERSION = 2
 _ASSIGNMENTS_INPUT = "its list of dropped and held-out documents"  # the label of the input from dedup
 
 
-class ShardCounts(TypedDict):
-    """The size of one shard."""
-
-    documents: int
-    tokens: int
-    bytes: int
-
-
 class PackCounts(DropCounts):
-    """What a pack job did. A split has counts only if it has a shard."""
+    """What a pack job did. Each split that has a shard is a further key, with its `documents`, `tokens` and `bytes`."""
 
-    train: NotRequired[ShardCounts]
-    validation: NotRequired[ShardCounts]
-    test: NotRequired[ShardCounts]
     unknown_tokens: int
     engine: str
     truncated: int
@@ -117,21 +107,18 @@ def _make(
         return pack_with(BatchEncoder(encoder.tokenizer, fast=False))
 
 
-def _write_shards(batches: Iterator[EncodedBatch], unk: int | None, out: Path) -> tuple[dict[str, ShardCounts], int]:
+def _write_shards(batches: Iterator[EncodedBatch], unk: int | None, out: Path) -> tuple[JsonDict, int]:
     """Write `SPLIT.arrow` for each split that gets rows. Return each one's counts, and the number of unknown tokens."""
     writers: dict[str, Any] = {}
-    sizes: dict[str, ShardCounts] = {}
+    sizes: defaultdict[str, Counter[str]] = defaultdict(Counter)
     unknown_tokens = 0
     with ExitStack() as stack:
         for split, rows in batches:
             if split not in writers:
                 writers[split] = stack.enter_context(pa.ipc.new_file(str(out / f"{split}.arrow"), rows.schema))
-                sizes[split] = {"documents": 0, "tokens": 0, "bytes": 0}
             writers[split].write_batch(rows)
             ids = rows["tokens"].flatten().to_numpy()
-            sizes[split]["documents"] += len(rows)
-            sizes[split]["tokens"] += len(ids)
-            sizes[split]["bytes"] += int(rows["bytes"].to_numpy().sum())
+            sizes[split].update(documents=len(rows), tokens=len(ids), bytes=int(rows["bytes"].to_numpy().sum()))
             if unk is not None:
                 unknown_tokens += int((ids == unk).sum())
     return sizes, unknown_tokens

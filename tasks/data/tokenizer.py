@@ -168,7 +168,7 @@ def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job[TokenizerCounts]
     """Return the job that imports an existing tokenizer. Its files are found, or downloaded, now."""
     config = recipe.tokenizer_in_use
     assert config.path is not None
-    paths = find_pretrained_files(config.path, recipe, workspace)
+    paths = _find_pretrained_files(config.path, recipe, workspace)
     if recipe.task_spec.is_chat:
         template = config.chat_template or pretrained_tokenizer.read_chat_template(paths)
         bos = recipe.data.bos is True
@@ -184,7 +184,7 @@ def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job[TokenizerCounts]
     return Job("tokenizer", VERSION, "pretrained", "tokenizer", inputs, _cache_settings(config, "eos"), make)
 
 
-def find_pretrained_files(path: str, recipe: Recipe, workspace: Workspace) -> dict[str, Path]:
+def _find_pretrained_files(path: str, recipe: Recipe, workspace: Workspace) -> dict[str, Path]:
     """Return a tokenizer's files by their usual names. `path` is a run's name, a folder, a file or a Hub name."""
     key = "tokenizer.path" if recipe.tokenizer.path else "model.path"
     run = workspace.run(path)

@@ -8,8 +8,6 @@ other job.
 import logging
 import os
 import signal
-import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,8 +17,8 @@ from typing import Any, TypeVar
 import loky
 
 from ...errors import KilnError, Stopped
+from ...modeling import lifeline
 from ...modeling.common import cpu_count
-from ...modeling.train.heartbeat import STOP_SIGNALS
 from ...recipes.training import ComputeConfig
 from ...storage.cache import Output
 
@@ -52,17 +50,11 @@ def worker_count(compute: ComputeConfig) -> int:
     return cpu_count() if compute.workers == "auto" else compute.workers
 
 
-def _init_worker(parent_pid: int) -> None:
+def _init_worker() -> None:
     """Leave the stop signals to the parent, and exit when that dies, however it does."""
-
-    def exit_with_parent() -> None:
-        while os.getppid() == parent_pid:
-            time.sleep(0.2)
-        os._exit(1)
-
-    for number in STOP_SIGNALS:
+    for number in lifeline.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    lifeline.on_parent_death(lambda: os._exit(1))
 
 
 def died_too_often(name: str) -> KilnError:
@@ -84,8 +76,8 @@ class WorkerPool:
             self._idle.put(self._new_executor())
 
     def _new_executor(self) -> Any:
-        env = {"TOKENIZERS_PARALLELISM": "false"}
-        self._executors.append(loky.ProcessPoolExecutor(1, initializer=_init_worker, initargs=(os.getpid(),), env=env))
+        env = {"TOKENIZERS_PARALLELISM": "false"} | lifeline.environment()
+        self._executors.append(loky.ProcessPoolExecutor(1, initializer=_init_worker, env=env))
         return self._executors[-1]
 
     def call(self, name: str, function: Callable[[], T]) -> T:
