@@ -16,38 +16,39 @@ import psutil
 from ..storage.timing import TIMING
 from ..tasks.environment import NO_TELEMETRY
 
-_ENGINES = {"prefect.engine", "prefect.flow_engine"}
+
+def _descendants_running(*modules: str) -> set[psutil.Process]:
+    """Return the processes under this one that run one of these modules."""
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if any(module in process.cmdline() for module in modules):
+                found.add(process)
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def main() -> None:
     # Prefect's Docker worker passes on a variable that it lacks as an empty one.
     env = {name: value for name, value in os.environ.items() if value or name in NO_TELEMETRY}
     runner = subprocess.Popen([sys.executable, "-P", "-m", "prefect", "flow-run", "execute"], env=env)
-    ranks: set[psutil.Process] = set()
-
-    def descendants() -> dict[psutil.Process, list[str]]:
-        commands = {}
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                commands[process] = process.cmdline()
-        return commands
 
     def stop_flow(number: int, _: object) -> None:
-        flows = [process for process, command in descendants().items() if _ENGINES.intersection(command)]
-        for process in flows or [psutil.Process(runner.pid)]:  # the runner stays, to report how the flow ended
+        """Signal the flow's process if there is one yet. The runner then stays, to report how the flow ended."""
+        for process in _descendants_running("prefect.engine", "prefect.flow_engine") or {psutil.Process(runner.pid)}:
             with suppress(psutil.Error):
                 process.send_signal(number)
 
-    def is_alive(process: psutil.Process) -> bool:
-        with suppress(psutil.Error):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
-
     signal.signal(signal.SIGTERM, stop_flow)
+    ranks: set[psutil.Process] = set()
     while runner.poll() is None or ranks:  # after a cancel, the ranks finish their save without the flow
-        ranks |= {process for process, command in descendants().items() if "lmkiln.modeling.rank" in command}
-        ranks = set(filter(is_alive, ranks))
-        time.sleep(2 if runner.returncode is None else TIMING.poll)
+        ranks = set(filter(_is_alive, ranks | _descendants_running("lmkiln.modeling.rank")))
+        time.sleep(TIMING.rank_beat)
     sys.exit(runner.returncode if runner.returncode >= 0 else 128 - runner.returncode)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -21,11 +22,14 @@ from .deployed import cancelled_as_stopped
 
 log = logging.getLogger(__name__)
 
+_Attend = Callable[[TrialRun, Callable[[], object]], None]
+"""Takes a trial and the call that trains it. It makes the call, and notes how the trial ended."""
+
 
 def train_all(trials: Sequence[TrialRun], workspace: Workspace, deployment: str | None) -> dict[str, str]:
-    """Train the runs that have work left. One that fails stops no other; return the errors, by run.
+    """Train the runs that have work left, and return the errors by run. A run that fails stops no other.
 
-    One that is stopped lets the others end too, and then stops the study.
+    After a run was stopped, the others end too, and then the study stops.
     """
     to_do = [trial for trial in trials if trial.has_work_left()]
     log.info("runs: %d done already, %d to do", len(trials) - len(to_do), len(to_do))
@@ -34,41 +38,28 @@ def train_all(trials: Sequence[TrialRun], workspace: Workspace, deployment: str 
 
     def attend(trial: TrialRun, train: Callable[[], object]) -> None:
         try:
-            with cancelled_as_stopped():
-                copy_context().run(_as_one_of_many, train)
+            with cancelled_as_stopped(), progress.as_one_of_many():
+                train()
         except KilnError as error:
             errors[trial.run.name] = error
         ended.append(trial)
         log.info("%d/%d: %s", len(ended), len(to_do), errors.get(trial.run.name) or trial.summary())
 
-    if to_do and deployment:
-        _on_pool(to_do, workspace, deployment, attend)
+    if to_do and deployment:  # they are all queued at once, and go on if this process ends
+        children = [pipeline.submit_training(trial.spec, deployment) for trial in to_do]
+        log.info("they are queued as flow runs of %s, for the workers of its pool", deployment)
+        for trial, child in zip(to_do, children, strict=True):
+            attend(trial, partial(pipeline.wait_for_training, trial.run, child))
     elif to_do:
-        _on_this_machine(to_do, slots.share_this_machine(trials), workspace, attend)
+        _train_in_threads(to_do, slots.share_this_machine(trials), attend)
     if stop := next((error for error in errors.values() if isinstance(error, Stopped)), None):
         raise stop
     catch_up([trial.run for trial in trials], workspace)
     return {name: str(error) for name, error in errors.items()}
 
 
-def _as_one_of_many(train: Callable[[], object]) -> None:
-    progress.is_one_of_many.set(True)
-    train()
-
-
-_Attend = Callable[[TrialRun, Callable[[], object]], None]
-
-
-def _on_pool(trials: list[TrialRun], workspace: Workspace, deployment: str, attend: _Attend) -> None:
-    """Queue them all, and wait for each in turn. They go on if this process ends."""
-    children = [pipeline.submit_training(trial.run, trial.recipe(), workspace, deployment) for trial in trials]
-    log.info("they are queued as flow runs of %s, for the workers of its pool", deployment)
-    for trial, child in zip(trials, children, strict=True):
-        attend(trial, partial(pipeline.wait_for_training, trial.run, child))
-
-
-def _on_this_machine(trials: list[TrialRun], share: slots.Share, workspace: Workspace, attend: _Attend) -> None:
-    """Run a `train` subflow for each, as many at once as there are slots. A stop signal saves all that are running."""
+def _train_in_threads(trials: list[TrialRun], share: slots.Share, attend: _Attend) -> None:
+    """Run a `train` subflow for each trial, as many at once as there are slots. A stop signal saves all that run."""
     free_slots: SimpleQueue[str | None] = SimpleQueue()
     for gpus in share.slots:
         free_slots.put(gpus)
@@ -80,7 +71,7 @@ def _on_this_machine(trials: list[TrialRun], share: slots.Share, workspace: Work
         gpus = free_slots.get()
         supervisor.visible_gpus.set(gpus)
         try:
-            attend(trial, partial(pipeline.train, share.apply(trial.recipe()), workspace.location))
+            attend(trial, partial(pipeline.train, replace(trial.spec, recipe=share.apply(trial.spec.recipe))))
         finally:
             free_slots.put(gpus)
 

@@ -4,21 +4,19 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from ..errors import KilnError, Stopped
-from ..recipes.schema import Recipe
 from ..storage.run.attempts import Ending
 from ..storage.run.folder import Run
-from ..storage.workspace import Workspace
 from ..tasks import progress
 from ..tasks.launch import signals, slurm, supervisor
 from ..tasks.launch.monitor import PollStop
 from ..tasks.launch.progress_reporter import ProgressReporter
 from ..tasks.runs import status
+from ..tasks.runs.spec import RunSpec
 from ..tasks.tracking.tracker import Tracker
 from ..tasks.tracking_record import TrackingRecord
 from . import artifacts, deployed
@@ -27,43 +25,39 @@ from .server.flush_events import remembered
 
 log = logging.getLogger(__name__)
 
-_TASK_OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
 
-
-def _supervise(
-    work: supervisor.Work, reporter: ProgressReporter, recipe: Recipe, workspace: Workspace, poll_stop: PollStop
-) -> None:
-    """Supervise some work on the reporter's run, and report what its processes write. Raise unless it finishes."""
+def _supervise(work: supervisor.Work, spec: RunSpec, reporter: ProgressReporter, poll_stop: PollStop) -> None:
+    """Supervise some work, and report what its processes write. Raise unless it finishes."""
 
     def report_and_poll_stop() -> Ending | None:
         reporter.poll()
         return poll_stop()
 
-    restore = partial(restore_shards, reporter.run, recipe, workspace)
-    supervisor.supervise(work, reporter.run, recipe.compute, report_and_poll_stop, restore, check=True)
+    restore = partial(restore_shards, spec.run, spec.recipe, spec.workspace)
+    supervisor.supervise(work, spec.run, spec.recipe.compute, report_and_poll_stop, restore, check=True)
 
 
-@task(name="train", task_run_name="train {run.name}", **_TASK_OPTIONS)
+@task(name="train", task_run_name="train {spec.run.name}", cache_policy=NO_CACHE, persist_result=False)
 @remembered
-def train_model(run: Run, recipe: Recipe, workspace: Workspace, poll_stop: PollStop) -> None:
+def train_model(spec: RunSpec, poll_stop: PollStop) -> None:
     """Train to the last step, here or through Slurm, and show the progress."""
-    with progress.bar(run.name, run.total_steps) as update_bar:
-        reporter = ProgressReporter(run, update_bar)
-        with artifacts.showing_progress(run, lambda: (reporter.step, reporter.summary())):
-            _supervise(slurm.run_attempt, reporter, recipe, workspace, poll_stop)
+    with progress.bar(spec.run.name, spec.run.total_steps) as update_bar:
+        reporter = ProgressReporter(spec.run, update_bar)
+        with artifacts.showing_progress(spec.run, lambda: (reporter.step, reporter.summary())):
+            _supervise(slurm.run_attempt, spec, reporter, poll_stop)
 
 
-@task(**_TASK_OPTIONS)
+@task(task_run_name="{job.name} {spec.run.name}", cache_policy=NO_CACHE, persist_result=False)
 @remembered
-def run_final_job(job: supervisor.Job, run: Run, recipe: Recipe, workspace: Workspace, poll_stop: PollStop) -> None:
+def run_final_job(job: supervisor.Job, spec: RunSpec, poll_stop: PollStop) -> None:
     """Judge a refresh against the model that it started from, or write the run's export."""
-    _supervise(job.run_attempt, ProgressReporter(run, lambda *_: None), recipe, workspace, poll_stop)
+    _supervise(job.run_attempt, spec, ProgressReporter(spec.run, lambda *_: None), poll_stop)
 
 
-@task(name="register", task_run_name="register {run.name}", **_TASK_OPTIONS)
+@task(name="register", task_run_name="register {run.name}", cache_policy=NO_CACHE, persist_result=False)
 @remembered
 def register_model(run: Run, tracker: Tracker) -> None:
-    """Send MLflow what it lacks of the run, which now includes the model. Only an outage may keep that out."""
+    """Send MLflow what it lacks of the run, which now includes the model. Any failure but an outage is raised."""
     run.store.make_durable(run.key)
     tracker.try_to_send()
     if failure := TrackingRecord.read(run).failure:
@@ -94,25 +88,8 @@ def _polling_for_stops(run: Run) -> Iterator[PollStop]:
             raise
 
 
-def _train_and_export(run: Run, recipe: Recipe, workspace: Workspace, tracker: Tracker) -> None:
-    """Train to the last step, judge and export, while metrics go to MLflow."""
-    with _polling_for_stops(run) as poll_stop:
-        try:
-            with tracker.in_background():
-                if not run.is_finished() and (not run.is_trained() or recipe.compute.slurm or slurm.queued_job(run)):
-                    train_model(run, recipe, workspace, poll_stop)
-                for job in supervisor.final_jobs(run):
-                    named_task = run_final_job.with_options(name=job.name, task_run_name=f"{job.name} {{run.name}}")
-                    named_task(job, run, recipe, workspace, poll_stop)
-        except Exception:
-            if not run.lease.lost():
-                run.store.exchange_records(run.key)
-                tracker.try_to_send(status.outcome(run))
-            raise
-
-
 def _check_stop_request(run: Run) -> None:
-    """Obey a `lmkiln stop` that came while a deployed flow run waited to start or restart. Forget older ones."""
+    """Obey a `lmkiln stop` that came while a deployed flow run waited to start or restart. Forget an older one."""
     request = run.stop_request.read()
     flow_run = deployed.root_flow_run.get()
     if request and flow_run:
@@ -122,13 +99,31 @@ def _check_stop_request(run: Run) -> None:
     run.stop_request.delete()
 
 
-def train_and_register(run: Run, recipe: Recipe, workspace: Workspace) -> None:
+def _train_and_export(spec: RunSpec, tracker: Tracker, poll_stop: PollStop) -> None:
+    """Train to the last step, judge and export, while metrics go to MLflow."""
+    run = spec.run
+    try:
+        with tracker.in_background():
+            # A Slurm job does the final jobs too, so even a trained run goes there.
+            if not run.is_finished() and (not run.is_trained() or spec.recipe.compute.slurm or slurm.queued_job(run)):
+                train_model(spec, poll_stop)
+            for job in supervisor.final_jobs(run):
+                run_final_job.with_options(name=job.name)(job, spec, poll_stop)
+    except Exception:
+        if not run.lease.lost():
+            run.store.exchange_records(run.key)
+            tracker.try_to_send(status.outcome(run))
+        raise
+
+
+def train_and_register(spec: RunSpec) -> None:
     """Run the tasks that the run still needs. The caller holds its lease."""
-    finished = run.is_finished()
+    run = spec.run
     # MLflow keeps its link to the flow run that did the training.
-    tracker = Tracker(run, workspace, None if finished else artifacts.flow_run_link())
-    with artifacts.linking_to_mlflow(run, workspace, log.info):
+    tracker = Tracker(run, spec.workspace, None if run.is_finished() else artifacts.flow_run_link())
+    with artifacts.linking_to_mlflow(run, spec.workspace, log.info):
         if supervisor.final_jobs(run):
             _check_stop_request(run)
-            _train_and_export(run, recipe, workspace, tracker)
+            with _polling_for_stops(run) as poll_stop:
+                _train_and_export(spec, tracker, poll_stop)
         register_model(run, tracker)

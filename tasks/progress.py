@@ -29,9 +29,7 @@ class _Console(Console):
 
 console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
 
-
-is_one_of_many = ContextVar("is_one_of_many", default=False)
-"""Whether the current thread trains a run beside others. The terminal then shows their progress together."""
+_is_one_of_many = ContextVar("is_one_of_many", default=False)
 
 
 class UpdateBar(Protocol):
@@ -40,9 +38,19 @@ class UpdateBar(Protocol):
     def __call__(self, done: float, remark: str, total: float | None = None, /) -> None: ...
 
 
+@contextmanager
+def as_one_of_many() -> Iterator[None]:
+    """Mark the block as training a run beside others. The terminal then shows only their progress together."""
+    token = _is_one_of_many.set(True)
+    try:
+        yield
+    finally:
+        _is_one_of_many.reset(token)
+
+
 def is_shown(record: logging.LogRecord) -> bool:
     """The terminal's filter. Of a run that is one of many, it shows only the warnings that are not about a step."""
-    return not is_one_of_many.get() or (record.levelno > logging.INFO and record.module != "progress_reporter")
+    return not _is_one_of_many.get() or (record.levelno > logging.INFO and record.module != "progress_reporter")
 
 
 def format_duration(seconds: float) -> str:
@@ -93,7 +101,7 @@ def bar(title: str, total: float, *, log_every_seconds: float | None = None) -> 
     )
     eta = Eta(total)
     logged_at = time.monotonic()
-    hidden = not console.is_terminal or is_one_of_many.get()
+    hidden = not console.is_terminal or _is_one_of_many.get()
     with Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False) as display:
         task = display.add_task(title, total=total or None, remark="")
 

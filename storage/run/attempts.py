@@ -8,6 +8,7 @@ import os
 import socket
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, get_args
 
 from pydantic import BaseModel
@@ -189,6 +190,16 @@ class Attempt:
         """Return the attempt's name in messages: `attempt 2`, or a job's, such as `the export`."""
         job = self.read().job
         return f"the {job}" if job else f"attempt {self.number}"
+
+    def log_file(self, node: int = 0) -> Path:
+        """Return the file that takes the output of the attempt's processes on one node."""
+        name = f"{self.kind}-{self.number}-node-{node}" if node else f"{self.kind}-{self.number}"
+        return self.folder.parent.parent / "logs" / f"{name}.log"
+
+    def log_files(self) -> list[Path]:
+        """Return the log files of all nodes."""
+        first = self.log_file()
+        return [first, *sorted(first.parent.glob(f"{first.stem}-node-*.log"))]
 
     def request_stop(self, reason: str) -> None:
         """Ask the ranks to save and stop. A later request does not overwrite the reason."""

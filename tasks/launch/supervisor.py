@@ -66,7 +66,7 @@ def _error_for(run: Run, attempt: Attempt, stop: Ending | None) -> KilnError:
     message = _describe_ending(run, attempt)
     if attempt.read().gave_up:
         message += ". That is more attempts in a row without progress than compute.max_retries allows"
-    return KilnError(f"{message} (log: {run.log_file(attempt)})")
+    return KilnError(f"{message} (log: {attempt.log_file()})")
 
 
 def run_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop, prefix: Sequence[str] = ()) -> Attempt:
@@ -133,7 +133,7 @@ def _start(
     if gpus := visible_gpus.get():
         env["CUDA_VISIBLE_DEVICES"] = gpus
     command = [*prefix, sys.executable, "-P", "-m", *arguments]
-    with run.log_file(attempt, node).open("ab") as output:
+    with attempt.log_file(node).open("ab") as output:
         return subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -163,7 +163,7 @@ def _attend(
     if not run.lease.lost():
         run.store.recover_attempt(attempt.key, lambda reason: attempt.update(ending=Ending("storage fault", reason)))
     if exit_status > 0 and not observed and not attempt.read().ending and not attempt.ranks():
-        output = run.log_file(attempt).read_text(errors="replace").strip() or f"exit status {exit_status}"
+        output = attempt.log_file().read_text(errors="replace").strip() or f"exit status {exit_status}"
         observed = Ending("error", f"it could not start: {output.splitlines()[-1]}")
     monitor.record_ending(run, attempt, compute, observed)
     return attempt

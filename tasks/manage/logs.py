@@ -2,68 +2,54 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
-from ...recipes.fields import JsonDict
-from ...storage.run.attempts import Attempt
 from ...storage.run.folder import Run
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ..launch import slurm
-from ..launch.progress_reporter import describe_entry
+from ..launch.progress_reporter import Tail, describe_entry
 from ..runs import status
 
 log = logging.getLogger(__name__)
 
 
 class _Reader:
-    """Keeps its place in each of a run's records."""
+    """Keeps its place in each of a run's records and log files."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._tail = Tail(run, from_start=True)
         self._offsets: dict[Path, int] = {}
-        self._notes_read: dict[Path, int] = {}  # by the attempt's folder
-        self._ended: set[Path] = set()
+        self._begun: set[str] = set()  # the keys of the attempts whose first line has been shown
+        self._ended: set[str] = set()
 
     def new_lines(self) -> Iterator[str]:
         """Yield what has been written since the last call."""
         run = self._run
         launches = [(attempt, attempt.read()) for attempt in (*run.attempts(), *run.jobs())]
-        entries = self._new_entries()  # after the endings were read, so that none follows its attempt's end
+        steps: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+        for entry in self._tail.new_entries():  # after the endings were read, so that none follows its attempt's end
+            position = f"step {entry['step']:,}/{run.total_steps:,}"
+            steps["attempt", entry["attempt"]] += [f"{position}  {line}" for line in describe_entry(entry)]
         yield from self._new_output(slurm.log_file(run))
         for attempt, record in sorted(launches, key=lambda launch: launch[1].started):
-            if attempt.folder in self._ended or not record.started:
+            if attempt.key in self._ended or not record.started:
                 continue
-            if attempt.folder not in self._notes_read:
+            if attempt.key not in self._begun:
+                self._begun.add(attempt.key)
                 yield f"== {attempt.title()}, begun {datetime.fromtimestamp(record.started):%Y-%m-%d %H:%M:%S}"
-            yield from self._new_notes(attempt)
-            for entry in entries.get(attempt.number, ()) if attempt.kind == "attempt" else ():
-                yield from (f"step {entry['step']:,}/{run.total_steps:,}  {line}" for line in describe_entry(entry))
-            for path in run.log_files(attempt):
+            yield from self._tail.new_notes(attempt)
+            yield from steps[attempt.kind, attempt.number]
+            for path in attempt.log_files():
                 yield from self._new_output(path)
             if ending := record.ending:
-                self._ended.add(attempt.folder)
-                yield f"== {attempt.title()} ended as {ending.cause}: {ending.message}".removesuffix(": ")
-
-    def _new_notes(self, attempt: Attempt) -> list[str]:
-        notes = next((rank.notes for rank in attempt.ranks()), [])
-        read = self._notes_read.get(attempt.folder, 0)
-        self._notes_read[attempt.folder] = max(read, len(notes))
-        return notes[read:]
-
-    def _new_entries(self) -> dict[int, list[JsonDict]]:
-        """Return the new metrics and samples in the order of their writing, by attempt."""
-        entries = []
-        for jsonl_log in (self._run.metrics, self._run.samples):
-            for entry, offset in jsonl_log.read(self._offsets.get(jsonl_log.path, 0)):
-                self._offsets[jsonl_log.path] = offset
-                entries.append(entry)
-        by_attempt: dict[int, list[JsonDict]] = {}
-        for entry in sorted(entries, key=lambda entry: entry["time"]):
-            by_attempt.setdefault(entry["attempt"], []).append(entry)
-        return by_attempt
+                self._ended.add(attempt.key)
+                line = f"== {attempt.title()} ended as {ending.cause}"
+                yield f"{line}: {ending.message}" if ending.message else line
 
     def _new_output(self, path: Path) -> Iterator[str]:
         if path.exists():

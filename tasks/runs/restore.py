@@ -1,6 +1,7 @@
 """Making a run's shards and benchmarks again when some are missing or damaged."""
 
 import logging
+from posixpath import dirname
 
 from ...errors import InputError
 from ...recipes.schema import Recipe
@@ -40,16 +41,18 @@ def _selection(source: PreparedSource, workspace: Workspace) -> SourceSelection:
     return FileSubset(frozenset(file.name for file in source.files), source.commit, nothing_cleaned, source.refinement)
 
 
-def _twins(pinned: PreparedSource, remade: PreparedSource) -> dict[str, str]:
+def _replacements(pinned: PreparedSource, remade: PreparedSource) -> dict[str, str]:
     """Map each pinned pack output to the new one, if the files and the counts of all shards are the same.
 
-    Their names may differ, since a cache key covers the version of lmkiln's stage.
+    Their keys may differ, since a cache key covers the version of lmkiln's stage.
     """
-    old, new = ([shard for split in source.splits.values() for shard in split.shards] for source in (pinned, remade))
+    old = [shard for split in pinned.splits.values() for shard in split.shards]
+    new = [shard for split in remade.splits.values() for shard in split.shards]
+    same_files = {file.content for file in pinned.files} == {file.content for file in remade.files}
     old_counts, new_counts = ([shard.model_dump(exclude={"path"}) for shard in shards] for shards in (old, new))
-    if old_counts != new_counts or {file.content for file in pinned.files} != {file.content for file in remade.files}:
+    if not same_files or old_counts != new_counts:
         return {}
-    return {a.path.rpartition("/")[0]: b.path.rpartition("/")[0] for a, b in zip(old, new, strict=True)}
+    return {dirname(lost.path): dirname(made.path) for lost, made in zip(old, new, strict=True)}
 
 
 def may_lack_shards(run: Run) -> bool:
@@ -75,10 +78,10 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
         remade = prepare(recipe, workspace, workers or Workers(), selections=selections, packed=packed).dataset
         assert remade is not None
         for name, source in remade.sources.items():
-            for location, twin in _twins(dataset.sources[name], source).items():
+            for location, replacement in _replacements(dataset.sources[name], source).items():
                 if workspace.find_corruption(location):
                     with workspace.store.publish(location) as staging_dir:
-                        files.copy_contents(workspace.store.fetch(twin), staging_dir)
+                        files.copy_contents(workspace.store.fetch(replacement), staging_dir)
     if not data_is_intact(dataset, workspace):
         raise InputError(
             f"the shards of {run.name} are gone, and its files have changed. Restore them, or use a new name"
@@ -86,7 +89,7 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
 
 
 def lacks_benchmarks(run: Run, recipe: Recipe, workspace: Workspace) -> bool:
-    """Whether the recipe's benchmarks are no longer the run's, or the cache has lost some."""
+    """Whether the recipe's benchmarks differ from the run's, or the cache has lost some of them."""
     packed = run.benchmarks().values()
     wanted = [config.model_dump(mode="json") for config in recipe.eval.benchmarks]
     has_changed = [record.config for record in packed] != wanted
@@ -94,8 +97,8 @@ def lacks_benchmarks(run: Run, recipe: Recipe, workspace: Workspace) -> bool:
 
 
 def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace, workers: Workers) -> None:
-    """Give the run the recipe's benchmarks. One whose entry is unchanged keeps the questions that it had."""
-    restore_shards(run, workspace, workers)  # which say what is trained on
+    """Give the run the recipe's benchmarks. A benchmark whose entry is unchanged keeps its questions."""
+    restore_shards(run, workspace, workers)  # the search for overlap needs them
     earlier = run.benchmarks()
     with workspace.using_cache():
         packed = pack_benchmarks(recipe, run.dataset(), list(earlier.values()), workspace, workers)

@@ -22,7 +22,7 @@ class Share(NamedTuple):
     """How many runs go at once, and what each gets where its recipe says `auto`."""
 
     slots: Sequence[str | None]
-    """For each of them: its CUDA_VISIBLE_DEVICES, if it has GPUs of its own."""
+    """For each run that goes at once: its CUDA_VISIBLE_DEVICES, if it has GPUs of its own."""
     compute: dict[str, int]
 
     def apply(self, recipe: Recipe) -> Recipe:
@@ -31,8 +31,8 @@ class Share(NamedTuple):
 
 
 def share_this_machine(trials: Sequence[TrialRun]) -> Share:
-    """Share it out by all of a study's runs, done or not, so that a resumed study trains as it began."""
-    recipes = [trial.recipe() for trial in trials]
+    """Divide the machine by all of a study's runs, done or not, so that a resumed study trains as it began."""
+    recipes = [trial.spec.recipe for trial in trials]
     computes = [recipe.compute for recipe in recipes]
     if any(compute.slurm for compute in computes):
         return Share([None] * _MAX_QUEUED_JOBS, {})
@@ -40,9 +40,7 @@ def share_this_machine(trials: Sequence[TrialRun]) -> Share:
         raise InputError("compute.nodes: without Slurm, each run of a study has one machine; set it to 1")
     if any(recipe.train.minutes for recipe in recipes):  # what they learn in that time depends on their share
         return Share([None], {})
-    models = [
-        build_model(recipe.model, trial.run.fetch_init_model()) for recipe, trial in zip(recipes, trials, strict=True)
-    ]
+    models = [build_model(trial.spec.recipe.model, trial.run.fetch_init_model()) for trial in trials]
 
     def fits(machines: Machines) -> list[Fit]:
         return [Fit(recipe, model, machines) for recipe, model in zip(recipes, models, strict=True)]
@@ -50,20 +48,21 @@ def share_this_machine(trials: Sequence[TrialRun]) -> Share:
     machines = these_machines(computes[0].replace(devices="auto"))
     if machines.device == "cuda":
         return share_gpus(computes, machines, lambda part: not any(fit.is_tight for fit in fits(part)))
-    return share_cores(computes, cpu_count(), host_memory() // (_PROCESS_BYTES + max(f.needed for f in fits(machines))))
+    rank_bytes = _PROCESS_BYTES + max(fit.needed for fit in fits(machines))
+    return share_cores(computes, cpu_count(), host_memory() // rank_bytes)
 
 
-def _most(computes: Sequence[ComputeConfig], key: str, auto: int) -> int:
-    """Return the largest value that the runs have for a key, with this one for `auto`."""
+def _largest(computes: Sequence[ComputeConfig], key: str, auto: int) -> int:
+    """Return the largest value of a key among the runs, counting `auto` as the given number."""
     return max(auto if (value := getattr(compute, key)) == "auto" else int(value) for compute in computes)
 
 
 def share_cores(computes: Sequence[ComputeConfig], cores: int, ranks_in_memory: int) -> Share:
     """Give each run as few threads as keep all cores busy, since two runs gain more from two cores than one does."""
-    ranks = _most(computes, "devices", 1)
+    ranks = _largest(computes, "devices", 1)
     at_once = max(1, min(len(computes), min(cores, ranks_in_memory) // ranks))
     threads = max(1, cores // (at_once * ranks))
-    at_once = max(1, min(at_once, cores // (ranks * _most(computes, "threads", threads))))
+    at_once = max(1, min(at_once, cores // (ranks * _largest(computes, "threads", threads))))
     return Share([None] * at_once, {"threads": threads})
 
 
@@ -72,7 +71,7 @@ def share_gpus(computes: Sequence[ComputeConfig], machines: Machines, all_fit: C
     gpus = machines.local_ranks
     counts = range(max(1, gpus // len(computes)), gpus)
     devices = next((count for count in counts if all_fit(replace(machines, local_ranks=count))), gpus)
-    size = min(gpus, _most(computes, "devices", devices))
+    size = min(gpus, _largest(computes, "devices", devices))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = visible.split(",") if visible else [str(index) for index in range(gpus)]
     slots = [",".join(ids[first : first + size]) for first in range(0, gpus - size + 1, size)]

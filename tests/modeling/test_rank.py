@@ -52,7 +52,7 @@ def test_the_machines_faults_are_retried_under_their_own_name(tmp_path, error, c
 def test_a_missing_file_is_a_storage_fault_only_in_a_working_copy(shared):
     run = shared.new_run()
     inside, outside = (FileNotFoundError(errno.ENOENT, "gone", str(path)) for path in (run.folder, "/usr/bin/g++"))
-    assert diagnose(inside, run).cause == ("storage fault" if run.store.is_remote else "error")
+    assert diagnose(inside, run).cause == ("error" if run.store.is_shared(run.folder) else "storage fault")
     assert diagnose(outside, run).cause == "error"
 
 
