@@ -47,7 +47,7 @@ from .objectives.translation import SEARCH_BATCH_SIZE, TranslationObjective
 
 log = logging.getLogger(__name__)
 
-_MAX_FOREIGN_CONTEXT = 4096  # of a model that lmkiln did not train: a longer window costs memory and time to score
+_MAX_FOREIGN_CONTEXT = 4096  # for a model that lmkiln did not train; longer windows are costly to score
 _SCORED_TOKENS = 4096  # in one forward pass
 Tools = Sequence[JsonDict] | None
 
@@ -128,8 +128,8 @@ class TrainedModel:
     ) -> "TrainedModel":
         """Verify and load an exported folder. `base` is the folder of the adapters' base model, if that has moved."""
         if corruption := manifest.find_corruption(folder):
-            is_a_runs = Run.at(folder.absolute().parent).exists()
-            advice = ". To make it again, delete that folder and `lmkiln run` the run" if is_a_runs else ""
+            is_in_run = Run.at(folder.absolute().parent).exists()
+            advice = ". To make it again, delete that folder and `lmkiln run` the run" if is_in_run else ""
             raise InputError(f"{folder}: {corruption}{advice}")
         metadata = manifest.require(folder, ExportManifest)
         if metadata.base and base_model.ADAPTER_CONFIG in metadata.files:
@@ -168,9 +168,9 @@ class TrainedModel:
         return model
 
     def for_task(self, task: str) -> "TrainedModel":
-        """Return the same weights under another task's objective, as to score a chat model on plain text."""
+        """Return the same weights under another task's objective, such as a chat model that scores plain text."""
         other = copy.copy(self)
-        other._original = self  # which may own the tokenizer's folder
+        other._original = self  # keeps it alive, since it may own the tokenizer's temporary folder
         other.metadata = self.metadata.model_copy(update={"task": task})
         other.objective = OBJECTIVES[task](self.config, self.tokenizer, self.metadata.start_token, self.metadata.beam)
         return other
@@ -226,10 +226,9 @@ class TrainedModel:
         return self.objective.translate(self.scorer, sources, beam or self.objective.beam, batch_size)
 
     @torch.no_grad()
-    def evaluate(self, splits: dict[str, Split], root: Store | Path, max_tokens: int) -> dict[str, float]:
-        """Return the `val/` metrics on each source's split. `root` is the workspace that holds the shards."""
-        sets = self.objective.eval_sets(splits, Store(root) if isinstance(root, Path) else root, max_tokens)
-        return self.objective.evaluate(self.scorer, sets)
+    def evaluate(self, splits: dict[str, Split], store: Store, max_tokens: int) -> dict[str, float]:
+        """Return the `val/` metrics on each source's split, whose shards are in `store`."""
+        return self.objective.evaluate(self.scorer, self.objective.eval_sets(splits, store, max_tokens))
 
     def answer(self, benchmark: Benchmark, limit: int | None) -> Answers:
         """Score a benchmark, or a fixed part of it of `limit` questions."""

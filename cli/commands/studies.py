@@ -75,7 +75,7 @@ def _paragraphs(sentences: Sequence[str]) -> str:
 
 def _ranking_row(entry: Ranked) -> list[str]:
     if entry.failure:
-        return [describe(entry.setting), "diverged" if entry.diverged else "failed", "", "", ""]
+        return [describe(entry.setting), entry.outcome, "", "", ""]
     return [
         describe(entry.setting),
         f"{entry.bits_per_byte:.4f}",

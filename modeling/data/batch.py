@@ -30,7 +30,7 @@ class Batch:
     row_length: int | None = None
     """During length warm-up: the loader cuts the rows into pieces of this length."""
     lengths: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    """The number of input tokens in each row of the global batch, without padding. It is for measuring speed."""
+    """For measuring speed: the number of input tokens in each row of the global batch, without padding."""
     source_lengths: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """The same for the source sentences, if the batch has any."""
     by_row: dict[str, Array] = field(default_factory=dict)

@@ -37,7 +37,7 @@ def collate(rows: list[Row]) -> Batch:
 
 
 class _Conversations:
-    """A source's rows in their order. It holds the pool that is being read, and the one before."""
+    """A source's rows, in training order. It keeps two pools open, since a batch may span both."""
 
     def __init__(self, source: MixtureSource, store: Store, seed: int, batch_size: int) -> None:
         sets = row_pools(source.shards, source.pool_limits)
@@ -90,6 +90,6 @@ class ChatDataset:
 
 
 def traced(source: str, row: Row, tokens: list[int], spans: list[int]) -> TracedPiece:
-    """Describe a conversation of this row."""
+    """Describe the conversation with these tokens and spans, which is stored in `row`."""
     loss_mask = [False, *(targets_of(tokens, spans) != IGNORE_INDEX).tolist()]
     return TracedPiece(source, row["file"], row["line"], tokens, loss_mask)

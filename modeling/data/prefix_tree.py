@@ -19,7 +19,7 @@ class Request(NamedTuple):
 
 @dataclass
 class Tree:
-    """The inputs of some requests. Each target has the node that predicts it, its token, and its request's number."""
+    """The input tokens of some requests, a node each. A target is (its predicting node, token, request's number)."""
 
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
@@ -35,9 +35,9 @@ class Tree:
 
 
 def grow_trees(requests: dict[int, Request], max_nodes: int) -> Iterator[Tree]:
-    """Yield the trees of these numbered requests. A tree that has one takes another only within `max_nodes`."""
+    """Yield these numbered requests as trees of up to `max_nodes`. A longer request gets a tree to itself."""
     tree = Tree()
-    path: list[int] = []  # the nodes of the request before
+    path: list[int] = []  # the nodes of the previous request
     for number, request in sorted(requests.items(), key=lambda item: item[1].tokens[:-1]):
         inputs = request.tokens[:-1]
         shared = shared_length([tree.tokens[node] for node in path], inputs)
@@ -57,7 +57,7 @@ def grow_trees(requests: dict[int, Request], max_nodes: int) -> Iterator[Tree]:
 
 
 def into_batches(trees: list[Tree], max_tokens: int) -> list[list[Tree]]:
-    """Return batches of trees of like size, the largest first. Only a lone tree takes one past `max_tokens`."""
+    """Group trees of like size into batches of up to `max_tokens`, the largest first. A larger tree is alone."""
     by_size = sorted(trees, key=len, reverse=True)
     batches = []
     start = 0
@@ -69,7 +69,7 @@ def into_batches(trees: list[Tree], max_tokens: int) -> list[list[Tree]]:
 
 
 class TreeBatch(NamedTuple):
-    """Trees as arrays: the `tokens` (B, T), the fields of a Scoring, and each target's request's number (N,)."""
+    """Trees as arrays: the `tokens` (B, T), the fields of a Scoring, and the request's number for each target (N,)."""
 
     tokens: Array
     scoring: dict[str, Array]
@@ -77,7 +77,7 @@ class TreeBatch(NamedTuple):
 
 
 def collate(trees: list[Tree]) -> TreeBatch:
-    """A padding token attends to itself alone."""
+    """Pad the trees into a batch. A padding token attends only to itself."""
     tokens = pad_rows([tree.tokens for tree in trees], 0)
     length = tokens.shape[1]
     nodes, targets, requests = np.array([target for tree in trees for target in tree.targets]).T

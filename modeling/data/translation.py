@@ -11,7 +11,7 @@ from ..common import IGNORE_INDEX, SOURCE_PAD
 from .batch import Array, Batch, TracedPiece, pad_rows
 from .pools import PoolOrder, row_pools
 from .rows import Row, RowTable
-from .sampler import SampleIndex, samples_at
+from .sampler import samples_at
 
 
 def collate(rows: list[Row], start_token: int, max_length: int | None = None) -> Batch:
@@ -78,7 +78,7 @@ class LengthBuckets:
 
 
 class _Pairs:
-    """A source's batches in their order. It holds only the pool that is being read."""
+    """A source's batches, in training order. It keeps only the current pool open."""
 
     def __init__(self, source: MixtureSource, store: Store, seed: int, max_tokens: int) -> None:
         sets = row_pools(source.shards, source.pool_limits)
@@ -103,18 +103,18 @@ class TranslationDataset:
         sources = (source for phase in mixture for source in phase.sources)
         self.sources = {id(source): _Pairs(source, store, seed, max_tokens) for source in sources}
 
-    def _rows(self, sample: SampleIndex) -> list[Row]:
-        return self.sources[id(sample.source)].batch(sample.number)
+    def _rows(self, step: int) -> tuple[str, list[Row]]:
+        """Return the name of the step's source, and its pairs."""
+        (sample,) = samples_at(self._mixture, step)
+        return sample.source.name, self.sources[id(sample.source)].batch(sample.number)
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        (sample,) = samples_at(self._mixture, step)
-        return collate(self._rows(sample), self._start_token).part(rank, world_size)
+        return collate(self._rows(step)[1], self._start_token).part(rank, world_size)
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
-        (sample,) = samples_at(self._mixture, step)
+        source, rows = self._rows(step)
 
         def piece(row: Row, column: str, is_target: bool) -> TracedPiece:
-            tokens = row[column]
-            return TracedPiece(sample.source.name, row["file"], row["line"], tokens, [is_target] * len(tokens))
+            return TracedPiece(source, row["file"], row["line"], row[column], [is_target] * len(row[column]))
 
-        return [[piece(row, "source", False), piece(row, "tokens", True)] for row in self._rows(sample)]
+        return [[piece(row, "source", False), piece(row, "tokens", True)] for row in rows]

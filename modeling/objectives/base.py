@@ -29,7 +29,7 @@ ShouldContinue = Callable[[], bool]
 
 
 def never_stop() -> bool:
-    """The ShouldContinue of work outside training."""
+    """A ShouldContinue for work outside training."""
     return True
 
 
@@ -115,10 +115,8 @@ class Objective:
     @property
     def prompts_have_bos(self) -> bool:
         """Whether a benchmark's prompt begins with the start token, as the texts did that the model learnt from."""
-        tokenizer = self.tokenizer
-        return self.start_token == tokenizer.bos and (
-            tokenizer.bos != tokenizer.eos or bool(tokenizer.start_ids("auto"))
-        )
+        has_bos = self.tokenizer.bos != self.tokenizer.eos or bool(self.tokenizer.start_ids("auto"))
+        return has_bos and self.start_token == self.tokenizer.bos
 
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> BatchDataset:
         """Return the examples of each step, as batches."""

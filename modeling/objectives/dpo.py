@@ -42,7 +42,7 @@ class PairBatch(Batch):
 
 @dataclass(frozen=True)
 class PairEvalSet(EvalSet):
-    """The chosen replies as for `sft`, and the pairs that they are from."""
+    """The chosen replies' batches, as for `sft`, and the pairs that they are from."""
 
     pairs: list[Row]
 
@@ -107,8 +107,8 @@ def reply_log_probs(model: ParallelModel, inputs: Inputs) -> Tensor:
     columns = torch.arange(length, device=tokens.device)
     is_rejected = parts == _REJECTED
     prompt_lengths = (parts == _PROMPT).sum(1, keepdim=True)  # (B, 1)
-    chosen_lengths = (parts == _CHOSEN).sum(1, keepdim=True)
-    positions = (columns - is_rejected * chosen_lengths).clamp(max=context - 1)  # only padding goes beyond
+    chosen_lengths = (parts == _CHOSEN).sum(1, keepdim=True)  # (B, 1)
+    positions = (columns - is_rejected * chosen_lengths).clamp(max=context - 1)  # only padding is clamped
 
     has_target = inputs["targets"] != IGNORE_INDEX
     is_scored = has_target.clone()
@@ -143,7 +143,7 @@ def score_pairs(scorer: Scorer, rows: pa.Table) -> Array:
 
 
 class DPOObjective(SFTObjective):
-    """The loss is that of the pairs. Replies, and the validation loss of the chosen sides, are as for `sft`."""
+    """Learns from pairs of replies. It responds, and computes the chosen replies' validation loss, as `sft` does."""
 
     _beta = 0.0
     _sft_weight = 0.0
@@ -155,7 +155,7 @@ class DPOObjective(SFTObjective):
     def configure(self, model: TrainableModel, recipe: Recipe) -> None:
         self._beta = recipe.train.beta
         self._sft_weight = recipe.train.sft_weight
-        model.disable_inherited_noise()  # the reference has none, so it would pass for a reward
+        model.disable_inherited_noise()  # the reference is scored without noise, so noise would look like a reward
 
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> PairDataset:
         return PairDataset(mixture, store, recipe.seed, self._reference.scores)

@@ -26,7 +26,7 @@ from .scorer import EvalSet, Scorer
 
 SEARCH_BATCH_SIZE = 64
 _EVAL_BATCH_TOKENS = 4096
-_MAX_MEAN_WORD_CHARS = 20  # beyond it the words are parted in some other way, as by Ethiopic's word divider
+_MAX_MEAN_WORD_CHARS = 20  # beyond it, something other than spaces divides the words, as in Ethiopic
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,7 @@ class TranslationObjective(Objective):
             for offset in range(0, len(ids), context)
         }
         by_length = sorted(chunks, key=lambda key: len(chunks[key]))
-        rank = dist.rank if model.shard_count == 1 else 0
-        workers = dist.world_size if model.shard_count == 1 else 1
+        rank, workers = (dist.rank, dist.world_size) if model.shard_count == 1 else (0, 1)
         results: dict[tuple[int, int], list[int]] = {}
         for first in range(0, len(by_length), batch_size * workers):
             scorer.check_stop()
@@ -133,8 +132,7 @@ class TranslationObjective(Objective):
     def translate_and_score(self, scorer: Scorer, sets: dict[str, EvalSet]) -> ScoredTranslations:
         """Translate the sentences of all sets, and score them as one corpus."""
         typed = [eval_set for eval_set in sets.values() if isinstance(eval_set, TranslationEvalSet)]
-        sources = [ids for eval_set in typed for ids in eval_set.sources]
-        translations = self.translate(scorer, sources, self.beam)
+        translations = self.translate(scorer, [ids for eval_set in typed for ids in eval_set.sources], self.beam)
         return bleu_chrf(translations, [reference for eval_set in typed for reference in eval_set.references])
 
     def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:

@@ -30,7 +30,6 @@ from ..models import build_model
 from ..models.loading import Loading
 from ..models.pretrained import HFCausalLM
 from ..nn.loss import LossSums
-from ..objectives.base import FrozenModel
 from ..objectives.registry import build_objective
 from ..objectives.scorer import CutShort, Scorer
 from ..optim import spike_guard
@@ -72,7 +71,7 @@ class Trainer:
         self.attempt = attempt
         self.dist = dist
         self.heartbeat = heartbeat
-        self.checkpoints_to_average = recipe.checkpoint.average if recipe.task_spec.averages_checkpoints else 0
+        self.checkpoints_to_average = recipe.checkpoint.average if recipe.task == "translation" else 0
 
         self.step = dist.from_rank_0(self._find_resume_step() if dist.rank == 0 else 0)
         saved = manifest.require(run.checkpoints.path(self.step), CheckpointManifest) if self.step else None
@@ -87,12 +86,7 @@ class Trainer:
         self.best_score = min(run.checkpoints.scores().values(), default=math.inf)
         self.pending: list[_PendingStep] = []
         self.stopping = False
-        previous = saved.layout if saved else None
-        if reference := self.objective.frozen_models.get("reference"):
-            self._start_with_reference(reference, previous)
-        else:
-            self._load_or_init_weights(self.step)
-            self._fit_to_device(previous)
+        self._prepare_weights(saved.layout if saved else None)
         self._report_ready()
         self._start_clocks()
 
@@ -102,22 +96,6 @@ class Trainer:
     def _start_clocks(self) -> None:
         self.meter = ThroughputMeter(self.dist, self.execution, self.model.model.flop_costs(), self.run.folder)
         self.saved_at = time.monotonic()
-
-    def _start_with_reference(self, frozen: FrozenModel, previous: ExecutionConfig | None) -> None:
-        """Load the weights, and the reference's scores. Any that are not cached need the starting weights first."""
-        reference = Reference(self.run, self.recipe, self.execution.precision, self.dist)
-        self._load_or_init_weights(0 if reference.lacking else self.step)
-        self._fit_to_device(previous)
-        if reference.lacking:
-            self.heartbeat.add_note("scoring the examples with the starting model, as the reference")
-
-        def keep_going() -> bool:  # there is nothing to save yet, so a stop simply ends the process
-            self.heartbeat.mark_progress()
-            return True
-
-        reference.fill(frozen, Scorer(self.model, self.execution.micro_batch_size, keep_going))
-        if reference.lacking and self.step:
-            self._load(self.step)
 
     def _follow(self, recipe: Recipe) -> None:
         """Take the length, the batches and the evaluations from a recipe whose `train` section is resolved."""
@@ -129,7 +107,7 @@ class Trainer:
         self.benchmarks = RunBenchmarks(self.run, recipe, self.objective, self.eval_every)
 
     def start_over(self, recipe: Recipe) -> None:
-        """Forget the steps so far, all but their effect on the weights, and follow a recipe with another `train`."""
+        """Go back to step 0 under a recipe with another `train` section. The weights stay as they are."""
         self.data.close()
         self.step = 0
         self._follow(recipe)
@@ -171,7 +149,7 @@ class Trainer:
                 self.checkpoint_writer.raise_if_failed()
                 overdue = self.dist.any_rank(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
                 save_due = overdue or self._is_due(recipe.checkpoint.every) or self._at_milestone()
-                # All of the benchmarks may take long, so then the last step is saved first.
+                # Scoring the whole benchmarks may take long, so the last step is saved before it is evaluated.
                 eval_due = self._is_due(self.eval_every) and not (self.step == self.total_steps and self.benchmarks)
                 review_due = self.step % spike_guard.REVIEW_EVERY == 0
                 if save_due or eval_due or review_due or self._log_due():
@@ -198,7 +176,8 @@ class Trainer:
         """Accumulate the gradient over this rank's micro-batches, and let the optimizer apply or skip it."""
         # Dropout is seeded by the step, so that no checkpoint needs a generator's state.
         seed = derive_seed(self.recipe.seed, "dropout", self.step, self.dist.rank)
-        (torch.cuda.manual_seed if self.execution.device == "cuda" else torch.default_generator.manual_seed)(seed)
+        set_seed = torch.cuda.manual_seed if self.execution.device == "cuda" else torch.default_generator.manual_seed
+        set_seed(seed)
         local_metrics: LossSums = {}
         shapes = {inputs["tokens"].shape for inputs in micro_batches}
         has_fixed_shapes = self.recipe.task_spec.static_shapes and not batch.row_length and len(shapes) == 1
@@ -230,8 +209,10 @@ class Trainer:
             is_spike = entry.pop("guard/spike")
             state.skipped_in_a_row = state.skipped_in_a_row + 1 if non_finite else 0
             state.spikes_in_a_row = state.spikes_in_a_row + 1 if is_spike else 0
-            if non_finite or is_spike:
-                self._log(step, entry | {"train/skipped": 1} | ({"guard/spike": 1} if is_spike else {}))
+            if is_spike:
+                self._log(step, entry | {"train/skipped": 1, "guard/spike": 1})
+            elif non_finite:
+                self._log(step, entry | {"train/skipped": 1})
             elif step == self.step and self._log_due():
                 with self.meter.timing("logging"):
                     self._log(step, entry | self.meter.read_and_reset())
@@ -288,9 +269,9 @@ class Trainer:
         return self.objective.checkpoint_score(metrics)
 
     def _evaluate_saved_step(self) -> bool:
-        """Make up for an evaluation that was cut short or put off, and return whether there was one.
+        """Evaluate the saved step, if its evaluation was cut short or put off. Return whether it was due.
 
-        So the best checkpoint is that of an unbroken run.
+        This way the best checkpoint is the same as in a run that was never stopped.
         """
         if not self.step or not self._is_due(self.eval_every) or self.state.evaluated or self._may_be_diverging():
             return False
@@ -376,8 +357,20 @@ class Trainer:
         model = build_model(recipe.model, base_dir, loading)
         model.set_activation_checkpointing(recipe.compute.activation_checkpointing)
         self.objective.configure(model, recipe)
-        is_asked = recipe.compute.strategy != "auto" and torch.distributed.is_initialized()
-        return execution, ParallelModel(model, self.dist, execution, wrap_one_rank=is_asked)
+        has_named_strategy = recipe.compute.strategy != "auto" and torch.distributed.is_initialized()
+        return execution, ParallelModel(model, self.dist, execution, wrap_one_rank=has_named_strategy)
+
+    def _prepare_weights(self, previous: ExecutionConfig | None) -> None:
+        """Load the step's weights. If the reference has examples left to score, load the starting weights before."""
+        frozen = self.objective.frozen_models.get("reference")
+        reference = Reference(self.run, self.recipe, self.execution.precision, self.dist) if frozen else None
+        first_loaded = 0 if reference and reference.lacking else self.step
+        self._load_or_init_weights(first_loaded)
+        self._fit_to_device(previous)
+        if frozen and reference:
+            reference.fill(frozen, self.model, self.execution.micro_batch_size, self.heartbeat)
+        if first_loaded != self.step:
+            self._load(self.step)
 
     def _load_or_init_weights(self, step: int) -> None:
         if isinstance(model := self.model.model, HFCausalLM) and model.unread_weights:

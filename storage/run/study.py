@@ -42,6 +42,11 @@ class Ranked(BaseModel):
     diverged: bool = False
     failure: str | None = None
 
+    @property
+    def outcome(self) -> str:
+        """The word for its `failure`."""
+        return "diverged" if self.diverged else "failed"
+
 
 class SweptRun(BaseModel):
     name: str

@@ -1,1 +1,1 @@
-"""Evaluation outside the training loop: `eval`, the final model's test, and the judge of a refresh."""
+"""Evaluation outside the training loop: `eval`, `compare`, the final model's test, and the judge of a refresh."""

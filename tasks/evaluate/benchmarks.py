@@ -88,18 +88,18 @@ def overlap_warnings(answers: Mapping[str, Answers], run: Run) -> Iterator[str]:
 
 def write_answers(path: Path, answers: Mapping[str, Answers]) -> None:
     """Write a line of JSON for each question."""
-    rows = (
-        {
-            "benchmark": name,
-            "line": question.line,
-            "answer": question.answer,
-            "log_likelihoods": answered.log_likelihoods[index].tolist(),
-            "right": bool(answered.is_right[index]),
-            "right_norm": bool(answered.is_right_norm[index]),
-            "cut": bool(answered.is_cut[index]),
-        }
-        for name, answered in answers.items()
-        for index, question in enumerate(answered.questions)
-    )
+    lines = []
+    for name, answered in answers.items():
+        for index, question in enumerate(answered.questions):
+            row = {
+                "benchmark": name,
+                "line": question.line,
+                "answer": question.answer,
+                "log_likelihoods": answered.log_likelihoods[index].tolist(),
+                "right": bool(answered.is_right[index]),
+                "right_norm": bool(answered.is_right_norm[index]),
+                "cut": bool(answered.is_cut[index]),
+            }
+            lines.append(json.dumps(row, ensure_ascii=False) + "\n")
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    files.write_text(path, "".join(lines))

@@ -36,7 +36,7 @@ class Document(NamedTuple):
     hash: int
     file: int
     line: int
-    """Where its document starts, so that all chunks of one share it."""
+    """The line at which the document starts. All chunks of one document have the same."""
 
 
 def plain_text_files(files: Sequence[InputFile]) -> set[int]:
@@ -48,10 +48,10 @@ def document_lines(rows: pa.Table, source: PreparedSource) -> Array:
     """Return a line for each of a source's held-out rows, which is the same for all chunks of one document."""
     plain = plain_text_files(source.files)
     chunks = set(source.held_out_chunks or ())
-    places = zip(*(rows[column].to_pylist() for column in ("hash", "file", "line")), strict=True)
-    lines = [
-        clean_output.start_of_member(line) if row in chunks and file in plain else line for row, file, line in places
-    ]
+    lines = []
+    for row in rows.select(["hash", "file", "line"]).to_pylist():
+        is_chunk = row["hash"] in chunks and row["file"] in plain
+        lines.append(clean_output.start_of_member(row["line"]) if is_chunk else row["line"])
     return np.array(lines, np.uint64)
 
 
@@ -62,7 +62,7 @@ def read_clean(outputs: Sequence[CleanOutput], hashes: Array) -> Iterator[Docume
 
 
 def _decoded(row: JsonDict, tokenizer: TextTokenizer) -> Document | None:
-    """Return a shard row's document, if its tokens give that back. This spares reading through the whole corpus."""
+    """Decode a shard's row, or return None if the tokenizer lost something. This spares reading the whole corpus."""
     text = tokenizer.backend.decode(row["tokens"]).encode()[: row["bytes"]]  # without any separator
     if xxh3_64_intdigest(text) != row["hash"]:
         return None

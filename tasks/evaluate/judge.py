@@ -41,19 +41,15 @@ def _score(model: TrainedModel, run: Run) -> dict[str, _Losses]:
     return losses
 
 
-def _joined(losses: dict[str, _Losses], names: list[str]) -> _Losses:
-    return _Losses(*np.hstack([losses[name] for name in names]))
-
-
-def _group_losses(losses: dict[str, _Losses]) -> dict[str, float]:
-    """Return the loss on all the text, the old and the new, where there is any."""
+def _mean_losses(losses: dict[str, _Losses]) -> dict[str, float]:
+    """Return the loss on `all` the text, on the `old` and on the `new`, where there is any."""
     groups = {
-        "all": list(losses),
-        "old": [name for name in losses if not name.endswith(NEW_SUFFIX)],
-        "new": [name for name in losses if name.endswith(NEW_SUFFIX)],
+        "all": list(losses.values()),
+        "old": [scored for name, scored in losses.items() if not name.endswith(NEW_SUFFIX)],
+        "new": [scored for name, scored in losses.items() if name.endswith(NEW_SUFFIX)],
     }
-    joined = {group: _joined(losses, names) for group, names in groups.items() if names}
-    return {group: float(pooled.nats.sum() / pooled.tokens.sum()) for group, pooled in joined.items()}
+    totals = {group: np.hstack(parts).sum(1) for group, parts in groups.items() if parts}
+    return {group: float(nats / tokens) for group, (nats, tokens) in totals.items()}
 
 
 def judge(run: Run) -> None:
@@ -67,15 +63,16 @@ def judge(run: Run) -> None:
     device = default_device(recipe.compute)
     before = _score(TrainedModel.from_export(run.fetch_init_model(), device), run)
     after = _score(TrainedModel.from_run(run, device=device), run)
-    champion = _group_losses(before)
-    challenger = _group_losses(after)
+    champion = _mean_losses(before)
+    challenger = _mean_losses(after)
     scores = Scores(champion=champion, challenger=challenger)
     if not before:
         Verdict(promoted=False, reason="validation loss: there is none", scores=scores).write(run)
         return
 
-    old_nats, tokens = _joined(before, list(before))
-    gain = intervals.paired(old_nats, _joined(after, list(before)).nats, tokens)
+    champion_nats, tokens = np.hstack(list(before.values()))
+    challenger_nats, _ = np.hstack(list(after.values()))
+    gain = intervals.paired(champion_nats, challenger_nats, tokens)
     low, high = gain.interval()
     improved = gain.sign() > 0 if recipe.refresh.promote == "significant" else gain.value > 0
     forgot = challenger.get("old", 0) > champion.get("old", 0) * (1 + recipe.refresh.tolerance)

@@ -18,7 +18,7 @@ from ..evaluate.held_out import Document
 from ..evaluate.text_scores import ScoredText
 
 _FOLDER = "studies/texts"
-_MIN_SHARE = 0.05  # of the smallest validation text. What is left below that is hardly a fair sample
+_MIN_SHARE = 0.05  # a common text below this share of the smallest validation text is hardly a fair sample
 _ADVICE = "Add a source with `split: validation` to the recipe, and sweep over none of its keys"
 
 
@@ -33,7 +33,7 @@ def choose(prepared: Sequence[tuple[Recipe, Dataset]], workspace: Workspace) -> 
     held = [_held_out(recipe, dataset, workspace, max_tokens) for recipe, dataset in by_shards.values()]
     if not all(held):
         raise InputError(f"some of the sweep's runs would hold out no text, so they could not be ranked. {_ADVICE}")
-    # Only what all of them have: a text that one setting filters out is not what it is meant to learn.
+    # A document that one setting filters out is left out, since that setting is not meant to learn it.
     shared = set.intersection(*({document.hash for document in documents} for documents in held))
     documents = held_out.distinct(document for document in held[0] if document.hash in shared)
     for _, dataset in by_shards.values():

@@ -33,8 +33,8 @@ def rank(scored: Sequence[tuple[JsonDict, Array]], sizes: Array, failed: Sequenc
 def rivals(ranking: Sequence[Ranked]) -> list[Ranked]:
     """Return the settings that the best one has not surely beaten.
 
-    It must beat each by that one's interval. That needs no allowance for their number, nor for having picked the best:
-    the claim fails if any one of them does (Hung and Fithian, 2019).
+    The intervals need no correction for their number, nor for having picked the best, since the best is decisive only
+    if every one of them is above zero (Hung and Fithian, 2019).
     """
     return [entry for entry in ranking[1:] if not entry.diverged and intervals.sign_of(entry.low, entry.high) < 1]
 

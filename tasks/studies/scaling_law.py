@@ -18,9 +18,9 @@ _REPEAT_SCALE = 15.4  # epochs after which a repetition is worth 1/e of new text
 # A ladder is too short to show its floor. Small ones fit best with none, and from 1e18 FLOPs on, Hoffmann's is
 # about half of the loss or more. These are the powers of ten of the FLOPs, and the floor's share of the loss there.
 _FLOOR_SHARES = {14: 0, 18: 0.5, 22: 0.75}
-_HELD_BACK = 2  # of the largest runs, to test the law on
+_HELD_BACK = 2  # so many of the largest runs are used to test the law
 _MIN_POINTS = 7
-_MIN_MARGIN = 0.028  # for each factor of e in compute beyond the ladder, which shows nothing of what is learnt later
+_MIN_MARGIN = 0.028  # for each factor of e in compute beyond the ladder, since a model may learn new things there
 _MAX_MARGIN = 0.2
 
 
@@ -58,7 +58,7 @@ def _terms(point: Point, origin: Point) -> Array:
 
 
 def effective_tokens(tokens: float, epochs: float) -> float:
-    """Return the new tokens that would teach as much as these, which go so many times over their text."""
+    """Return how many fresh tokens would teach as much as `tokens` that go over their text `epochs` times."""
     if epochs <= 1:
         return tokens
     return tokens / epochs * (1 - _REPEAT_SCALE * math.expm1((1 - epochs) / _REPEAT_SCALE))

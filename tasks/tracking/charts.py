@@ -53,8 +53,7 @@ def ranking(title: str, ranked: Sequence[Ranked]) -> bytes:
         axes.hlines(*zip(*spans, strict=True), linewidth=6, alpha=0.3, label="97.5% interval, to the best")
     axes.plot(*zip(*seeds, strict=True), "|", color="black", markersize=10, label="one seed")
     axes.plot([entry.bits_per_byte for _, entry in scored], [row for row, _ in scored], "o", label="mean")
-    endings = [" (diverged)" if entry.diverged else " (failed)" if entry.failure else "" for entry in ranked]
-    labels = [describe(entry.setting)[:60] + ending for entry, ending in zip(ranked, endings, strict=True)]
+    labels = [describe(entry.setting)[:60] + (f" ({entry.outcome})" if entry.failure else "") for entry in ranked]
     axes.set_yticks(range(len(ranked)), labels, parse_math=False)
     axes.set(ylim=(len(ranked) - 0.5, -0.5), xlabel="bits per byte on the common text; lower is better")
     return _png(axes)

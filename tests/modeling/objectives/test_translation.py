@@ -51,7 +51,7 @@ def test_smoothing_and_its_gradients_equal_pytorchs():
     inputs = torch.randn(50, 16, requires_grad=True), torch.randn(40, 16, requires_grad=True)
     targets = torch.randint(40, (50,)).masked_fill(torch.rand(50) < 0.3, -100)
     plain = F.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="sum", label_smoothing=0.1)
-    ours = loss.summed_cross_entropy(*inputs, targets, 0.1)
+    ours = loss.cross_entropy(*inputs, targets, 0.1)["loss"]
     torch.testing.assert_close(*((own, torch.autograd.grad(own, inputs)) for own in (ours, plain)))
 
 
