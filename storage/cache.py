@@ -87,12 +87,8 @@ class Output(Generic[Counts]):
     """Why it must be built, or `unchanged`."""
     rebuild: bool = False
 
-    @property
-    def folder(self) -> Path:
-        return self.store.fetch(self.location)
-
-    def file(self, name: str) -> Path:
-        """Return one of the folder's files. Open it at once: a working copy may evict it later."""
+    def fetch(self, name: str) -> Path:
+        """Return one of the folder's files, downloading it if need be. Open it at once: it may be evicted later."""
         return self.store.fetch(f"{self.location}/{name}")
 
     def fetcher(self, name: str = "") -> Callable[[], Path]:

@@ -99,7 +99,7 @@ def job_on(
 
 def read_batches(output: CleanOutput, *columns: str) -> Iterator[pa.RecordBatch]:
     """Yield a clean output's documents, a few megabytes at a time. Only the named columns are decompressed."""
-    return _read_batches(output.file(FILE), columns)
+    return _read_batches(output.fetch(FILE), columns)
 
 
 def _read_batches(path: Path, columns: Collection[str]) -> Iterator[pa.RecordBatch]:
@@ -128,7 +128,7 @@ def read_rejections(output: CleanOutput) -> NDArray[np.int32]:
     """
     if not output.counts["rejections"]:
         return np.zeros(output.counts["kept"], np.int32)
-    rejections: NDArray[np.int32] = np.load(output.file(REJECTIONS_FILE), mmap_mode="r")
+    rejections: NDArray[np.int32] = np.load(output.fetch(REJECTIONS_FILE), mmap_mode="r")
     return rejections
 
 

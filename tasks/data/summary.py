@@ -48,7 +48,7 @@ def _prepared_source(
     files = {file.id: file for file in reversed(source.files)}  # of files with the same content, the first
 
     def located(example: DropExample, score: float | None = None) -> DroppedExample:
-        member_lists = (output.file(clean_output.MEMBERS_FILE) for output in source.outputs)
+        member_lists = (output.fetch(clean_output.MEMBERS_FILE) for output in source.outputs)
         name, line = clean_output.locate(files[example["file"]], example["line"], member_lists)
         return DroppedExample(file=name, line=line, text=example["text"], address=example.get("address"), score=score)
 

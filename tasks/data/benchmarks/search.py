@@ -41,7 +41,7 @@ def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format
 
 def read_matches(output: SearchOutput) -> NDArray[np.void]:
     """Return the MATCHes, in the order of their rows."""
-    matches: NDArray[np.void] = np.load(output.file(_FILE)) if output.counts["matches"] else np.empty(0, MATCH)
+    matches: NDArray[np.void] = np.load(output.fetch(_FILE)) if output.counts["matches"] else np.empty(0, MATCH)
     return matches
 
 
@@ -101,9 +101,9 @@ def _example(
 ) -> OverlapExample:
     row = clean_output.read_row(cleaned, int(match["row"]))
     file = next(file for file in dataset.sources[cleaned.job.source].files if file.id == row["file"])
-    name, line = clean_output.locate(file, row["line"], [cleaned.file(clean_output.MEMBERS_FILE)])
+    name, line = clean_output.locate(file, row["line"], [cleaned.fetch(clean_output.MEMBERS_FILE)])
     text = plain_text(row["text"], task_format)[match["offset"] :][:EXAMPLE_CHARS]
-    question = benchmark.read_questions(questions.file(benchmark.FILE))[match["question"]]
+    question = benchmark.read_questions(questions.fetch(benchmark.FILE))[match["question"]]
     return OverlapExample(source=cleaned.job.source, file=name, line=line, text=text, question_line=question.line)
 
 

@@ -24,7 +24,7 @@ def load_questions(config: BenchmarkConfig, folder: Path, workspace: Workspace) 
     output = Cache(workspace).lookup(questions.job(config, folder, workspace))
     if output.cached:
         questions.require_scorable(output.counts, config)
-        return benchmark.read_questions(output.file(benchmark.FILE))
+        return benchmark.read_questions(output.fetch(benchmark.FILE))
     with tempfile.TemporaryDirectory() as out:
         questions.require_scorable(output.job.make(Path(out)), config)
         return benchmark.read_questions(Path(out, benchmark.FILE))

@@ -128,13 +128,13 @@ def _count_lines(
 
     partitions = [out / f"part-{number}" for number in range(count)]
     for output in hashed:
-        with output.file(_PAIRS_FILE).open("rb") as file:
+        with output.fetch(_PAIRS_FILE).open("rb") as file:
             while len(pairs := np.fromfile(file, _HASH, 2 * PARTITION_PAIRS).reshape(-1, 2)):
                 pairs, _ = _distinct(pairs, needed)
                 for path, part in zip(partitions, split(pairs, pairs[:, 0]), strict=True):
                     with path.open("ab") as partition:
                         partition.write(part.tobytes())
-    known_lines = _read_common(known.file(COMMON_FILE)) if known else np.empty(0, _HASH)
+    known_lines = _read_common(known.fetch(COMMON_FILE)) if known else np.empty(0, _HASH)
     lines = 0
     with (out / COMMON_FILE).open("wb") as common:
         for path, known_part in zip(partitions, split(known_lines, known_lines), strict=True):

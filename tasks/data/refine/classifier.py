@@ -115,13 +115,13 @@ def _cut(scored: list[Output[JsonDict]], keep: float, out: Path) -> JsonDict:
     """Find the lowest score of the best `keep` share, to a millionth, by counting. At least one document is kept."""
     counts = np.zeros(_CUT_BINS + 1, np.int64)
     for output in scored:
-        np.add.at(counts, (np.load(output.file(_SCORES_FILE)) * _CUT_BINS).astype(np.int32), 1)
+        np.add.at(counts, (np.load(output.fetch(_SCORES_FILE)) * _CUT_BINS).astype(np.int32), 1)
     bins_kept = np.searchsorted(counts[::-1].cumsum(), max(1, round(keep * counts.sum())))
     return {"threshold": max(0, _CUT_BINS - int(bins_kept)) / _CUT_BINS}
 
 
 def _select(cleaned: CleanOutput, scored: Output[JsonDict], threshold: float, out: Path) -> CleanCounts:
-    scores = np.load(scored.file(_SCORES_FILE))
+    scores = np.load(scored.fetch(_SCORES_FILE))
     order = np.argsort(scores, kind="stable")
     cut = int((scores < threshold).sum())
     near_the_cut = set(order[max(0, cut - EXAMPLES_PER_REASON) : cut + EXAMPLES_PER_REASON].tolist())

@@ -60,7 +60,7 @@ def rewrite(cleaned: CleanOutput, revise: Revise, out: Path) -> CleanCounts:
         writer.end_document(goes_on=in_document)
         after = writer.finish()
     if MEMBERS_FILE in cleaned.manifest.files:
-        copyfile(cleaned.file(MEMBERS_FILE), out / MEMBERS_FILE)
+        copyfile(cleaned.fetch(MEMBERS_FILE), out / MEMBERS_FILE)
     return {
         **before,
         **after,
