@@ -142,7 +142,7 @@ def train(
         if not run.is_finished():
             update_benchmarks(run, spec.recipe, spec.workspace)
             run.write_recipe(spec.recipe)
-        train_and_register(run, spec.recipe, spec.workspace)
+        train_and_register(spec)
     return describe(run).model_dump(mode="json")
 
 

@@ -14,6 +14,7 @@ import pytest
 
 import lmkiln
 from lmkiln import Recipe
+from lmkiln.cli.output import table
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.workspace import Workspace
 from support import FRENCH, LMKILN, command, command_json, finish, prose, start, wait_for, write_jsonl, write_recipe
@@ -121,6 +122,11 @@ def test_a_fault_exits_2_with_one_message(tmp_path, prefect, arguments, said):
     assert said in json.loads(result.stdout)["error"]
     assert result.stderr.count("error") == 1
     assert "Traceback" not in result.stderr
+
+
+def test_a_table_aligns_wide_characters_and_keeps_text_as_it_is():
+    rows = [["run", "step"], ["小说", "5"], ["[bold]x", "1,000"]]
+    assert table(rows, right=[1]) == "run       step\n小说         5\n[bold]x  1,000"
 
 
 def test_help_imports_no_library():

@@ -76,6 +76,16 @@ def test_overrides(tmp_path):
             load(tmp_path, LEAST, wrong)
 
 
+def test_values_are_set_as_they_are_and_validated(tmp_path):
+    recipe = load(tmp_path, LEAST + "train: {epochs: 2}")
+    source = recipe.data.sources[0].replace(name="b.c", text="[x")
+    changed = recipe.with_values({"name": "null", "train.steps": 5, "data.sources": [source]})
+    assert (changed.name, changed.train.written(), changed.folder) == ("null", {"steps": 5}, tmp_path)
+    assert changed.data.sources[0].written() == {"name": "b.c", "files": ["a.txt"], "text": "[x"}
+    with pytest.raises(InputError, match="must be a multiple"):
+        recipe.with_values({"model.heads": 3})
+
+
 @pytest.mark.parametrize("name", init_recipe.bundled_names())
 def test_bundled_recipes_are_valid(tmp_path, name):
     assert load(tmp_path, init_recipe.bundled(name)).name == name
