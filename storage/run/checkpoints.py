@@ -60,8 +60,8 @@ class Checkpoints:
     def _step_key(self, step: int, prefix: str = "") -> str:
         return f"{self._key}/{prefix}step-{step:08d}"
 
-    def path(self, step: int) -> Path:
-        """Return the step's folder, without verifying it."""
+    def fetch(self, step: int) -> Path:
+        """Return the step's folder, downloaded if need be, and not verified."""
         return self._store.fetch(self._step_key(step))
 
     def steps(self) -> list[int]:
@@ -94,8 +94,8 @@ class Checkpoints:
             kept = ", ".join(map(str, steps)) or "none yet"
             raise InputError(f"{self.folder.parent.name} has no checkpoint {which!r} (steps kept: {kept})")
         if corruption := self.find_corruption(step):
-            raise InputError(f"{self.path(step)}: {corruption}. Choose another with --checkpoint")
-        return self.path(step)
+            raise InputError(f"{self.fetch(step)}: {corruption}. Choose another with --checkpoint")
+        return self.fetch(step)
 
     def recover_latest(self, warn: Callable[[str], None]) -> int | None:
         """Return the newest intact step, and rename later ones to `damaged-…`. If none is intact, rename nothing."""
