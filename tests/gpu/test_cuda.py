@@ -82,7 +82,7 @@ def test_a_deterministic_resume_is_exact(tmp_path, optimizer):
     for _ in range(2):
         launch(run)
         weights.append(TrainedModel.from_run(run).parallel.model.state_dict())
-        files.remove(run.checkpoints.path(8))
+        files.remove(run.checkpoints.fetch(8))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 

@@ -56,7 +56,7 @@ def test_what_a_four_bit_base_learnt_survives_merging_with_added_tokens(tmp_path
     model = PRETRAINED | {"lora": {}, "quantize": "nf4"}
     settings = {"steps": 120, "optimizer": {"lr": 5e-3}}
     run = taught(tmp_path, 8, model=model, train=settings, tokenizer={"add_tokens": ["<extra>"]})
-    with safe_open(run.checkpoints.path(120) / "rank-00000.safetensors", "pt") as file:
+    with safe_open(run.checkpoints.fetch(120) / "rank-00000.safetensors", "pt") as file:
         assert all(re.search("lora_|trainable_tokens|^guard/", name) for name in file.keys())  # noqa: SIM118
     export(TrainedModel.from_run(run), run.fetch_export())
     export(lmkiln.load(run.fetch_export()), tmp_path / "merged", merge=True)
