@@ -29,7 +29,7 @@ from lmkiln.modeling.data.translation import TranslationDataset, count_batches
 from lmkiln.storage.formats.dataset import MixturePhase, MixtureSource, PoolLimits, Shard
 from lmkiln.storage.workspace import Workspace
 
-ORDERS = {"pools": pools.LIMITS, "whole source": None}
+ORDERS = {"pools": pools.LIMITS, "whole source": PoolLimits(shards=2**40, rows=2**40)}
 BATCH_SIZE = 64
 BATCH_TOKENS = 4096
 

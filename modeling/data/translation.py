@@ -49,7 +49,7 @@ def batch_boundaries(lengths: Array, max_tokens: int) -> list[int]:
     return [*boundaries, seen]
 
 
-def count_batches(shards: list[Shard], limits: PoolLimits | None, store: Store, max_tokens: int) -> list[int]:
+def count_batches(shards: list[Shard], limits: PoolLimits, store: Store, max_tokens: int) -> list[int]:
     """Return how many batches each pool of these pairs makes. It reads all their lengths, a pool at a time."""
     tables = (RowTable(pool, store) for pools in row_pools(shards, limits) for pool in pools)
     longer_sides = (np.maximum(table.lengths("source"), table.lengths()) for table in tables)

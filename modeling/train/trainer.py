@@ -13,9 +13,8 @@ from ...recipes.schema import Recipe
 from ...storage.formats import manifest
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.attempts import Attempt, ExecutionConfig
-from ...storage.run.checkpoints import CheckpointManifest
+from ...storage.run.checkpoints import CheckpointManifest, TrainerState
 from ...storage.run.folder import Run
-from ...storage.run.trainer_state import TrainerState
 from ..common import ceil_div, derive_seed
 from ..data.batch import Batch
 from ..data.loader import Inputs, StepBatches

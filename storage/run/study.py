@@ -133,16 +133,16 @@ class TrialScores(BaseModel):
 
     @classmethod
     def read(cls, run: Run) -> Self | None:
-        stored = JsonRecord(run.store, f"{run.key}/scores.json").read()
+        stored = run.record("scores.json").read()
         return cls(**stored) if stored else None
 
     def write(self, run: Run) -> None:
-        JsonRecord(run.store, f"{run.key}/scores.json").write(self.model_dump())
+        run.record("scores.json").write(self.model_dump())
 
 
 def assigned_text(run: Run) -> JsonRecord:
     """Return the record of the digest of the text on which a sweep wants the run scored."""
-    return JsonRecord(run.store, f"{run.key}/common-text.json")
+    return run.record("common-text.json")
 
 
 def lacks_scores(run: Run) -> bool:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ..store import JsonRecord
 from .folder import Run
 
 
@@ -31,10 +30,9 @@ def write_translations(run: Run, by_split: dict[str, ScoredTranslations]) -> Non
     for split, scored in by_split.items():
         for name, lines in ((split, scored.translations), (f"{split}-references", scored.references)):
             run.store.write(f"{key}/{name}.txt", "".join(line.replace("\n", " ") + "\n" for line in lines).encode())
-        JsonRecord(run.store, f"{key}/{split}.json").write(scored.model_dump(include={"scores", "signatures"}))
+        run.record(f"translations/{split}.json").write(scored.model_dump(include={"scores", "signatures"}))
 
 
 def read_test_signatures(run: Run) -> dict[str, str]:
     """Return sacrebleu's signature of each test score; none if the run has no test split."""
-    stored = JsonRecord(run.store, f"{run.key}/translations/test.json").read()
-    return dict(stored["signatures"]) if stored else {}
+    return dict(run.record("translations/test.json").read({"signatures": {}})["signatures"])

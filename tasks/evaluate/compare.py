@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, combinations
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ...errors import InputError
 from ...modeling.data.batch import Array
@@ -45,11 +45,8 @@ class Comparison(BaseModel):
     high: float | None
     better: str | None
     """None if the interval holds zero."""
-
-
-class TranslationComparison(Comparison):
-    p_value: float
-    """That of sacrebleu's paired test."""
+    p_value: float | None = Field(exclude_if=lambda value: value is None)
+    """For translations: that of sacrebleu's paired test."""
 
 
 class Verdict(BaseModel):
@@ -77,7 +74,7 @@ class CompareReport(BaseModel):
     text: ComparedText | None
     metrics: dict[str, dict[str, float]]
     """By model."""
-    comparisons: list[TranslationComparison | Comparison]
+    comparisons: list[Comparison]
     verdicts: list[Verdict]
     notes: list[str]
 
@@ -268,18 +265,8 @@ class _Pair:
     def comparison(self, metric: str) -> Comparison:
         difference = self.differences[metric]
         low, high = difference.interval()
-        comparison = Comparison(
-            a=self.a,
-            b=self.b,
-            metric=metric,
-            difference=difference.value,
-            low=low,
-            high=high,
-            better=self._winner(metric),
-        )
-        if difference.p_value is None:
-            return comparison
-        return TranslationComparison(**dict(comparison), p_value=difference.p_value)
+        numbers = {"difference": difference.value, "low": low, "high": high, "p_value": difference.p_value}
+        return Comparison(a=self.a, b=self.b, metric=metric, better=self._winner(metric), **numbers)
 
     def verdict(self) -> Verdict:
         """Of many intervals, some miss zero by chance. So each is widened until all hold at once (Bonferroni)."""

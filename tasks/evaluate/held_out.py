@@ -47,7 +47,7 @@ def plain_text_files(files: Sequence[InputFile]) -> set[int]:
 def document_lines(rows: pa.Table, source: PreparedSource) -> Array:
     """Return a line for each of a source's held-out rows, which is the same for all chunks of one document."""
     plain = plain_text_files(source.files)
-    chunks = set(source.held_out_chunks or ())
+    chunks = set(source.held_out_chunks)
     lines = []
     for row in rows.select(["hash", "file", "line"]).to_pylist():
         is_chunk = row["hash"] in chunks and row["file"] in plain
