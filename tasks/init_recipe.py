@@ -6,11 +6,14 @@ import sysconfig
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from pydantic import BaseModel, Field
 
 from ..errors import InputError
-from ..modeling.chat.template import BUILTIN, USE_BUILTIN
-from ..modeling.hf.folder import max_positions
+from ..modeling.chat.rendering import ToolsLeftOut
+from ..modeling.chat.template import BUILTIN
+from ..modeling.hf.base_model import max_positions
 from ..modeling.optim import sizing
 from ..recipes import syntax
 from ..recipes.fields import JsonDict
@@ -26,45 +29,50 @@ from .data.sample import Sample, SampleEncoder, take_sample
 from .progress import format_duration
 from .runs.init_model import find_init_model
 
+_BUNDLED = resources.files("lmkiln.recipes") / "bundled"
 _FIRST_RUN_MINUTES = {"cpu": 5, "cuda": 60}
 _SAMPLE_SCALE = 50  # up to 50,000 rows of each source
 _TRIED_EXAMPLES = 200
-_CUT_SHARE = 0.005
+_CUT_SHARE = 0.005  # of the examples, which may be longer than the context
 _MAX_CONTEXT = 8192  # for a new model
 _MAX_BASE_CONTEXT = 32768
 _MIN_EXAMPLES_TO_HOLD_OUT = 20
 _FINE_TUNING_BATCH_SIZE = 8
 
 
-class NewRecipe(NamedTuple):
-    """A recipe's YAML, and a sentence for each thing that was found or left out."""
+class NewRecipe(BaseModel):
+    """What `init` made: the recipe's path, its YAML, and a sentence for each thing that was found or left out."""
 
-    text: str
-    findings: list[str]
+    recipe: Path
+    text: str = Field(exclude=True)
+    findings: list[str] = []
 
 
 def bundled_names() -> list[str]:
     """Return the names of the recipes that come with lmkiln."""
-    entries = (resources.files("lmkiln.recipes") / "bundled").iterdir()
-    return sorted(entry.name.removesuffix(".yaml") for entry in entries)
+    return sorted(entry.name.removesuffix(".yaml") for entry in _BUNDLED.iterdir())
 
 
 def bundled(name: str) -> str:
     """Return the YAML of a recipe that comes with lmkiln."""
     if name not in bundled_names():
         raise InputError(f"there is no bundled recipe {name!r}; there are {', '.join(bundled_names())}")
-    return (resources.files("lmkiln.recipes") / "bundled" / f"{name}.yaml").read_text(encoding="utf-8")
+    return (_BUNDLED / f"{name}.yaml").read_text(encoding="utf-8")
 
 
 def base_section(path: str, *, lora: bool, quantize: bool) -> JsonDict:
     """Return the `model` section that fine-tunes a model. Four-bit weights can only be trained through adapters."""
-    adapters = {"lora": LoRAConfig().model_dump(include={"rank", "alpha"})} if lora or quantize else {}
-    return {"kind": "pretrained", "path": path, **adapters} | ({"quantize": "nf4"} if quantize else {})
+    section: JsonDict = {"kind": "pretrained", "path": path}
+    if lora or quantize:
+        section["lora"] = LoRAConfig().model_dump(include={"rank", "alpha"})
+    if quantize:
+        section["quantize"] = "nf4"
+    return section
 
 
 def for_files(
     paths: Sequence[str],
-    folder: Path,
+    output: Path,
     workspace: Workspace,
     *,
     name: str | None = None,
@@ -74,47 +82,48 @@ def for_files(
     on: str | None = None,
     **settings: Any,
 ) -> NewRecipe:
-    """Return a recipe in `folder` for these files. `base` is the `model` section of a model to fine-tune.
+    """Return a recipe for these files, to be saved as `output`.
 
-    Each source gets `settings`. With no `task`, the files decide it. A new model of plain text is sized for so many
-    `minutes` on the machines that `on` names, or on this one.
+    `base` is the `model` section of a model to fine-tune. Each source gets `settings`. With no `task`, the files decide
+    it. A new model of plain text is sized for `minutes` on the machines that `on` names, or on this one.
     """
+    folder = output.parent
     sources = detect(paths, workspace, task, **settings)
     task = sources[0].task
     findings = [f"{source.entry['name']}: {text}" for source in sources for text in (source.summary, *source.notes)]
-    sections: JsonDict = {"model": dict(base), "train": {"batch_size": _FINE_TUNING_BATCH_SIZE}} if base else {}
     if base and base["kind"] not in TASKS[task].model_kinds:
         raise InputError(f"--base takes a causal model, which cannot train on {sources[0].summary}; see --task")
-    if TASKS[task].needs_reference and not base:
-        raise InputError(f"--task {task} tunes a trained model: give --base")
+    if task == "dpo" and not base:
+        raise InputError("--task dpo tunes a trained model: give --base")
     data: JsonDict = {"sources": [source.entry for source in sources]}
+    sections: JsonDict = {"model": dict(base), "train": {"batch_size": _FINE_TUNING_BATCH_SIZE}} if base else {}
     recipe = Recipe.checked({"name": "init", "task": task, "data": data, **sections}, origin="init")
     base_dir = find_init_model(recipe, workspace, weights=False)
     limit = min(max_positions(base_dir) or _MAX_BASE_CONTEXT, _MAX_BASE_CONTEXT) if base_dir else _MAX_CONTEXT
 
-    is_sized = TASKS[task].sample_unit == "window" and not base
-    if on and not is_sized:
-        raise InputError("--on sizes a new model of plain text; for any other recipe, see `lmkiln plan --on`")
-    if minutes and not is_sized:
-        sections["train"] = {"minutes": minutes} | sections.get("train", {})
     heading = []
-    if TASKS[task].sample_unit != "window":
+    if task == "lm" and not base:
+        text_bytes = sum(source.text_bytes for source in sources)
+        sections, purpose = _pretraining_sections(text_bytes, minutes, on, findings)
+        heading = [f"# Sized for about {text_bytes / 1e6:,.1f} MB of text, and for {purpose}."]
+    elif on:
+        raise InputError("--on sizes a new model of plain text; for any other recipe, see `lmkiln plan --on`")
+    elif minutes:
+        sections["train"] = {"minutes": minutes} | sections.get("train", {})
+
+    if task != "lm":
         sample = take_sample(recipe, workspace, _SAMPLE_SCALE)
         findings += sample.warnings
         if base and _needs_builtin_template(recipe, workspace, sample):
             sections = {"tokenizer": {"chat_template": BUILTIN}} | sections
-            recipe = recipe.with_overrides([f"tokenizer.chat_template={BUILTIN}"])
+            recipe = recipe.with_values({"tokenizer.chat_template": BUILTIN})
             findings.append("the base's chat template cannot show the tool calls of most rows, so lmkiln's replaces it")
         sections.setdefault("model", {})["context"] = _fit_context(recipe, workspace, sample, limit, findings)
         if len(sample.examples) < _MIN_EXAMPLES_TO_HOLD_OUT:
-            data |= dict.fromkeys(["validation", "test"] if TASKS[task].has_test_split else ["validation"], 0)
+            data |= {"validation": 0, "test": 0} if task == "translation" else {"validation": 0}
             findings.append("there are too few examples to hold any out")
     elif base:
         sections["model"]["context"] = min(recipe.model.context, limit)
-    else:
-        text_bytes = sum(source.text_bytes for source in sources)
-        sections, purpose = _pretraining_sections(text_bytes, minutes, on, findings)
-        heading = [f"# Sized for about {text_bytes / 1e6:,.1f} MB of text, and for {purpose}."]
     if base and Path(base["path"]).exists():
         sections["model"]["path"] = _relative_to(folder, base["path"])
 
@@ -123,7 +132,7 @@ def for_files(
     lines = [*heading, f"name: {_yaml(name)}", f"task: {task}", "data:"]
     lines += [f"  {key}: {value}" for key, value in data.items() if key != "sources"]
     lines += ["  sources:", *(line for source in sources for line in _source_lines(source, folder))]
-    return NewRecipe("\n".join([*lines, syntax.dump(sections)]), findings)
+    return NewRecipe(recipe=output.resolve(), text="\n".join([*lines, syntax.dump(sections)]), findings=findings)
 
 
 def _yaml(value: object) -> str:
@@ -143,11 +152,11 @@ def _source_lines(source: Detected, folder: Path) -> list[str]:
 
 
 def _needs_builtin_template(recipe: Recipe, workspace: Workspace, sample: Sample) -> bool:
-    """Whether the tokenizer's own chat template refuses most of the sample, for what lmkiln's can show."""
+    """Whether the tokenizer's own chat template refuses most of the sample for its tool calls or results."""
     encoder = SampleEncoder(recipe, workspace, sample)
-    tried = sample.examples[:: 1 + len(sample.examples) // _TRIED_EXAMPLES]
+    tried = sample.spread(_TRIED_EXAMPLES)
     encoder.encode(tried, required=False)
-    return sum(count for text, count in encoder.stats.warnings.items() if USE_BUILTIN in text) > len(tried) / 2
+    return sum(isinstance(dropped.__cause__, ToolsLeftOut) for dropped in encoder.drops) > len(tried) / 2
 
 
 def _fit_context(recipe: Recipe, workspace: Workspace, sample: Sample, limit: int, findings: list[str]) -> int:
@@ -157,21 +166,24 @@ def _fit_context(recipe: Recipe, workspace: Workspace, sample: Sample, limit: in
     """
     if not sample.examples:
         raise InputError(f"there is nothing to train on. {'; '.join(sample.warnings)}".strip())
-    encoder = SampleEncoder(recipe.with_overrides([f"model.context={2**20}"]), workspace, sample)
-    tried = sample.examples[:: 1 + len(sample.examples) // _TRIED_EXAMPLES]
+    encoder = SampleEncoder(recipe.with_values({"model.context": 2**20}), workspace, sample)
+    tried = sample.spread(_TRIED_EXAMPLES)
     encoder.encode(tried, required=True)
     findings += encoder.warnings(len(tried))
     may_be_cut = int(_CUT_SHARE * len(sample.examples))
     longest = sorted(sample.examples, key=lambda example: -len(example.stored))[: _TRIED_EXAMPLES + 4 * may_be_cut]
     rows = encoder.encode(longest, required=False)
-    lengths = sorted((encoder.format.context_needed(row) for _, row in rows), reverse=True)
+    # The last token is only a target, so it needs no position.
+    lengths = sorted((max(len(row[name]) for name in encoder.token_columns) - 1 for _, row in rows), reverse=True)
     needed = lengths[may_be_cut] if may_be_cut < len(lengths) else 1
     context = min(limit, max(256, 2 ** (needed - 1).bit_length()))
     cut = sum(length > context for length in lengths)
-    how_many = f"{'at least ' * (cut == len(longest) < len(sample.examples))}{cut:,}" if cut else "none"
+    how_many = f"{cut:,}" if cut else "none"
+    if cut == len(longest) < len(sample.examples):  # those that were not tokenized may be too long as well
+        how_many = f"at least {how_many}"
+    remark = ", which is the most," if needed > context else ""
     findings.append(
-        f"a context of {context:,} tokens{', which is the most,' if needed > context else ''} "
-        f"cuts {how_many} of the {len(sample.examples):,} examples looked at"
+        f"a context of {context:,} tokens{remark} cuts {how_many} of the {len(sample.examples):,} examples looked at"
     )
     return context
 
@@ -179,8 +191,8 @@ def _fit_context(recipe: Recipe, workspace: Workspace, sample: Sample, limit: in
 def _pretraining_sections(
     text_bytes: int, minutes: float | None, on: str | None, findings: list[str]
 ) -> tuple[JsonDict, str]:
-    """Return a tokenizer, a model and a length that suit the text and the machines; and those machines, in words."""
-    from ..modeling.distributed.estimate import usual_flops
+    """Return a tokenizer, a model and a length that suit the text and the machines, and what they are sized for."""
+    from ..modeling.distributed.estimate import usual_flops  # these import torch
     from ..modeling.distributed.machines import named_machines, these_machines
 
     machines = these_machines(ComputeConfig()) if on is None else named_machines(on, 1)
@@ -202,7 +214,8 @@ def _pretraining_sections(
     }
     if machines.nodes > 1:
         sections["compute"] = {"nodes": machines.nodes}
-    return sections, f"{'under ' * (share < 1)}{time:g} minute(s) on {machines}"
+    purpose = f"{time:g} minute(s) on {machines}"
+    return sections, f"under {purpose}" if share < 1 else purpose
 
 
 def _relative_to(folder: Path, path: str) -> str:

@@ -1,7 +1,6 @@
 """A conversation, whatever shape it was read from, and the messages that a chat template gets for it."""
 
-from collections import deque
-from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
 from ...recipes.fields import JsonDict
@@ -16,6 +15,11 @@ class ToolCall(NamedTuple):
     name: str
     arguments: JsonDict
     id: str | None = None
+
+    def as_dict(self) -> JsonDict:
+        """Return the call as an entry of a message's `tool_calls`."""
+        entry = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return {"id": self.id, **entry} if self.id else entry
 
 
 class Turn(NamedTuple):
@@ -43,11 +47,7 @@ class Turn(NamedTuple):
         if self.reasoning:  # Qwen's name for it, and gpt-oss's
             message |= {"reasoning_content": self.reasoning, "thinking": self.reasoning}
         if self.calls:
-            message["tool_calls"] = [
-                ({"id": call.id} if call.id else {})
-                | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in self.calls
-            ]
+            message["tool_calls"] = [call.as_dict() for call in self.calls]
         if self.call_id:
             message["tool_call_id"] = self.call_id
         if self.name:
@@ -62,21 +62,17 @@ class Conversation(NamedTuple):
     tools: list[JsonDict] | None = None
 
     def with_numbered_calls(self) -> "Conversation":
-        """Return it with an id of nine letters and digits on each call and result, which Mistral's template demands."""
-
-        def numbered() -> Iterator[Turn]:
-            count = 0
-            unanswered: deque[tuple[ToolCall, str]] = deque()
-            for turn in self.turns:
-                if turn.calls:
-                    ids = [f"call{number:05}" for number in range(count + 1, count + 1 + len(turn.calls))]
-                    count += len(ids)
-                    unanswered = deque(zip(turn.calls, ids, strict=True))
-                    turn = turn._replace(calls=tuple(call._replace(id=new_id) for call, new_id in unanswered))
-                elif turn.role == "tool" and unanswered:
-                    call, new_id = next((pair for pair in unanswered if pair[0].id == turn.call_id), unanswered[0])
-                    unanswered.remove((call, new_id))
-                    turn = turn._replace(call_id=new_id, name=call.name)
-                yield turn
-
-        return self._replace(turns=list(numbered()))
+        """Return a copy whose calls and results have ids of nine letters and digits, as Mistral's template demands."""
+        new_ids = (f"call{number:05}" for number in count(1))
+        unanswered: list[tuple[ToolCall, str]] = []
+        turns = []
+        for turn in self.turns:
+            if turn.calls:
+                unanswered = [(call, next(new_ids)) for call in turn.calls]
+                turn = turn._replace(calls=tuple(call._replace(id=new_id) for call, new_id in unanswered))
+            elif turn.role == "tool" and unanswered:
+                call, new_id = next((pair for pair in unanswered if pair[0].id == turn.call_id), unanswered[0])
+                unanswered.remove((call, new_id))
+                turn = turn._replace(call_id=new_id, name=call.name)
+            turns.append(turn)
+        return self._replace(turns=turns)

@@ -37,7 +37,7 @@ class Malformed(InputError):
 
 
 class Unlearnable(Malformed):
-    """A message is well formed, and cannot be learnt as it is meant. `reason` is for the data report."""
+    """A message is well formed, but cannot be learnt as it is meant. `reason` is for the data report."""
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
@@ -68,7 +68,7 @@ class _WithoutNumPy(ast.NodeTransformer):
 
 
 def parse_literal(value: Any) -> Any:
-    """Return the list or object that a text spells in JSON, or in the `repr` that pandas saves. Else the value."""
+    """Return the list or object in a text of JSON, or of the `repr` that pandas saves. Return other values as is."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
@@ -85,7 +85,7 @@ def parse_literal(value: Any) -> Any:
 
 
 def is_message(value: Any) -> bool:
-    """Whether it is an object with a known role."""
+    """Whether a value is an object with a known role."""
     return isinstance(value, dict) and any(str(value.get(key)).lower() in _ROLES for key in _ROLE_KEYS)
 
 
@@ -100,7 +100,7 @@ def _pop_first(fields: JsonDict, keys: tuple[str, ...]) -> Any:
     return None
 
 
-def read_call(call: Any) -> ToolCall:
+def _read_call(call: Any) -> ToolCall:
     """Read a call, bare or under `function`. Its arguments may be an object or JSON text."""
     function = parse_literal(call.get("function") or call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"].strip()):
@@ -113,11 +113,11 @@ def read_call(call: Any) -> ToolCall:
     return ToolCall(function["name"], arguments, as_text(call.get("call_id") or call.get("id")) or None)
 
 
-def read_calls(value: Any) -> list[ToolCall]:
+def _read_calls(value: Any) -> list[ToolCall]:
     """Read a call or a list of them, perhaps as text, and perhaps each between `<tool_call>` tags."""
     pieces = filter(str.strip, _CALL_TAGS.split(value)) if isinstance(value, str) else [value]
     parsed = [parse_literal(piece) for piece in pieces]
-    return [read_call(call) for calls in parsed for call in (calls if isinstance(calls, list) else [calls])]
+    return [_read_call(call) for calls in parsed for call in (calls if isinstance(calls, list) else [calls])]
 
 
 def _read_parts(parts: list[Any], role: str) -> list[Turn]:
@@ -134,13 +134,15 @@ def _read_parts(parts: list[Any], role: str) -> list[Turn]:
         elif kind in ("thinking", "reasoning"):
             reasoning.append(as_text(part.get(kind) or part.get("text") or part.get("value")))
         elif kind in ("tool_use", "tool_call"):
-            calls += read_calls(part.get("value") or part)
+            calls += _read_calls(part.get("value") or part)
         elif kind == "tool_result":
             results.append(_read_content(part.get("content"), "tool")[-1]._replace(call_id=part.get("tool_use_id")))
         else:
             raise Unlearnable("not text", f"a turn has a part of the type {kind!r}")
-    turn = Turn(role, "".join(texts), "".join(reasoning), tuple(calls), role != "assistant" or _is_learnt(parts))
-    return results if results and not (texts or calls) else [*results, turn]
+    learnt = role != "assistant" or _is_learnt(parts)
+    if results and not (texts or calls):
+        return results
+    return [*results, Turn(role, "".join(texts), "".join(reasoning), tuple(calls), learnt)]
 
 
 def _is_learnt(parts: list[JsonDict]) -> bool:
@@ -157,25 +159,23 @@ def _as_message(item: JsonDict) -> JsonDict:
         return {"role": _CALL, "content": item}
     if item.get("type") == "function_call_output":
         return {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
-    return {key: value for key, value in item.items() if value != "message" or key != "type"}
+    return {key: value for key, value in item.items() if (key, value) != ("type", "message")}
 
 
 def _read_content(content: Any, role: str) -> list[Turn]:
     if role == _CALL:
         thought = _THINK_BLOCK.match(content) if isinstance(content, str) else None
-        calls = read_calls(content[thought.end() :] if thought else content)
+        calls = _read_calls(content[thought.end() :] if thought else content)
         return [Turn("assistant", "", thought[1].strip() if thought else "", tuple(calls))]
-    # A tool may well return a list of its own.
-    if isinstance(content, list) and (role != "tool" or (content and all(map(_is_text_part, content)))):
-        return _read_parts(content, role)
+    if isinstance(content, list):
+        are_texts = all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content)
+        if role != "tool" or (content and are_texts):  # any other list from a tool is its result
+            return _read_parts(content, role)
     return [Turn(role, as_text(content))]
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in _TEXT_PARTS
-
-
 def _read_message(message: Any, unused: set[str], any_role: bool) -> list[Turn]:
+    """Return a message as a turn, after one for each tool result in it. Each field is popped as it is used."""
     if not isinstance(message, dict):
         raise Malformed("a turn is not an object with `role` and `content`")
     message = _as_message(message) if "type" in message else message
@@ -194,7 +194,7 @@ def _read_message(message: Any, unused: set[str], any_role: bool) -> list[Turn]:
         details = [part for part in marks if isinstance(part, dict)] if isinstance(marks, list | tuple) else []
         turn = turn._replace(
             reasoning=as_text(_pop_first(fields, REASONING_KEYS)) or turn.reasoning,
-            calls=(*turn.calls, *read_calls(fields.pop("tool_calls", None) or fields.pop(_CALL, None) or [])),
+            calls=(*turn.calls, *_read_calls(fields.pop("tool_calls", None) or fields.pop(_CALL, None) or [])),
             learnt=turn.learnt and not is_false(weight) and _is_learnt(details),
         )
     elif fields and role == "tool":
@@ -246,7 +246,8 @@ def find_calls(reply: str) -> list[ToolCall]:
     while (start := reply.find("{", start)) >= 0:
         try:
             value, stop = json.JSONDecoder().raw_decode(reply, start)
-            calls += [read_call(value)] if value.keys() & {*_ARGUMENT_KEYS, "function"} else []
+            if value.keys() & {*_ARGUMENT_KEYS, "function"}:
+                calls.append(_read_call(value))
             start = stop
         except (ValueError, RecursionError, Malformed):
             start += 1

@@ -6,7 +6,7 @@ and with a marker in each text. If the two results agree but for the markers, th
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import date
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -33,6 +33,10 @@ class ConversationRefused(InputError):
     """The template cannot show this conversation."""
 
 
+class ToolsLeftOut(ConversationRefused):
+    """The template does not show tool calls or their results, as lmkiln's own does."""
+
+
 class Field(NamedTuple):
     """A text of a turn: its content, its reasoning, or the name in one of its calls."""
 
@@ -56,16 +60,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _map_strings(value: Any, change: Any) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a JSON value with `change` applied to each string in it, keys too."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {_map_strings(key, change): _map_strings(inner, change) for key, inner in value.items()}
-    return [_map_strings(item, change) for item in value] if isinstance(value, list) else value
+        return {map_strings(key, change): map_strings(inner, change) for key, inner in value.items()}
+    return [map_strings(item, change) for item in value] if isinstance(value, list) else value
 
 
 def _remove_markers(rendered: str) -> MarkedText:
-    pieces = _MARKER.split(rendered)  # text and numbers, in turns
+    pieces = _MARKER.split(rendered)  # texts and the markers' numbers alternate
     positions: dict[int, int] = {}
     literals = []
     position = 0
@@ -86,11 +91,17 @@ def _marker_position(text: str) -> int:
     return len(head)
 
 
+def _without_marker_characters(turn: Turn) -> Turn:
+    if _OPEN in turn.text or _CLOSE in turn.text:
+        return turn._replace(text=turn.text.replace(_OPEN, "\ufffd").replace(_CLOSE, "\ufffd"))
+    return turn
+
+
 class Renderer:
     """A compiled template, in the environment that transformers' `apply_chat_template` gives it."""
 
     def __init__(self, source: str, special_tokens: dict[str, str], spellings: Iterable[str]) -> None:
-        """`special_tokens` has those with a role, such as `eos`, and `spellings` has all."""
+        """`special_tokens` has the tokens that have a role, such as `eos`. `spellings` has every special token."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -122,10 +133,13 @@ class Renderer:
         """Return a turn's message with markers, and add the fields that those stand for."""
 
         def mark(text: str, kind: FieldKind) -> str:
-            if position := _marker_position(text) or (0 if turn.calls else len(text.rstrip())):
-                fields.append(Field(index, kind, text[:position].lstrip()))
-                return f"{text[:position]}{_OPEN}{len(fields) - 1}{_CLOSE}{text[position:]}"
-            return text
+            position = _marker_position(text)
+            if not position and not turn.calls:  # the text is only a tag, and no call can mark the turn instead
+                position = len(text.rstrip())
+            if not position:
+                return text
+            fields.append(Field(index, kind, text[:position].lstrip()))
+            return f"{text[:position]}{_OPEN}{len(fields) - 1}{_CLOSE}{text[position:]}"
 
         if not (turn.reasoning or turn.calls or turn.call_id or turn.name):  # the usual case, and much quicker
             exempt = _REASONING_TAGS if turn.role == "assistant" else ()
@@ -135,20 +149,15 @@ class Renderer:
             text=mark(turn.text, "text"),
             calls=tuple(call._replace(name=mark(call.name, "call")) for call in turn.calls),
         )
-        message: Message = _map_strings(marked.message(), partial(self._guard, exempt=_REASONING_TAGS))
+        message: Message = map_strings(marked.message(), partial(self._guard, exempt=_REASONING_TAGS))
         return message
 
     def locate(self, conversation: Conversation, add_generation_prompt: bool = False) -> "Rendering":
         """Render a conversation, and find its fields in the text."""
-        turns = [
-            turn._replace(text=re.sub(f"[{_OPEN}{_CLOSE}]", "\ufffd", turn.text))
-            if _OPEN in turn.text or _CLOSE in turn.text
-            else turn
-            for turn in conversation.turns
-        ]
+        turns = list(map(_without_marker_characters, conversation.turns))
         fields: list[Field] = []
         messages = [self._mark_turn(index, turn, fields) for index, turn in enumerate(turns)]
-        tools = _map_strings(conversation.tools, self._guard)
+        tools = map_strings(conversation.tools, self._guard)
         marked = _remove_markers(self.render(messages, tools, add_generation_prompt))
         if marked.text != self.render([turn.message() for turn in turns], conversation.tools, add_generation_prompt):
             raise ConversationRefused("the chat template rewrites its texts, so that the replies cannot be found")
@@ -181,6 +190,7 @@ class Rendering(NamedTuple):
             except ConversationRefused:
                 continue
             probe = _remove_markers(rendered.rpartition(placeholder)[0] if following else rendered)
+            # The two texts are compared from the last marker that both have, since what is before it may differ.
             anchor = max(probe.positions.keys() & positions, key=probe.positions.__getitem__, default=-1)
             header = probe.text[probe.positions.get(anchor, 0) :]
             if probe.text and text.startswith(header, positions.get(anchor, 0)):

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from ...errors import InputError
 from ...storage.formats.tokenizer import TextTokenizer
 from .conversation import Conversation, ToolCall, Turn
-from .rendering import ConversationRefused, MarkedText, Renderer, Rendering
+from .rendering import ConversationRefused, MarkedText, Renderer, Rendering, ToolsLeftOut
 
 Span = tuple[int, int]
 """A range of positions: start and stop."""
@@ -43,8 +43,9 @@ BUILTIN_TEMPLATE = r"""
   {{- eos_token }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}""".lstrip()
-USE_BUILTIN = f"set `tokenizer.chat_template: {BUILTIN}` for one that shows tools and reasoning"
+_USE_BUILTIN = f"set `tokenizer.chat_template: {BUILTIN}` for one that shows tools and reasoning"
 
+# Made-up turns, with which a template is probed.
 _QUESTION = Turn("user", "a")
 _REPLY = Turn("assistant", "b")
 _CALL = Turn("assistant", "", calls=(ToolCall("f", {"x": 1}, "call00001"),))
@@ -66,7 +67,7 @@ class EncodedConversation(NamedTuple):
     ids: list[int]
     replies: list[Reply]
     left_out: set[str]
-    """What the template does not show of it, such as `the reasoning`."""
+    """The parts that the template does not show, such as `reasoning`."""
 
 
 class ChatTemplate:
@@ -88,10 +89,11 @@ class ChatTemplate:
         ids: list[int] = []
         offsets: list[Span] = []
         for token_id, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-            is_literal = bisect_left(marked.literals, start) < bisect_left(marked.literals, stop)
-            is_spelt = is_literal and token_id in self.special_tokens
-            ids += self._tokenizer.encode(marked.text[start:stop]) if is_spelt else [token_id]
-            offsets += [(start, stop)] * (len(ids) - len(offsets))
+            has_literal = bisect_left(marked.literals, start) < bisect_left(marked.literals, stop)
+            is_spelt_out = has_literal and token_id in self.special_tokens
+            new_ids = self._tokenizer.encode(marked.text[start:stop]) if is_spelt_out else [token_id]
+            ids += new_ids
+            offsets += [(start, stop)] * len(new_ids)
         return ids, offsets
 
     def _specials_after(self, turn: int, conversation: Conversation) -> list[int] | None:
@@ -134,7 +136,7 @@ class ChatTemplate:
         messages = [_QUESTION.message()]
         with suppress(ConversationRefused):
             return self._renderer.render(messages, _TOOLS, True) != self._renderer.render(messages, None, True)
-        return True  # it tried to
+        return True  # only a template that reads the tools can refuse them
 
     def _locate(self, conversation: Conversation, add_generation_prompt: bool = False) -> tuple[Rendering, set[str]]:
         """Render a conversation, and say what the template leaves out. Without its calls or results it is refused."""
@@ -154,20 +156,21 @@ class ChatTemplate:
                 continue
             if field.kind == "call" or turn.role == "tool":
                 what = "calls" if field.kind == "call" else "results"
-                raise ConversationRefused(f"the chat template leaves out tool {what}; {USE_BUILTIN}")
+                raise ToolsLeftOut(f"the chat template leaves out tool {what}; {_USE_BUILTIN}")
             whose = "the text beside a tool call" if turn.calls else f"a turn from the {turn.role}"
             left_out.add("reasoning" if field.kind == "reasoning" else whose)
         return rendering, left_out
 
     def encode_prompt(self, conversation: Conversation) -> list[int]:
         """Return the ids after which the assistant replies."""
-        return self._tokenize(self._locate(conversation, add_generation_prompt=True)[0].marked)[0]
+        rendering, _ = self._locate(conversation, add_generation_prompt=True)
+        return self._tokenize(rendering.marked)[0]
 
     def encode(self, conversation: Conversation, max_tokens: int | None = None) -> EncodedConversation:
         """Return the conversation's ids and replies. Under a template with no end tokens, the tokenizer's is added.
 
-        With `max_tokens`, text that lies far beyond so many is not tokenized, and a reply that begins beyond them gets
-        a span past the end of the ids.
+        With `max_tokens`, text that cannot fit is not tokenized, and a reply that begins past the limit gets a span
+        past the end of the ids.
         """
         rendering, left_out = self._locate(conversation)
         text, positions, _ = rendering.marked
@@ -189,6 +192,7 @@ class ChatTemplate:
             if max_tokens and replies and replies[-1].stop > max_tokens:
                 replies.append(Reply(len(ids), len(ids) + 1, turn.learnt))
                 continue
+            # The reply ends at the first end token between its own last marker and the next turn's first.
             last_place = max(positions[number] for number in numbers)
             next_place = places[bisect_right(places, last_place)]
             start = token_at(rendering.reply_start(index, numbers))

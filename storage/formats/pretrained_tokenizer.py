@@ -19,7 +19,7 @@ FILES = [MODEL_FILE, *_SPECIAL_TOKEN_FILES, _TEMPLATE_FILE, _TOOL_TEMPLATE_FILE]
 
 
 def files_in(folder: Path) -> dict[str, Path]:
-    """Return those of FILES that the folder has, by name."""
+    """Return the tokenizer's files that the folder has, by name."""
     return {name: folder / name for name in FILES if (folder / name).is_file()}
 
 
@@ -42,7 +42,8 @@ def _declared_special_tokens(backend: Tokenizer, paths: dict[str, Path]) -> dict
     """Return, by role, the special tokens that the tokenizer's files name, or that have lmkiln's usual spelling."""
     declared: JsonDict = {}
     for name in reversed(_SPECIAL_TOKEN_FILES):
-        declared |= files.read_json(paths[name], {}) if name in paths else {}
+        if name in paths:
+            declared |= files.read_json(paths[name], {})
     special_tokens = {}
     for role, usual in SPECIAL_TOKENS.items():
         token = declared.get(f"{role}_token")

@@ -13,7 +13,7 @@ MODEL_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
 FILES = (MODEL_FILE, CONFIG_FILE)
 SPECIAL_TOKENS = {role: f"<{role}>" for role in ("pad", "bos", "eos", "unk")}
-"""How the tokenizers that lmkiln trains spell them."""
+"""The special tokens by role, as the tokenizers that lmkiln trains spell them."""
 
 
 class TextTokenizer:
@@ -75,6 +75,7 @@ def save(folder: Path, backend: Tokenizer, special_tokens: dict[str, str], chat_
         "split_special_tokens": chat_template is None,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
-        **({"chat_template": chat_template} if chat_template else {}),
     }
+    if chat_template:
+        config["chat_template"] = chat_template
     files.write_json(folder / CONFIG_FILE, config | {f"{role}_token": token for role, token in special_tokens.items()})

@@ -12,8 +12,8 @@ from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.init_recipe import base_section, for_files
-from lmkiln.tasks.runs.init_model import with_inherited
 from lmkiln.tasks.runs.plan import plan
+from lmkiln.tasks.runs.spec import resolve_new
 from support import FRENCH, Prepared, dialogues, prose, write_jsonl
 from support.chat_templates import SMOLLM2, save_tokenizer
 from support.families import write_base
@@ -76,10 +76,10 @@ def in_a_folder(tmp_path, monkeypatch):
 def init(*paths, **options):
     """Return the recipe, what `init` says, and the data that `prepare` makes of it."""
     workspace = Workspace("workspace")
-    new = for_files(paths, Path(), workspace, **options)
+    new = for_files(paths, Path("recipe.yaml"), workspace, **options)
     Path("recipe.yaml").write_text(new.text)
     recipe = Recipe.load("recipe.yaml")
-    return recipe, "\n".join(new.findings), prepare(with_inherited(recipe, workspace), workspace).dataset
+    return recipe, "\n".join(new.findings), prepare(resolve_new(recipe, workspace).recipe, workspace).dataset
 
 
 @pytest.mark.parametrize("name", FOUND)

@@ -6,6 +6,7 @@ English stop words is left out.
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 
 # By n: the largest share of a text's characters in its commonest n-gram, and in all its repeated n-grams.
 _TOP_NGRAM_SHARES = {2: 0.20, 3: 0.18, 4: 0.16}
@@ -36,11 +37,12 @@ def repetition(text: str) -> str | None:
     for unit, separator in (("paragraphs", r"\n\s*\n"), ("lines", r"\n+")):
         counts = Counter(re.split(separator, text.strip()))
         repeats = counts.total() - len(counts)
-        if repeats > 0.3 * counts.total() or sum(len(t) * (n - 1) for t, n in counts.items()) > 0.2 * len(text):
+        repeated_chars = sum(len(piece) * (count - 1) for piece, count in counts.items())
+        if repeats > 0.3 * counts.total() or repeated_chars > 0.2 * len(text):
             return f"repetition: {unit}"
     words = text.split()
     for n, max_share in _TOP_NGRAM_SHARES.items():
-        for ngram, count in Counter(zip(*(words[i:] for i in range(n)), strict=False)).most_common(1):
+        for ngram, count in Counter(_ngrams(words, n)).most_common(1):
             if count > 1 and count * len(" ".join(ngram)) > max_share * len(text):
                 return f"repetition: one {n}-gram"
     for n, max_share in _REPEATED_NGRAM_SHARES.items():
@@ -52,11 +54,15 @@ def repetition(text: str) -> str | None:
     return None
 
 
+def _ngrams(words: list[str], n: int) -> Iterator[tuple[str, ...]]:
+    return zip(*(words[i:] for i in range(n)), strict=False)
+
+
 def _chars_in_repeated_ngrams(words: list[str], n: int) -> int:
     """Count the characters of the word n-grams that stood earlier in the text. Overlapping ones count once."""
     seen = set()
     chars = counted_up_to = 0
-    for start, ngram in enumerate(zip(*(words[i:] for i in range(n)), strict=False)):
+    for start, ngram in enumerate(_ngrams(words, n)):
         if ngram in seen:
             chars += sum(map(len, words[max(start, counted_up_to) : start + n]))
             counted_up_to = start + n

@@ -16,7 +16,7 @@ _LONGEST_NGRAM = 6
 
 
 class VectorisedIdentifier(LanguageIdentifier):  # type: ignore[misc]
-    """Naive Bayes over byte n-grams, which an Aho-Corasick automaton finds.
+    """py3langid's naive Bayes over byte n-grams, which an Aho-Corasick automaton finds, several times as fast.
 
     The library walks the automaton byte by byte in Python. But its state at any byte depends only on the longest
     n-gram that could end there, so the states at all bytes are reached together, in that many steps.
@@ -55,9 +55,7 @@ def standard_code(code: str) -> str | None:
     return "no" if name == "nb" else name  # the detector's `no` is Bokmål
 
 
-@cache
-def _identifier() -> VectorisedIdentifier:
-    return VectorisedIdentifier()
+_identifier = cache(VectorisedIdentifier)  # the model loads on first use
 
 
 def detect(text: str) -> tuple[str | None, float]:

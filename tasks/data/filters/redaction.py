@@ -1,4 +1,4 @@
-"""Replacing e-mail addresses, IP addresses and phone numbers by fixed stand-ins.
+"""Replacing e-mail addresses, IP addresses and phone numbers by fixed placeholders.
 
 Each pattern starts with one character or a class of them, which `re` scans for quickly, and each of its repeats is
 bounded, so the time is linear in the text. What stands before that character is matched backwards.
@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from ipaddress import IPv6Address
-from typing import Any
 from urllib.parse import unquote
 
 from ....recipes.source import PersonalDetail
@@ -57,7 +56,7 @@ def _emails(text: str) -> Spans:
 
 
 def _ipv4_addresses(text: str) -> Spans:
-    """Four numbers of one digit each are a version or a section, or at most a public name server."""
+    """Yield IPv4 addresses. Four numbers of one digit each are a version, a section or at most a public name server."""
     for match in _IPV4.finditer(text):
         start, stop = match.span()
         if 9 < max(map(int, match[0].split("."))) < 256:
@@ -67,10 +66,12 @@ def _ipv4_addresses(text: str) -> Spans:
 
 
 def _ipv6_addresses(text: str) -> Spans:
-    """It takes three groups, or two that start like a real address: `a::b` and `x[1::2]` are code."""
+    """Yield IPv6 addresses of three groups, or of two that start like a real one: `a::b` and `x[1::2]` are code."""
     for match in _IPV6_TAIL.finditer(text):
         head = _IPV6_HEAD.search(text, max(0, match.start() - 4), match.start())
-        start = head.start() if head else match.start() + (not match[0].startswith("::"))  # as in `Host:2001:…`
+        start = head.start() if head else match.start()
+        if not head and not match[0].startswith("::"):  # the first colon is no part of it, as in `Host:2001:…`
+            start += 1
         address = text[start : match.end()]
         if address.endswith(":") and not address.endswith("::"):
             address = address[:-1]
@@ -81,7 +82,7 @@ def _ipv6_addresses(text: str) -> Spans:
 
 
 def _phone_numbers(text: str) -> Spans:
-    """A number that other digits follow, after a space, ends at the last space where it still is one."""
+    """Yield phone numbers. Where more digits follow after a space, the longest valid number is taken."""
     for match in _DIGIT_GROUPS.finditer(text):
         number = match[0]
         if len(number) < _PHONE_DIGITS.start or _DATE_OR_SUM.fullmatch(number):
@@ -96,7 +97,7 @@ def _phone_numbers(text: str) -> Spans:
             yield start, start + len(number)
 
 
-# Each with the digits in a row, but for separators, that a text must have for the search to be worth its time.
+# Each finder runs only on a text with this many digits in a row, separators aside, which is much quicker to test.
 _FINDERS: list[tuple[PersonalDetail, Callable[[str], Spans], int]] = [
     ("email", _emails, 0),
     ("ip", _ipv6_addresses, 0),
@@ -108,7 +109,7 @@ _SEPARATOR_BYTES = b" ./()-" + bytes(range(128, 256))
 
 
 def redact(text: str, details: Sequence[PersonalDetail]) -> str:
-    """Return the text with a stand-in for each of these details."""
+    """Return the text with a placeholder for each of these details."""
     zeros = text.encode(errors="replace").translate(_DIGITS_TO_ZEROS, _SEPARATOR_BYTES)
     for detail, find, digits in _FINDERS:
         if detail in details and b"0" * digits in zeros:
@@ -126,12 +127,3 @@ def redact_quoted(text: str, details: Sequence[PersonalDetail]) -> str:
     """Redact a URL, or a message that quotes a cell. Their escapes are undone only if there is something to replace."""
     plain = _ESCAPE.sub(" ", unquote(text))
     return text if (redacted := redact(plain, details)) == plain else redacted
-
-
-def redact_all(value: Any, details: Sequence[PersonalDetail]) -> Any:
-    """Return a JSON value with each text in it redacted."""
-    if isinstance(value, dict):
-        return {redact(key, details): redact_all(inner, details) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [redact_all(item, details) for item in value]
-    return redact(value, details) if isinstance(value, str) else value

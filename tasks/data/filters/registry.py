@@ -50,7 +50,12 @@ def filter_names(source: SourceConfig) -> list[str]:
     """Return the source's filters that are on, by their recipe keys or the user's own names."""
     before = ("where", "redact", "min_chars", "max_chars", "language", "quality", "repetition")
     after = ("line_rules", "boilerplate", "classifier")
-    return [*filter(vars(source).get, before), *source.filters, *filter(vars(source).get, after)]
+    is_on = partial(getattr, source)
+    return [*filter(is_on, before), *source.filters, *filter(is_on, after)]
+
+
+def _path_beside(module: str, recipe_dir: Path) -> Path:
+    return recipe_dir.joinpath(*module.split(".")).with_suffix(".py")
 
 
 def user_filter_file(name: str, recipe_dir: Path) -> Path:
@@ -58,7 +63,7 @@ def user_filter_file(name: str, recipe_dir: Path) -> Path:
     module, _, function = name.partition(":")
     if not function.isidentifier() or not all(map(str.isidentifier, module.split("."))):
         raise InputError(f"filters: write {name!r} as module:function")
-    beside = recipe_dir.joinpath(*module.split(".")).with_suffix(".py")
+    beside = _path_beside(module, recipe_dir)
     if beside.is_file():
         return beside
     try:
@@ -78,8 +83,8 @@ def load_user_filter(name: str, recipe_dir: Path) -> Filter:
         sys.path.append(str(recipe_dir))
     try:
         # A file beside the recipe is run from its source, since the cache key is the source and bytecode can be stale.
-        beside = path == recipe_dir.joinpath(*module.split(".")).with_suffix(".py")
-        namespace = runpy.run_path(str(path), run_name=module) if beside else vars(import_module(module))
+        is_beside = path == _path_beside(module, recipe_dir)
+        namespace = runpy.run_path(str(path), run_name=module) if is_beside else vars(import_module(module))
     except Exception as error:
         raise InputError(f"filters: {path} failed to load: {type(error).__name__}: {error}") from None
     function = namespace.get(function_name)

@@ -1,6 +1,7 @@
 """Zip and tar archives, streamed member by member. Nothing is unpacked to disk, so a member's name is only a label."""
 
 import io
+import stat
 import tarfile
 import zipfile
 from collections.abc import Iterator
@@ -9,16 +10,9 @@ from typing import IO, Any
 
 from ....errors import InputError
 from ....recipes.source import SourceConfig
-from . import dataset_folders
-from .streams import (
-    DECOMPRESSORS,
-    FileSlice,
-    RawReader,
-    describe_ending,
-    naming_the_file,
-    open_random_access,
-    open_stream,
-)
+from . import dataset_folders, streams
+from .dataset_folders import CARD, Card, has_readable_ending
+from .streams import FileSlice, RawReader
 
 MAX_DEPTH = 3
 MAX_EXPANSION = 200
@@ -54,18 +48,18 @@ Entry = tuple[str, int, IO[bytes] | None]
 
 
 def _may_be_card(path: str) -> bool:
-    """Whether it is the README at the top, or in the one folder that archives often have there."""
-    return dataset_folders.CARD in (path, path.partition("/")[2])
+    """Whether a member is the README at the top, or in the one folder that archives often have there."""
+    return CARD in (path, path.partition("/")[2])
 
 
 def _zip_entries(archive: FileSlice, budget: _Budget) -> Iterator[Entry]:
-    """Yield the members in the order of their names, which is a folder's; but a dataset's card first."""
-    with open_random_access(archive) as stream, zipfile.ZipFile(stream) as opened:
-        infos = sorted((info for info in opened.infolist() if not info.is_dir()), key=lambda info: info.filename)
-        infos.sort(key=lambda info: not _may_be_card(info.filename))
+    """Yield any dataset's card, and then the other members by name, as a folder's files come."""
+    with streams.open_random_access(archive) as stream, zipfile.ZipFile(stream) as opened:
+        infos = [info for info in opened.infolist() if not info.is_dir()]
+        infos.sort(key=lambda info: (not _may_be_card(info.filename), info.filename))
         budget.require(sum(info.file_size for info in infos))
         for info in infos:
-            if info.external_attr >> 28 == 0o12:  # the Unix file type of a symbolic link
+            if stat.S_ISLNK(info.external_attr >> 16):  # the high bits are the Unix mode
                 yield info.filename, 0, None
                 continue
             try:
@@ -79,91 +73,83 @@ def _zip_entries(archive: FileSlice, budget: _Budget) -> Iterator[Entry]:
 
 def _tar_entries(archive: FileSlice, budget: _Budget) -> Iterator[Entry]:
     """Yield the members in the order in which they are stored."""
-    with open_stream(archive) as stream:
+    with streams.open_stream(archive) as stream:
         opened: Any
         with tarfile.open(fileobj=budget.counting(stream), mode="r|", encoding="utf-8", errors="replace") as opened:
             while info := opened.next():
-                opened.members.clear()  # or it would keep each header
+                opened.members.clear()  # tarfile would keep every header in memory
                 budget.require(info.size)
                 if info.sparse is not None:  # its holes are not in the stream
                     budget.spend(info.size)
                 if not info.isdir():
                     yield info.name, info.size, opened.extractfile(info) if info.isfile() else None
             # tarfile stops at a missing or broken header as it does at the end, which is two blocks of zeros.
-            rest = [not any(block) for block in iter(lambda: opened.fileobj.read(2**16), b"")]
-            if not rest or not all(rest):
+            is_zeros = [not any(block) for block in streams.blocks(opened.fileobj)]
+            if not is_zeros or not all(is_zeros):
                 raise tarfile.ReadError("it does not end as a tar archive does")
 
 
-def _walk(archive: FileSlice, source: SourceConfig, budget: _Budget, depth: int) -> Iterator[tuple[FileSlice, bool]]:
-    """Yield each visible member, through any archives inside, and whether it is a regular file."""
+def _walk(archive: FileSlice, source: SourceConfig, budget: _Budget, depth: int = 1) -> Iterator[FileSlice]:
+    """Yield each visible member, through any archives inside. A link or a device has no `stream`."""
     if depth > MAX_DEPTH:
         raise InputError(f"{archive.name}: archives may be nested {MAX_DEPTH} deep")
-    with naming_the_file(archive):
-        for name, size, stream in (_zip_entries if archive.format == "zip" else _tar_entries)(archive, budget):
-            if dataset_folders.is_hidden(name):
+    entries = _zip_entries if archive.format == "zip" else _tar_entries
+    with streams.naming_the_file(archive):
+        for path, size, stream in entries(archive, budget):
+            if dataset_folders.is_hidden(path):
                 continue
-            ending = describe_ending(name)
-            member = replace(
-                archive,
-                name=f"{archive.name}/{name.removeprefix('./')}",
-                format=ending.archive or (ending.format or "text" if source.format == "auto" else source.format),
-                compression="",
-                size=size,
-                stream=stream,
-            )
+            ending = streams.describe_ending(path)
             if stream and ending.compression:
-                member = replace(member, stream=budget.counting(DECOMPRESSORS[ending.compression](RawReader(stream))))
+                stream = budget.counting(streams.DECOMPRESSORS[ending.compression](RawReader(stream)))
+            name = f"{archive.name}/{path.removeprefix('./')}"
+            member = replace(
+                archive, name=name, format=ending.read_as(source), compression="", size=size, stream=stream
+            )
             if stream and ending.archive:
                 yield from _walk(member, source, budget, depth + 1)
             else:
-                yield member, stream is not None
+                yield member
 
 
 def members(file: FileSlice, source: SourceConfig, notes: list[str]) -> Iterator[FileSlice]:
     """Yield an archive's data files, each valid until the next; or any other file itself.
 
-    What is left out is chosen as in a folder, and is described in `notes` at the end. That choice needs all the names,
-    which a tar archive tells only once it has been read. So a member in doubt waits, for a second pass if it is wanted.
+    Files are left out as they are from a folder, and `notes` gets a sentence on them at the end. That choice needs all
+    the names, which a tar archive tells only once it has been read. So a member in doubt is put off to a second pass.
     """
     if not file.is_archive:
         yield file
         return
-
-    def walk() -> Iterator[tuple[str, FileSlice, bool]]:
-        for member, is_regular in _walk(file, source, _Budget(file), 1):
-            yield member.name[len(file.name) + 1 :], member, is_regular
-
+    prefix = f"{file.name}/"
     paths = []
     links = {}
-    in_doubt = set()
-    card = dataset_folders.Card()
-    is_on_card = None
-    for path, member, is_regular in walk():
-        if not is_regular:
+    put_off = set()
+    card = Card("", source.split)
+    for member in _walk(file, source, _Budget(file)):
+        path = member.name.removeprefix(prefix)
+        if member.stream is None:
             links[path] = "as links or devices"
             continue
         paths.append(path)
-        if not card.text and _may_be_card(path):
-            with open_stream(member) as stream:
-                text = stream.read(_MAX_CARD_BYTES).decode("utf-8-sig", "replace")
-            card = dataset_folders.Card(path.removesuffix(dataset_folders.CARD), text)
-            is_on_card = card.gives(source.split)
-        if dataset_folders.has_readable_ending(path, source):
-            if dataset_folders.depends_on_others(path, source) or (is_on_card and not is_on_card(path)):
-                in_doubt.add(path)
-            else:
-                yield member
+        if not card.readme and _may_be_card(path):
+            with streams.open_stream(member) as stream:
+                readme = stream.read(_MAX_CARD_BYTES).decode("utf-8-sig", "replace")
+            card = Card(readme, source.split, folder=path.removesuffix(CARD))
+        if not has_readable_ending(path, source):
+            continue
+        if dataset_folders.depends_on_others(path, source) or card.excludes(path):
+            put_off.add(path)
+        else:
+            yield member
+
     left_out = dataset_folders.choose_left_out(paths, source, card)
-    if read_in_vain := [
-        path for path in left_out.keys() - in_doubt if dataset_folders.has_readable_ending(path, source)
-    ]:
-        raise InputError(
-            f"{file.name}: its card leaves out {min(read_in_vain)}, which comes before it; unpack it first"
-        )
+    if too_soon := [path for path in left_out.keys() - put_off if has_readable_ending(path, source)]:
+        raise InputError(f"{file.name}: its card leaves out {min(too_soon)}, which comes before it; unpack it first")
     if paths and len(left_out) == len(set(paths)):
         raise InputError(dataset_folders.describe_left_out(file.name, left_out)[0] + ". Nothing else is there")
-    if wanted := in_doubt - left_out.keys():
-        yield from (member for path, member, is_regular in walk() if is_regular and path in wanted)
+    if wanted := put_off - left_out.keys():
+        for member in _walk(file, source, _Budget(file)):
+            if member.stream and member.name.removeprefix(prefix) in wanted:
+                yield member
     notes += dataset_folders.describe_left_out(file.name, left_out | links)
     notes += dataset_folders.describe_held_out_names([path for path in paths if path not in left_out], source.split)

@@ -1,4 +1,4 @@
-"""From rows with web pages to rows with their text, by processes that a pathological page may end."""
+"""Extracting the text of web pages. It is done in child processes, since a pathological page may hang or crash."""
 
 import atexit
 import os
@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from multiprocessing import Pipe
 from pathlib import Path
 
-from ....errors import KilnError, missing_extra
+from ....errors import KilnError
 from ....recipes.source import Extractor, SourceConfig
 from ....storage.timing import TIMING
 from .formats.web import MAX_PAGE_BYTES, too_large
@@ -50,13 +50,13 @@ class _Process:
         return None
 
     def close(self) -> int:
-        """Return the exit status."""
+        """End the process, and return its exit status."""
         self._connection.close()
         return self._child.wait()
 
 
 _idle: defaultdict[Extractor, list[_Process]] = defaultdict(list)
-"""They are kept between jobs, since trafilatura takes as long to import as thirty pages take to extract."""
+"""Processes are kept between jobs, since trafilatura takes as long to import as thirty pages take to extract."""
 
 
 @atexit.register
@@ -70,18 +70,14 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 @cache
-def _has_libraries() -> bool:
+def has_libraries() -> bool:
     return all(map(find_spec, ("fastwarc", "resiliparse", "trafilatura")))
 
 
-def require_libraries(what: str) -> None:
-    if not _has_libraries():
-        raise missing_extra(what, "web")
-
-
 def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
+    """Return the row with its page's text in `column`, or dropped if the page ended the extractor."""
     try:
-        process = _idle[extractor].pop()
+        process = _idle[extractor].pop()  # atomic, as threads share the list
     except IndexError:
         process = _Process(extractor)
     if (text := process.extract(page)) is not None:

@@ -1,25 +1,23 @@
 """The Hugging Face Hub: listing a dataset's files, and downloading a model's or a tokenizer's.
 
 `datasets` only finds a dataset's files, and lmkiln's own readers stream them. Its readers would turn "7" into 7 and
-"NA" into null, and give up on a whole file at one bad line.
+"NA" into null, and give up on a whole file at one bad line. Both libraries are slow to import, so they load when used.
 """
 
 import logging
 import re
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from ....errors import InputError
 from ....recipes.source import HubConfig
 from ....storage import files
 from ....storage.stat_cache import StatCache
 from ....storage.timing import TIMING
-from .retries import http_status, is_transient, with_retries
+from .retries import http_status, is_transient, with_causes, with_retries
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -34,34 +32,18 @@ class HubFiles:
     """SourceConfig settings that the dataset's own configuration implies."""
 
 
-def _explain(kind: str, name: str, error: Exception) -> InputError:
+def _explain(kind: str, name: str, error: Exception) -> str:
     """Turn the Hub's refusal of a repository into advice. `kind` is `dataset`, `model` or `tokenizer`."""
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+
     log_in = "set HF_TOKEN or run `hf auth login`"
-    if "gated" in f"{type(error).__name__} {error}".lower().replace("private or gated", ""):
-        return InputError(f"the {kind} {name} is gated: accept its terms on its Hub page, then {log_in}")
-    if "Revision" in type(error).__name__:
-        return InputError(f"the {kind} {name} has no such revision")
+    if any(isinstance(cause, GatedRepoError) for cause in with_causes(error)):
+        return f"the {kind} {name} is gated: accept its terms on its Hub page, then {log_in}"
+    if isinstance(error, RevisionNotFoundError):
+        return f"the {kind} {name} has no such revision"
     if http_status(error) in (401, 403, 404):
-        return InputError(
-            f"the Hub does not give a {kind} called {name}: check the name or, if it is private, {log_in}"
-        )
-    return InputError(f"the {kind} {name}: {str(error).strip()}")
-
-
-def _call_hub(kind: str, name: str, call: Callable[[], T]) -> T:
-    """Return `call()`, retrying transient errors. Any other error becomes an InputError."""
-
-    def attempt() -> T:
-        try:
-            return call()
-        except InputError:
-            raise
-        except Exception as error:
-            if is_transient(error):
-                raise
-            raise _explain(kind, name, error) from None
-
-    return with_retries(name, attempt)
+        return f"the Hub does not give a {kind} called {name}: check the name or, if it is private, {log_in}"
+    return f"the {kind} {name}: {str(error).strip()}"
 
 
 def find_or_download(recipe_key: str, path: str, folder: Path, patterns: list[str]) -> Path:
@@ -77,22 +59,20 @@ def find_or_download(recipe_key: str, path: str, folder: Path, patterns: list[st
     if looks_local or ("/" in path and local_path.parent.exists()):
         raise InputError(f"{recipe_key}: there is no {local_path}")
 
-    def fetch() -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-        takes_long = any("safetensors" in pattern for pattern in patterns)
-        with nullcontext() if takes_long else disable_progress_bars():
-            return Path(snapshot_download(path, allow_patterns=patterns, ignore_patterns="*/*.safetensors"))
-
+    download = partial(snapshot_download, path, allow_patterns=patterns, ignore_patterns="*/*.safetensors")
+    has_weights = any("safetensors" in pattern for pattern in patterns)
     try:
-        return _call_hub(recipe_key.partition(".")[0], path, fetch)
+        with nullcontext() if has_weights else disable_progress_bars():
+            return Path(with_retries(path, download, partial(_explain, recipe_key.partition(".")[0], path)))
     except InputError as error:
         raise InputError(f"{recipe_key}: {path} is no run or folder here, and {error}") from None
 
 
 def list_dataset(hub: HubConfig, cache: StatCache) -> HubFiles:
-    """Resolve the dataset's revision to a commit, and list the files of its split there.
+    """Resolve the dataset's revision to a commit, and list the files of its `split` there.
 
     A commit is listed once. If the Hub cannot be reached, the last listing stands, so cached data needs no network.
     """
@@ -104,21 +84,21 @@ def list_dataset(hub: HubConfig, cache: StatCache) -> HubFiles:
     if last and last["commit"] == hub.revision:
         return HubFiles(**last)
 
-    def listing() -> HubFiles:
+    def fetch_listing() -> HubFiles:
         from huggingface_hub import HfApi
 
         try:
             commit = HfApi().dataset_info(hub.path, revision=hub.revision, timeout=TIMING.hub_timeout).sha
         except Exception as error:
-            if not (last and is_transient(error)) or http_status(error) == 429:
-                raise
-            log.warning("the Hub cannot be reached, so %s stays at commit %.8s", hub.path, last["commit"])
-            return HubFiles(**last)
+            if last and is_transient(error) and http_status(error) != 429:  # a rate limit is waited for
+                log.warning("the Hub cannot be reached, so %s stays at commit %.8s", hub.path, last["commit"])
+                return HubFiles(**last)
+            raise
         assert commit is not None
         known = cache.recall(key(commit))
         return HubFiles(**known) if known else _list_commit(hub, commit)
 
-    hub_files = _call_hub("dataset", hub.path, listing)
+    hub_files = with_retries(hub.path, fetch_listing, partial(_explain, "dataset", hub.path))
     for revision in (hub.revision, hub_files.commit):
         cache.remember(key(revision), asdict(hub_files))
     return hub_files

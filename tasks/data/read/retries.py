@@ -1,15 +1,16 @@
-"""Which errors of HTTP clients may pass, and retries for those."""
+"""Retries for remote files and the Hub, and how to tell that an HTTP client's error is transient."""
 
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from email.utils import mktime_tz, parsedate_tz
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import tenacity
 
-from ....errors import KilnError
+from ....errors import InputError, KilnError
 from ....storage.timing import TIMING
 
 T = TypeVar("T")
@@ -27,21 +28,35 @@ _NETWORK_ERRORS = {
 }
 
 
+def with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an exception, and then each one that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def _http_response(error: BaseException | None) -> tuple[int | None, Any]:
-    """Return the HTTP status and headers of an exception or of one of its causes: aiohttp's, httpx's or botocore's."""
-    if error is None:
-        return None, {}
-    response = getattr(error, "response", None)
-    if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):
-        return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
-    if isinstance(status, int):
-        return status, getattr(error, "headers", None) or getattr(response, "headers", {})
-    return _http_response(error.__cause__ or error.__context__)
+    """Return the HTTP status and headers behind an exception: aiohttp's, httpx's or botocore's."""
+    for cause in with_causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):
+            return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
+        status = getattr(cause, "status", None) or getattr(response, "status_code", None)
+        if isinstance(status, int):
+            return status, getattr(cause, "headers", None) or getattr(response, "headers", {})
+    return None, {}
 
 
 def http_status(error: BaseException | None) -> int | None:
     return _http_response(error)[0]
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether a retry may succeed. The error's causes count too: fsspec reports a failing server as a missing file."""
+    library_errors = list(takewhile(lambda cause: not isinstance(cause, KilnError), with_causes(error)))
+    if library_errors and (status := http_status(error)):
+        return status >= 500 or status in (408, 429)
+    return any(kind.__name__ in _NETWORK_ERRORS for cause in library_errors for kind in type(cause).__mro__)
 
 
 def _requested_wait(error: BaseException | None) -> float:
@@ -52,41 +67,39 @@ def _requested_wait(error: BaseException | None) -> float:
         return int(retry_after)
     if date := parsedate_tz(retry_after):
         return mktime_tz(date) - time.time()
-    reset = re.search(r"\bt=(\d+)", headers.get("ratelimit", "")) if status == 429 else None
-    return int(reset[1]) + 1 if reset else 0
+    if status == 429 and (reset := re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))):
+        return int(reset[1]) + 1
+    return 0
 
 
-def is_transient(error: BaseException | None) -> bool:
-    """Whether an error may pass on a retry. Causes count too: fsspec reports a failing server as a missing file."""
-    if error is None or isinstance(error, KilnError):
-        return False
-    if status := http_status(error):
-        return status >= 500 or status in (408, 429)
-    is_network_error = any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__)
-    return is_network_error or is_transient(error.__cause__ or error.__context__)
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    """Wait as long as the server asks, or else twice as long each time."""
+    requested = _requested_wait(state.outcome.exception() if state.outcome else None)
+    backoff = tenacity.wait_exponential(TIMING.remote_file_retry)
+    return max(min(requested, TIMING.remote_file_patience), backoff(state))
 
 
-def with_retries(what: str, fetch: Callable[[], T]) -> T:
-    """Return `fetch()`, retrying transient errors. `what` names it in the messages.
+def with_retries(what: str, fetch: Callable[[], T], explain: Callable[[Exception], str] | None = None) -> T:
+    """Return `fetch()`, retrying transient errors. `what` names the thing fetched in the messages.
 
-    It waits as long as the server asks, or else twice as long each time.
+    With `explain`, any other error of a library becomes an InputError with that explanation.
     """
-
-    def seconds_to_wait(state: tenacity.RetryCallState) -> float:
-        requested = _requested_wait(state.outcome.exception() if state.outcome else None)
-        return max(min(requested, TIMING.remote_file_patience), 2.0 ** (state.attempt_number - 2))
-
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
         stop=tenacity.stop_after_attempt(TRIES),
-        wait=seconds_to_wait,
+        wait=_seconds_to_wait,
         before_sleep=lambda state: log.warning("%s: fetching failed; trying again in %g s", what, state.upcoming_sleep),
     )
     try:
         return retrying(fetch)
     except tenacity.RetryError as error:
-        cause = error.last_attempt.exception()
-        detail = f"HTTP {status}" if (status := http_status(cause)) else str(cause and (cause.__cause__ or cause))
+        last = error.last_attempt.exception()
+        assert last is not None
+        detail = f"HTTP {status}" if (status := http_status(last)) else last.__cause__ or last
         raise KilnError(
             f"{what}: fetching failed {TRIES} times ({detail}). Run again: finished files are kept"
         ) from None
+    except Exception as error:
+        if explain is None or isinstance(error, KilnError):
+            raise
+        raise InputError(explain(error)) from None

@@ -1,4 +1,4 @@
-"""Rows."""
+"""What the readers share: the row that they yield, its columns and conditions, and a file's bytes as text."""
 
 import codecs
 import io
@@ -16,7 +16,7 @@ from .streams import FileSlice, open_stream
 BAD_ROW = "bad row"
 """The drop reason of a row that cannot be read."""
 TOLERATED_BAD_ROWS = 5
-"""Whatever their share of the rows."""
+"""So many bad rows never refuse a file, whatever their share."""
 
 MAX_ROW_CHARS = 2**26
 MAX_ROW_VALUES = 2**20  # each becomes a Python object of up to 100 bytes
@@ -29,14 +29,14 @@ class Page(NamedTuple):
 
     html: bytes
     charset: str | None
-    """None if it is to be told from the bytes."""
+    """None to detect it from the bytes."""
 
 
 class Row(NamedTuple):
     """A row of a table, an object of a JSON file, or a document of a text file."""
 
     line: int
-    """The line on which it starts; in a format without lines, the row's number."""
+    """The line on which the row starts; in a format without lines, the row's number."""
     cells: JsonDict
     problem: str | None = None
     """Why the row could not be read, or is not wanted. Then it has no cells."""
@@ -46,7 +46,7 @@ class Row(NamedTuple):
     is_plain_text: bool = False
     """Whether each line break in its text is also one in the file."""
     reason: str = BAD_ROW
-    """What a row with a `problem` is counted as."""
+    """The drop reason of a row that has a `problem`."""
     page: Page | None = None
     page_bytes: int = 0
     """The size of the page that its text was extracted from."""
@@ -61,7 +61,7 @@ class Row(NamedTuple):
         return self._replace(cells={}, page=None, reason=reason, problem=problem)
 
     def get(self, column: str, missing: Any = None) -> Any:
-        """Return the cell in a column that `find_column` finds. `page.text` reaches into the cell `page`."""
+        """Return a column's cell. Dots reach into nested cells, as in `page.text` or `turns.1`."""
         if key := find_column(column, self.cells):
             return self.cells[key]
         value: Any = self.cells
@@ -84,8 +84,10 @@ class Row(NamedTuple):
         for _ in range(3):
             flatter: JsonDict = {}
             for name, value in cells.items():
-                is_nested = isinstance(value, dict) and value
-                flatter |= {f"{name}.{key}": inner for key, inner in value.items()} if is_nested else {name: value}
+                if isinstance(value, dict) and value:
+                    flatter |= {f"{name}.{key}": inner for key, inner in value.items()}
+                else:
+                    flatter[name] = value
             cells = flatter
         return cells
 
@@ -125,10 +127,10 @@ def select_columns(file: FileSlice, wanted: Sequence[str], header: Sequence[str]
 
 
 def wrong_encoding_error(file: FileSlice, source: SourceConfig, line: int | None = None) -> InputError:
+    place = f"{file.name}, line {line}" if line else file.name
     return InputError(
-        f"{file.name}{f', line {line}' if line else ''}: not {source.encoding} text. "
-        f"Set `encoding` on source {source.name!r} to the file's own, such as cp1252 or utf-16; "
-        "or save the file as UTF-8"
+        f"{place}: not {source.encoding} text. Set `encoding` on source {source.name!r} to the file's own, such as "
+        "cp1252 or utf-16; or save the file as UTF-8"
     )
 
 
@@ -146,7 +148,8 @@ def open_text(file: FileSlice, source: SourceConfig, errors: str = "strict", new
         # UTF-16 is half zeros, which are valid in most other encodings, so decoding it wrongly would not fail.
         head = head[:64]
         looks_like_utf16 = head.count(0) > len(head) // 4 or head[:2] in (b"\xff\xfe", b"\xfe\xff")
-        if looks_like_utf16 and b"\0" not in "a".encode(encoding):
+        expects_zeros = b"\0" in "a".encode(encoding)
+        if looks_like_utf16 and not expects_zeros:
             raise wrong_encoding_error(file, source)
         try:
             yield io.TextIOWrapper(stream, encoding, errors, newline)
@@ -168,40 +171,38 @@ def read_lines(handle: IO[str], file: FileSlice, first_line: int = 1) -> Iterato
         number += 1
 
 
-REASON_PREFIX = "where: "
-
-
 class Where:
-    """Judges the rows of one file."""
+    """Applies a source's `where` conditions to the rows of one file."""
 
     def __init__(self, source: SourceConfig) -> None:
         self._conditions = [Condition.parse(written) for written in source.where]
         self._text_column = source.text
         self.columns = [condition.column for condition in self._conditions]
 
-    def judged(self, row: Row) -> Row:
+    def check_row(self, row: Row) -> Row:
         """Return the row or, if it fails a condition, a dropped one that shows the cell."""
         for condition in self._conditions:
             cell = row.get(condition.column)
             try:
                 if condition.holds(cell):
                     continue
-                reason = REASON_PREFIX + condition.written
-                remark = f". {text}" if isinstance(text := row.get(self._text_column), str) and text != cell else ""
+                reason = f"where: {condition.written}"
+                text = row.get(self._text_column)
+                remark = f". {text}" if isinstance(text, str) and text != cell else ""
             except NotANumber:
                 reason = BAD_ROW
                 remark = ", which is not a number"
             return row.dropped(reason, f"`{condition.column}` is {'null' if cell is None else repr(cell)}{remark}")
         return row
 
-    def applied(self, rows: Iterator[Row], file: FileSlice) -> Iterator[Row]:
-        """Yield each row, judged. A file in which no row has one of the columns is refused."""
+    def check_rows(self, rows: Iterator[Row], file: FileSlice) -> Iterator[Row]:
+        """Yield each row, checked. A file in which no row has one of the columns is refused."""
         missing_columns = self.columns
         seen_columns: list[str] = []
         for row in rows:
             if missing_columns and not row.problem:
                 missing_columns = [column for column in missing_columns if not row.has(column)]
                 seen_columns = seen_columns or list(row.flat_cells())
-            yield row if row.problem else self.judged(row)
+            yield row if row.problem else self.check_row(row)
         if missing_columns and seen_columns:
             raise missing_column_error(file, missing_columns[0], seen_columns)

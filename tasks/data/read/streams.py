@@ -1,4 +1,4 @@
-"""An input file: what its name tells, and how its bytes are opened."""
+"""An input file, local or remote: what its extensions tell, and how its bytes are opened."""
 
 import bz2
 import gzip
@@ -20,7 +20,7 @@ import fsspec
 import pyarrow as pa
 
 from ....errors import InputError
-from ....recipes.source import FileFormat
+from ....recipes.source import FileFormat, SourceConfig
 from ....storage.formats.dataset import file_id
 from .retries import is_transient
 
@@ -41,8 +41,25 @@ FORMATS: dict[str, FileFormat] = {
 }
 WEB_FORMATS = ("html", "warc", "wet")
 ARCHIVES: dict[str, ArchiveFormat] = {".zip": "zip", ".tar": "tar"}
-_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _COMPRESSED_TARS = {".tgz": ".gz", ".tbz2": ".bz2", ".txz": ".xz"}
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    # Arrow's, because the zstandard package reports no error for a truncated file.
+    ".zst": lambda file: pa.CompressedInputStream(file, "zstd"),
+    ".zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
+BLOCK_BYTES = 2**16
+MAX_BUFFERED_BYTES = 2**30
+"""The largest Parquet file or zip archive inside an archive. It is held in memory, since it is read out of order."""
+_READ_ERRORS = (
+    *(OSError, EOFError, ValueError, pa.ArrowException),
+    *(zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile),
+)
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LFS_POINTER_SIZES = range(120, 400)
+_HUB_FILE = re.compile(r"hf://datasets/([^@]+)@(\w+)/(.*)", re.S)
 
 
 class Ending(NamedTuple):
@@ -59,33 +76,21 @@ class Ending(NamedTuple):
     def is_known(self) -> bool:
         return bool(self.format or self.archive)
 
+    def read_as(self, source: SourceConfig) -> FileFormat | ArchiveFormat:
+        """Return the format in which a source reads a file with this ending."""
+        if self.archive:
+            return self.archive
+        return (self.format or "text") if source.format == "auto" else source.format
+
 
 def describe_ending(url: str) -> Ending:
-    stem, last = splitext((urlsplit(url).path if url.startswith(("http://", "https://")) else url).lower())
+    path = urlsplit(url).path if url.startswith(("http://", "https://")) else url
+    stem, last = splitext(path.lower())
     if last in _COMPRESSED_TARS:
         return Ending(None, "tar", _COMPRESSED_TARS[last], last)
-    compression = last if last in _COMPRESSIONS else ""
+    compression = last if last in DECOMPRESSORS else ""
     extension = splitext(stem)[1] if compression else last
     return Ending(FORMATS.get(extension), ARCHIVES.get(extension), compression, extension + compression)
-
-
-DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    # Arrow's, because the zstandard package reports no error for a truncated file.
-    ".zst": lambda file: pa.CompressedInputStream(file, "zstd"),
-    ".zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
-}
-MAX_BUFFERED_BYTES = 2**30
-"""The largest Parquet file or zip archive inside an archive. It is held in memory, since it is read out of order."""
-_READ_ERRORS = (
-    *(OSError, EOFError, ValueError, pa.ArrowException),
-    *(zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile),
-)
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_LFS_POINTER_SIZES = range(120, 400)
-_HUB_FILE = re.compile(r"hf://datasets/([^@]+)@(\w+)/(.*)", re.S)
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,7 @@ class FileSlice:
     """A range of bytes or, in Parquet, of row groups. None for the whole file."""
     first_line: int = 1
     is_last: bool = True
-    """Whether it reaches the end of the file."""
+    """Whether the slice reaches the end of the file."""
     rows: int | None = None
     """The number of rows, where the format tells it beforehand."""
     stamp: tuple[int, int] | None = None
@@ -126,7 +131,7 @@ class FileSlice:
 
     @property
     def text_size(self) -> int:
-        """An estimate of its size after decompression."""
+        """An estimate of the size after decompression."""
         return self.size * (3 if self.compression or self.format == "zip" else 1)
 
 
@@ -136,11 +141,13 @@ def is_remote(url: str) -> bool:
 
 def file_stamp(url: str) -> tuple[int, int] | None:
     """Return a local file's size and modification time; None for a remote or missing one."""
+    if is_remote(url):
+        return None
     try:
-        stat = None if is_remote(url) else Path(url).stat()
+        stat = Path(url).stat()
     except OSError:
         return None
-    return (stat.st_size, stat.st_mtime_ns) if stat else None
+    return stat.st_size, stat.st_mtime_ns
 
 
 def remote_filesystem(url: str) -> tuple[Any, str]:
@@ -160,21 +167,17 @@ def remote_filesystem(url: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def open_seekable(url: str, **options: Any) -> Any:
-    """Open a local or remote file for binary reading. The options are fsspec's."""
+def open_url(url: str, *, seekable: bool = False) -> Any:
+    """Open a local or remote file for binary reading. Over HTTP it takes a single request, unless it is `seekable`."""
     if not is_remote(url):
         return Path(url).open("rb")
     filesystem, path = remote_filesystem(url)
+    options = {"block_size": 0} if url.startswith(("http", "hf:")) and not seekable else {}
     return filesystem.open(path, "rb", **options)
 
 
-def open_front_to_back(url: str) -> Any:
-    """Open a file for a reader that does not seek. Over HTTP, that takes a single request."""
-    return open_seekable(url, **({"block_size": 0} if url.startswith(("http", "hf:")) else {}))
-
-
 class RawReader(io.RawIOBase):
-    """Makes a raw stream, of at most `limit` bytes, of anything that has `read`. `on_read` gets each read's size."""
+    """Wraps anything that has `read` as a raw stream of at most `limit` bytes. `on_read` gets each read's size."""
 
     def __init__(self, file: Any, limit: int = 2**62, on_read: Callable[[int], None] | None = None) -> None:
         self._file = file
@@ -197,30 +200,37 @@ def _buffered(stream: Any, limit: int = 2**62) -> io.BufferedReader:
     return io.BufferedReader(RawReader(stream, limit), 2**20)
 
 
-def _refuse_lfs_pointer(head: bytes, file: FileSlice) -> None:
-    if head.startswith(_LFS_POINTER):
-        raise InputError(f"{file.name} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository")
-
-
 @contextmanager
 def open_stream(file: FileSlice) -> Iterator[io.BufferedReader]:
     """Open a slice's bytes, decompressed, to be read from front to back."""
     with ExitStack() as stack:
-        stream = file.stream or stack.enter_context(open_front_to_back(file.url))
+        stream = file.stream or stack.enter_context(open_url(file.url))
         if file.span:
-            stream.seek(file.span[0])
-        buffered = _buffered(stream, file.span[1] - file.span[0] if file.span else 2**62)
-        if file.size in _LFS_POINTER_SIZES:
-            _refuse_lfs_pointer(buffered.peek(), file)
+            start, stop = file.span
+            stream.seek(start)
+            buffered = _buffered(stream, stop - start)
+        else:
+            buffered = _buffered(stream)
+        if file.size in _LFS_POINTER_SIZES and buffered.peek().startswith(_LFS_POINTER):
+            raise InputError(
+                f"{file.name} is a Git LFS pointer, and not the data. Run `git lfs pull` in its repository"
+            )
         if file.compression:
             buffered = _buffered(stack.enter_context(DECOMPRESSORS[file.compression](buffered)))
         yield buffered
 
 
+def blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    """Yield a stream in small blocks. One large `read` would allocate all that it asks for, however little comes."""
+    while block := stream.read(BLOCK_BYTES):
+        yield block
+
+
 def open_random_access(file: FileSlice) -> IO[bytes]:
     """Open a whole file for a reader that seeks. An archive's member, or a compressed file, goes into memory first."""
-    if not (file.stream or file.compression or (file.size in _LFS_POINTER_SIZES and not file.span)):
-        opened: IO[bytes] = open_seekable(file.url)
+    may_be_lfs_pointer = file.size in _LFS_POINTER_SIZES and not file.span  # which `open_stream` checks
+    if not (file.stream or file.compression or may_be_lfs_pointer):
+        opened: IO[bytes] = open_url(file.url, seekable=True)
         return opened
     buffer = io.BytesIO()
     with open_stream(file) as stream:

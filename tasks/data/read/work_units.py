@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
 from ....recipes.source import SourceConfig
 from ....storage.workspace import Workspace
+from .formats.columnar import parquet_metadata
 from .formats.json_rows import is_json_lines
 from .listing import Listing
 from .retries import with_retries
-from .streams import FileSlice, is_remote, naming_the_file, open_seekable
+from .streams import FileSlice, is_remote
 
 SLICE_BYTES = 64 * 2**20
 SMALL_FILE_BYTES = 2**20
@@ -27,7 +26,7 @@ class WorkUnit:
     name: str
     slices: tuple[FileSlice, ...]
     grouped: bool = False
-    """Whether it is a group, whose files are not neighbours in the source's order."""
+    """Whether it is a group of small files, which are not neighbours in the source's order."""
 
     @property
     def text_size(self) -> int:
@@ -38,7 +37,7 @@ def work_units(listing: Listing, workspace: Workspace) -> Iterator[WorkUnit]:
     """Yield a source's units: any groups of small files first, and then the other files in order."""
     files: Iterable[FileSlice] = listing.files(workspace)
     # Grouping needs every file's size, and with `max_documents` later remote files must stay untouched.
-    if not (listing.source.max_documents and any(map(is_remote, listing.urls.values()))):
+    if not (listing.source.max_documents and listing.has_remote_files):
         files = listing.all_files(workspace)
         small = [file for file in files if file.size < SMALL_FILE_BYTES]
         if len(small) > MAX_UNGROUPED_FILES:
@@ -59,8 +58,9 @@ def _groups(files: list[FileSlice], prefix: str) -> Iterator[WorkUnit]:
     if len(prefix) == 64 or (len(prefix) >= 4 and small_enough):
         yield WorkUnit(f"small files, group {prefix}", tuple(files), grouped=True)
         return
+    shift = 63 - len(prefix)  # to the id's next bit
     for bit in (0, 1):
-        if half := [file for file in files if file.file_id >> (63 - len(prefix)) & 1 == bit]:
+        if half := [file for file in files if (file.file_id >> shift) & 1 == bit]:
             yield from _groups(half, f"{prefix}{bit}")
 
 
@@ -108,8 +108,7 @@ def _slice_starts(path: Path, separator: bytes) -> list[tuple[int, int]]:
 
 def _split_parquet(file: FileSlice) -> list[FileSlice]:
     """Split a Parquet file into ranges of row groups, each about SLICE_BYTES when decoded."""
-    with naming_the_file(file), open_seekable(file.url) as stream:
-        metadata = pq.read_metadata(stream)
+    metadata = parquet_metadata(file)
     slices = []
     first_row = 1
     first_group = size = rows = 0

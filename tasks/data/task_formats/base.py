@@ -1,8 +1,10 @@
-"""The base classes of the task formats."""
+"""What the data stages need to know of a task, and how they count what is dropped. Nothing here imports torch."""
 
+import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
@@ -56,8 +58,9 @@ class Dropped(Exception):
 class BadRow(Dropped):
     """A row that cannot be read as the task's kind of example. Too many of them refuse the file."""
 
-    def __init__(self, problem: str) -> None:
+    def __init__(self, problem: str, column: str | None = None) -> None:
         super().__init__(BAD_ROW, problem)
+        self.column = column  # the one that is at fault, if the row has the right columns
 
 
 def why_bad(read: Callable[[], object]) -> str | None:
@@ -104,8 +107,8 @@ def add_up(all_counts: Iterable[DropCounts]) -> DropCounts:
     dropped: Counter[str] = Counter()
     examples: dict[str, list[DropExample]] = {}
     for counts in all_counts:
-        dropped.update(counts.get("dropped"))
-        for reason, stored in counts.get("examples", {}).items():
+        dropped.update(counts["dropped"])
+        for reason, stored in counts["examples"].items():
             examples[reason] = (examples.get(reason, []) + stored)[:EXAMPLES_PER_REASON]
     return {"dropped": dict(dropped), "examples": examples}
 
@@ -119,8 +122,10 @@ class DropLog:
 
     def add(self, reason: str, place: Place, text: str, count: int = 1) -> None:
         self.counts[reason] += count
-        if len(examples := self.examples.setdefault(reason, [])) < EXAMPLES_PER_REASON:
-            examples.append(place.example(text[: _EXPLANATION_CHARS if reason in EXPLAINED_REASONS else EXAMPLE_CHARS]))
+        examples = self.examples.setdefault(reason, [])
+        if len(examples) < EXAMPLES_PER_REASON:
+            max_chars = _EXPLANATION_CHARS if reason in EXPLAINED_REASONS else EXAMPLE_CHARS
+            examples.append(place.example(text[:max_chars]))
 
     def summary(self) -> DropCounts:
         return {"dropped": dict(self.counts), "examples": self.examples}
@@ -148,7 +153,7 @@ class EncodeStats:
     truncated: int = 0
     engine: str = "tokenizers"
     warnings: Counter[str] = field(default_factory=Counter)
-    """For each warning, how many examples it is true of."""
+    """For each warning, the number of examples that it applies to."""
 
 
 class TaskFormat:
@@ -213,7 +218,7 @@ def decoded(value: Any, column: str, source: SourceConfig) -> Any:
     try:
         return value.decode(source.encoding).removeprefix("\ufeff") if isinstance(value, bytes) else value
     except UnicodeError:
-        raise BadRow(f"`{column}` holds bytes that are not {source.encoding} text; set `encoding`") from None
+        raise BadRow(f"`{column}` holds bytes that are not {source.encoding} text; set `encoding`", column) from None
 
 
 def normalise(text: str, source: SourceConfig) -> str:
@@ -238,19 +243,25 @@ EncodeExample = Callable[[str, str], JsonDict]
 def dump_json(value: object) -> str:
     """Return an example as JSON, to be hashed and held out like any text."""
     try:
-        return orjson.dumps(
-            value, default=lambda other: list(other) if isinstance(other, tuple) else str(other)
-        ).decode()
+        return orjson.dumps(value, default=lambda item: list(item) if isinstance(item, tuple) else str(item)).decode()
     except orjson.JSONEncodeError as error:
-        raise BadRow("the text holds a lone surrogate" if "surrogate" in str(error) else str(error)) from None
+        problem = str(error)
+    try:  # orjson has one error for every fault, and the standard library tells this one apart
+        with suppress(RecursionError):
+            json.dumps(value, ensure_ascii=False, skipkeys=True, default=str).encode()
+    except UnicodeError:
+        problem = "the text holds a lone surrogate"
+    raise BadRow(problem)
 
 
 class StructuredFormat(TaskFormat):
-    """A format whose examples are encoded one by one. A subclass gives the three methods below, and `plain_texts`."""
+    """The format of conversations and of sentence pairs: an example is stored as JSON, and becomes one row of a shard.
 
-    def context_needed(self, row: JsonDict) -> int:
-        """Return the least `model.context` that leaves an encoded example whole."""
-        raise NotImplementedError
+    A subclass gives `plain_texts` and the next two methods, in place of `encode`.
+    """
+
+    token_columns: Sequence[str] = ("tokens",)
+    """The shard's columns of token ids. `model.context` limits each by itself."""
 
     def shard_schema(self, vocab_size: int) -> pa.Schema:
         """Return the shards' schema, with the task's own columns."""

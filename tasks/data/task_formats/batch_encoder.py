@@ -48,7 +48,7 @@ class BatchEncoder:
 
     @cached_property
     def _gigatoken(self) -> Any:
-        """gigatoken's tokenizer; None if it cannot load, for all but plain byte-level BPE, or if it fails the probe."""
+        """gigatoken's tokenizer. None unless this is a plain byte-level BPE, which it loads and encodes rightly."""
         if not self._may_be_fast:
             return None
         definition = json.loads(self.tokenizer.backend.to_str())
@@ -77,9 +77,8 @@ class BatchEncoder:
 
     def _encode_reference(self, texts: list[str]) -> EncodedTexts:
         ids = [encoding.ids for encoding in self.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)]
-        return EncodedTexts(
-            np.fromiter(chain.from_iterable(ids), np.uint32), np.array([len(row) for row in ids], np.int64)
-        )
+        lengths = np.array([len(row) for row in ids], np.int64)
+        return EncodedTexts(np.fromiter(chain.from_iterable(ids), np.uint32), lengths)
 
     def _restart_if_large(self) -> None:
         memory = psutil.Process().memory_info().rss

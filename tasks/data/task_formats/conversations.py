@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -39,12 +40,12 @@ _TRANSCRIPT_ROLE = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # as in Anthro
 
 @lru_cache(maxsize=256)
 def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
-    """Return each column by its name in lower case. One that is spelt so wins."""
+    """Return each column by its own name, and by its name in lower case. An exact name wins."""
     return {column.strip().casefold(): column for column in columns} | {column: column for column in columns}
 
 
 class Cells:
-    """A row's cells. It notes which are taken, so that the report can name the others."""
+    """A row's cells. `take` reads a cell and marks it as used, so that the report can name the unused ones."""
 
     def __init__(self, row: Row, source: SourceConfig, side: str | None = None) -> None:
         self.side = side
@@ -63,7 +64,7 @@ class Cells:
         return None
 
     def preferred(self) -> str | None:
-        """Return the column with the preferred reply. A `chosen` that is a truth value or a number is none."""
+        """Return the column with the preferred reply. A `chosen` that is a truth value or a digit is no reply."""
         if self.side:
             return self.side
         name = self.first(_PREFERRED_REPLIES, filled=True)
@@ -72,7 +73,9 @@ class Cells:
 
     def peek(self, name: str) -> Any:
         value = self.row.cells[self._columns[name]] if name in self._columns else self.row.get(name)
-        return value if isinstance(value, str) else None if value != value else decoded(value, name, self.source)
+        if isinstance(value, str):
+            return value
+        return None if value != value else decoded(value, name, self.source)  # only NaN differs from itself
 
     def take(self, name: str) -> Any:
         self._taken.add(self._columns.get(name) or self._columns.get(name.casefold().partition(".")[0], name))
@@ -88,12 +91,12 @@ class Cells:
         except messages.Unlearnable as error:
             raise Dropped(error.reason, str(error)) from None
         except (Malformed, RecursionError) as error:
-            raise BadRow(f"`{name}`: {error}") from None
+            raise BadRow(f"`{name}`: {error}", name) from None
         self._unused_keys.update(f"{name}.{key}" for key in unused)
         return turns
 
     def unused(self) -> list[str]:
-        """Return the columns with text in them that nothing took, and such keys of the turns."""
+        """Return the columns, and the keys of turns, that hold text and were not taken."""
         left = [(name, cell) for name, cell in self.row.cells.items() if name not in self._taken]
         return [name for name, cell in left if cell and isinstance(cell, str | list | dict)] + sorted(self._unused_keys)
 
@@ -108,15 +111,16 @@ def _exchange_messages(item: Any) -> list[Any]:
     return [item]
 
 
-def _take_side(cells: Cells, name: str, role: str, *, may_be_spelt: bool = True) -> list[Turn]:
+def _take_side(cells: Cells, name: str, role: str, *, parse_text: bool = True) -> list[Turn]:
     """Return a prompt's or a reply's cell as turns. It may be a text, any other value, a message or a list of them.
 
-    Unless it `may_be_spelt`, a text that spells messages stays a text: a model may be taught to write those.
+    Without `parse_text`, messages written out as text stay text: a model may be taught to write those.
     """
     value = cells.take(name)
     if value is None:
-        raise BadRow(f"`{name}` is null")
-    if isinstance(value, str) and not (value.startswith(("[{", "{")) and (may_be_spelt or name == "answers")):
+        raise BadRow(f"`{name}` is null", name)
+    may_parse = parse_text or name == "answers"
+    if isinstance(value, str) and not (may_parse and value.startswith(("[{", "{"))):
         return [Turn(role, value)]
     parsed = parse_literal(value)
     if is_message_list(parsed) or (is_message(parsed) and (parsed is value or name == cells.preferred())):
@@ -132,14 +136,14 @@ def _take_side(cells: Cells, name: str, role: str, *, may_be_spelt: bool = True)
 
 
 def _take_exchange(cells: Cells, prompt_name: str, reply_name: str) -> tuple[list[Turn], list[Turn]]:
-    """Return a prompt and its reply. In a CSV file, TRL's `prompt` and its reply spell their lists of messages."""
-    prompt = _take_side(cells, prompt_name, "user", may_be_spelt=prompt_name not in ("instruction", "question"))
+    """Return a prompt and its reply. In a CSV file, TRL's lists of messages are written out as text."""
+    prompt = _take_side(cells, prompt_name, "user", parse_text=prompt_name not in ("instruction", "question"))
     has_turns = is_message_list(parse_literal(cells.peek(prompt_name)))
-    return prompt, _take_side(cells, reply_name, "assistant", may_be_spelt=has_turns or reply_name == cells.preferred())
+    return prompt, _take_side(cells, reply_name, "assistant", parse_text=has_turns or reply_name == cells.preferred())
 
 
 def _joined(prompt: list[Turn], reply: list[Turn]) -> list[Turn]:
-    """Return a prompt and its reply, which may repeat the prompt. Only what follows the last question is learnt."""
+    """Join a prompt and its reply, which may repeat the prompt. Only what follows the last user turn is learnt."""
     questions = [index for index, turn in enumerate(reply) if turn.role == "user"]
     if questions:
         repeated = {(turn.role, turn.text.strip()) for turn in reply}
@@ -160,7 +164,7 @@ def _take_turns(cells: Cells, name: str) -> list[Turn]:
 
 
 def _read_named_columns(cells: Cells) -> list[Turn] | None:
-    """The source's `messages`, or its `prompt` and `response`."""
+    """Read the source's `messages`, or its `prompt` and `response`."""
     source = cells.source
     if source.messages and cells.peek(source.messages) is not None:
         return _take_turns(cells, source.messages)
@@ -170,7 +174,7 @@ def _read_named_columns(cells: Cells) -> list[Turn] | None:
 
 
 def _read_turn_list(cells: Cells) -> list[Turn] | None:
-    """OpenAI's `messages` and ShareGPT's `conversations`. As preference data, they end before the `chosen` reply."""
+    """Read OpenAI's `messages` or ShareGPT's `conversations`. In preference data they end before the reply."""
     if not (name := cells.first(_TURN_LISTS, filled=True)):
         return None
     turns = _take_turns(cells, name)
@@ -179,12 +183,21 @@ def _read_turn_list(cells: Cells) -> list[Turn] | None:
     return turns
 
 
-def _is_part_of(extra: str, prompt: str, column: str) -> bool:
-    return extra in prompt and (column == "instruction" or len(extra) >= _MIN_REPEATED_CHARS)
+def _take_context(cells: Cells, prompt_name: str, prompt: str) -> str:
+    """Return a prompt with any `instruction` before it and any context after it, unless it holds those already."""
+    parts = [prompt]
+    for name in ("instruction", *_CONTEXTS):
+        if name == prompt_name or not cells.first([name]):
+            continue
+        extra = as_text(cells.take(name))
+        is_repeated = extra in prompt and (name == "instruction" or len(extra) >= _MIN_REPEATED_CHARS)
+        if prompt_name == "instruction" or not is_repeated:
+            parts = [extra, *parts] if name == "instruction" else [*parts, extra]
+    return "\n\n".join(part for part in parts if part.strip())
 
 
 def _read_exchange(cells: Cells) -> list[Turn] | None:
-    """A prompt and a reply, as in Alpaca and TRL, with any context after the prompt. A `chosen` reply comes first."""
+    """Read a prompt and a reply, as in Alpaca and TRL. A `chosen` reply wins over any other."""
     if not (prompt_name := cells.first(_PROMPTS)):
         return None
     pair = next((pair for pair in _EXCHANGES if cells.first(pair[:1]) and cells.first(pair[1:])), None)
@@ -193,21 +206,14 @@ def _read_exchange(cells: Cells) -> list[Turn] | None:
         return None
     prompt, reply = _take_exchange(cells, prompt_name, reply_name)
     if len(prompt) == 1:
-        text = prompt[0].text
-        # An `instruction` beside another prompt goes before it. Such a prompt may be made of these columns already.
-        names = [name for name in ("instruction", *_CONTEXTS) if name != prompt_name and cells.first([name])]
-        extras = {name: as_text(cells.take(name)) for name in names}
-        if prompt_name != "instruction":
-            extras = {name: extra for name, extra in extras.items() if not _is_part_of(extra, text, name)}
-        parts = [extras.pop("instruction", ""), text, *extras.values()]
-        prompt = [prompt[0]._replace(text="\n\n".join(filter(str.strip, parts)))]
+        prompt = [prompt[0]._replace(text=_take_context(cells, prompt_name, prompt[0].text))]
     if len(reply) == 1 and (name := cells.first(messages.REASONING_KEYS, filled=True)):
         reply = [reply[0]._replace(reasoning=as_text(cells.take(name)))]
     return _joined(prompt, reply)
 
 
 def _read_openai_preference(cells: Cells) -> list[Turn] | None:
-    """OpenAI's preference rows, whose `input` holds the `messages` and the `tools`."""
+    """Read OpenAI's preference rows, whose `input` holds the `messages` and the `tools`."""
     if not (cells.first(["preferred_output"]) and cells.row.has("input.messages")):
         return None
     prompt = cells.turns("input.messages", cells.take("input.messages"))
@@ -215,7 +221,7 @@ def _read_openai_preference(cells: Cells) -> list[Turn] | None:
 
 
 def _read_whole_chosen(cells: Cells) -> list[Turn] | None:
-    """Preference rows with no prompt column: `chosen` is the whole conversation, as turns or as a transcript."""
+    """Read preference rows with no prompt: `chosen` is the whole conversation, as turns or as a transcript."""
     if not (name := cells.preferred()):
         return None
     turns = _take_side(cells, name, "assistant")
@@ -223,12 +229,13 @@ def _read_whole_chosen(cells: Cells) -> list[Turn] | None:
         before, *parts = _TRANSCRIPT_ROLE.split(turns[0].text)
         if before.strip() or not parts:
             return None
-        turns = cells.turns(name, [{"from": a, "value": b} for a, b in zip(parts[::2], parts[1::2], strict=True)])
+        said = zip(parts[::2], parts[1::2], strict=True)
+        turns = cells.turns(name, [{"from": role, "value": text} for role, text in said])
     return _joined([], turns)
 
 
 def _read_any_turn_list(cells: Cells) -> list[Turn] | None:
-    """The row's only list of messages, whatever its column is called."""
+    """Read the row's only list of messages, whatever its column is called."""
     lists = {name: parse_literal(cell) for name, cell in cells.row.flat_cells().items()}
     names = [name for name, value in lists.items() if is_message_list(value)]
     return _take_turns(cells, names[0]) if len(names) == 1 else None
@@ -246,7 +253,8 @@ SHAPES: list[Callable[[Cells], list[Turn] | None]] = [
 
 def _check_label(cells: Cells, turns: list[Turn]) -> list[str]:
     """Drop a row whose reply is marked as wrong. Return a warning for a `label` of 0, which may be a class's number."""
-    if not (name := cells.first(_LABELS if cells.preferred() else (*_LABELS, "chosen"), filled=True)):
+    columns = _LABELS if cells.preferred() else (*_LABELS, "chosen")  # a `chosen` that is no reply is a label
+    if not (name := cells.first(columns, filled=True)):
         return []
     label = parse_literal(cells.peek(name))
     values = [str(value).strip().lower() for value in (label if isinstance(label, list) else [label])]
@@ -289,20 +297,17 @@ def read_conversation(
     warnings = _check_label(cells, turns)
     if (name := cells.first(_HISTORIES, filled=True)) and isinstance(history := parse_literal(cells.peek(name)), list):
         cells.take(name)
-        first = int(bool(turns) and turns[0].role == "system")
-        turns[first:first] = cells.turns(name, history)
+        after_system = 1 if turns and turns[0].role == "system" else 0
+        turns[after_system:after_system] = cells.turns(name, history)
     if (name := cells.first(_SYSTEM_PROMPTS, filled=True)) and all(turn.role != "system" for turn in turns):
-        value = cells.take(name)
-        has_parts = isinstance(value, list) and value
-        system = (
-            cells.turns(name, [{"role": "system", "content": value}])[0].text if has_parts else as_text(value or None)
-        )
-        turns = [Turn("system", system), *turns] if system.strip() else turns
+        system = cells.take(name) or None
+        if isinstance(system, list):  # of typed parts
+            system = cells.turns(name, [{"role": "system", "content": system}])[0].text
+        if as_text(system).strip():
+            turns.insert(0, Turn("system", as_text(system)))
     tools = None
     if name := cells.first(_TOOLS, filled=True) or ("input.tools" if read is _read_openai_preference else None):
-        try:
+        with suppress(Malformed):  # a description in prose, which the report names as unused
             tools = messages.read_tools(cells.peek(name)) or None
             cells.take(name)
-        except Malformed:  # a description in prose, which the report names as unused
-            tools = None
     return Conversation(turns, tools), cells.unused(), warnings

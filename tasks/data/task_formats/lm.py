@@ -66,20 +66,20 @@ class LMFormat(TaskFormat):
         text = normalise(text, source)
         if source.collapse_whitespace and not row.is_last:  # the document goes on in the next row
             text += " "
-        ends_here = row.is_last
+        is_whole = row.is_first and row.is_last
         if source.truncate:
             if not row.is_first:
                 return
             text = text[: source.truncate]
-            ends_here = True
-        if source.max_chars and (len(text) > source.max_chars or not (row.is_first and ends_here)):
+            is_whole = True
+        if source.max_chars and (len(text) > source.max_chars or not is_whole):
             raise Dropped("too long", text)
         line = row.line
-        chars = len(text) if row.is_first and ends_here else sys.maxsize
+        document_chars = len(text) if is_whole else sys.maxsize
         was_extracted = row.page_bytes or row.address
         warnings = [MARKUP_WARNING] if row.is_first and not was_extracted and has_markup(text) else []
         for chunk in chunks(text):
-            yield Example(chunk, [chunk], line, chars, warnings=warnings)
+            yield Example(chunk, [chunk], line, document_chars, warnings=warnings)
             warnings = []
             if row.is_plain_text:
                 line += chunk.count("\n")

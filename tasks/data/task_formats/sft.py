@@ -1,20 +1,21 @@
 """The data of `task: sft`: conversations, rendered by a chat template, with the spans that the loss is computed on."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
 from ....modeling.chat.conversation import Conversation, ToolCall, Turn
-from ....modeling.chat.rendering import ConversationRefused
+from ....modeling.chat.rendering import ConversationRefused, map_strings
 from ....modeling.chat.template import ChatTemplate, Reply, Span
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
 from ....storage.formats import shards
 from ....storage.formats.tokenizer import TextTokenizer
-from ..filters.redaction import redact_all
+from ..filters.redaction import redact
 from ..read.rows import Row
 from .base import (
     REFUSED,
@@ -30,7 +31,7 @@ from .base import (
 from .conversations import read_conversation
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "</s>")
-_DEFAULTS = tuple(Turn._field_defaults.values())
+_TURN_DEFAULTS = tuple(Turn._field_defaults.values())
 
 
 def dump_conversation(conversation: Conversation) -> str:
@@ -38,7 +39,7 @@ def dump_conversation(conversation: Conversation) -> str:
 
     A plain turn is just `[role, text]`. The hash of this text decides the split, so it must stay as it is.
     """
-    turns = [turn[:2] if turn[2:] == _DEFAULTS else turn[:] for turn in conversation.turns]
+    turns = [turn[:2] if turn[2:] == _TURN_DEFAULTS else turn[:] for turn in conversation.turns]
     return dump_json([{"tools": conversation.tools}, *turns] if conversation.tools else turns)
 
 
@@ -46,13 +47,14 @@ def load_conversation(stored: str) -> Conversation:
     items: list[Any] = orjson.loads(stored)
     tools = items.pop(0)["tools"] if items and isinstance(items[0], dict) else None
     turns = [Turn(*fields) for fields in items]
-    return Conversation(
-        [t._replace(calls=tuple(ToolCall(*c) for c in t.calls)) if t.calls else t for t in turns], tools
-    )
+    for index, turn in enumerate(turns):
+        if turn.calls:
+            turns[index] = turn._replace(calls=tuple(ToolCall(*fields) for fields in turn.calls))
+    return Conversation(turns, tools)
 
 
 def _texts(conversation: Conversation) -> list[str]:
-    """Return all that is said, with the tools and the calls as JSON."""
+    """Return every text of a conversation, with its tools and calls as JSON."""
     texts = [dump_json(tool) for tool in conversation.tools or ()]
     for turn in conversation.turns:
         texts += [turn.reasoning, turn.text] if turn.reasoning else [turn.text]
@@ -61,21 +63,24 @@ def _texts(conversation: Conversation) -> list[str]:
 
 
 def _target_spans(replies: list[Reply], loss_on: str) -> list[Span]:
-    """Return the learnt replies; or for `all`, everything up to the last of them, but for the replies that are not."""
+    """Return the spans of the learnt replies. For `all`, return everything up to the last, except the other replies."""
     spans = [(reply.start, reply.stop) for reply in replies if reply.learnt]
     if loss_on == "replies" or not spans:
         return spans
-    gaps = [reply for reply in replies if not reply.learnt and reply.stop <= spans[-1][0]]
-    return list(zip([0, *(gap.stop for gap in gaps)], [*(gap.start for gap in gaps), spans[-1][1]], strict=True))
+    last_start, last_stop = spans[-1]
+    gaps = [reply for reply in replies if not reply.learnt and reply.stop <= last_start]
+    starts = [0, *(gap.stop for gap in gaps)]
+    stops = [*(gap.start for gap in gaps), last_stop]
+    return list(zip(starts, stops, strict=True))
 
 
 class SFTFormat(StructuredFormat):
     """A row is a conversation. The filters see its turns joined, and it is kept or dropped whole."""
 
     def parse(self, row: Row, source: SourceConfig) -> Iterator[Example]:
-        yield self.example_of(row, source)
+        yield self._example(row, source)
 
-    def example_of(self, row: Row, source: SourceConfig, side: str | None = None) -> Example:
+    def _example(self, row: Row, source: SourceConfig, side: str | None = None) -> Example:
         """Return the row's conversation or, of preference data, the one that ends in the column `side`."""
         conversation, unused_columns, warnings = read_conversation(row, source, side)
         if source.nfkc or source.collapse_whitespace:
@@ -84,8 +89,8 @@ class SFTFormat(StructuredFormat):
                 for turn in conversation.turns
             )
         stored = dump_conversation(conversation)
-        if source.redact:  # of the tools and the calls too
-            stored = dump_json(redact_all(orjson.loads(stored), source.redact))
+        if source.redact:  # in the stored form, to reach the tools and the calls too
+            stored = dump_json(map_strings(orjson.loads(stored), partial(redact, details=source.redact)))
             conversation = load_conversation(stored)
         joined = "\n".join(_texts(conversation))
         check_language_label(row, source, joined)
@@ -105,22 +110,19 @@ class SFTFormat(StructuredFormat):
         """`spans` holds the start and the stop of each range of target tokens, in one flat list."""
         return shards.schema(vocab_size, {"spans": pa.list_(pa.uint32())})
 
-    def context_needed(self, row: JsonDict) -> int:
-        return len(row["tokens"]) - 1
-
     def example_encoder(self, tokenizer: TextTokenizer, settings: JsonDict, stats: EncodeStats) -> EncodeExample:
         """A conversation is cut at the context, and after its last target."""
         template = ChatTemplate(tokenizer)
-        # Asking for these fails now if the template is unusable, and not by dropping every row.
+        # `stop_ids` raises if the template is unusable, which is better than dropping every row.
         end_tokens = (*(template.special_tokens[token_id] for token_id in template.stop_ids), *_USUAL_END_TOKENS)
-        max_length = settings["context"] + 1
+        max_length = settings["context"] + 1  # the last token is only a target
 
         def encode(stored: str, split: str) -> JsonDict:
             conversation = load_conversation(stored)
             try:
                 ids, replies, left_out = template.encode(conversation, max_length)
             except ConversationRefused as error:
-                raise Dropped(REFUSED, str(error)) from None
+                raise Dropped(REFUSED, str(error)) from error
             if not (wanted := _target_spans(replies, settings["loss_on"])):
                 raise Dropped(REFUSED, "the chat template leaves out the reply")
             clipped = [(max(1, start), min(stop, max_length)) for start, stop in wanted]  # token 0 is never a target

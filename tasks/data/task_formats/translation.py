@@ -40,6 +40,10 @@ def _side(row: Row, column: str, source: SourceConfig) -> str:
     raise BadRow(f"`{column}` is null" if value is None else f"`{column}` is {type(value).__name__}, not text")
 
 
+def _bytes_per_char(text: str) -> float:
+    return len(text.encode()) / len(text)
+
+
 @dataclass(frozen=True)
 class TranslationFormat(StructuredFormat):
     """A row is a sentence pair. The filters see each side by itself, and the pair is kept or dropped whole."""
@@ -48,21 +52,23 @@ class TranslationFormat(StructuredFormat):
     """The corpus's usual size of a target over that of its source, in bytes."""
 
     holds_out_unfiltered = True
+    token_columns = ("tokens", "source")
 
     def calibrated(self, rows: Iterator[Row], source: SourceConfig) -> "TranslationFormat":
         """Take the median ratio of the first pairs. Hindi has three times the bytes of the same sentence in English."""
+        if not source.max_length_ratio:
+            return self
         pairs = []
-        for row in islice(rows, _CALIBRATION_ROWS if source.max_length_ratio else 0):
+        for row in islice(rows, _CALIBRATION_ROWS):
             with suppress(Dropped):
                 pairs += [example.texts for example in self.parse(row, source) if all(example.texts)]
         if not pairs:
             return self
         ratios = [len(target.encode()) / len(original.encode()) for original, target in pairs]
-        # Two more votes, for sides with as many characters, keep a pair or two from being their own measure.
-        original_width, target_width = (
-            len(text.encode()) / len(text) for text in map("".join, zip(*pairs, strict=True))
-        )
-        ratio = statistics.median(ratios + [target_width / original_width] * 2)
+        # Two more votes, for sides of as many characters, keep a corpus of one or two pairs from being its own measure.
+        originals, targets = map("".join, zip(*pairs, strict=True))
+        ratios += [_bytes_per_char(targets) / _bytes_per_char(originals)] * 2
+        ratio = statistics.median(ratios)
         return TranslationFormat(1.0 if 1 / _EVEN_RATIO < ratio < _EVEN_RATIO else ratio)
 
     def parse(self, row: Row, source: SourceConfig) -> Iterator[Example]:
@@ -81,7 +87,7 @@ class TranslationFormat(StructuredFormat):
     def drop_reason(self, example: Example, source: SourceConfig) -> str | None:
         if not all(example.texts):
             return "empty"
-        # Sizes are in bytes of the side that takes fewer. Ten more spare the short sentences, whose ratios vary most.
+        # The side that is usually larger is scaled down. Ten more bytes spare short pairs, whose ratios vary most.
         scales = (min(1, self.usual_ratio), min(1, 1 / self.usual_ratio))
         shorter, longer = sorted(len(t.encode()) * scale + 10 for t, scale in zip(example.texts, scales, strict=True))
         if source.max_length_ratio and longer > source.max_length_ratio * shorter:
@@ -96,7 +102,7 @@ class TranslationFormat(StructuredFormat):
         return [key for key in ("max_length_ratio", "source_language", "target_language") if getattr(source, key)]
 
     def holdout_target(self, examples: int, text_bytes: int) -> float:
-        """About 2,000 pairs."""
+        """Hold out about 2,000 pairs."""
         return 2000 / max(1, examples)
 
     def cache_settings(self, stage: str, source: SourceConfig, recipe: Recipe) -> JsonDict:
@@ -112,14 +118,13 @@ class TranslationFormat(StructuredFormat):
         columns = {"source": shards.token_list_type(vocab_size), "reference": pa.large_string()}
         return shards.schema(vocab_size, columns)
 
-    def context_needed(self, row: JsonDict) -> int:
-        return max(len(row["source"]), len(row["tokens"])) - 1
-
     def example_encoder(self, tokenizer: TextTokenizer, settings: JsonDict, stats: EncodeStats) -> EncodeExample:
         """Both sides get the end token. Only a training pair is dropped for its length."""
 
         def encode(stored: str, split: str) -> JsonDict:
-            source_text, target_text = self.plain_texts(stored)[:: -1 if settings["reverse"] else 1]
+            source_text, target_text = self.plain_texts(stored)
+            if settings["reverse"]:
+                source_text, target_text = target_text, source_text
             source = tokenizer.encode(source_text)
             target = tokenizer.encode(target_text)
             if split == "train" and max(len(source), len(target)) > settings["context"]:

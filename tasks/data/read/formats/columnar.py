@@ -1,8 +1,7 @@
 """Parquet and Arrow. Only the columns that are wanted are decoded."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +10,9 @@ import pyarrow.parquet as pq
 from .....errors import InputError
 from .....recipes.source import SourceConfig
 from ..rows import MAX_ROW_VALUES, Row, Where, select_columns
-from ..streams import FileSlice, naming_the_file, open_random_access, open_seekable, open_stream
+from ..streams import FileSlice, naming_the_file, open_random_access, open_stream, open_url
+
+_BATCH_ROWS = 256
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -52,27 +53,24 @@ def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     schema = pa.schema(_in_microseconds(pa.struct(batch.schema)))
     batch = batch if schema == batch.schema else batch.cast(schema, safe=False)
     rows: list[dict[str, Any]] = batch.to_pylist(maps_as_pydicts="lossy")
-    for name in (field.name for field in batch.schema if _struct_depth(field.type) > 1):
-        for row in rows:
-            row[name] = _without_null_fields(row[name])
+    for field in batch.schema:
+        if _struct_depth(field.type) > 1:
+            for row in rows:
+                row[field.name] = _without_null_fields(row[field.name])
     return rows
 
 
-def _rows_of_batches(batches: Iterator[pa.RecordBatch], file: FileSlice) -> Iterator[Row]:
-    """Yield the rows of Arrow batches, converting only 256 at a time to Python objects; fewer, if they are large."""
-    line = file.first_line
-
-    def rows(piece: pa.RecordBatch) -> Iterator[Row]:
-        nonlocal line
-        if len(piece) <= 256 and sum(map(_count_values, piece.columns)) <= MAX_ROW_VALUES:
-            yield from map(Row, range(line, line + len(piece)), _to_python(piece))
-            line += len(piece)
-        elif len(piece) == 1:
+def _rows_of_batches(batches: Iterable[pa.RecordBatch], file: FileSlice, line: int) -> Iterator[Row]:
+    """Yield the rows of Arrow batches, numbered from `line`. A batch too large for Python objects is halved first."""
+    for batch in batches:
+        if len(batch) <= _BATCH_ROWS and sum(map(_count_values, batch.columns)) <= MAX_ROW_VALUES:
+            yield from map(Row, count(line), _to_python(batch))
+        elif len(batch) == 1:
             raise InputError(f"{file.name}, row {line}: more than the limit of {MAX_ROW_VALUES:,} values")
         else:
-            yield from chain(rows(piece.slice(0, len(piece) // 2)), rows(piece.slice(len(piece) // 2)))
-
-    return chain.from_iterable(map(rows, batches))
+            middle = len(batch) // 2
+            yield from _rows_of_batches([batch.slice(0, middle), batch.slice(middle)], file, line)
+        line += len(batch)
 
 
 def _wanted_names(file: FileSlice, columns: Sequence[str], schema: pa.Schema) -> list[str]:
@@ -83,7 +81,7 @@ def _wanted_names(file: FileSlice, columns: Sequence[str], schema: pa.Schema) ->
 
 def parquet_metadata(file: FileSlice) -> pq.FileMetaData:
     """Return the footer of a Parquet file, which lists its row groups."""
-    with naming_the_file(file), open_seekable(file.url) as stream:
+    with naming_the_file(file), open_url(file.url, seekable=True) as stream:
         return pq.read_metadata(stream)
 
 
@@ -94,24 +92,21 @@ def read_parquet(file: FileSlice, source: SourceConfig, columns: Sequence[str]) 
         )
     with open_random_access(file) as stream:
         parquet = pq.ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
+        groups = range(*file.span) if file.span else range(parquet.num_row_groups)
         where = Where(source)
+        line = file.first_line
 
-        def read(part: FileSlice, names: Sequence[str]) -> Iterator[Row]:
-            groups = range(*part.span) if part.span else None
+        def read(groups: Sequence[int], names: Sequence[str]) -> Iterator[Row]:
             wanted = _wanted_names(file, names, parquet.schema_arrow)
-            return _rows_of_batches(parquet.iter_batches(256, groups, wanted, use_threads=False), part)
+            return _rows_of_batches(parquet.iter_batches(_BATCH_ROWS, groups, wanted, use_threads=False), file, line)
 
         if not where.columns:
-            yield from read(file, columns)
+            yield from read(groups, columns)
             return
-        # Of a row group in which no row meets the conditions, only their columns are fetched and decoded.
-        line = file.first_line
-        for group in range(*file.span or [parquet.num_row_groups]):
-            part = replace(file, span=(group, group + 1), first_line=line)
-            if all(where.judged(row).problem for row in read(part, where.columns)):
-                yield from read(part, where.columns)
-            else:
-                yield from read(part, columns)
+        for group in groups:
+            # If no row of a group meets the conditions, only the conditions' columns are fetched and decoded.
+            is_wanted = any(not where.check_row(row).problem for row in read([group], where.columns))
+            yield from read([group], columns if is_wanted else where.columns)
             line += parquet.metadata.row_group(group).num_rows
 
 
@@ -122,4 +117,4 @@ def read_arrow(file: FileSlice, source: SourceConfig, columns: Sequence[str]) ->
             stream.read(8)
         reader = pa.ipc.open_stream(stream)
         wanted = _wanted_names(file, columns, reader.schema)
-        yield from _rows_of_batches((batch.select(wanted) for batch in reader), file)
+        yield from _rows_of_batches((batch.select(wanted) for batch in reader), file, file.first_line)

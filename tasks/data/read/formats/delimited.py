@@ -10,6 +10,7 @@ from .....recipes.source import COLUMN_KEYS, SourceConfig
 from ..rows import MAX_ROW_CHARS, Row, find_column, open_text, read_lines, select_columns
 from ..streams import FileSlice
 
+_DELIMITERS = ",;\t|"
 _JUDGED_LINES = 1000
 _QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
 _CELL = f'(?:{_QUOTED_CELL.pattern}|[^"\\t\\r\\n]*+)'
@@ -27,10 +28,10 @@ def _delimiter(first_line: str, file: FileSlice, source: SourceConfig) -> str:
         return "\t"
     if source.delimiter:
         return source.delimiter
-    for delimiter in ",;\t|":
+    for delimiter in _DELIMITERS:
         if find_column(source.source or source.text, next(csv.reader([first_line], delimiter=delimiter))):
             return delimiter
-    return max(",;\t|", key=_QUOTED_CELL.sub("", first_line).count)
+    return max(_DELIMITERS, key=_QUOTED_CELL.sub("", first_line).count)
 
 
 def _looks_quoted(lines: list[str], first_line: str) -> bool:
@@ -39,7 +40,8 @@ def _looks_quoted(lines: list[str], first_line: str) -> bool:
     valid = _QUOTED_ROWS.match(text)
     assert valid is not None
     rest = text[valid.end() :]
-    if rest and not (len(lines) > _JUDGED_LINES and _OPEN_ROW.fullmatch(rest)):
+    is_cut_inside_a_cell = len(lines) > _JUDGED_LINES and _OPEN_ROW.fullmatch(rest)
+    if rest and not is_cut_inside_a_cell:
         return False
     cells = _QUOTED_CELL.findall(valid[0])
     tabs = first_line.count("\t")
@@ -50,7 +52,7 @@ def _looks_quoted(lines: list[str], first_line: str) -> bool:
 
 
 def _refusing_quoted(lines: Iterator[str], first_line: str, number: int, file: FileSlice) -> Iterator[str]:
-    """Yield the lines, of which the first has that `number`. The file is judged by those from its first quote on."""
+    """Yield the lines, which start at line `number`. Raises LooksQuoted, judging from the first quote on."""
     for offset, line in enumerate(lines):
         if '"' in line:
             ahead = [line, *islice(lines, _JUDGED_LINES)]
@@ -66,8 +68,8 @@ def _refusing_quoted(lines: Iterator[str], first_line: str, number: int, file: F
 
 def _name_by_number(header: list[str], file: FileSlice, source: SourceConfig) -> list[str]:
     """Return the header, with each column that the source gives by its number called by that number."""
-    named = (getattr(source, key) for key in COLUMN_KEYS)
-    numbers = {name for name in named if name and name.isdecimal() and not find_column(name, header)}
+    names = [getattr(source, key) for key in COLUMN_KEYS]
+    numbers = {name for name in names if name and name.isdecimal() and not find_column(name, header)}
     if numbers and source.header is None:
         raise InputError(
             f"{file.name}: source {source.name!r} gives columns by number, so say whether the first row is a header: "
@@ -82,7 +84,7 @@ def read_delimited(file: FileSlice, source: SourceConfig, columns: Sequence[str]
     with open_text(file, source, newline="") as handle:
         lines = read_lines(handle, file)
         skipped = 0
-        for first_line in lines:  # spreadsheets write empty rows and `sep=;` above it
+        for first_line in lines:  # spreadsheets write empty rows and `sep=;` above the header
             if first_line.strip(",;\t\r\n ") and not re.fullmatch(r"sep=.\s*", first_line):
                 break
             skipped += 1
@@ -110,7 +112,8 @@ def read_delimited(file: FileSlice, source: SourceConfig, columns: Sequence[str]
                 number = skipped + reader.line_num + 1
             wanted = select_columns(file, columns, names)
             for cells in body:
-                if len(cells) > max(wanted.values()) and not any(cells[len(names) :]) and any(cells):
+                fits_header = len(cells) > max(wanted.values()) and not any(cells[len(names) :])
+                if fits_header and any(cells):
                     yield Row(number, {name: cells[index].replace("\r\n", "\n") for name, index in wanted.items()})
                 elif any(cell.strip() for cell in cells):
                     above = "first row" if source.header is False else "header"

@@ -22,9 +22,10 @@ MAX_DOCUMENT_VALUES = 2**23
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SPACE = re.compile(r"[\s\ufeff]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # how `surrogateescape` hands on a byte that is not of the encoding
-_HALF_SURROGATE_PAIR = re.compile("\udced[\udca0-\udcbf][\udc80-\udcbf]")  # in UTF-8; it is no other encoding's sign
-_LISTS_IN_A_ROW = ("tools", "functions", "history")
-# It takes what orjson refuses, and Python and pandas write: NaN, Infinity, huge numbers and lone surrogates.
+# Half of a surrogate pair, saved as UTF-8. Its bytes do not decode either, but they are no sign of another encoding.
+_HALF_SURROGATE_PAIR = re.compile("\udced[\udca0-\udcbf][\udc80-\udcbf]")
+_LISTS_IN_A_ROW = ("tools", "functions", "history")  # keys whose lists of objects belong to one row
+# For what Python and pandas write, and orjson refuses: NaN, Infinity, huge numbers and lone surrogates.
 _LENIENT = json.JSONDecoder(strict=False, parse_constant=lambda _: None)
 
 
@@ -35,7 +36,7 @@ def read_json(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> 
             yield from _read_lines(read_lines(handle, file, file.first_line), file, source, columns)
             return
         head = handle.read(2**16) + handle.readline(MAX_DOCUMENT_CHARS)
-        head += handle.readline(max(0, MAX_DOCUMENT_CHARS + 1 - len(head)))
+        head += handle.readline(max(0, MAX_DOCUMENT_CHARS + 1 - len(head)))  # a second line, however long the first
         if not is_json_lines(head):
             head += handle.read(max(0, MAX_DOCUMENT_CHARS + 1 - len(head)))
             if (values := _parse_document(head, file, source)) is not None:
@@ -49,12 +50,11 @@ def read_json(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> 
 def is_json_lines(head: str) -> bool:
     """Whether a file that starts with these whole lines has a value on each, and not one that spans or fills it."""
     first, _, rest = head.strip().partition("\n")
-    return not first.startswith(("[", "{")) or (bool(rest) and first.rstrip().endswith(("}", "]")) and _is_whole(first))
-
-
-def _is_whole(line: str) -> bool:
-    """Whether a line closes each bracket that it opens."""
-    outside_strings = _JSON_STRING.sub("", line)
+    if not first.startswith(("[", "{")):
+        return True
+    if not rest or not first.rstrip().endswith(("}", "]")):
+        return False
+    outside_strings = _JSON_STRING.sub("", first)  # the first line must close each bracket that it opens
     return sum(map(outside_strings.count, "[{")) == sum(map(outside_strings.count, "]}"))
 
 
@@ -91,7 +91,7 @@ def _has_undecoded_bytes(row: Row, columns: Sequence[str]) -> bool:
 
 def _read_lines(lines: Iterable[str], file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, file.first_line):
-        if len(line) > MAX_ROW_VALUES:
+        if len(line) > MAX_ROW_VALUES:  # a shorter line can break neither limit
             _limit_row(line, file, number)
         try:
             row = _row(number, orjson.loads(line), source)
@@ -136,11 +136,15 @@ def _document_rows(
     values: list[tuple[int, Any]], text: str, file: FileSlice, source: SourceConfig, columns: Sequence[str]
 ) -> Iterator[Row]:
     """Yield the rows inside a file's one value; or else a row for each value, as `jq` prints them."""
-    inner = _rows_inside(values[0][1], file, columns) if len(values) == 1 else None
-    if inner is None and len(values) == 1:
-        _limit_row(text, file, values[0][0])
+    numbered: Iterable[tuple[int, Any]] = values
+    if len(values) == 1:
+        line, document = values[0]
+        if (inner := _rows_inside(document, file, columns)) is None:
+            _limit_row(text, file, line)
+        else:
+            numbered = enumerate(inner, 1)
     may_be_undecoded = _UNDECODED.search(text)
-    for line, value in values if inner is None else enumerate(inner, 1):
+    for line, value in numbered:
         row = _row(line, value, source)
         if may_be_undecoded and _has_undecoded_bytes(row, columns):
             raise wrong_encoding_error(file, source)
@@ -151,11 +155,11 @@ def _rows_inside(value: Any, file: FileSlice, columns: Sequence[str]) -> list[An
     """Return the rows that a document holds: as an array, under a key, or as a table. None if it is itself one row."""
     parts = [value, *value.values()] if isinstance(value, dict) else [value]
     if not columns and any(map(is_message_list, parts)):
-        return None
+        return None  # one conversation
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
     if columns and isinstance(Row(1, value).get(columns[0]), str):
-        return None
+        return None  # it has the text column itself
     if not columns and file.format == "jsonl" and sum(isinstance(part, str) for part in parts) > 1:
         return None  # such as a prompt and its reply
     arrays = {
@@ -172,14 +176,14 @@ def _rows_inside(value: Any, file: FileSlice, columns: Sequence[str]) -> list[An
 
 
 def _table_rows(table: JsonDict) -> list[Any] | None:
-    """Return the rows of a table as pandas' `to_json` writes it, or of an object with a list for each column."""
+    """Return the rows of a table in one of pandas' `orient`s, or of an object with a list for each column."""
     parts = list(table.values())
-    if table.keys() - {"index"} == {"columns", "data"} and all(isinstance(part, list) for part in parts):
+    if table.keys() - {"index"} == {"columns", "data"} and all(isinstance(part, list) for part in parts):  # "split"
         names = [str(name) for name in table["columns"]]
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else None for row in table["data"]]
-    if table and all(map(str.isdecimal, table)):
+    if table and all(map(str.isdecimal, table)):  # "index"
         return parts
-    if parts and all(isinstance(part, dict) and all(map(str.isdecimal, part)) for part in parts):
+    if parts and all(isinstance(part, dict) and all(map(str.isdecimal, part)) for part in parts):  # "columns"
         return [{name: column.get(index) for name, column in table.items()} for index in parts[0]]
     if parts and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
         return [dict(zip(table, cells, strict=True)) for cells in zip(*parts, strict=True)]

@@ -1,15 +1,15 @@
 """TMX, the XML format of translation memories: a row for each translation unit, and a column for each language."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 from .....errors import InputError
 from .....recipes.source import SourceConfig
 from ..rows import MAX_ROW_CHARS, Row
-from ..streams import FileSlice, open_stream
+from ..streams import BLOCK_BYTES, FileSlice, open_stream
 
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
-_BLOCK_BYTES = 2**16
 
 
 def _name(element: Element) -> str:
@@ -34,23 +34,22 @@ def _cells(unit: Element) -> dict[str, str]:
 
 
 def read_tmx(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
-    """The file names its own encoding. A unit that lacks a language of the units before it has that cell empty."""
-    parser: XMLPullParser[Element] = XMLPullParser(["start", "end"])
+    """Read TMX in the encoding that it declares. A unit gets an empty cell for each earlier language that it lacks."""
+    parser: Any = XMLPullParser(["start", "end"])
     body = Element("body")
     empty_cells: dict[str, str] = {}
     number = 0
     unit_bytes = 0
     try:
         with open_stream(file) as stream:
-            while block := stream.read(max(_BLOCK_BYTES, unit_bytes // 2)):  # expat starts a long tag anew each time
-                if (unit_bytes := unit_bytes + len(block)) > MAX_ROW_CHARS:
+            while block := stream.read(max(BLOCK_BYTES, unit_bytes // 2)):  # expat starts a long tag anew each time
+                unit_bytes += len(block)
+                if unit_bytes > MAX_ROW_CHARS:
                     raise InputError(
                         f"{file.name}, unit {number + 1}: longer than the limit of {MAX_ROW_CHARS:,} bytes"
                     )
                 parser.feed(block)
-                for event, *elements in parser.read_events():
-                    element = elements[0]
-                    assert isinstance(element, Element)
+                for event, element in parser.read_events():
                     if event == "start" and _name(element) == "body":
                         body = element
                     elif event == "end" and _name(element) == "tu":
@@ -58,7 +57,7 @@ def read_tmx(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> I
                         cells = _cells(element)
                         empty_cells |= dict.fromkeys(cells, "")
                         yield Row(number, empty_cells | cells)
-                        body.clear()
+                        body.clear()  # or the tree would keep every unit
                         unit_bytes = 0
         parser.close()
     except (ParseError, LookupError, RecursionError) as error:

@@ -1,4 +1,8 @@
-"""Web pages."""
+"""Web pages: a row for each HTML file, and for each record of a crawl's WARC or WET archive.
+
+FastWARC parses the records. Its own iterator ends at the first broken one, and takes a wrong length on trust, so
+their bounds are found here.
+"""
 
 import io
 import re
@@ -6,61 +10,22 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from html import unescape
 from itertools import islice
 from typing import IO, Any
 from urllib.parse import urlsplit
 
-from .....recipes.fields import JsonDict
 from .....recipes.source import SourceConfig
 from ..rows import BAD_ROW, Page, Row
-from ..streams import FileSlice, open_stream
+from ..streams import BLOCK_BYTES, FileSlice, blocks, open_stream
 
 MAX_PAGE_BYTES = 2**23
-TOO_LARGE = "page too large"
 
-_BLOCK_BYTES = 2**16
 _CANONICAL_LINK = re.compile(rb"<link\s[^<>]{0,2000}?rel=[\"']?canonical[^<>]{0,2000}>")
 _HREF = re.compile(rb"href=[\"']?(https?://[^\s\"'>]+)")
 
-
-def blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    """Yield a stream in pieces. One read of as much as a page may have would allocate all of that."""
-    return iter(partial(stream.read, _BLOCK_BYTES), b"")
-
-
-def host_of(address: str | None) -> str | None:
-    with suppress(ValueError):
-        return urlsplit(address or "").hostname
-    return None
-
-
-def address_cells(address: str | None) -> JsonDict:
-    """Return the columns of a page that `where` can ask about."""
-    return {"url": address, "host": host_of(address)}
-
-
-def too_large(row: Row) -> Row:
-    return row.dropped(TOO_LARGE, f"over the limit of {MAX_PAGE_BYTES:,} bytes")
-
-
-def page_row(row: Row, html: bytes, source: SourceConfig, charset: str | None = None) -> Row:
-    """Return the row with its page. An `encoding` that the source names wins over the server's `charset`."""
-    return row._replace(page=Page(html, charset if source.encoding == "utf-8" else source.encoding))
-
-
-def read_html(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
-    with open_stream(file) as stream:
-        html = b"".join(islice(blocks(stream), MAX_PAGE_BYTES // _BLOCK_BYTES + 1))
-    link = _CANONICAL_LINK.search(html)
-    href = link and _HREF.search(link[0])
-    address = unescape(href[1].decode(errors="replace")) if href else None
-    yield page_row(Row(1, address_cells(address), address=address), html, source)
-
-
 _MAX_HEADER_BYTES = 2**15
-_GZIP_START = b"\x1f\x8b\x08"
+_GZIP_START = re.compile(b"\x1f\x8b\x08")
 _RECORD_START = re.compile(rb"WARC/[01]\.\d\d?\r\n")
 _RECORD_END = re.compile(rb"[\r\n]*(WARC/|\Z)")
 _LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r\n", re.I)
@@ -69,15 +34,45 @@ _OTHER_KINDS = ("warcinfo", "request", "metadata", "resource", "revisit", "conti
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
 
 
+def host_of(address: str | None) -> str | None:
+    with suppress(ValueError):
+        return urlsplit(address or "").hostname
+    return None
+
+
+def _row_at(number: int, address: str | None, **cells: str | None) -> Row:
+    """Return a row for the page at an address, with the columns that `where` can ask about."""
+    return Row(number, {"url": address, "host": host_of(address), **cells}, address=address)
+
+
+def too_large(row: Row) -> Row:
+    return row.dropped("page too large", f"over the limit of {MAX_PAGE_BYTES:,} bytes")
+
+
+def _with_page(row: Row, html: bytes, source: SourceConfig, charset: str | None = None) -> Row:
+    """Return the row with its page. An `encoding` that the source names wins over the server's `charset`."""
+    return row._replace(page=Page(html, charset if source.encoding == "utf-8" else source.encoding))
+
+
+def read_html(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> Iterator[Row]:
+    """Read one page. Its address is that of its canonical link."""
+    with open_stream(file) as stream:
+        html = b"".join(islice(blocks(stream), MAX_PAGE_BYTES // BLOCK_BYTES + 1))
+    link = _CANONICAL_LINK.search(html)
+    href = link and _HREF.search(link[0])
+    address = unescape(href[1].decode(errors="replace")) if href else None
+    yield _with_page(_row_at(1, address), html, source)
+
+
 class _Lookahead:
-    """The unread part of a stream of blocks, of which only as much is held as was asked for."""
+    """A buffer over a stream of blocks. `data` is the start of what is not yet consumed."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._blocks = pieces
         self.data = bytearray()
 
     def fill(self, size: int) -> bool:
-        """Hold at least so many bytes, or all that are left. Return whether there are any."""
+        """Buffer at least `size` bytes, or all that are left. Return whether there are any."""
         while len(self.data) < size and (block := next(self._blocks, None)) is not None:
             self.data += block
         return bool(self.data)
@@ -85,7 +80,7 @@ class _Lookahead:
     def skip_to(self, pattern: re.Pattern[bytes]) -> None:
         """Discard at least one byte, and all up to the next match of a short pattern."""
         while not (match := pattern.search(self.data, 1)):
-            del self.data[:-32]
+            del self.data[:-32]  # the start of a match may be in the last bytes
             held = len(self.data)
             self.fill(held + 1)
             if len(self.data) == held:
@@ -100,7 +95,7 @@ def _gzip_members(stream: IO[bytes]) -> Iterator[bytes]:
     A member that is larger than a page may be a whole file, so damage there is an error.
     """
     ahead = _Lookahead(blocks(stream))
-    is_lost = False
+    is_lost = False  # whether the next member is being searched for, after damage
     while ahead.fill(1):
         member = zlib.decompressobj(zlib.MAX_WBITS | 16)
         text = bytearray()
@@ -113,7 +108,8 @@ def _gzip_members(stream: IO[bytes]) -> Iterator[bytes]:
                     raise zlib.error("it ends too early")
                 text += member.decompress(piece)
                 used += len(piece) - len(member.unused_data)
-                if is_large := is_large or max(used, len(text)) > MAX_PAGE_BYTES:
+                is_large = is_large or max(used, len(text)) > MAX_PAGE_BYTES
+                if is_large:  # pass it on as it comes
                     yield bytes(text)
                     text.clear()
                     del ahead.data[:used]
@@ -124,7 +120,7 @@ def _gzip_members(stream: IO[bytes]) -> Iterator[bytes]:
             if not is_lost:
                 yield _BROKEN_RECORD
             is_lost = True
-            ahead.skip_to(re.compile(_GZIP_START))
+            ahead.skip_to(_GZIP_START)
         else:
             is_lost = False
             yield bytes(text)
@@ -132,7 +128,7 @@ def _gzip_members(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _records(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
-    """Yield each record; only the header of one that is too large; and None for one whose length is not as it says."""
+    """Yield each record's bytes: only the header if it is too large, and None if its stated length is wrong."""
     ahead = _Lookahead(pieces)
     while ahead.fill(_MAX_HEADER_BYTES):
         header_size = ahead.data.find(b"\r\n\r\n", 0, _MAX_HEADER_BYTES) + 4
@@ -151,6 +147,7 @@ def _records(pieces: Iterator[bytes]) -> Iterator[bytes | None]:
 
 
 def _with_response(row: Row, record: Any, source: SourceConfig) -> Row:
+    """Return the row with the page of an HTTP response, or dropped if the response is no page."""
     record.parse_http(auto_decode="all", quirks_mode=True)
     status = record.http_headers.status_code
     if not isinstance(status, int):
@@ -160,26 +157,25 @@ def _with_response(row: Row, record: Any, source: SourceConfig) -> Row:
     media_type = record.http_content_type or record.headers.get("WARC-Identified-Payload-Type") or "no type"
     if media_type.lower() not in _HTML_TYPES:
         return row.dropped("warc: not HTML", media_type)
-    return page_row(row, record.reader.read(MAX_PAGE_BYTES + 1), source, record.http_charset)
+    return _with_page(row, record.reader.read(MAX_PAGE_BYTES + 1), source, record.http_charset)
 
 
 def _row(number: int, data: bytes, source: SourceConfig) -> Row:
-    """Return a response's page, a conversion's text, or why the record is neither."""
-    from fastwarc.warc import ArchiveIterator
+    """Return a record as a row: with a response's page, with a conversion's text, or dropped."""
+    from fastwarc.warc import ArchiveIterator  # of the extra `web`
 
     record: Any = next(ArchiveIterator(io.BytesIO(data), parse_http=False, quirks_mode=True, stream_detect=False))
     headers = record.headers
     address = headers.get("WARC-Target-URI", "").strip("<>") or None
     language = headers.get("WARC-Identified-Content-Language")
-    cells = address_cells(address) | {"date": headers.get("WARC-Date"), "language": language}
-    row = Row(number, cells, address=address)
+    row = _row_at(number, address, date=headers.get("WARC-Date"), language=language)
     kind = headers.get("WARC-Type", "").lower()
     if kind not in ("response", "conversion"):
         return row.dropped(f"warc: {kind if kind in _OTHER_KINDS else 'unknown'} record", "not a response")
     if record.content_length > len(data):
         return too_large(row)
     if kind == "conversion":
-        return row._replace(cells={source.text: record.reader.read()} | cells)
+        return row._replace(cells={source.text: record.reader.read()} | row.cells)
     if not record.is_http:
         return row.dropped("warc: not HTML", headers.get("Content-Type") or "no type")
     try:

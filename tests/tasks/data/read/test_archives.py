@@ -147,7 +147,9 @@ def test_a_dropped_row_and_a_batch_are_traced_to_the_member_and_its_line(tmp_pat
     run = new_run(tmp_path, [{"name": "s", "files": name}], data={"validation": 0})
     (example,) = run.dataset().sources["s"].examples["bad row"]
     assert (example.file, example.line) == ("a.tar.gz/inner.zip/b.jsonl", 4)
-    pieces = [piece for step in (1, 2, 3) for row in inspect_batch(run, step)["rows"] for piece in row["pieces"]]
+    pieces = [
+        piece for step in (1, 2, 3) for row in inspect_batch(run, step).model_dump()["rows"] for piece in row["pieces"]
+    ]
     first_rows = {"a.tar.gz/a.jsonl": 0, "a.tar.gz/inner.zip/b.jsonl": 3}
     assert {piece["file"] for piece in pieces} == set(first_rows)
     for piece in pieces:

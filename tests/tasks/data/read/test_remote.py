@@ -16,7 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmkiln.errors import InputError, KilnError
-from lmkiln.tasks.data.read import streams
+from lmkiln.storage.timing import TIMING
+from lmkiln.tasks.data.read import retries
 from support import Prepared, command, command_json, finish, new_run, pairs, prose, start, write_jsonl, write_recipe
 from support.web import commit_id
 
@@ -58,7 +59,8 @@ def test_a_changed_remote_file_is_fetched_again_and_a_missing_one_named(tmp_path
         assert Prepared(tmp_path, sources, data={"validation": 0}).texts() == prose(30, seed)
     with pytest.raises(InputError, match=r"b\.jsonl cannot be read: HTTP 404"):
         Prepared(tmp_path, [{"name": "web", "files": f"{site.url}/b.jsonl"}])
-    monkeypatch.setattr(streams, "TRIES", 2)
+    monkeypatch.setattr(retries, "TRIES", 2)
+    monkeypatch.setattr(TIMING, "remote_file_retry", 0.01)
     site.files["c.jsonl"], site.faults["c.jsonl"] = jsonl(["x"]), [503] * 9
     with pytest.raises(KilnError, match=r"c\.jsonl: fetching failed 2 times .HTTP 503"):
         Prepared(tmp_path, [{"name": "web", "files": f"{site.url}/c.jsonl"}])

@@ -11,8 +11,10 @@ from werkzeug.serving import make_server
 
 from lmkiln import Recipe
 from lmkiln.errors import InputError
+from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.runs import preflight
+from lmkiln.tasks.runs import check
+from lmkiln.tasks.runs.spec import resolve_new
 from support import Prepared, prose, write_recipe
 
 
@@ -32,11 +34,12 @@ def bucket(monkeypatch):
 
     put.faults = []
     server = make_server("127.0.0.1", 0, app, threaded=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     settings = {"ENDPOINT_URL": f"http://127.0.0.1:{server.port}", "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}
     for name, value in (settings | {"DEFAULT_REGION": "us-east-1", "MAX_ATTEMPTS": "1"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # so that the retries are lmkiln's
+    monkeypatch.setattr(TIMING, "remote_file_retry", 0.01)
     s3fs.S3FileSystem.clear_instance_cache()
     client = boto3.Session().client("s3")
     client.create_bucket(Bucket="texts")
@@ -80,8 +83,8 @@ def test_a_mistyped_name_says_what_is_there(tmp_path, bucket, pattern, said):
 
 
 def test_aligned_files_need_the_extra_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(preflight, "find_spec", lambda _: None)
+    monkeypatch.setattr(check, "find_spec", lambda _: None)
     source = {"name": "s", "source": "s3://texts/a.de", "target": "s3://texts/a.en"}
     with pytest.raises(InputError, match="needs the extra `s3`"):
         recipe = Recipe.load(write_recipe(tmp_path, [source], task="translation"))
-        preflight.check_requirements(recipe, Workspace(tmp_path))
+        check.check(resolve_new(recipe, Workspace(tmp_path)), check.Part.DATA_PACKAGES)

@@ -181,7 +181,7 @@ def test_stray_pages_in_a_folder_are_left_out_unless_asked_for(tmp_path):
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(extraction, "_has_libraries", lambda: False)
+    monkeypatch.setattr(extraction, "has_libraries", lambda: False)
     (tmp_path / "a.html").write_text(page(article(0)))
     with pytest.raises(InputError, match=r"a\.html needs the extra `web`"):
         read_back(tmp_path, "a.html")
