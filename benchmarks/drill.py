@@ -94,7 +94,7 @@ def strike(run, process, number, dice):
     if in_save:
         wait_for(lambda: list(run.checkpoints.folder.glob(f".partial-*-{number}")), process)
     os.kill(pid, sign)
-    return victim, sign.name, "in a save" * in_save
+    return victim, sign.name, "in a save" if in_save else ""
 
 
 def losses(run):
@@ -127,13 +127,14 @@ def main(folder, mode, seed):
             process = restart()
     exit_status = process.wait()
 
-    result, expected = status.describe(run), dict(losses(runs["unbroken"]))
+    result, expected = status.describe(run).model_dump(), dict(losses(runs["unbroken"]))
     ours, theirs = (load_file(own.fetch_export() / "model.safetensors") for own in runs.values())
     history = mlflow_store.connect(Workspace(run.store.root)).get_metric_history(result["mlflow_run_id"], "train/loss")
     left = []
     for other in psutil.process_iter():
         with suppress(psutil.Error):
-            left += [other.pid] * other.cwd().startswith(str(folder / "drilled"))
+            if other.cwd().startswith(str(folder / "drilled")):
+                left.append(other.pid)
     figures = {
         "faults": dict(sorted(faults.items())),
         "attempts": Counter(attempt["ended"] for attempt in result["attempts"]),

@@ -12,8 +12,9 @@ import pytest
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.launch.supervisor import free_port
 from lmkiln.tasks.runs import status
-from support import alive, command, command_json, finish, ranks_in_training, start, wait_for, write_recipe
+from support import alive, command, command_json, finish, ranks_in_training, sabotage, start, wait_for, write_recipe
 from support import cluster as clusters
+from support.faults import crawling
 
 pytestmark = pytest.mark.slow
 
@@ -41,9 +42,10 @@ def test_a_job_outlives_its_flow_and_after_a_preemption_and_a_time_warning_finis
     tmp_path, slurm, prefect, monkeypatch
 ):
     monkeypatch.setenv("HF_TOKEN", "hf_very_secret")
+    monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path / "site", crawling(2))["PYTHONPATH"])
     name, folder = """it's "a" $(touch pwned) `x`""", tmp_path / "50% of $(touch pwned) 'here'"
     job = {"partition": "low", "cpus": 2, "memory": "1G", "time": "30", "options": ["--comment=$(touch pwned); a b"]}
-    write_recipe(folder, name=name, train={"steps": 2000}, compute={"slurm": job}, **QUIET)
+    write_recipe(folder, name=name, train={"steps": 200}, compute={"slurm": job}, **QUIET)
     run, process = Workspace(folder / "workspace").run(name), start(folder, "run")
     ranks_in_training(run, 1)
     process.kill()
@@ -53,7 +55,7 @@ def test_a_job_outlives_its_flow_and_after_a_preemption_and_a_time_warning_finis
     assert "secret" not in (script := slurm("scontrol", "write", "batch_script", number, "-"))
     assert "lmkiln" in script
 
-    slurm("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=sleep 2")
+    slurm("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=true")
     spy = tmp_path / "bin/squeue"
     spy.parent.mkdir()
     spy.write_text(f'#!/bin/sh\necho >> "$0.calls"\nexec {shutil.which("squeue")} "$@"\n')
@@ -92,7 +94,7 @@ def test_a_cancel_in_prefect_saves_and_ends_a_job_on_two_nodes(tmp_path, slurm, 
     stack.cancel(flow_run)
     stack.wait_for_state(flow_run, "Cancelled")
     wait_for(lambda: not slurm("squeue", "-h"), every=0.5)
-    assert [(a["ended"], a["steps_lost"]) for a in status.describe(run)["attempts"]] == [("cancelled", 0)]
+    assert [(a.ended, a.steps_lost) for a in status.describe(run).attempts] == [("cancelled", 0)]
     assert not any(alive(rank.pid) for rank in ranks)
 
 

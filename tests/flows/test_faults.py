@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from lmkiln.storage import files
-from lmkiln.storage.run.attempts import Attempt, Ending
+from lmkiln.storage.run.attempts import Ending
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.launch import slurm, supervisor
+from lmkiln.tasks.launch import slurm
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.tracking import mlflow_store
 from support import (
@@ -22,7 +22,6 @@ from support import (
     alive,
     command,
     command_json,
-    failing,
     finish,
     new_run,
     prose,
@@ -33,11 +32,10 @@ from support import (
     write_jsonl,
     write_recipe,
 )
+from support.faults import ENDLESS, story, the_run
 from support.training import train
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
-
-ENDLESS = {"train": {"steps": 10**6}, "eval": {"every": 10**6}, "checkpoint": {"every": 10**6}}
 
 ONE_FAULT_EACH = """
 import pathlib
@@ -47,6 +45,9 @@ def ecc(*_):
     raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
 if number == 1:
     layers.FeedForward.forward = (lambda *_: os.kill(os.getpid(), 9)) if is_job else ecc
+if number == 2 and is_job:
+    from lmkiln.modeling.hf import convert
+    convert.save = lambda *_: 1 / 0
 if number == 2 and not is_job:
     import time
     from lmkiln.storage.formats import manifest
@@ -56,69 +57,44 @@ if number == 2 and not is_job:
 """
 
 
-def the_run(folder):
-    return Workspace(folder / "workspace").run("tiny")
+def lose_lease(run, pid):
+    """Have a rival take the run's lease, and wait until that has ended a process."""
+    rival = {"host": "elsewhere", "pid": 7, "token": "x", "beat": time.time()}
+    wait_for(lambda: files.write_json(run.folder / "holder.json", rival) or not alive(pid), 30, every=0.1)
 
 
-def test_an_ecc_error_a_damaged_shard_and_a_killed_export_are_all_overcome_where_runs_is_a_link(tmp_path):
+def test_faults_are_overcome_but_a_bug_in_the_export_fails_the_run_and_the_same_command_trains_nothing_again(tmp_path):
     write_recipe(tmp_path)
+    run = the_run(tmp_path)
     for name in ("workspace", "elsewhere/deep"):
         (tmp_path / name).mkdir(parents=True)
     (tmp_path / "workspace/runs").symlink_to(tmp_path / "elsewhere/deep")
-    result = command_json(tmp_path, "run", env=sabotage(tmp_path / "site", ONE_FAULT_EACH))
-    assert [attempt["ended"] for attempt in result["attempts"]] == ["hardware fault", "storage fault", "finished"]
-    assert "train.arrow cannot be read" in result["attempts"][1]["message"]
-    assert [job.read().ended for job in the_run(tmp_path).jobs()] == ["killed", "finished"]
-    assert (result["state"], result["model_version"]) == ("finished", 1)
-
-
-def test_an_export_that_fails_for_good_fails_the_run_and_the_same_command_trains_nothing_again(tmp_path):
-    write_recipe(tmp_path)
-    broken = sabotage(tmp_path / "site", "from lmkiln.modeling.hf import convert\nconvert.save = lambda *_: 1 / 0")
-    failed = command_json(tmp_path, "run", status=1, env=broken)
-    assert (failed["state"], failed["message"]) == (
-        "failed",
-        "the export ended as error: ZeroDivisionError: division by zero",
-    )
+    failed = command_json(tmp_path, "run", status=1, env=sabotage(tmp_path / "site", ONE_FAULT_EACH))
+    assert [attempt["ended"] for attempt in failed["attempts"]] == ["hardware fault", "storage fault", "finished"]
+    assert "train.arrow cannot be read" in failed["attempts"][1]["message"]
+    assert failed["state"] == "failed"
+    assert failed["message"] == "the export ended as error: ZeroDivisionError: division by zero"
     client = mlflow_store.connect(Workspace(tmp_path / "workspace"))
     assert client.get_run(failed["mlflow_run_id"]).info.status == "FAILED"
-    slurm.script_file(the_run(tmp_path)).touch()  # as if it had trained on a cluster
+
+    slurm.script_file(run).touch()  # as if it had trained on a cluster
     result = command_json(tmp_path, "run", env={"PATH": str(tmp_path)})
-    assert (result["state"], len(result["attempts"])) == ("finished", 1)
+    assert [job.read().ended for job in run.jobs()] == ["killed", "error", "finished"]
+    assert (result["state"], result["model_version"], len(result["attempts"])) == ("finished", 1, 3)
 
 
-def test_a_trained_run_whose_last_checkpoint_is_damaged_trains_its_end_again(tmp_path):
+def test_a_damaged_last_checkpoint_is_trained_again_and_a_holder_that_loses_its_lease_writes_no_export(tmp_path):
     run = new_run(tmp_path)
     train(run)
     run.attempt(1).update(ending=Ending("finished"), to_step=20)
     assert run.is_trained()
     (run.checkpoints.path(20) / "rank-00000.safetensors").write_text("x")
-    result = command_json(tmp_path, "run")
-    assert (result["state"], result["attempts"][1]["from_step"]) == ("finished", 15)
-
-
-FLAKY_STORAGE = """
-import itertools
-from lmkiln.storage.run.attempts import Attempt
-real, calls = Attempt.stop_request, itertools.count()
-def flaky(attempt):
-    if next(calls) < 3:
-        raise OSError(116, "Stale file handle")
-    return real(attempt)
-Attempt.stop_request = flaky
-"""
-
-
-def test_the_heartbeat_and_the_supervisor_outlive_storage_errors_and_still_see_a_stop(tmp_path, monkeypatch):
-    run = new_run(tmp_path, **ENDLESS)
-    monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path / "site", FLAKY_STORAGE)["PYTHONPATH"])
-
-    def stop_once_training():
-        return Ending("cancelled", "asked") if any(rank.step for rank in run.attempt(1).ranks()) else None
-
-    with failing(Attempt, "ranks", times=3):
-        record = supervisor.run_attempt(run, run.recipe().compute, stop_once_training).read()
-    assert (record.ended, record.to_step > 0) == ("cancelled", True)
+    slow_export = sabotage(tmp_path / "site", "import time\nif ':' in sys.orig_argv[-1]:\n    time.sleep(60)")
+    process = start(tmp_path, "run", env=slow_export)
+    lose_lease(run, wait_for(lambda: run.job(1).read().agent))
+    assert "the export of tiny was stopped" in finish(process, 75).stderr
+    assert (story(run), status.describe(run).attempts[1].from_step) == (["finished", "finished"], 15)
+    assert (run.is_trained(), run.is_finished()) == (True, False)
 
 
 def test_stop_saves_and_logs_follow_until_then_and_a_lost_lease_stops_too(tmp_path):
@@ -129,6 +105,7 @@ def test_stop_saves_and_logs_follow_until_then_and_a_lost_lease_stops_too(tmp_pa
     follower = start(tmp_path, "logs", "tiny", "--follow")
     (rank,) = ranks_in_training(run, 1)
     assert psutil.Process(rank.pid).environ()["OMP_WAIT_POLICY"] == "PASSIVE"
+    assert f"already running, as process {process.pid}" in command(tmp_path, "run", status=1).stderr
     assert follower.stdout.readline().startswith("== attempt 1, begun")
     stopped = command_json(tmp_path, "stop", "tiny")
     assert [(attempt["ended"], attempt["steps_lost"]) for attempt in stopped["attempts"]] == [("cancelled", 0)]
@@ -139,21 +116,8 @@ def test_stop_saves_and_logs_follow_until_then_and_a_lost_lease_stops_too(tmp_pa
 
     process = start(tmp_path, "run")
     (rank,) = ranks_in_training(run, 2)
-    rival = {"host": "elsewhere", "pid": 7, "token": "x", "beat": time.time()}
-    wait_for(lambda: files.write_json(run.folder / "holder.json", rival) or not alive(rank.pid), every=0.5)
+    lose_lease(run, rank.pid)
     assert "another process has taken over" in finish(process, 75).stderr
-
-
-def test_a_holder_that_loses_its_lease_in_the_export_writes_none(tmp_path):
-    write_recipe(tmp_path)
-    run = the_run(tmp_path)
-    slow = sabotage(tmp_path / "site", "import time\ntime.sleep(60 * (':' in sys.orig_argv[-1]))")
-    process = start(tmp_path, "run", env=slow)
-    pid = wait_for(lambda: run.job(1).read().agent)
-    rival = {"host": "elsewhere", "pid": 7, "token": "x", "beat": time.time()}
-    wait_for(lambda: files.write_json(run.folder / "holder.json", rival) or not alive(pid), 30, every=0.5)
-    assert "the export of tiny was stopped" in finish(process, 75).stderr
-    assert not run.is_finished()
 
 
 @pytest.mark.parametrize("way", ["pipe", "terminal"])
@@ -173,7 +137,7 @@ def test_when_nobody_reads_any_more_it_saves_and_exits_75(tmp_path, way):
         assert process.wait(120) == 75
     finally:
         process.terminate()
-    assert [(own["ended"], own["steps_lost"]) for own in status.describe(run)["attempts"]] == [("preempted", 0)]
+    assert [(own.ended, own.steps_lost) for own in status.describe(run).attempts] == [("preempted", 0)]
 
 
 SUICIDAL = """

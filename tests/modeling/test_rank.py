@@ -14,6 +14,7 @@ from lmkiln.modeling.distributed import checkpoint
 from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.rank import diagnose
 from lmkiln.storage.run.attempts import RETRIED, Ending, RankRecord
+from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.progress import Eta
 from support import failing, journal, new_run
 from support.families import FAMILIES, write_base
@@ -37,6 +38,7 @@ def os_error(number):
         (os_error(errno.ESTALE), "storage fault"),
         (os_error(errno.EIO), "storage fault"),
         (Exception("Error while serializing: I/O error: Stale file handle (os error 116)"), "storage fault"),
+        (MemoryError(), "out of memory"),
         (os_error(errno.ENOSPC), "error"),
         (os_error(errno.EACCES), "error"),
         (RuntimeError("CUDA error: device-side assert triggered"), "error"),
@@ -44,7 +46,7 @@ def os_error(number):
     ],
 )
 def test_the_machines_faults_are_retried_under_their_own_name(tmp_path, error, cause):
-    ending = diagnose(error, new_run(tmp_path))
+    ending = diagnose(error, Workspace(tmp_path).run("tiny"))
     assert (ending.cause, ending.cause in RETRIED) == (cause, "fault" in cause)
     assert ("the disk is full" in ending.message) == (getattr(error, "errno", 0) == errno.ENOSPC)
 
@@ -105,12 +107,12 @@ def test_speed_counts_the_prompts_too_and_train_tokens_only_the_targets(tmp_path
     assert computed == pytest.approx(sum(len(piece.tokens) - 1 for piece in rows))
 
 
-def test_the_eta_follows_the_recent_pace(monkeypatch):
+def test_the_eta_follows_the_recent_pace():
     eta = Eta(1000)
     for second, done in [*((n, n) for n in range(500)), *((500 + 10 * n, 500 + n) for n in range(11))]:
-        monkeypatch.setattr("lmkiln.tasks.progress.time.monotonic", lambda second=second: second)
-        eta.update(done)
+        eta.update(done, at=second)
     assert str(eta) == "ETA 1h 21m"  # 490 steps of ten seconds
+    assert eta.seconds_left(now=700) == 4800
 
 
 def test_nodes_meet_on_the_interface_that_leads_to_the_first():

@@ -18,7 +18,7 @@ SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
 SlurmUser=root
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-AuthInfo=socket={home}/munge.socket,cred_expire=10
+AuthInfo=socket={home}/munge.socket,cred_expire=5
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -73,9 +73,9 @@ def cluster():
         daemon("slurmctld", "-D")
         for node in ("one", "two"):
             daemon("slurmd", "-D", "-N", node)
-        wait_for(lambda: slurm("sinfo", "-h", "-p", "low", "-o", "%D %t").strip() == "2 idle", 60, every=0.5)
+        wait_for(lambda: slurm("sinfo", "-h", "-p", "low", "-o", "%D %t").strip() == "2 idle", 60, every=0.2)
         try:
             yield slurm, environment
         finally:
             slurm("scancel", "--user=root")
-            wait_for(lambda: not slurm("squeue", "-h"), 90, every=0.5)
+            wait_for(lambda: not slurm("squeue", "-h"), 90, every=0.2)

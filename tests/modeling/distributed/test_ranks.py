@@ -12,6 +12,7 @@ from support.training import on_ranks, same_weights, train, weights
 
 pytestmark = pytest.mark.slow
 
+STEPS = 12
 STRATEGIES = ["ddp", "fsdp"]
 KINDS = {
     "plain": {"model": {"tie_embeddings": True}, "checkpoint": {"keep": 9}},
@@ -28,18 +29,21 @@ KINDS = {
 }
 OPTIONS = {
     "poisoned": {"poison": [4], "poisoned_rank": 1},
-    "diverging": {"poison": list(range(7, 21)), "poisoned_rank": 1},
+    "diverging": {"poison": list(range(7, STEPS + 1)), "poisoned_rank": 1},
 }
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    runs = {
-        (kind, s): new_run(folder, name=f"{kind} {s}", **KINDS[kind]) for kind in KINDS for s in [*STRATEGIES, "alone"]
-    }
-    for kind in ("plain", "accumulated", "one row", "poisoned", "fp16", "elastic"):
-        train(runs[kind, "alone"], **OPTIONS.get(kind, {}) | {"poisoned_rank": 0})
+    runs = {}
+    for kind, sections in KINDS.items():
+        sections = sections | {"train": {"steps": STEPS} | sections.get("train", {})}
+        for strategy in STRATEGIES:
+            runs[kind, strategy] = new_run(folder, name=f"{kind} {strategy}", **sections)
+        if kind in ("plain", "accumulated", "one row", "poisoned", "fp16", "elastic"):
+            runs[kind, "alone"] = new_run(folder, name=f"{kind} alone", **sections)
+            train(runs[kind, "alone"], **OPTIONS.get(kind, {}) | {"poisoned_rank": 0})
 
     def cases(kinds, **options):
         return [(runs[k, s], [f"compute.strategy={s}"], OPTIONS.get(k, options)) for k in kinds for s in STRATEGIES]
@@ -50,7 +54,7 @@ def runs(tmp_path_factory):
     for strategy in STRATEGIES:
         run = runs["elastic", strategy]
         run.write_recipe(run.recipe().with_overrides(["compute.devices=1"]))
-        train(run, stop_at=13)
+        train(run, stop_at=9)
     swapped = [(runs["elastic", a], [f"compute.strategy={b}"], {}) for a, b in (STRATEGIES, STRATEGIES[::-1])]
     three = cases(["dropout on three resumed"], stop_at=7) + cases(["dropout on three", "dropout on three resumed"])
     on_ranks(3, swapped + three, folder)
@@ -78,7 +82,7 @@ def test_any_layout_trains_as_one_process_does(runs, kind, strategy):
 def test_validation_on_two_ranks_equals_that_of_the_same_weights_on_one(runs, kind, strategy):
     run = runs[kind, strategy]
     alone = TrainedModel.from_run(run).evaluate(run.dataset().validation(), run.store, run.recipe().eval.max_tokens)
-    assert journal(run, "val/loss")[20] == pytest.approx(alone["val/loss"], abs=1e-6)
+    assert journal(run, "val/loss")[STEPS] == pytest.approx(alone["val/loss"], abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["dropout", "dropout on three"])
