@@ -24,7 +24,7 @@ from .read.formats.columnar import parquet_metadata
 from .read.listing import Listing, list_source
 from .read.retries import with_retries
 from .read.rows import Row
-from .read.streams import FileSlice, is_remote, naming_the_file, open_front_to_back
+from .read.streams import FileSlice, is_remote, naming_the_file, open_url
 from .read.work_units import SLICE_BYTES
 from .sample import first_rows
 from .sources import CleanedSource
@@ -110,7 +110,7 @@ def _head(file: FileSlice, source: SourceConfig, task_format: TaskFormat) -> tup
         size = sum(group.total_byte_size for group in groups) if file.size > SLICE_BYTES else file.size
         return text, size * len(rows) / max(1, metadata.num_rows)
     rows = []
-    with naming_the_file(file), open_front_to_back(file.url) as stream:
+    with naming_the_file(file), open_url(file.url) as stream:
         reader: Any = _CountingReader(stream)
         # A reader buffers ahead of the rows that it yields, but by the same amount right after each read.
         # So the rows between two such moments take the bytes that were read between them.
