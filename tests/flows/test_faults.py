@@ -88,7 +88,7 @@ def test_a_damaged_last_checkpoint_is_trained_again_and_a_holder_that_loses_its_
     train(run)
     run.attempt(1).update(ending=Ending("finished"), to_step=20)
     assert run.is_trained()
-    (run.checkpoints.path(20) / "rank-00000.safetensors").write_text("x")
+    (run.checkpoints.fetch(20) / "rank-00000.safetensors").write_text("x")
     slow_export = sabotage(tmp_path / "site", "import time\nif ':' in sys.orig_argv[-1]:\n    time.sleep(60)")
     process = start(tmp_path, "run", env=slow_export)
     lose_lease(run, wait_for(lambda: run.job(1).read().agent))

@@ -104,7 +104,7 @@ def test_fp16_stays_close_to_one_process(runs, strategy):
 
 def test_each_rank_writes_its_half_and_a_tied_weight_is_stored_once(runs, strategy):
     rows = []
-    for path in sorted(runs["plain", strategy].checkpoints.path(7).glob("*.safetensors")):
+    for path in sorted(runs["plain", strategy].checkpoints.fetch(7).glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             assert not [name for name in file.keys() if "head" in name]  # noqa: SIM118
             rows.append(
