@@ -18,11 +18,9 @@ from lmkiln.flows.server import processes
 from lmkiln.modeling.data import pools
 from lmkiln.storage.formats.dataset import PoolLimits
 from lmkiln.storage.run.folder import Run
-from lmkiln.storage.store import LocalStore
+from lmkiln.storage.store import Store
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.read import work_units
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import s3
 
 DELAY = 0.05
@@ -91,9 +89,7 @@ def train(run, server, *, in_bucket, limit=None, until=None):
             log.seek(0)
             assert process.returncode == (75 if until else 0), log.read().decode()
     (own,) = (path.parent for path in folder.glob("**/runs/far/metrics.jsonl"))
-    entries = [
-        entry for entry, _ in Run(LocalStore(own.parent.parent), "runs/far").metrics.read() if "train/loss" in entry
-    ]
+    entries = [entry for entry, _ in Run(Store(own.parent.parent), "runs/far").metrics.read() if "train/loss" in entry]
     first, last = entries[0], entries[-1]
     return {
         "command seconds": time.time() - began,

@@ -25,12 +25,10 @@ from safetensors.numpy import load_file
 
 from lmkiln.flows.server import processes
 from lmkiln.storage.run.folder import Run
-from lmkiln.storage.store import LocalStore
+from lmkiln.storage.store import Store
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.tracking import mlflow_store
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import s3
 
 URL = f"s3://{s3.BUCKET}/drill"
@@ -111,7 +109,7 @@ class Machine:
         """Its attempt, if that is making steps."""
         for folder in self.scratch.glob("*/runs/drill"):
             with suppress(OSError):
-                attempt = Run(LocalStore(folder.parent.parent), "runs/drill").last_attempt()
+                attempt = Run(Store(folder.parent.parent), "runs/drill").last_attempt()
                 for rank in attempt.ranks() if attempt and attempt.number > self.world.struck else ():
                     is_here = rank.pid in (process.pid for process in self.processes())
                     if is_here and rank.layout and rank.step > rank.resumed_from + 2 and not rank.ended:

@@ -51,10 +51,10 @@ def resume_seconds(folder, step):
     """From the launch to the first step's line in the journal. The far run has a journal of its full length."""
     run = make(folder, f"resume {step}", {"width": 64, "layers": 2}, 2_000_000, tracking={"log_every": 1})
     attempt(run, lambda: STOP if run.metrics.size() else None)
-    saved = run.checkpoints.path(run.saved_step())
-    manifest.amend(saved.rename(run.checkpoints.path(step)), step=step)
+    saved = run.checkpoints.fetch(run.saved_step())
+    manifest.amend(saved.rename(run.checkpoints.fetch(step)), step=step)
     for other in set(run.checkpoints.steps()) - {step}:
-        run.checkpoints.path(other).rename(run.folder / f"aside-{other}")
+        run.checkpoints.fetch(other).rename(run.folder / f"aside-{other}")
     run.metrics.path.write_text(run.metrics.path.read_text().splitlines(keepends=True)[0] * (step // 10))
     times = []
     for _ in range(3):

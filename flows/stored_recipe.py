@@ -1,4 +1,4 @@
-"""A deployed recipe in a bucket, with the code of its filters, so that a worker needs no files of its own."""
+"""A copy of a deployed recipe in the workspace, with its filters' code, for workers that cannot see its file."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -38,8 +38,8 @@ def _filter_code(recipe: Recipe) -> Iterator[Path]:
 
 
 def store_recipe(path: Path, recipe: Recipe, workspace: Workspace) -> str:
-    """Return what a deployment is to have as its `recipe`: the file's path, or the URL of its copy in the bucket."""
-    if not workspace.store.is_remote:
+    """Return what a deployment is to have as its `recipe`: the file's path, or the URL of a stored copy."""
+    if workspace.store.is_shared(path):
         return str(path.resolve())
     key = f"recipes/{recipe.name}"
     copies = {file.relative_to(recipe.folder).as_posix(): file for file in _filter_code(recipe)} | {_FILE: path}
@@ -53,11 +53,12 @@ def store_recipe(path: Path, recipe: Recipe, workspace: Workspace) -> str:
 
 
 def given_recipe(recipe: str | Recipe, overrides: Sequence[str] | None, workspace: Workspace) -> Recipe:
-    """Return a flow's recipe. It may be the URL of a deployed one, or of a run's, in the workspace's bucket."""
+    """Return a flow's recipe. It may be the URL of a stored copy, or of a run's recipe."""
     store = workspace.store
-    if not (store.is_remote and isinstance(recipe, str) and recipe.startswith(f"{workspace.location}/")):
+    in_workspace = isinstance(recipe, str) and recipe.startswith(f"{workspace.location}/")
+    if not in_workspace or store.is_shared(workspace.root):
         return Recipe.given(recipe, overrides)
-    key = recipe.removeprefix(f"{workspace.location}/").removesuffix(f"/{_FILE}")
+    key = str(recipe).removeprefix(f"{workspace.location}/").removesuffix(f"/{_FILE}")
     folder = store.fetch(key)
     if not (folder / _FILE).exists():
         raise InputError(f"there is no {recipe}; run `lmkiln deploy` again")

@@ -146,7 +146,7 @@ def remove_hidden_folders(parent: Path) -> None:
 
 
 def copy_contents(source: Path, folder: Path) -> None:
-    """Copy a folder's files into another, but for the hidden ones, which are its store's own."""
+    """Copy a folder's files into another, except the hidden ones, which belong to the store."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from filelock import FileLock, Timeout
 
@@ -20,6 +20,8 @@ from ..errors import KilnError, Stopped
 from . import files
 from .threads import in_background
 from .timing import TIMING
+
+RECORD = "holder.json"
 
 
 class LeaseHeld(KilnError):
@@ -37,6 +39,15 @@ class Holder(TypedDict):
     pid: int
     token: str
     beat: float
+    # Only in a bucket:
+    copy: NotRequired[str]  # the id of the holder's working copy
+    leaving: NotRequired[bool]  # whether it is only uploading the last of its work
+    released: NotRequired[bool]
+
+
+def new_holder() -> Holder:
+    """Return this process's record, with a new token."""
+    return Holder(host=socket.gethostname(), pid=os.getpid(), token=secrets.token_hex(8), beat=time.time())
 
 
 def is_locked(lock: FileLock) -> bool:
@@ -53,32 +64,50 @@ class Lease:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._record = folder / "holder.json"
+        self._record = folder / RECORD
         self._token: str | None = None  # while this object holds the lease
         self._lost = False
 
-    def _host_lock(self) -> FileLock:
+    def _read(self) -> Holder | None:
+        record: Holder | None = files.read_json(self._record)
+        return record
+
+    def _is_here(self, record: Holder) -> bool:
+        """Whether the holder is, or was, a process that takes the `_local_lock`."""
+        return record["host"] == socket.gethostname()
+
+    def _local_lock(self) -> FileLock:
         # A lock for each host: a network file system may keep a vanished machine's lock for a long time.
         return FileLock(self._folder / f".lock-{files.slug(socket.gethostname())}")
 
+    def _locked_here(self) -> AbstractContextManager[object]:
+        try:
+            return self._local_lock().acquire(timeout=2)  # another process's `holder` may be probing the lock
+        except Timeout:
+            raise LeaseHeld(f"{self._folder.name} is already running on this machine") from None
+
+    def _is_live(self, record: Holder) -> bool:
+        if self._is_here(record):
+            return is_locked(self._local_lock())
+        return time.time() - record["beat"] < TIMING.folder_lease_stale
+
+    def _held_by(self, holder: Holder) -> LeaseHeld:
+        return LeaseHeld(f"{self._folder.name} is already running, as process {holder['pid']} on {holder['host']}")
+
     def holder(self) -> Holder | None:
         """Return the live holder, if there is one."""
-        record: Holder | None = files.read_json(self._record)
-        if record is None:
-            return None
-        if record["host"] != socket.gethostname():
-            return record if time.time() - record["beat"] < TIMING.folder_lease_stale else None
-        return record if is_locked(self._host_lock()) else None
+        record = self._read()
+        return record if record and self._is_live(record) else None
 
     def require_free(self) -> None:
         """Raise LeaseHeld, naming the holder, if there is one."""
         if holder := self.holder():
-            raise LeaseHeld(f"{self._folder.name} is already running, as process {holder['pid']} on {holder['host']}")
+            raise self._held_by(holder)
 
     def lost(self) -> bool:
         """Whether another process has taken the lease while this object held it. Its holder must then stop."""
         with suppress(OSError):  # a record that is missing or unreadable just now is no sign of that
-            record = files.read_json(self._record) if self._token else None
+            record = self._read() if self._token else None
             self._lost |= record is not None and record["token"] != self._token
         return self._lost
 
@@ -111,7 +140,7 @@ class Lease:
     def hold(self) -> Iterator[None]:
         """Hold the lease for the block, renewing it from a thread. Raises LeaseHeld if it is taken."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        identity = {"host": socket.gethostname(), "pid": os.getpid(), "token": secrets.token_hex(8)}
+        identity = new_holder()
 
         def renew(released: threading.Event) -> None:
             while not released.wait(TIMING.lease_beat) and not self.lost():
@@ -121,12 +150,9 @@ class Lease:
         with ExitStack() as stack:
             with self._taking_turns():
                 self.require_free()
-                try:  # it waits briefly, since another process's `holder` may be probing the lock
-                    stack.enter_context(self._host_lock().acquire(timeout=2))
-                except Timeout:
-                    raise LeaseHeld(f"{self._folder.name} is already running on this machine") from None
+                stack.enter_context(self._locked_here())
                 files.write_json(self._record, {**identity, "beat": time.time()})
-            self._token = str(identity["token"])
+            self._token = identity["token"]
             try:
                 with in_background(renew):
                     yield

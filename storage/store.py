@@ -1,8 +1,9 @@
 """The store: where a workspace's files are kept. A key is a path inside the workspace, such as `runs/a/plan.json`."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -23,44 +24,12 @@ class Unreachable(StorageFault):
     """The store does not answer, or answers with a server error."""
 
 
-class Mirror:
-    """The way of a run's local folder to the store's record of it. A process that holds the run's lease is attached.
-
-    This class is that of a folder which is the record itself, and so has nothing to do.
-    """
-
-    def attach(self) -> None:
-        """Use the local folder alone from now on, as a process that the lease's holder or a further node started."""
-
-    def joined(self) -> AbstractContextManager[None]:
-        """Be attached for the block, as a further node of the attempt that is running."""
-        return nullcontext()
-
-    def sync(self) -> None:
-        """Try once to exchange the small files now, and not within a few seconds."""
-
-    def flush(self, *, in_haste: bool = False) -> None:
-        """Return once the record has all that this machine can give it, or raise. `in_haste` gives up sooner."""
-
-    def settle(self) -> None:
-        """Make the local folder and the record alike, before an attempt."""
-
-    def has_unsent(self) -> bool:
-        """Whether a holder on this machine has left a checkpoint or an export that the record lacks."""
-        return False
-
-    def stored_bytes(self, name: str) -> int | None:
-        """Return how much of a journal the record has, or None if it always has all."""
-        return None
-
-
 class Store:
     """A workspace's files, in a folder on a local or shared file system. A key names a file or a folder.
 
     This class is also the interface. `BucketStore` overrides it, and uses the folder as its working copy.
     """
 
-    is_remote = False
     takes_over_quickly = False
     """Whether a process that finds a lease's holder silent waits some seconds and takes over, and is not refused."""
 
@@ -87,12 +56,21 @@ class Store:
         """Download the current manifests of these cached outputs together, so that questions about each are quick."""
 
     def has_copy(self, key: str) -> bool:
-        """Whether a part of the cache is known to need no download."""
+        """Whether a file or a folder of the cache is known to need no download. It makes no request."""
         return True
 
     def read(self, key: str) -> bytes | None:
         """Return a small file's content, or None if there is no such file."""
         return files.read_bytes(self.path(key))
+
+    def read_ranges(self, key: str, spans: Sequence[range]) -> Sequence[bytes]:
+        """Return spans of a cached output's file, without downloading the rest. A damaged file may be an OSError."""
+        with self.path(key).open("rb") as file:
+            return [os.pread(file.fileno(), len(span), span.start) for span in spans]
+
+    def checked_size(self, key: str) -> int:
+        """Return the size of a cached output's file, for `read_ranges`. A damaged file may be an OSError."""
+        return self.path(key).stat().st_size
 
     def exists(self, key: str) -> bool:
         return self.path(key).exists()
@@ -213,6 +191,10 @@ class Store:
         """The most bytes that the cache takes on this machine's disk."""
         return math.inf
 
+    def has_room_for(self, keys: Iterable[str], share: float) -> bool:
+        """Whether these files of cached outputs take at most a share of the `disk_limit`."""
+        return True
+
     def evict(self, key: str) -> bool:
         """Drop the local copy of a folder that has a manifest, and return True, if `fetch` can bring it again."""
         return False
@@ -221,11 +203,13 @@ class Store:
         """Return the keys of the folders inside one that interrupted writes and deletions left behind."""
         return [hidden for hidden in Store.list(self, key, ".*") if self.path(hidden).is_dir()]
 
-    def mirror(self, key: str) -> Mirror:
-        return Mirror()
+    def never_began(self, key: str) -> bool:
+        """Whether a run's folder without a manifest is surely what a creation left when it was cut short."""
+        return False
 
-
-LocalStore = Store
+    def abandoned_uploads(self, key: str, *, abort: bool) -> Sequence[tuple[str, int]]:
+        """Return the key and size of each upload under an idle folder that never ended. With `abort`, end them."""
+        return []
 
 
 @dataclass(frozen=True)

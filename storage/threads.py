@@ -1,9 +1,15 @@
-"""Work that goes on in a thread for as long as a block runs."""
+"""Threads for work that mostly waits: beside a block of code, or side by side."""
 
 import contextvars
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @contextmanager
@@ -20,3 +26,16 @@ def in_background(work: Callable[[threading.Event], None], join_seconds: float |
     finally:
         block_ended.set()
         thread.join(join_seconds)
+
+
+def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 32) -> list[R]:
+    """Return the function's result for each item. After Ctrl-C, it does not wait for the calls that are under way."""
+    items = list(items)
+    if len(items) < 2:
+        return [function(item) for item in items]
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        was_interrupted = not isinstance(sys.exception(), Exception | None)
+        pool.shutdown(wait=not was_interrupted, cancel_futures=True)

@@ -90,17 +90,22 @@ class Workspace:
                 stack.enter_context(self.store.lease(key).hold())
             yield
 
+    @contextmanager
+    def excluding_cache_users(self) -> Iterator[bool]:
+        """Keep new users off the cache for the block. Yields whether it has no users now."""
+        with self.store.lock(_CACHE_GATE):
+            yield not any(self.store.lease(key).holder() for key in self.store.list(_CACHE_USERS, "[!.]*"))
+
+    def dead_cache_users(self) -> list[str]:
+        """While the cache has no users, return the keys of the leases that killed ones have left behind."""
+        return [key for key in self.store.leftovers(_CACHE_USERS) if "/." not in key.removeprefix(_CACHE_USERS)]
+
     def make_exports_durable(self, runs: Iterable[Run]) -> None:
         """Store the exports that this machine wrote and then failed to store. No other work on their runs would."""
         for run in runs:
             if not self.store.is_durable(run.key) and run.is_finished():
                 with run.lease.hold():
                     self.store.make_durable(run.key)
-
-    def survey(self, *stages: str) -> None:
-        """Make questions about many of a stage's outputs quick: a bucket then answers them all in one listing."""
-        for stage in stages if self.store.is_remote else ():
-            self.store.list(f"cache/{stage}")
 
     def run(self, name: str) -> Run:
         """Return the run of that name, whether or not it exists. `NAME@champion` is that model's champion."""
@@ -152,11 +157,6 @@ class Workspace:
     def saved_datasets(self) -> list[str]:
         """Return the keys of all that `save_dataset` stored, and of their reports."""
         return self.store.list("cache/datasets", "[!.]*")
-
-    def common_text(self, digest: str) -> JsonRecord:
-        """Return the record of the documents on which a sweep scores its runs."""
-        self.store.path("studies/texts").mkdir(parents=True, exist_ok=True)
-        return JsonRecord(self.store, f"studies/texts/{digest}.json")
 
     def flow_lease(self, recipe_name: str) -> Lease:
         """Return the lease that lets one `pipeline` or `refresh` flow at a time work on a recipe."""

@@ -10,8 +10,6 @@ import numpy as np
 from ...recipes.model import masks_documents
 from ...recipes.schema import Recipe
 from ...recipes.training import LengthWarmupConfig
-from ...storage.bucket.shards import RemoteTokenStream
-from ...storage.bucket.store import BucketStore
 from ...storage.formats.dataset import MixturePhase, MixtureSource
 from ...storage.formats.shards import IntArray, TokenStream
 from ...storage.store import Store
@@ -42,15 +40,9 @@ class _Windows:
     """A source's pools, end to end. A window belongs to the pool in which it starts."""
 
     def __init__(self, source: MixtureSource, store: Store, context: int, seed: int) -> None:
-        limits = source.pool_limits
-        self.pools = token_pools(source.shards, limits)
-        max_open = 2 * limits.shards if limits else _MAX_OPEN_SHARDS
-        slices = [part for pool in self.pools for part in pool]
-        self.stream = (
-            RemoteTokenStream(slices, store, max_open)
-            if isinstance(store, BucketStore)
-            else TokenStream(slices, store, max_open)
-        )
+        self.pools = token_pools(source.shards, source.pool_limits)
+        max_open = min(2 * source.pool_limits.shards, _MAX_OPEN_SHARDS)
+        self.stream = TokenStream([part for pool in self.pools for part in pool], store, max_open)
         ends = accumulate(sum(part.size for part in pool) for pool in self.pools)
         self._firsts = [0, *(ceil_div(end, context) for end in ends)]
         self.order = PoolOrder(source, [[stop - start] for start, stop in pairwise(self._firsts)], seed)
@@ -100,12 +92,12 @@ class PackedDataset:
         context = self._context
         global_rows = phase_at(self._mixture, step).batch_size
         rows = np.array([window.tokens for window in windows], np.int64).reshape(-1, context + 1)  # there may be none
-        extras = {}
+        by_token = {}
         if self._masks_documents:
-            extras["documents"] = np.array([window.documents for window in windows], np.int64).reshape(-1, context)
+            by_token["documents"] = np.array([window.documents for window in windows], np.int64).reshape(-1, context)
         row_length = warmup_row_length(self._recipe.train.length_warmup, step, context)
         lengths = np.tile(np.diff([*range(0, context, row_length or context), context]), global_rows)
-        return Batch(rows[:, :-1], rows[:, 1:], global_rows, global_rows * context, extras, row_length, lengths)
+        return Batch(rows[:, :-1], rows[:, 1:], global_rows, global_rows * context, by_token, row_length, lengths)
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
         rows = []

@@ -1,8 +1,8 @@
-"""Fetching a run's data from a bucket before the steps need it.
+"""Fetching a run's data before the steps need it, where the store has to download it.
 
-The shards of each source's present pool and its next are downloaded, if the working copy has room for them. A window
+The shards of each source's present pool and its next are downloaded, if the disk has room for them. A window
 whose shard is not there, yet or at all, is read as a range of bytes, some steps ahead. So the first step waits for no
-shard, and any corpus trains in any working copy. Conversations and pairs need their pool's shards whole.
+shard, and any corpus trains on any disk. Conversations and pairs need their pool's shards whole.
 """
 
 import threading
@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from ...errors import KilnError
-from ...storage.bucket.store import BucketStore
 from ...storage.formats.dataset import MixturePhase
+from ...storage.store import Store
 from ...storage.timing import TIMING
 from .batch import Batch, BatchDataset, TracedPiece
 from .packed import PackedDataset, Window
@@ -24,24 +24,20 @@ _SHARE_OF_LIMIT = 2 / 3  # the pool before the two may still be mapped, and so t
 
 
 class ReadAhead:
-    """A BatchDataset around another, for a rank that asks for the steps in order, up to `last_step`."""
+    """A BatchDataset around another, for a rank that asks for the `steps` in order. Downloads begin at once."""
 
-    def __init__(self, dataset: BatchDataset, mixture: list[MixturePhase], store: BucketStore, last_step: int) -> None:
+    def __init__(self, dataset: BatchDataset, mixture: list[MixturePhase], store: Store, steps: range) -> None:
         self.sources = dataset.sources
         self._dataset = dataset
         self._mixture = mixture
         self._store = store
-        self._last_step = last_step
-        self._step = 0
+        self._last_step = steps.stop - 1
+        self._step = steps.start
         self._steps_served = 0
         self._has_present_pools = False
         self._windows: dict[int, list[Future[Window]]] = {}  # by step
         self._readers = ThreadPoolExecutor(_THREADS)
         self._closed = threading.Event()
-
-    def start(self, step: int) -> None:
-        """Begin to download the shards for the steps from this one on."""
-        self._step = step
         threading.Thread(target=self._keep_downloading, daemon=True).start()
 
     def close(self) -> None:
@@ -57,8 +53,9 @@ class ReadAhead:
         turns: tuple[list[str], list[str]] = ([], [])
         for source, start, stop in zip(phase.sources, starts, stops, strict=True):
             pooled = self.sources[id(source)]
-            for turn, pool in enumerate(pooled.order.pools_ahead(start, stop) if start < stop else []):
-                turns[turn].extend(part.path for part in pooled.pools[pool])
+            if start < stop:
+                for turn, pool in enumerate(pooled.order.pools_ahead(start, stop)):
+                    turns[turn].extend(part.path for part in pooled.pools[pool])
         return turns
 
     def _keep_downloading(self) -> None:
@@ -70,7 +67,7 @@ class ReadAhead:
                 present, following = self._shards_ahead()
                 keys = list(dict.fromkeys(present + following))
                 if keys != measured:
-                    have_room = store.total_bytes(keys) <= _SHARE_OF_LIMIT * store.copy.limit
+                    have_room = store.has_room_for(keys, _SHARE_OF_LIMIT)
                     measured = keys
                 self._has_present_pools = all(map(store.has_copy, present))
                 if have_room and not all(map(store.has_copy, keys)):
@@ -83,8 +80,8 @@ class ReadAhead:
         if not isinstance(dataset, PackedDataset):
             return dataset.batch(step, rank, world_size)
         rows = max(1, phase_at(self._mixture, step).batch_size // world_size)
-        # Not far, once the pools are here, or the next one's windows would come twice: by range, and in their shard.
-        # Yet a pool's last window ends in another shard, which may never come.
+        # Read further ahead with each step, until the present pools are here. Then read only a little ahead, or the
+        # next pool's windows would come twice. It cannot stop: a pool's last window ends in a shard that may not come.
         further = 0 if self._has_present_pools else self._steps_served
         depth = min(max(2, _MAX_WINDOWS_AHEAD // rows), _FIRST_STEPS_AHEAD + further)
         for ahead in range(step, max(step, min(step + depth, self._last_step)) + 1):

@@ -58,8 +58,10 @@ class CheckpointWriter:
         self._run = run
         self._attempt = attempt
         self._dist = dist
-        self.commits = dist.rank % (dist.local_world_size if run.store.is_remote else dist.world_size) == 0
-        """Whether this rank is the first of those that write to one disk."""
+        self._disk_is_shared = run.store.is_shared(run.folder)
+        self._has_other_nodes = dist.local_world_size < dist.world_size
+        self.commits = dist.rank % (dist.world_size if self._disk_is_shared else dist.local_world_size) == 0
+        """Whether this rank commits the checkpoints: it is the first of the ranks that write to one disk."""
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._host_buffers: dict[str, Tensor] = {}
@@ -141,13 +143,15 @@ class CheckpointWriter:
             pending.result()
 
     def wait_until_durable(self, *, in_haste: bool = False) -> None:
-        """Like `wait`, and also until a bucket has the checkpoints: each node's files, and then the manifests."""
+        """Like `wait`, and also until the checkpoints would outlive these machines."""
         self.wait()
-        if self._run.store.is_remote:
-            for is_its_turn in (self.commits, self._dist.rank == 0 and self._has_other_nodes):
-                if is_its_turn:
-                    self._run.mirror.flush(in_haste=in_haste)
-                self._dist.all_gather_object(None)
+        if self._disk_is_shared:
+            return
+        # Each node stores its own files. Only then can the first one add the manifests.
+        for is_its_turn in (self.commits, self._dist.rank == 0 and self._has_other_nodes):
+            if is_its_turn:
+                self._run.store.make_durable(self._run.key, in_haste=in_haste)
+            self._dist.all_gather_object(None)
 
     def wait_for_all_nodes(self) -> None:
         """Wait until every node can read the checkpoints."""
@@ -155,7 +159,3 @@ class CheckpointWriter:
             self.wait_until_durable()
         else:
             self.wait()
-
-    @property
-    def _has_other_nodes(self) -> bool:
-        return self._dist.local_world_size < self._dist.world_size

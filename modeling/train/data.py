@@ -1,13 +1,13 @@
-"""What a rank trains on and is evaluated on. From a bucket, both arrive while it works."""
+"""What a rank trains on and is evaluated on. What has to be downloaded arrives while it works."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 from ...recipes.schema import Recipe
-from ...storage.bucket.store import BucketStore
 from ...storage.run.folder import Run
 from ..data.batch import BatchDataset
 from ..data.read_ahead import ReadAhead
-from ..objectives.base import EvalSet, Objective
+from ..objectives.base import Objective
+from ..objectives.scorer import EvalSet
 
 
 class RunData:
@@ -23,11 +23,10 @@ class RunData:
         self._eval_sets = self._thread.submit(
             objective.eval_sets, run.dataset().validation(), store, recipe.eval.max_tokens
         )
-        if isinstance(store, BucketStore):
-            self.batches = ReadAhead(self.dataset, mixture, store, recipe.train.steps or 0)
-            self.batches.start(first_step)
-        else:
+        if store.has_copy("cache/pack"):
             self._eval_sets.result()
+        else:
+            self.batches = ReadAhead(self.dataset, mixture, store, range(first_step, (recipe.train.steps or 0) + 1))
 
     @property
     def eval_sets(self) -> dict[str, EvalSet]:

@@ -2,56 +2,48 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
 from ...errors import KilnError
 from .client import Bucket
+from .connection import Connection
 
 
-class Upload(NamedTuple):
-    """An upload that was begun. `size` is that of its parts so far."""
+@cache
+def _s3_client(_: Connection) -> Any:
+    """Return a botocore client for the credentials that a connection was made with."""
+    from botocore.session import Session
 
-    key: str
-    id: str
-    size: int
+    return Session().create_client("s3", os.environ.get("AWS_REGION"))
 
 
-class MultipartUploads:
-    """Those under a workspace's URL."""
+def abandoned_uploads(bucket: Bucket, key: str, *, abort: bool) -> list[tuple[str, int]]:
+    """Return the key and the bytes so far of each unfinished upload under a folder. With `abort`, end them too."""
+    if bucket.connection.scheme == "az":  # Azure discards them by itself
+        return []
+    if bucket.connection.scheme == "gs":
+        raise KilnError("abandoned uploads are not listed here: have a lifecycle rule of the bucket abort them")
+    from botocore.exceptions import BotoCoreError, ClientError
 
-    def __init__(self, bucket: Bucket) -> None:
-        from botocore.session import Session
+    client = _s3_client(bucket.connection)
 
-        self._bucket = bucket
-        self._client = Session().create_client("s3", os.environ.get("AWS_REGION"))
+    def listed(operation: str, field: str, **query: str) -> Iterator[Any]:
+        for page in client.get_paginator(operation).paginate(Bucket=bucket.connection.name, **query):
+            yield from page.get(field, [])
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        from botocore.exceptions import BotoCoreError, ClientError
-
-        try:
-            yield
-        except (BotoCoreError, ClientError) as error:
-            cause = getattr(error, "response", {}).get("Error", {}).get("Code") or type(error).__name__
-            if cause != "NoSuchUpload":  # it has ended meanwhile
-                raise KilnError(f"the unfinished uploads at {self._bucket.url} are left alone: {cause}") from None
-
-    def list(self, key: str = "") -> Iterator[Upload]:
-        """Yield those under a folder."""
-        name = self._bucket.name
-        prefix = f"{self._bucket.path('')}/".lstrip("/")
-        folder = f"{self._bucket.path(key)}/".lstrip("/")
-        with self._explaining():
-            for page in self._client.get_paginator("list_multipart_uploads").paginate(Bucket=name, Prefix=folder):
-                for upload in page.get("Uploads", []):
-                    pages = self._client.get_paginator("list_parts").paginate(
-                        Bucket=name, Key=upload["Key"], UploadId=upload["UploadId"]
-                    )
-                    size = sum(part["Size"] for parts in pages for part in parts.get("Parts", []))
-                    yield Upload(upload["Key"].removeprefix(prefix), upload["UploadId"], size)
-
-    def abort(self, upload: Upload) -> None:
-        with self._explaining():
-            path = self._bucket.path(upload.key)
-            self._client.abort_multipart_upload(Bucket=self._bucket.name, Key=path, UploadId=upload.id)
+    workspace_prefix = f"{bucket.path('')}/".lstrip("/")
+    found = []
+    try:
+        for upload in list(listed("list_multipart_uploads", "Uploads", Prefix=f"{bucket.path(key)}/")):
+            identity = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+            with suppress(client.exceptions.NoSuchUpload):  # it has ended meanwhile
+                size = sum(part["Size"] for part in listed("list_parts", "Parts", **identity))
+                found.append((upload["Key"].removeprefix(workspace_prefix), size))
+                if abort:
+                    client.abort_multipart_upload(Bucket=bucket.connection.name, **identity)
+    except (BotoCoreError, ClientError) as error:
+        cause = getattr(error, "response", {}).get("Error", {}).get("Code") or type(error).__name__
+        raise KilnError(f"the unfinished uploads at {bucket.url} are left alone: {cause}") from None
+    return found

@@ -1,22 +1,29 @@
 """A run's small files, kept alike in the bucket and in the working copy.
 
+They go both ways, since every node writes some, and so does `lmkiln stop` from any machine. A file that was changed
+here under the present lease goes up. For every other file, the bucket's version counts.
+
 A journal, which only grows, is stored in segments: `NAME` from its first byte, and `NAME@OFFSET` from later ones.
 Only the last segment is ever written again. Of a checkpoint or an export, only the manifest is among these files.
 """
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 from pydantic import BaseModel
 
 from .. import files
 from ..formats import manifest
-from .client import Bucket, Conflict, Entry, in_parallel
-from .lease import RECORD, Tenure, read_holder
+from ..lease import RECORD
+from ..store import Unreachable
+from ..threads import in_parallel
+from .client import Bucket, Conflict, Entry
+from .lease import FencedBucket, read_holder
 from .working_copy import WorkingCopy
 
 SEGMENT_BYTES = 2**18
@@ -29,25 +36,40 @@ LOCAL_ONLY = re.compile(r"(.*/)?(\..*|reserve|\w+\.store)|merged(/.*)?|checkpoin
 _LARGE = re.compile(rf"{INIT_MODEL}/.*|({SEALED.pattern})/(?!{manifest.NAME}$).*")
 _JOURNAL = re.compile(r"(.*\.(?:jsonl|log))(?:@(\d+))?")
 
-Stamp = tuple[int, int]
-"""A local file's size and time of modification."""
+
+class Changing(Unreachable):
+    """An object or a file has changed under an upload. The next try starts from what is there then."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        super().__init__(f"the bucket at {bucket.url} keeps changing")
+
+
+class Stamp(NamedTuple):
+    """What tells that a local file has changed."""
+
+    size: int
+    modified_ns: int
 
 
 class _Synced(BaseModel):
     """A file as it was when the bucket and the copy last agreed on it."""
 
     versions: dict[int, str] = {}
-    """Of its objects, by the offset at which each starts."""
+    """The versions of the file's objects, by the offset at which each starts."""
     stamp: Stamp | None = None
     stored_bytes: int = 0
+    """How much of a journal the bucket has."""
 
 
 class _State(BaseModel):
     token: str | None = None
-    """Of the lease under which the local changes were made. Under any other, they are void."""
+    """The token of the lease under which the local changes were made. Under any other lease, they are void."""
     files: dict[str, _Synced] = {}
     init_model: dict[str, int] = {}
-    """The sizes of that folder's files, by name. It need not have a manifest."""
+    """The sizes of the starting model's files, by name. That folder need not have a manifest."""
+
+    def synced(self, name: str) -> _Synced:
+        return self.files.get(name) or _Synced()
 
 
 def stamp_of(path: Path) -> Stamp | None:
@@ -55,10 +77,10 @@ def stamp_of(path: Path) -> Stamp | None:
         stat = path.stat()
     except FileNotFoundError:
         return None
-    return stat.st_size, stat.st_mtime_ns
+    return Stamp(stat.st_size, stat.st_mtime_ns)
 
 
-def sealed_folder(name: str) -> str | None:
+def _sealed_folder(name: str) -> str | None:
     """Return the checkpoint or export whose manifest a file is, if it is one."""
     folder, _, file_name = name.rpartition("/")
     return folder if file_name == manifest.NAME and SEALED.fullmatch(folder) else None
@@ -91,9 +113,9 @@ class Records:
     """The small files of the run at `key`, by their names inside its folder. All processes of a copy share them."""
 
     def __init__(self, copy: WorkingCopy, key: str) -> None:
-        self._copy = copy
-        self._key = key
-        self._folder = copy.root / key
+        self.copy = copy
+        self.key = key
+        self.folder = copy.root / key
         self._state_file = copy.root / ".mirrors" / key / "state.json"
         self._deletions_dir = self._state_file.with_name("deletions")
 
@@ -102,7 +124,7 @@ class Records:
 
     def lock(self) -> FileLock:
         """Return the lock that a pull and a push hold."""
-        return self._copy.lock(f"records {self._key}")
+        return self.copy.lock(f"records {self.key}")
 
     @contextmanager
     def _changing_state(self) -> Iterator[_State]:
@@ -118,27 +140,28 @@ class Records:
 
     def _local_files(self) -> dict[str, Stamp]:
         stamps = {}
-        for folder, subfolders, file_names in os.walk(self._folder):
+        for folder, subfolders, file_names in os.walk(self.folder):
             subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-            prefix = f"{folder}/".removeprefix(f"{self._folder}/")
+            prefix = f"{folder}/".removeprefix(f"{self.folder}/")
             for name in filter(_is_record, (prefix + file_name for file_name in file_names)):
-                if stamp := stamp_of(self._folder / name):
+                if stamp := stamp_of(self.folder / name):
                     stamps[name] = stamp
         return stamps
 
     def sealed_folders(self) -> dict[str, bool]:
         """Return the local checkpoints and export, each with whether the bucket has it."""
-        synced = self.state().files
-        paths = [
-            *self._folder.glob(f"checkpoints/step-*/{manifest.NAME}"),
-            *self._folder.glob(f"export/{manifest.NAME}"),
-        ]
-        names = {path.relative_to(self._folder).as_posix(): stamp_of(path) for path in paths}
-        return {
-            folder: synced.get(name, _Synced()).stamp == stamp
-            for name, stamp in names.items()
-            if stamp and (folder := sealed_folder(name))
-        }
+        state = self.state()
+        is_stored = {}
+        for name in ("export", *(f"checkpoints/{path.name}" for path in self.folder.glob("checkpoints/step-*"))):
+            if SEALED.fullmatch(name) and (stamp := stamp_of(self.folder / name / manifest.NAME)):
+                is_stored[name] = state.synced(f"{name}/{manifest.NAME}").stamp == stamp
+        return is_stored
+
+    def last_stored_step(self) -> int:
+        """Return the step of the newest checkpoint that the bucket is known to have, or 0."""
+        stored = (name for name, synced in self.state().files.items() if synced.versions)
+        matches = (re.match(r"checkpoints/step-(\d+)", name) for name in stored)
+        return max((int(match[1]) for match in matches if match), default=0)
 
     def mark_stored(self, name: str, stamp: Stamp, version: str) -> None:
         with self._changing_state() as state:
@@ -164,42 +187,41 @@ class Records:
         Local changes stay while the lease under which they were made does, unless `discard` is given.
         """
         with self._changing_state() as state:
-            listing = bucket.list(self._key)
-            if token is None and RECORD in listing and (holder := read_holder(bucket, self._key)[0]):
+            listing = bucket.list(self.key)
+            if token is None and RECORD in listing and (holder := read_holder(bucket, self.key)[0]):
                 token = holder["token"]
             local = self._local_files()
             # Without the last metrics, a checkpoint that is not uploaded yet would leave a gap in them.
-            metrics_bytes = local[_METRICS][0] if _METRICS in local else 0
-            has_lost_metrics = metrics_bytes < state.files.get(_METRICS, _Synced()).stored_bytes
+            metrics_bytes = local[_METRICS].size if _METRICS in local else 0
+            has_lost_metrics = metrics_bytes < state.synced(_METRICS).stored_bytes
             discard |= token is None or token != state.token or has_lost_metrics
-            for checkpoint in self.deletions() if discard else ():
-                self.forget_deletion(checkpoint)
+            if discard:
+                for checkpoint in self.deletions():
+                    self.forget_deletion(checkpoint)
             deleted = self.deletions()
             stored = _versions_by_file(listing)
-
-            def reconcile(name: str) -> None:
-                synced = state.files.get(name, _Synced())
+            outdated = {}  # by name: the version of the file that is here
+            for name in sorted(local.keys() | stored.keys() | state.files.keys()):
+                synced = state.synced(name)
                 versions = stored.get(name, {})
-                is_unchanged = name in local and local[name] == synced.stamp
-                has_shrunk = name in local and local[name][0] < synced.stored_bytes
-                if name in local and not (is_unchanged or discard or has_shrunk):
+                stamp = local.get(name)
+                is_unchanged = stamp is not None and stamp == synced.stamp
+                if stamp and not is_unchanged and not discard and stamp.size >= synced.stored_bytes:  # it is to go up
                     stored_bytes = synced.stored_bytes if versions else 0
                     state.files[name] = _Synced(versions=versions, stamp=synced.stamp, stored_bytes=stored_bytes)
-                elif not versions or sealed_folder(name) in deleted:
+                elif not versions or _sealed_folder(name) in deleted:
                     state.files.pop(name, None)
-                    if name in local:  # and not written since
+                    if stamp:  # or a file that was written just now would go
                         self._remove(name)
                 elif not is_unchanged or versions != synced.versions:
-                    state.files[name] = self._download(bucket, name, versions, synced if is_unchanged else _Synced())
+                    outdated[name] = synced if is_unchanged else _Synced()
 
-            names = local.keys() | stored.keys() | state.files.keys()
-            settled = {
-                name
-                for name, synced in state.files.items()
-                if name in local and (local[name], stored.get(name)) == (synced.stamp, synced.versions)
-            }
-            in_parallel(reconcile, names - settled - {manifest.NAME})
-            reconcile(manifest.NAME)  # last, since it makes the run exist
+            def download(name: str) -> None:
+                state.files[name] = self._download(bucket, name, stored[name], outdated[name])
+
+            in_parallel(download, [name for name in outdated if name != manifest.NAME])
+            if manifest.NAME in outdated:  # last, since it makes the run exist
+                download(manifest.NAME)
             state.token = token
             state.init_model = {
                 name: entry.size for name, entry in listing.items() if name.startswith(f"{INIT_MODEL}/")
@@ -207,12 +229,12 @@ class Records:
         return listing
 
     def _remove_files_under(self, manifest_name: str) -> None:
-        """Delete the large files that go with a manifest."""
-        if folder := INIT_MODEL if manifest_name == manifest.NAME else sealed_folder(manifest_name):
-            self._copy.remove(f"{self._key}/{folder}")
+        """Delete the large files that go with a manifest. For the run's own, that is the starting model."""
+        if folder := INIT_MODEL if manifest_name == manifest.NAME else _sealed_folder(manifest_name):
+            self.copy.remove(f"{self.key}/{folder}")
 
     def _remove(self, name: str) -> None:
-        path = self._folder / name
+        path = self.folder / name
         if path.exists():
             self._remove_files_under(name)
             path.unlink(missing_ok=True)
@@ -221,10 +243,10 @@ class Records:
 
     def _download(self, bucket: Bucket, name: str, versions: dict[int, str], intact: _Synced) -> _Synced:
         """Replace a local file with the bucket's. Of a journal, the `intact` segments at its start stay."""
-        path = self._folder / name
+        path = self.folder / name
         first = min((offset for offset in versions if versions[offset] != intact.versions.get(offset)), default=0)
         offsets = sorted(offset for offset in versions if offset >= first)
-        segments = in_parallel(lambda offset: bucket.get(f"{self._key}/{_object_name(name, offset)}"), offsets)
+        segments = in_parallel(lambda offset: bucket.get(f"{self.key}/{_object_name(name, offset)}"), offsets)
         if None in segments:  # it has just been deleted
             self._remove(name)
             return _Synced()
@@ -244,47 +266,46 @@ class Records:
             files.write_bytes(path, contents[0].data, durable=False)
         stamp = stamp_of(path)
         versions = versions | {offset: content.version for offset, content in contents.items()}
-        return _Synced(
-            versions=versions, stamp=stamp, stored_bytes=stamp[0] if stamp and _JOURNAL.fullmatch(name) else 0
-        )
+        stored_bytes = stamp.size if stamp and _JOURNAL.fullmatch(name) else 0
+        return _Synced(versions=versions, stamp=stamp, stored_bytes=stored_bytes)
 
-    def push(self, bucket: Bucket, tenure: Tenure) -> bool:
-        """Upload the local changes, and return whether all went up. If not, `pull` and try again.
+    def push(self, bucket: FencedBucket) -> None:
+        """Upload the local changes. If that raises Changing, `pull` and try again.
 
         Each write is on condition that the object is as it was last seen, so a request that was held up until
-        another machine had taken over replaces nothing of that one's.
+        another machine had taken over replaces nothing of that machine's.
         """
         with self._changing_state() as state:
-            if state.token != tenure.token:
-                return False
-            run_exists = (self._folder / manifest.NAME).exists()  # asked first, so that all its files are found
+            run_exists = (self.folder / manifest.NAME).exists()  # asked first, so that all its files are found
             changed = [
                 name
                 for name, stamp in self._local_files().items()
-                if stamp != state.files.get(name, _Synced()).stamp and not sealed_folder(name)
+                if stamp != state.synced(name).stamp and not _sealed_folder(name)
             ]
 
             def send(name: str) -> bool:
-                with suppress(Conflict, FileNotFoundError):
-                    state.files[name] = self._upload(bucket, name, state.files.get(name, _Synced()), tenure.confirm)
-                    return True
-                return False
+                try:
+                    state.files[name] = self._upload(bucket, name, state.synced(name))
+                except (Conflict, FileNotFoundError):
+                    return False
+                return True
 
-            if not all(in_parallel(send, [name for name in changed if name != manifest.NAME])):
-                return False
-            return manifest.NAME not in changed or (run_exists and send(manifest.NAME))
+            if state.token != bucket.tenure.token or not all(in_parallel(send, set(changed) - {manifest.NAME})):
+                raise Changing(bucket)
+            if manifest.NAME in changed and not (run_exists and send(manifest.NAME)):
+                raise Changing(bucket)
 
-    def _upload(self, bucket: Bucket, name: str, synced: _Synced, confirm: Callable[[], None]) -> _Synced:
+    def _upload(self, bucket: Bucket, name: str, synced: _Synced) -> _Synced:
+        """Upload a file. Of a journal, only the last segment goes up, or a new one once that is full."""
         is_journal = bool(_JOURNAL.fullmatch(name))
-        last = max(synced.versions, default=0)
-        start = last if synced.stored_bytes - last < SEGMENT_BYTES else synced.stored_bytes
-        with (self._folder / name).open("rb") as file:
+        last_segment = max(synced.versions, default=0)
+        start = last_segment if synced.stored_bytes - last_segment < SEGMENT_BYTES else synced.stored_bytes
+        with (self.folder / name).open("rb") as file:
             stat = os.fstat(file.fileno())
             file.seek(start)
             data = _whole_lines(name, file.read(stat.st_size - start))
         versions = dict(synced.versions)
         if start + len(data) > synced.stored_bytes or not is_journal:
-            confirm()
-            versions[start] = bucket.put_if(f"{self._key}/{_object_name(name, start)}", data, versions.get(start))
+            versions[start] = bucket.put_if(f"{self.key}/{_object_name(name, start)}", data, versions.get(start))
         stored_bytes = start + len(data) if is_journal else 0
-        return _Synced(versions=versions, stamp=(stat.st_size, stat.st_mtime_ns), stored_bytes=stored_bytes)
+        return _Synced(versions=versions, stamp=Stamp(stat.st_size, stat.st_mtime_ns), stored_bytes=stored_bytes)

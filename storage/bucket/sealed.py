@@ -1,7 +1,6 @@
 """Folders that never change: their files go up before their manifest, and come down one by one as they are needed."""
 
 import logging
-import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,8 @@ from pathlib import Path
 from .. import files
 from ..formats import manifest
 from ..formats.manifest import FileEntry, Manifest
-from .client import Bucket, Entry, in_parallel
+from ..threads import in_parallel
+from .client import Bucket, Entry
 from .working_copy import WorkingCopy
 
 log = logging.getLogger(__name__)
@@ -25,16 +25,20 @@ def listed_files(folder: Path) -> dict[str, FileEntry]:
     return stored.files if stored else {}
 
 
+def list_same_files(one: bytes | None, other: bytes | None) -> bool:
+    """Whether two manifests list the same files, with the same hashes."""
+    return bool(files.decode_json(one, {}).get("files") == files.decode_json(other, {}).get("files"))
+
+
 def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
     """Replace a folder of the bucket with a local one. Return the sizes of its files but the manifest, by key."""
     names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     earlier = bucket.list(key)
-    if manifest.NAME in earlier and (stored := bucket.get(f"{key}/{manifest.NAME}")):
-        # Two machines may build one output. It then stays whole for its readers, as each file gets the same bytes.
-        local_manifest = files.read_json(folder / manifest.NAME, {})
-        if files.decode_json(stored.data, {}).get("files") != local_manifest.get("files"):
-            bucket.delete([f"{key}/{manifest.NAME}"])
-    bucket.delete([f"{key}/{name}" for name in earlier if name not in names])
+    stored = bucket.get(f"{key}/{manifest.NAME}") if manifest.NAME in earlier else None
+    # Two machines may build one output. It then stays whole for its readers, as each file gets the same bytes.
+    if stored and not list_same_files(stored.data, files.read_bytes(folder / manifest.NAME)):
+        bucket.delete(f"{key}/{manifest.NAME}")
+    in_parallel(bucket.delete, [f"{key}/{name}" for name in earlier if name not in names])
 
     def send(name: str) -> None:
         with (folder / name).open("rb") as file:
@@ -49,8 +53,8 @@ def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
 
 def delete(bucket: Bucket, key: str) -> None:
     """Delete an object of the bucket, or a folder with its manifest first."""
-    bucket.delete([f"{key}/{manifest.NAME}"])
-    bucket.delete([key, *(f"{key}/{name}" for name in bucket.list(key))])
+    bucket.delete(f"{key}/{manifest.NAME}")
+    in_parallel(bucket.delete, [key, *(f"{key}/{name}" for name in bucket.list(key))])
 
 
 def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]) -> set[str]:
@@ -80,7 +84,7 @@ def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]
 
 
 class SealedFolders:
-    """Those outside the runs: the cache's outputs, and deployed recipes.
+    """The sealed folders outside the runs: the cache's outputs, and deployed recipes.
 
     Another machine may replace one, as with `--rebuild`, so each process looks at a manifest once before it trusts
     the local copy.
@@ -89,7 +93,8 @@ class SealedFolders:
     def __init__(self, bucket: Bucket, copy: WorkingCopy) -> None:
         self._bucket = bucket
         self._copy = copy
-        self._trusted: set[str] = set()
+        self.trusted: set[str] = set()
+        """The folders whose local manifests this process has compared with the bucket's."""
         self._entries: dict[str, dict[str, FileEntry]] = {}
         self._listed: dict[str, dict[str, Entry]] = {}  # by folder, from the last `survey`
         self.surveyed_at = 0.0
@@ -108,13 +113,14 @@ class SealedFolders:
             return version == listed[key][manifest.NAME].version.encode()
 
         in_parallel(self._get_manifest, [key for key in listed if not is_current(key)])
+        # Folders that the bucket lacks go, unless another process has just made them.
         for folder in (self._copy.root / parent).glob("[!.]*"):
             with suppress(FileNotFoundError):
                 if f"{parent}/{folder.name}" not in listed and folder.stat().st_mtime < began:
                     self.forget(f"{parent}/{folder.name}")
         elsewhere = {key: entries for key, entries in self._listed.items() if not key.startswith(f"{parent}/")}
         self._listed = elsewhere | listed
-        self._trusted |= listed.keys()
+        self.trusted |= listed.keys()
         self._entries = {}
         return sorted(listed)
 
@@ -128,16 +134,13 @@ class SealedFolders:
                 folder.mkdir(parents=True, exist_ok=True)
                 files.write_bytes(folder / manifest.NAME, stored.data, durable=False)
                 files.write_bytes(folder / _VERSION_FILE, stored.version.encode(), durable=False)
-                self._trusted.add(key)
-
-    def is_trusted(self, key: str) -> bool:
-        return key in self._trusted
+                self.trusted.add(key)
 
     def open(self, key: str) -> bool:
         """Bring a folder's manifest into the copy, and return whether it has one."""
-        if key not in self._trusted or not (self._copy.root / key / manifest.NAME).exists():
+        if key not in self.trusted or not (self._copy.root / key / manifest.NAME).exists():
             self._get_manifest(key)
-        return key in self._trusted
+        return key in self.trusted
 
     def entries(self, key: str) -> dict[str, FileEntry]:
         """Return the files that a folder's manifest lists."""
@@ -150,17 +153,12 @@ class SealedFolders:
         """Return the sizes of the files that the bucket has of a folder, by name."""
         return {name: entry.size for name, entry in (self._listed.get(key) or self._bucket.list(key)).items()}
 
-    def fetch(self, key: str, names: list[str] | None) -> None:
-        """Bring the named files of a folder into the copy, or all."""
-        if names == [manifest.NAME]:
+    def fetch(self, key: str, only: str) -> None:
+        """Bring a folder's files into the copy: the one with this name, or for the empty name all."""
+        if only == manifest.NAME:
             self.open(key)
-            return
-        entries = self.entries(key)
-        if wanted := {f"{key}/{name}": entries[name] for name in entries.keys() & (names or entries)}:
+        elif wanted := {f"{key}/{name}": entry for name, entry in self.entries(key).items() if only in (name, "")}:
             download(self._bucket, self._copy, wanted)
-
-    def staging_dir(self, key: str) -> Path:
-        return (self._copy.root / key).with_name(f".{key.rpartition('/')[2]}.{secrets.token_hex(4)}")
 
     def commit(self, staging_dir: Path, key: str) -> None:
         """Upload a filled folder, and keep it as the local copy."""
@@ -168,12 +166,12 @@ class SealedFolders:
         with self._copy.lock(key):
             self.forget(key)
             files.replace_dir(staging_dir, self._copy.root / key)
-        self._trusted.add(key)
+        self.trusted.add(key)
         self._copy.use(sizes)
 
     def forget(self, key: str) -> None:
         """Delete a folder's local copy."""
-        self._trusted.discard(key)
+        self.trusted.discard(key)
         self._entries.pop(key, None)
         self._listed.pop(key, None)
         self._copy.remove(key)

@@ -1,49 +1,53 @@
-"""What a process that is attached to a run sends to the bucket, and in which order."""
+"""What a process that writes a run sends to the bucket, and in which order."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO
 
-from ...errors import KilnError
 from .. import files
 from ..formats import manifest
+from ..lease import LeaseLost
+from ..store import Unreachable
+from ..threads import in_background, in_parallel
+from ..timing import TIMING
 from . import sealed
-from .client import Bucket, Conflict, in_parallel
-from .lease import Tenure
-from .multipart import MultipartUploads
-from .records import SEALED, Records, stamp_of
-from .working_copy import WorkingCopy
+from .client import Conflict, keep_trying
+from .lease import FencedBucket
+from .records import SEALED, Changing, Records, stamp_of
+
+log = logging.getLogger(__name__)
 
 
 class Uploader:
-    """Writes the run at `key` under one tenure. Each method tries once: it raises, or returns whether it succeeded.
+    """Writes one run to the bucket, under one tenure of its lease. A `name` is a path inside the run's folder."""
 
-    A `name` is a path inside the run's folder.
-    """
+    def __init__(self, bucket: FencedBucket, records: Records) -> None:
+        self.tenure = bucket.tenure
+        self.bucket = bucket
+        self._records = records
+        self._copy = records.copy
+        self._key = records.key
+        self._folder = records.folder
 
-    def __init__(self, url: str, copy: WorkingCopy, key: str, tenure: Tenure) -> None:
-        self.tenure = tenure
-        self._bucket = Bucket(url, patience=0)
-        self._copy = copy
-        self._key = key
-        self._folder = copy.root / key
-        self._records = Records(copy, key)
-
-    def sync(self) -> bool:
-        """Exchange the small files."""
+    def sync(self) -> None:
+        """Try once to exchange the small files."""
         self.tenure.confirm()
-        self._records.pull(self._bucket, self.tenure.token)
-        return self._records.push(self._bucket, self.tenure)
+        self._records.pull(self.bucket, self.tenure.token)
+        self._records.push(self.bucket)
 
-    def upload(self, should_stop: Callable[[], bool] = lambda: False) -> bool:
-        """Upload the checkpoints and the export, always the newest first, and delete what has been pruned.
+    def upload(self, should_stop: Callable[[], bool] = lambda: False) -> None:
+        """Try once to upload the checkpoints and the export, and to delete the checkpoints that have been pruned.
 
-        A slow bucket so misses the checkpoints that are pruned before their turn, and never loses its newest.
+        The newest always goes first, so a slow bucket misses only those that are pruned before their turn.
         """
         tried: set[str] = set()
         while not should_stop():
             with self._copy.lock(f"uploads {self._key}"):
-                deletions = self._records.deletions()
+                deletions = self._records.deletions()  # first, so that each is older than a checkpoint found next
                 is_stored = self._records.sealed_folders()
                 name = max((name for name in is_stored.keys() - tried if not is_stored[name]), default=None)
                 if name:
@@ -51,92 +55,145 @@ class Uploader:
                     try:
                         is_stored[name] = self._upload_folder(name)
                     except Conflict:  # with a request of this machine's own, whose answer was lost
-                        return False
-                if is_stored.get(max(is_stored.keys() - {"export"}, default="")):
-                    self._carry_out(deletions)
+                        raise Changing(self.bucket) from None
+                newest_checkpoint = max(is_stored.keys() - {"export"}, default=None)
+                if newest_checkpoint and is_stored[newest_checkpoint]:
+                    self._delete_pruned(deletions)
                 if name is None:
-                    return True
-        return False
+                    return
 
-    def _carry_out(self, deletions: list[str]) -> None:
-        for name in set(deletions) & set(self._records.deletions()):  # or that step has been saved again
+    def _delete_pruned(self, deletions: list[str]) -> None:
+        for name in sorted(set(deletions) & set(self._records.deletions())):  # a step may have been saved again
             self.tenure.confirm()
             if self.tenure.is_owner:
-                sealed.delete(self._bucket, f"{self._key}/{name}")
+                sealed.delete(self.bucket, f"{self._key}/{name}")
             self._records.forget_deletion(name)
 
     def _upload_folder(self, name: str) -> bool:
-        """Upload this node's files of a folder, and on the first node its manifest, once all are there.
+        """Upload this node's files of a folder, and on the first node its manifest, once all files are there.
 
         Return whether the bucket has the folder now.
         """
-        bucket = self._bucket
-        tenure = self.tenure
+        bucket = self.bucket
         folder = self._folder / name
         key = f"{self._key}/{name}"
         manifest_key = f"{key}/{manifest.NAME}"
         with ExitStack() as stack:
             stamp = stamp_of(folder / manifest.NAME)
-            data = files.read_bytes(folder / manifest.NAME)
+            manifest_data = files.read_bytes(folder / manifest.NAME)
             entries = sealed.listed_files(folder)
-            opened: dict[str, IO[bytes]] = {}  # first, since the folder may be pruned at any moment
+            opened: dict[str, IO[bytes]] = {}  # before any request, since the folder may be pruned at any moment
             for file in entries:
-                with suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):  # it is another node's
                     opened[file] = stack.enter_context((folder / file).open("rb"))
-            if not (stamp and data and entries):
+            if not (stamp and manifest_data and entries):
                 return False
 
             def send(file: str) -> bool:
                 stored_hash = bucket.uploaded_hash(f"{key}/{file}")
                 if stored_hash == entries[file].sha256 or file not in opened:
                     return stored_hash == entries[file].sha256
-                tenure.confirm()
                 if stored_hash is not None:
-                    bucket.delete([f"{key}/{file}"])
-                bucket.upload_new(f"{key}/{file}", opened[file], entries[file].sha256, tenure.is_valid)
+                    bucket.delete(f"{key}/{file}")
+                bucket.upload_new(f"{key}/{file}", opened[file], entries[file].sha256)
                 return True
 
-            tenure.confirm()
+            self.tenure.confirm()
+            is_owner = self.tenure.is_owner
             stored = bucket.get(manifest_key)
-            if files.decode_json(stored.data if stored else None, {}).get("files") != files.decode_json(data)["files"]:
-                if stored and tenure.is_owner:
-                    tenure.confirm()
-                    bucket.delete([manifest_key])
+            if not (stored and sealed.list_same_files(stored.data, manifest_data)):
+                if stored and is_owner:
+                    bucket.delete(manifest_key)
                 stored = None
-                if not all(in_parallel(send, entries, sealed.UPLOAD_THREADS)) or not tenure.is_owner:
+                if not all(in_parallel(send, entries, sealed.UPLOAD_THREADS)) or not is_owner:
                     return False
         version = stored.version if stored else None
-        if tenure.is_owner:
-            if not self.sync():  # the metrics up to this step, and what was recorded before an export
-                raise Conflict
+        if is_owner:
+            self.sync()  # the metrics up to this step, and what was recorded before an export
             if stamp_of(folder / manifest.NAME) is None and name not in self._records.deletions():
                 return False  # it was not pruned, but lost or made void
-            tenure.confirm()
-            version = bucket.put_if(manifest_key, data, version)
+            version = bucket.put_if(manifest_key, manifest_data, version)
         assert version is not None
         self._records.mark_stored(f"{name}/{manifest.NAME}", stamp, version)
         self._copy.use({f"{key}/{file}": entries[file].size for file in opened if (folder / file).exists()})
         return True
 
-    def drop_unfinished(self) -> bool:
-        """Give up the checkpoints that lack a lost node's part, here and in the bucket."""
-        with self._copy.lock(f"uploads {self._key}"):
-            for name, is_stored in self._records.sealed_folders().items():
-                if not is_stored:
-                    self._copy.remove(f"{self._key}/{name}")
-            for name in self._records.deletions():  # they were waiting for one of those
-                self._records.forget_deletion(name)
-            listing = self._records.pull(self._bucket, self.tenure.token)
-            for name in {match[0] for path in listing if (match := SEALED.match(path))}:
-                if f"{name}/{manifest.NAME}" not in listing:
-                    self.tenure.confirm()
-                    sealed.delete(self._bucket, f"{self._key}/{name}")
-        return True
+    def persist(self, work: Callable[[], object], seconds: float) -> None:
+        """Repeat some work until it succeeds. After so many seconds of failures, say what is at stake."""
+        try:
+            keep_trying(work, Unreachable, seconds)
+        except Unreachable as error:
+            raise Unreachable(
+                f"{error}, so the latest work on {self._folder.name} is only in this machine's working copy; "
+                f"{self._what_is_safe()}. The same command here uploads it"
+            ) from None
 
-    def abort_earlier_uploads(self) -> None:
-        """End those of the holder before. If that was only frozen, it could still complete them."""
-        if self._bucket.scheme == "s3":
-            with suppress(KilnError):  # it takes permissions of its own, and a checkpoint's hashes are the last guard
-                uploads = MultipartUploads(self._bucket)
-                for upload in list(uploads.list(self._key)):
-                    uploads.abort(upload)
+    def _what_is_safe(self) -> str:
+        step = self._records.last_stored_step()
+        return f"the bucket has the checkpoint of step {step:,}" if step else "the bucket has no checkpoint yet"
+
+    def flush(self, *, in_haste: bool = False) -> None:
+        """Return once the bucket has all that this machine can give it, or raise."""
+
+        def send_all() -> None:
+            self.upload()
+            self.sync()
+
+        with self.tenure.renewing():  # a rank has no other thread that does so
+            self.persist(send_all, TIMING.bucket_last_upload if in_haste else TIMING.bucket_patience)
+
+    def drop_unfinished(self) -> None:
+        """After a `flush`, give up the checkpoints that lack a lost node's part, here and in the bucket."""
+
+        def drop() -> None:
+            with self._copy.lock(f"uploads {self._key}"):
+                for name, is_stored in self._records.sealed_folders().items():
+                    if not is_stored:
+                        self._copy.remove(f"{self._key}/{name}")
+                for name in self._records.deletions():  # they were waiting for one of those
+                    self._records.forget_deletion(name)
+                listing = self._records.pull(self.bucket, self.tenure.token)
+                for name in sorted({match[0] for path in listing if (match := SEALED.match(path))}):
+                    if f"{name}/{manifest.NAME}" not in listing:
+                        sealed.delete(self.bucket, f"{self._key}/{name}")
+
+        self.persist(drop, TIMING.bucket_patience)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """During the block, exchange the small files from one thread, and upload checkpoints from another."""
+
+        def keep_syncing(block_ended: threading.Event) -> None:
+            self._repeat(self.sync, "the run's records", block_ended, TIMING.bucket_sync, 2 * TIMING.bucket_sync)
+
+        def keep_uploading(block_ended: threading.Event) -> None:
+            upload = partial(self.upload, block_ended.is_set)
+            self._repeat(upload, "checkpoints", block_ended, TIMING.bucket_poll, TIMING.slow_upload)
+
+        with in_background(keep_syncing), in_background(keep_uploading):
+            yield
+
+    def _repeat(
+        self, work: Callable[[], None], what: str, until: threading.Event, pause: float, late_seconds: float
+    ) -> None:
+        """Repeat the upload of `what`. Log when it has not succeeded for `late_seconds`, and when it has again."""
+        was_late = False
+        done_at = time.monotonic()
+        while not until.wait(pause):
+            error = None
+            try:
+                work()
+            except LeaseLost:
+                return
+            except Exception as caught:  # whatever it is, training must not go on with nobody uploading
+                error = caught
+            seconds = time.monotonic() - done_at - pause
+            is_late = seconds > late_seconds
+            if is_late and not was_late:
+                trouble = error or f"the bucket at {self.bucket.url} is slow: {what} took {seconds:.0f} s"
+                log.warning("%s. Work goes on in the working copy, and %s", trouble, self._what_is_safe())
+            elif was_late and not is_late:
+                log.info("the bucket is up to date with %s again", what)
+            was_late = is_late
+            if error is None:
+                done_at = time.monotonic()

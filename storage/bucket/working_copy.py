@@ -34,7 +34,7 @@ def _scratch_dir() -> Path:
 
 
 def root_for(url: str) -> Path:
-    """Return the folder of this machine's working copy. One URL means other buckets on other servers."""
+    """Return the folder of this machine's working copy. The same URL on another server gets another folder."""
     server = [os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AZURE_STORAGE_ACCOUNT_NAME")]
     return _scratch_dir() / f"{files.slug(url)}-{files.digest([url, server])[:8]}"
 
@@ -45,9 +45,9 @@ def url_of(root: Path) -> str | None:
 
 
 class WorkingCopy:
-    """The folder `root`. A ledger lists its large files that the bucket has too, and so may be evicted.
+    """The local folder `root`. A ledger lists those of its large files that the bucket has too, which may be evicted.
 
-    The ledger and the limit are one for all working copies in a scratch folder. Losing either costs only time.
+    The ledger and the limit are one for all working copies in a scratch folder. Losing the ledger costs only time.
     """
 
     def __init__(self, url: str, root: Path) -> None:
@@ -107,8 +107,8 @@ class WorkingCopy:
     def use(self, sizes: Mapping[str, int], *, pin: bool = False) -> None:
         """Enter files, by key, as just used, and evict the least recently used others to stay within the limit.
 
-        With `pin`, they stay until this thread pins others, so that it can open them. A run's own files, such as
-        a checkpoint, are opened by several processes in turn: for some minutes they neither go nor count.
+        With `pin`, the files stay until this thread pins others, so that it can open them. A run's own files, such as
+        a checkpoint, are opened by several processes in turn, so for some minutes they neither go nor count.
         """
         now = time.time()
         thread = f"{os.getpid()} {threading.get_ident()}"
@@ -117,7 +117,7 @@ class WorkingCopy:
             if pin:
                 ledger.execute("UPDATE copies SET pinned_by = NULL WHERE pinned_by = ?", [thread])
             for key, size in sizes.items():
-                counts_from = now + TIMING.run_file_pin * key.startswith("runs/")
+                counts_from = now + TIMING.run_file_pin if key.startswith("runs/") else now
                 ledger.execute(
                     "INSERT INTO copies VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (path) DO UPDATE "
                     "SET size = ?2, used = ?3, counts_from = ?4, pinned_by = coalesce(?5, pinned_by)",
@@ -143,7 +143,7 @@ class WorkingCopy:
     def forget(self, key: str) -> None:
         """Take a folder's files out of the ledger: they are gone, or the bucket does not have them yet."""
         folder = f"{self.root.name}/{key}"
-        bounds = [f"{folder}/", f"{folder}0"]  # `0` follows `/`
+        bounds = [f"{folder}/", f"{folder}0"]  # all paths inside the folder, since `0` is the character after `/`
         self._in_ledger(lambda ledger: ledger.execute("DELETE FROM copies WHERE path > ? AND path < ?", bounds))
 
     def remove(self, key: str) -> None:

@@ -67,10 +67,9 @@ class JsonlLog:
                     yield entry, offset
 
     def read_stored(self, offset: int = 0) -> Iterator[tuple[JsonDict, int]]:
-        """Like `read`, but without the last entries while they would still be lost with this machine."""
-        run_key, _, name = self._key.rpartition("/")
-        stored_bytes = self._store.mirror(run_key).stored_bytes(name)
-        return takewhile(lambda entry: stored_bytes is None or entry[1] <= stored_bytes, self.read(offset))
+        """Like `read`, but stop before the entries that would still be lost with this machine."""
+        durable_bytes = self._store.durable_bytes(self._key)
+        return takewhile(lambda entry: entry[1] <= durable_bytes, self.read(offset))
 
     def backwards(self) -> Iterator[JsonDict]:
         """Yield the entries from the newest to the oldest, reading no more of the file than is asked for."""

@@ -1,22 +1,32 @@
-"""Token shards: uncompressed Arrow IPC files with a document in each row, memory-mapped when read."""
+"""Token shards: uncompressed Arrow IPC files with a document in each row, memory-mapped when read.
 
+A shard that is not on this machine yet can be read in ranges of bytes, so that nobody waits for its download.
+"""
+
+import mmap
+import struct
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..store import StorageFault, Store
+from ..threads import in_parallel
 from .dataset import Shard
 
 IntArray = NDArray[np.integer[Any]]
 
 _FETCHED_TOGETHER = 32
+_TAIL_BYTES = 2048  # enough for the footer of some dozens of record batches
+_TRAILER_BYTES = 10  # the footer's length, and `ARROW1`
 
 
 class DamagedShard(StorageFault):
@@ -69,19 +79,28 @@ def read_each(keys: Sequence[str], store: Store) -> Iterator[pa.Table]:
 
 
 def hashes(shards: Sequence[Shard], store: Store) -> Iterator[IntArray]:
-    """Yield the text hashes of each shard's rows."""
-    return (table["hash"].to_numpy() for table in read_each([shard.path for shard in shards], store))
+    """Yield the text hashes of each shard's rows. No shard's tokens are downloaded."""
+
+    def hashes_of(shard: Shard) -> IntArray:
+        if not store.has_copy(shard.path):
+            return RangedShard(store, shard.path).hashes()
+        return np.asarray(read(store.fetch(shard.path))["hash"].to_numpy())
+
+    for start in range(0, len(shards), _FETCHED_TOGETHER):
+        yield from in_parallel(hashes_of, shards[start : start + _FETCHED_TOGETHER])
 
 
 def among_hashes(wanted: IntArray, shards: Sequence[Shard], store: Store) -> NDArray[np.bool_]:
     """Return whether each text hash is that of a row of the shards."""
-    from ..bucket.shards import among_hashes
-
-    return among_hashes(wanted, shards, store)
+    is_present = np.zeros(len(wanted), bool)
+    if len(wanted):
+        for shard_hashes in hashes(shards, store):
+            is_present |= np.isin(wanted, shard_hashes)
+    return is_present
 
 
 def existing(shards: Sequence[Shard], store: Store) -> list[Shard]:
-    """Return those that the store has."""
+    """Return the shards that the store has."""
     folders = set(store.list("cache/pack"))
     return [shard for shard in shards if shard.path.rpartition("/")[0] in folders and store.exists(shard.path)]
 
@@ -109,36 +128,127 @@ class DocumentSpan(NamedTuple):
     length: int
 
 
-class TokenShard(Protocol):
-    """A shard's tokens, by the `index` of the record batch."""
-
-    @property
-    def offsets(self) -> list[int]:
-        """Where each record batch starts among the shard's tokens, and then their total."""
-
-    def read(self, index: int, first: int, count: int) -> IntArray: ...
-
-    def document_offsets(self, index: int) -> IntArray:
-        """Return where each document starts among the record batch's tokens, and then their total."""
-
-
-S = TypeVar("S", bound=TokenShard)
-
-
 class _MappedShard:
-    """A shard's record batches, each with its tokens as one flat array."""
+    """A shard's record batches, each with its tokens as one flat array. An `index` is that of a record batch."""
 
     def __init__(self, path: Path) -> None:
         self.batches: list[pa.RecordBatch] = read(path).to_batches()
         self.tokens: list[IntArray] = [batch["tokens"].flatten().to_numpy() for batch in self.batches]
         self.offsets = [0, *accumulate(map(len, self.tokens))]
+        """Where each record batch starts among the shard's tokens, and then their total."""
 
     def read(self, index: int, first: int, count: int) -> IntArray:
         return self.tokens[index][first : first + count]
 
     def document_offsets(self, index: int) -> IntArray:
+        """Return where each document starts among the record batch's tokens, and then their total."""
         offsets: IntArray = self.batches[index]["tokens"].offsets.to_numpy()
         return offsets
+
+
+class _BatchLayout(NamedTuple):
+    """Where in the file a record batch has its arrays, in bytes."""
+
+    tokens: range
+    document_offsets: range
+    hashes: range
+
+
+def _metadata_spans(footer: bytes) -> list[range]:
+    """Return where each record batch's metadata lies. pyarrow does not tell, so this reads the footer's flatbuffer."""
+    (table,) = struct.unpack_from("<I", footer)
+    vtable = table - struct.unpack_from("<i", footer, table)[0]
+    field = table + struct.unpack_from("<H", footer, vtable + 10)[0]  # the fourth: `recordBatches`
+    vector = field + struct.unpack_from("<I", footer, field)[0]
+    (count,) = struct.unpack_from("<I", footer, vector)
+    blocks = struct.iter_unpack("<qi4xq", footer[vector + 4 :][: 24 * count])
+    return [range(start, start + length) for start, length, _ in blocks]
+
+
+class RangedShard:
+    """Like a mapped shard, but each read asks the store for a range of bytes. Any number of threads may use it."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store = store
+        self._key = key
+        self._lock = threading.Lock()
+        self._layouts: list[_BatchLayout] = []
+        self._token_type = np.dtype(np.uint16)
+        self._document_offsets: dict[int, IntArray] = {}
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, struct.error, OSError) as error:
+            message = f"the shard {self._store.location}/{self._key} cannot be read: {error}"
+            raise DamagedShard(message, self._key.rpartition("/")[0]) from None
+
+    def _array(self, spans: Sequence[range], dtype: DTypeLike) -> IntArray:
+        with self._naming_damage():
+            return np.frombuffer(b"".join(self._store.read_ranges(self._key, spans)), dtype)
+
+    def _read_layouts(self) -> list[_BatchLayout]:
+        """Have pyarrow open a blank file of the shard's size with only its metadata, and see where the arrays are."""
+        size = self._store.checked_size(self._key)
+        blank = mmap.mmap(-1, size)
+
+        def fill(*spans: range) -> None:
+            for span, data in zip(spans, self._store.read_ranges(self._key, spans), strict=True):
+                blank[span.start : span.stop] = data
+
+        fill(range(max(0, size - _TAIL_BYTES), size))
+        footer_end = size - _TRAILER_BYTES
+        footer = range(footer_end - struct.unpack_from("<i", blank, footer_end)[0], footer_end)
+        if not 0 < footer.start < footer.stop:
+            raise OSError("it is no Arrow file")
+        if len(footer) + _TRAILER_BYTES > _TAIL_BYTES:
+            fill(footer)
+        fill(*_metadata_spans(blank[footer.start : footer.stop]))
+        whole = pa.py_buffer(blank)
+
+        def span_of(array: pa.Array, length: int, item_bytes: int) -> range:
+            start = array.buffers()[1].address - whole.address
+            return range(start, start + length * item_bytes)
+
+        layouts = []
+        for batch in filter(len, pa.ipc.open_file(whole).read_all().to_batches()):
+            documents = batch["tokens"]
+            self._token_type = np.dtype(f"<u{documents.type.value_type.byte_width}")
+            tokens = span_of(documents.values, len(documents.values), self._token_type.itemsize)
+            offsets = span_of(documents, len(batch) + 1, 8)
+            layouts.append(_BatchLayout(tokens, offsets, span_of(batch["hash"], len(batch), 8)))
+        return layouts
+
+    @property
+    def layouts(self) -> list[_BatchLayout]:
+        with self._lock:
+            if not self._layouts:
+                with self._naming_damage():
+                    self._layouts = self._read_layouts()
+            return self._layouts
+
+    @property
+    def offsets(self) -> list[int]:
+        return [0, *accumulate(len(layout.tokens) // self._token_type.itemsize for layout in self.layouts)]
+
+    def read(self, index: int, first: int, count: int) -> IntArray:
+        span = self.layouts[index].tokens
+        width = self._token_type.itemsize
+        return self._array([span[first * width : (first + count) * width]], self._token_type)
+
+    def document_offsets(self, index: int) -> IntArray:
+        span = self.layouts[index].document_offsets
+        with self._lock:
+            if index not in self._document_offsets:
+                self._document_offsets[index] = self._array([span], np.int64)
+        return self._document_offsets[index]
+
+    def hashes(self) -> IntArray:
+        return self._array([layout.hashes for layout in self.layouts], np.uint64)
+
+
+S = TypeVar("S", bound=_MappedShard | RangedShard)
 
 
 class TokenStream:
@@ -147,10 +257,12 @@ class TokenStream:
     def __init__(self, slices: Sequence[ShardSlice], store: Store, max_open: int) -> None:
         self._slices = slices
         self._offsets = [0, *accumulate(part.size for part in slices)]
-        self._open = lru_cache(maxsize=max_open)(lambda key: _MappedShard(store.fetch(key)))
+        self._store = store
+        self._mapped = lru_cache(maxsize=max_open)(lambda key: _MappedShard(store.fetch(key)))
+        self._ranged = lru_cache(maxsize=max_open)(lambda key: RangedShard(store, key))
 
-    def _shard(self, key: str) -> TokenShard:
-        return self._open(key)
+    def _shard(self, key: str) -> _MappedShard | RangedShard:
+        return self._mapped(key) if self._store.has_copy(key) else self._ranged(key)
 
     def _chunks(self, start: int, count: int, open_shard: Callable[[str], S]) -> Iterator[tuple[S, int, int, int]]:
         """Yield (shard, record batch index, offset, count) for each record batch that the range touches."""
@@ -176,6 +288,6 @@ class TokenStream:
         """Return the parts of documents that make up `read(start, count)`."""
         return [
             DocumentSpan(shard.batches[index], *span)
-            for shard, index, first, taken in self._chunks(start, count, self._open)
+            for shard, index, first, taken in self._chunks(start, count, self._mapped)
             for span in _overlaps(shard.document_offsets(index), first, taken)
         ]

@@ -11,7 +11,7 @@ from .gc import GcItem, GcReport, is_in_use
 
 
 def _need_of(run: Run, other: Run, workspace: Workspace) -> str | None:
-    """Say how another run needs this one, if it does. A finished fork or refresh has copies of all that it took."""
+    """Say how another run needs this one, if it does. A finished fork or refresh has copies of what it took."""
     pinned = other.manifest
     if (
         pinned.base
@@ -39,10 +39,9 @@ def delete_run(run: Run, workspace: Workspace, *, delete: bool) -> GcReport:
     for name, size in workspace.store.sizes(run.key).items():
         if not name.startswith("."):
             sizes[f"{run.key}/{name.partition('/')[0]}"] += size
-    items = [GcItem(path=key, bytes=sizes[key], reason="") for key in sorted(sizes)]
+    items = [GcItem(path=key, bytes=sizes[key]) for key in sorted(sizes)]
     if delete:
         with run.lease.hold():
             run.delete()
     notes = ["MLflow keeps its copy of the run, and any registered model. `lmkiln gc` frees the data that it used"]
-    size = sum(item["bytes"] for item in items)
-    return {"items": items, "bytes": size, "deleted": delete, "damaged": {}, "notes": notes}
+    return GcReport(items=items, deleted=delete, notes=notes)

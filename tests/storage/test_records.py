@@ -13,13 +13,13 @@ from lmkiln.storage import files, stat_cache
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.formats.jsonl_log import JsonlLog
 from lmkiln.storage.lease import Lease, LeaseHeld
-from lmkiln.storage.store import LocalStore
+from lmkiln.storage.store import Store
 from lmkiln.storage.timing import TIMING
 from support import failing, wait_for
 
 
 def test_a_journal_reads_alike_in_both_directions_and_loses_only_a_torn_line(tmp_path):
-    journal = JsonlLog(LocalStore(tmp_path), "j")
+    journal = JsonlLog(Store(tmp_path), "j")
     for step in range(3000):
         journal.append(step, 1, {"x": step / 7, "bad": float("nan")})
     with journal.path.open("a") as file:

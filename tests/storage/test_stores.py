@@ -10,15 +10,14 @@ from lmkiln.errors import InputError, KilnError
 from lmkiln.modeling.inference import load
 from lmkiln.storage import files
 from lmkiln.storage.bucket import records
-from lmkiln.storage.cache_lock import excluding_cache_users, using_cache
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.lease import LeaseHeld
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.compare import compare
+from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.evaluate.score import score
 from lmkiln.tasks.manage import delete, gc
 from lmkiln.tasks.runs import fork, refresh, status
 from lmkiln.tasks.runs.inspect_batch import inspect_batch
@@ -101,9 +100,9 @@ def test_a_lease_has_one_holder_and_passes_on_at_once(shared, monkeypatch):
 
 
 def test_gc_sees_another_machine_use_the_cache(shared):
-    with using_cache(shared.machine()), excluding_cache_users(shared.machine()) as is_idle:
+    with shared.machine().using_cache(), shared.machine().excluding_cache_users() as is_idle:
         assert not is_idle
-    with excluding_cache_users(shared.machine()) as is_idle:
+    with shared.machine().excluding_cache_users() as is_idle:
         assert is_idle
 
 
@@ -120,7 +119,7 @@ def test_a_journal_is_the_same_whichever_machines_wrote_it(shared, monkeypatch):
                 for _ in range(dice.randint(0, 9)):
                     steps += 1
                     run.metrics.append(steps, attempt, {"x": 1})
-                run.mirror.sync()
+                run.store.exchange_records(run.key)
             run.store.append("runs/tiny/metrics.jsonl", b'{"step": 0, "torn')
         for reader in ("reader", None):
             assert list(journal(shared.machine(reader).run("tiny"), "x"))[::-1] == list(range(1, steps + 1))
@@ -132,10 +131,10 @@ def test_the_cache_serves_another_machine_and_says_why_not(shared):
     recipe = Recipe.load(write_recipe(shared.folder, [{"name": "s", "files": "corpus"}], data={"dedup": "near"}))
     first = prepare(recipe, shared.machine())
     again = prepare(recipe, shared.machine())
-    assert [all(job["cached"] for job in each.stages) for each in (first, again)] == [False, True]
+    assert [all(job.cached for job in each.stages) for each in (first, again)] == [False, True]
     assert again.dataset == first.dataset
     changed = prepare(recipe.with_overrides(["tokenizer.vocab_size=290"]), shared.machine())
-    reasons = {job["stage"]: job["reason"] for job in changed.stages if not job["cached"]}
+    reasons = {job.stage: job.reason for job in changed.stages if not job.cached}
     assert reasons == {"tokenizer": "vocab_size changed from 300 to 290", "pack": "the tokenizer changed"}
 
 
@@ -150,18 +149,18 @@ def test_a_run_that_moves_from_machine_to_machine_is_the_unbroken_one(shared, tm
 
     shared.new_run(**sections)
     train_on(shared.machine(), stop_at=7)
-    assert status.describe(shared.machine().run("tiny"))["step"] == 7
+    assert status.describe(shared.machine().run("tiny")).step == 7
     train_on(shared.machine(), export=True)
     run = shared.machine().run("tiny")
     assert same_weights(weights(run), weights(alone))
     assert journal(run, "train/loss") == journal(alone, "train/loss")
     ours, theirs = status.describe(run), status.describe(alone)
-    assert [ours[key] for key in ("state", "samples")] == [theirs[key] for key in ("state", "samples")]
+    assert (ours.state, ours.samples) == (theirs.state, theirs.samples)
     assert inspect_batch(shared.machine().run("tiny"), 3) == inspect_batch(alone, 3)
     workspace = shared.machine()
     model = load("tiny", workspace.root)
-    expected = score(load(alone.fetch_export()), Workspace(alone.store), [], None)
-    assert score(model, workspace, [], None) == expected
+    expected = evaluate(load(alone.fetch_export()), Workspace(alone.store), [], None)
+    assert evaluate(model, workspace, [], None) == expected
 
 
 def test_forks_refreshes_deletion_and_gc_work_from_any_machine(shared):
@@ -182,16 +181,16 @@ def test_forks_refreshes_deletion_and_gc_work_from_any_machine(shared):
     assert next(challenger.metrics.read())[0]["step"] == 0  # the champion's score, so it has the champion's weights
 
     workspace = shared.machine()
-    overlap = score(load("tiny", workspace.root), workspace, [str(shared.folder / "corpus/a.jsonl")], None)["overlap"]
-    assert overlap["documents"] == parent.dataset().sources["s"].train.documents
+    overlap = evaluate(load("tiny", workspace.root), workspace, [str(shared.folder / "corpus/a.jsonl")], None).overlap
+    assert overlap.documents == parent.dataset().sources["s"].train.documents
 
-    assert gc.collect(shared.machine(), delete=True, verify=True)["damaged"] == {}
+    assert gc.collect(shared.machine(), delete=True, verify=True).damaged == {}
     workspace = shared.machine()
-    assert delete.delete_run(workspace.run("tiny-2"), workspace, delete=True)["bytes"] > 10**5
-    freed = gc.collect(shared.machine(), delete=True)["items"]
-    assert {item["path"].split("/")[1] for item in freed if item["bytes"]} == {"clean", "dedup", "pack", "tokenizer"}
+    assert delete.delete_run(workspace.run("tiny-2"), workspace, delete=True).bytes > 10**5
+    freed = gc.collect(shared.machine(), delete=True).items
+    assert {item.path.split("/")[1] for item in freed if item.bytes} == {"clean", "dedup", "pack", "tokenizer"}
     workspace = shared.machine()
-    assert ([run.name for run in workspace.runs()], gc.collect(workspace, delete=False)["items"]) == (
+    assert ([run.name for run in workspace.runs()], gc.collect(workspace, delete=False).items) == (
         ["tiny", "twin"],
         [],
     )
@@ -221,5 +220,5 @@ def test_benchmarks_are_scored_and_runs_compared_on_machines_that_lack_the_files
     workspace = shared.machine()
     run = workspace.run("tiny")
     assert (journal(run, "bench/quiz/questions"), run.checkpoints.best()) == ({10: 16, 20: 20}, 20)
-    report = compare(["few", "tiny"], lambda name: load(name, workspace.root), workspace)
+    report = compare(["few", "tiny"], lambda name: load(name, workspace.root), workspace).model_dump()
     assert (report["verdicts"][0]["better"], report["metrics"]["tiny"]["bench/quiz/questions"]) == ("tiny", 20)

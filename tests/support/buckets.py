@@ -7,10 +7,7 @@ from unittest import mock
 
 from lmkiln import Recipe
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.data.prepare import prepare
-from lmkiln.tasks.runs.create import create_run
-from lmkiln.tasks.runs.init_model import with_inherited
-from support import s3, write_recipe
+from support import created, s3, write_recipe
 
 
 class Shared:
@@ -31,13 +28,7 @@ class Shared:
             return Workspace()
 
     def new_run(self, sources=None, machine=None, **sections):
-        recipe = Recipe.load(write_recipe(self.folder, sources, **sections))
-        workspace = self.machine(machine)
-        dataset = prepare(with_inherited(recipe, workspace), workspace).dataset
-        run = workspace.run(recipe.name)
-        with run.lease.hold():
-            create_run(run, recipe, dataset, workspace)
-        return run
+        return created(Recipe.load(write_recipe(self.folder, sources, **sections)), self.machine(machine))
 
 
 class InBucket(Shared):

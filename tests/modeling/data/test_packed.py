@@ -25,5 +25,5 @@ def test_length_warm_up_cuts_the_same_windows_into_shorter_rows(tmp_path):
 def test_documents_are_numbered_where_they_start(tmp_path):
     own = trainer(new_run(tmp_path, model={"mask_documents": True, "context": 400}))
     batch = own.data.batches.batch(1)
-    assert (np.diff(batch.extras["documents"]) == (batch.tokens[:, :-1] == 2)).all()
-    assert batch.extras["documents"].max() >= 2
+    assert (np.diff(batch.by_token["documents"]) == (batch.tokens[:, :-1] == 2)).all()
+    assert batch.by_token["documents"].max() >= 2

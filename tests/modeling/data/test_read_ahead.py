@@ -9,7 +9,6 @@ import pytest
 from lmkiln.modeling.data import pools
 from lmkiln.modeling.objectives.registry import build_objective
 from lmkiln.modeling.train.data import RunData
-from lmkiln.storage.bucket.shards import RemoteShard, RemoteTokenStream
 from lmkiln.storage.formats import manifest, shards
 from lmkiln.storage.formats.dataset import PoolLimits
 from lmkiln.storage.formats.tokenizer import TextTokenizer
@@ -33,17 +32,17 @@ def test_ranges_of_a_shard_are_what_its_memory_map_gives(cloud, vocab_size, reco
     table = shards.read(local.fetch(KEY))
     slices = [shards.ShardSlice(KEY, 0, int(shards.lengths(table).sum()))]
     remote = cloud.machine().store
-    mapped, ranged = shards.TokenStream(slices, local, 1), RemoteTokenStream(slices, remote, 1)
+    mapped, ranged = shards.TokenStream(slices, local, 1), shards.TokenStream(slices, remote, 1)
     for _ in range(15):
         span = dice.randrange(slices[0].size), dice.randint(1, 100)
         assert ranged.read(*span).tolist() == mapped.read(*span).tolist()
         assert ranged.document_lengths(*span) == [part.length for part in mapped.document_spans(*span)]
-    assert RemoteShard(remote, KEY).hashes().tolist() == table["hash"].to_pylist()
+    assert shards.RangedShard(remote, KEY).hashes().tolist() == table["hash"].to_pylist()
     assert not remote.has_copy(KEY)
 
     cloud.put(KEY, bytes(len(cloud.get(KEY))))
     with pytest.raises(shards.DamagedShard, match=f"{KEY} cannot be read"):
-        RemoteShard(remote, KEY).read(0, 0, 1)
+        shards.RangedShard(remote, KEY).read(0, 0, 1)
 
 
 def data_of(run):

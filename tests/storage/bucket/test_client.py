@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from lmkiln.errors import InputError
-from lmkiln.storage.bucket import client
-from lmkiln.storage.bucket.client import Bucket, Conflict, Unreachable
+from lmkiln.storage.bucket import connection
+from lmkiln.storage.bucket.client import Bucket, Conflict
+from lmkiln.storage.store import Unreachable
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from support import command, s3, write_recipe
@@ -46,7 +47,7 @@ def test_each_spelling_of_a_url_is_one_workspace(cloud):
 
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 def test_a_missing_extra_is_named(monkeypatch, scheme):
-    monkeypatch.setattr(client, "find_spec", lambda _: None)
+    monkeypatch.setattr(connection, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=f"needs the extra `{scheme}`"):
         Workspace(f"{scheme}://kiln/ws")
 
@@ -106,7 +107,7 @@ def test_through_faults_each_request_has_its_effect_once(cloud, tmp_path):
     with pytest.raises(Conflict):
         bucket.put_if("counter", b"late", earlier)
     with (tmp_path / "up").open("rb") as file:
-        bucket.upload_new("large", file, "abc", lambda: True)
+        bucket.upload("large", file, attributes={"sha256": "abc"})
     bucket.download("large", tmp_path / "down")
     assert (bucket.get("counter")[:2], bucket.uploaded_hash("large")) == ((b"19", version), "abc")
     assert (tmp_path / "down").read_bytes() == data

@@ -11,10 +11,9 @@ import pytest
 
 from lmkiln.errors import KilnError
 from lmkiln.modeling.inference import load
-from lmkiln.storage.bucket.client import Unreachable
-from lmkiln.storage.bucket.lease import LeaseLost
-from lmkiln.storage.lease import LeaseHeld
-from lmkiln.storage.run.attempts import RankRecord
+from lmkiln.storage.lease import LeaseHeld, LeaseLost
+from lmkiln.storage.run.attempts import Ending, RankRecord
+from lmkiln.storage.store import Unreachable
 from lmkiln.storage.timing import TIMING
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch import supervisor
@@ -90,7 +89,7 @@ def test_what_a_machine_has_not_uploaded_is_void_once_another_has_taken_over(clo
 def test_a_run_whose_only_checkpoint_was_lost_with_its_machine_starts_again(cloud):
     run = cloud.new_run()
     with run.lease.hold():
-        run.new_attempt().update(ended="killed", to_step=5)
+        run.new_attempt().update(ending=Ending("killed"), to_step=5)
     other = cloud.machine().run("tiny")
     with other.lease.hold():
         assert "has reached the bucket" in trainer(other).heartbeat.record.notes[0]
@@ -106,14 +105,14 @@ def test_an_export_that_could_not_be_uploaded_is_by_the_same_command(cloud):
     cloud.come_back()
     assert not cloud.machine().run("tiny").is_finished()
     command(cloud.folder, "run", env=cloud.env("a"))
-    path = status.describe(cloud.machine().run("tiny"))["export"]
+    path = status.describe(cloud.machine().run("tiny")).export
     assert load(path).metadata.run.step == 20
 
 
 def test_a_flow_that_fails_leaves_the_lease_to_ranks_that_are_still_saving(cloud):
     run = cloud.new_run()
     code = "import sys, lmkiln.storage.run.folder as f; r = f.Run.of_this_process(sys.argv[1]); input('up')\n"
-    code += "r.metrics.append(9, 1, {'x': 1}); r.mirror.flush()"
+    code += "r.metrics.append(9, 1, {'x': 1}); r.store.make_durable(r.key)"
     with pytest.raises(Crash), run.lease.hold():
         rank = subprocess.Popen(
             [sys.executable, "-P", "-c", code, run.folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -196,14 +195,14 @@ def test_a_wipe_is_the_cause_of_an_attempts_end_whatever_error_its_rank_reports(
 
     def fail_in_a_wipe(run, attempt, prefix):
         shutil.rmtree(run.store.root, ignore_errors=True)
-        run.mirror.sync()
-        attempt.write_heartbeat(RankRecord(rank=0, host="", pid=0, ended="error", message="no such file"))
+        run.store.exchange_records(run.key)
+        attempt.write_heartbeat(RankRecord(rank=0, host="", pid=0, ending=Ending("error", "no such file")))
         return subprocess.Popen(["false"], stdin=subprocess.PIPE)
 
     monkeypatch.setattr(supervisor, "_start_agent", fail_in_a_wipe)
     with run.lease.hold():
         record = supervisor.run_attempt(run, run.recipe().compute, lambda: None).read()
-    assert (record.ended, record.message) == ("storage fault", "this machine's working copy was deleted")
+    assert record.ending == Ending("storage fault", "this machine's working copy was deleted")
 
 
 @pytest.mark.parametrize("step", [9, 11])  # before a save, and after it
@@ -253,17 +252,16 @@ def test_of_machines_that_race_for_a_run_one_gets_it(cloud):
 
 def test_an_attempts_number_is_given_once(cloud):
     one, other = cloud.new_run(), cloud.machine().run("tiny")
-    late = other.attempt(1)
     assert one.new_attempt().number == 1
     with pytest.raises(LeaseHeld, match="another machine has begun attempts/0001"):
-        late.create()
+        other.store.claim("runs/tiny/attempts/0001")
 
 
 def test_a_holder_that_was_replaced_writes_nothing_more(cloud):
     run = cloud.new_run()
     with pytest.raises(LeaseLost), run.lease.hold():
         own = trainer(run)
-        run.mirror.flush()
+        run.store.make_durable(run.key)
         rival = {"host": "elsewhere", "pid": 7, "token": "x", "beat": time.time()}
         wait_for(lambda: cloud.put("runs/tiny/holder.json", json.dumps(rival)) or time.sleep(0.5) or run.lease.lost())
         since = time.time()
@@ -277,7 +275,7 @@ def test_a_damaged_working_copy_is_fetched_again_and_a_damaged_bucket_gives_the_
     run = cloud.new_run()
     with run.lease.hold():
         train(run, stop_at=12)
-    (run.checkpoints.path(12) / "rank-00000.safetensors").write_bytes(b"rot")
+    (run.checkpoints.fetch(12) / "rank-00000.safetensors").write_bytes(b"rot")
     assert run.checkpoints.find_corruption(12) is None
     key = "runs/tiny/checkpoints/step-00000012/rank-00000.safetensors"
     cloud.put(key, cloud.get(key)[:-1] + b"?")
@@ -303,7 +301,7 @@ def test_a_local_workspace_that_is_copied_to_a_bucket_resumes_there(cloud, unbro
     assert [json.loads(line)["step"] for line in run.metrics.path.read_text().splitlines()][-1] == 20
     assert journal(run, "train/loss") == journal(unbroken, "train/loss")
     assert "runs/tiny/checkpoints/.partial-15-1" in [
-        item["path"] for item in gc.collect(cloud.machine(), delete=True)["items"]
+        item.path for item in gc.collect(cloud.machine(), delete=True).items
     ]
 
 
@@ -318,12 +316,12 @@ def test_gc_ends_abandoned_uploads_but_not_a_live_runs(cloud):
     upload = cloud.client.create_multipart_upload(**large)["UploadId"]
     cloud.client.upload_part(**large, UploadId=upload, PartNumber=1, Body=b"12345")
     with run.lease.hold():
-        assert {item["path"] for item in gc.collect(cloud.machine(), delete=False)["items"]} == {
+        assert {item.path for item in gc.collect(cloud.machine(), delete=False).items} == {
             "cache/pack/x-1",
             "runs/never",
         }
-    items = gc.collect(cloud.machine(), delete=True)["items"]
-    assert [item["bytes"] for item in items if item["reason"] == "an abandoned upload"] == [5]
+    items = gc.collect(cloud.machine(), delete=True).items
+    assert [item.bytes for item in items if item.reason == "an abandoned upload"] == [5]
     assert not cloud.client.list_multipart_uploads(Bucket=s3.BUCKET, Prefix=cloud.prefix).get("Uploads")
     assert cloud.objects().keys() - needed.keys() == {
         "flows/.preparing/.lock/holder.json",
