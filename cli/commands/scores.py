@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from ...storage.workspace import Workspace
 from ...tasks.evaluate import compare as comparing
 from ...tasks.evaluate.benchmarks import BenchmarkOptions
-from ...tasks.evaluate.compare import CompareReport, Comparison, TranslationComparison
+from ...tasks.evaluate.compare import CompareReport, Comparison
 from ...tasks.evaluate.evaluate import EvalReport, evaluate
 from ...tasks.evaluate.models import load_model
 from ..output import Show, benchmark_table, table
@@ -73,7 +73,7 @@ def _comparison_row(comparison: Comparison, metrics: dict[str, dict[str, float]]
     scale = 100 if kind.startswith("accuracy") else 1
     digits = {"bits_per_byte": 4, "bleu": 2, "chrf": 2}.get(kind, 1)
     interval = "none" if low is None or high is None else f"{scale * low:+.{digits}f} to {scale * high:+.{digits}f}"
-    if isinstance(comparison, TranslationComparison):
+    if comparison.p_value is not None:
         interval += f", p = {comparison.p_value:.4f}"
     scores = [f"{scale * metrics[name][metric]:.{digits}f}" for name in (comparison.a, comparison.b)]
     difference = f"{scale * comparison.difference:+.{digits}f}"

@@ -90,5 +90,5 @@ class Reference:
             if self._dist.rank == 0:
                 self._outputs[number].build()
         for number in range(len(self._pieces)):
-            stored = self._dist.from_rank_0(dict(np.load(self._outputs[number].file(_FILE))) if self._outputs else {})
+            stored = self._dist.from_rank_0(dict(np.load(self._outputs[number].fetch(_FILE))) if self._outputs else {})
             frozen.scores.update(zip(stored["hashes"].tolist(), stored["scores"], strict=True))

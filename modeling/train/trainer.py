@@ -73,7 +73,7 @@ class Trainer:
         self.checkpoints_to_average = recipe.checkpoint.average if recipe.task == "translation" else 0
 
         self.step = dist.from_rank_0(self._find_resume_step() if dist.rank == 0 else 0)
-        saved = manifest.require(run.checkpoints.path(self.step), CheckpointManifest) if self.step else None
+        saved = manifest.require(run.checkpoints.fetch(self.step), CheckpointManifest) if self.step else None
         self.objective = build_objective(recipe, TextTokenizer(run.fetch_tokenizer()))
         self._follow(recipe)
         self.execution, self.model = self._build_model()
@@ -278,7 +278,7 @@ class Trainer:
         if score is not None:
             self.best_score = min(self.best_score, score)
         if self.state.evaluated and self.dist.rank == 0:
-            manifest.amend(self.run.checkpoints.path(self.step), score=score, evaluated=True)
+            manifest.amend(self.run.checkpoints.fetch(self.step), score=score, evaluated=True)
         return True
 
     def _save(self, score: float | None) -> None:
@@ -311,7 +311,7 @@ class Trainer:
 
     def _load(self, step: int) -> None:
         """Load the weights and the optimizer state of a verified checkpoint."""
-        folder = self.run.checkpoints.path(step)
+        folder = self.run.checkpoints.fetch(step)
         shards = self._checkpoint_tensors()
         if manifest.require(folder, CheckpointManifest).layout.precision != "fp16":  # then it has no loss scale
             shards = {name: shard for name, shard in shards.items() if not name.startswith("loss_scale/")}

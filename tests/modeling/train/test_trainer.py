@@ -121,7 +121,7 @@ def test_a_bad_checkpoint_is_passed_over_with_the_reason(tmp_path, harm):
     run = new_run(tmp_path)
     train(run)
     expected = weights(run)
-    path = run.checkpoints.path(20) / ("manifest.json" if harm == "manifest" else "rank-00000.safetensors")
+    path = run.checkpoints.fetch(20) / ("manifest.json" if harm == "manifest" else "rank-00000.safetensors")
     data = path.read_bytes()
     path.unlink()
     if harm != "remove":
@@ -141,7 +141,7 @@ def test_with_no_good_checkpoint_it_never_starts_again(tmp_path):
         with pytest.raises(KilnError, match="none of the checkpoints"):
             train(run)
         for step in run.checkpoints.steps():
-            shutil.rmtree(run.checkpoints.path(step))
+            shutil.rmtree(run.checkpoints.fetch(step))
 
 
 def test_a_save_that_finds_no_room_deletes_nothing(tmp_path):
@@ -210,5 +210,5 @@ def test_a_resume_chooses_each_auto_again(tmp_path, monkeypatch):
     change(run, "compute.micro_batch_size=auto", "compute.threads=auto")
     monkeypatch.setattr("lmkiln.modeling.distributed.hardware.cpu_count", lambda: 2)
     train(run)
-    layout = manifest.require(run.checkpoints.path(20), CheckpointManifest).layout
+    layout = manifest.require(run.checkpoints.fetch(20), CheckpointManifest).layout
     assert (layout.micro_batch_size, layout.threads) == (8, 2)
