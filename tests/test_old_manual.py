@@ -100,7 +100,9 @@ def test_each_other_command_prints_its_fields(name, project, monkeypatch):
     monkeypatch.chdir(project)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"The potter\n")))
     shown = []
-    run_command(build_parser().parse_args([*CALLS[name], "--json", "--workspace", "."]), lambda own, _: shown.append(own))
+    run_command(
+        build_parser().parse_args([*CALLS[name], "--json", "--workspace", "."]), lambda own, _: shown.append(own)
+    )
     (result,) = json.loads(json.dumps(shown, default=lambda record: record.model_dump(mode="json")))
     assert [path for path in MANUAL["JSON fields"][name] if not in_value(result, path.split("."))] == []
 

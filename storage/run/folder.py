@@ -275,15 +275,6 @@ class Run:
         self.upgrade_format()
         return Attempt.begin(self.store, f"{self.key}/jobs")
 
-    def log_file(self, attempt: Attempt, node: int = 0) -> Path:
-        """Return the file that takes the output of an attempt's processes on one node."""
-        return self.folder / "logs" / f"{attempt.kind}-{attempt.number}{f'-node-{node}' if node else ''}.log"
-
-    def log_files(self, attempt: Attempt) -> list[Path]:
-        """Return an attempt's log files, of all nodes."""
-        first = self.log_file(attempt)
-        return [first, *sorted(first.parent.glob(f"{first.stem}-node-*.log"))]
-
     def saved_step(self) -> int:
         """Return the step of the latest checkpoint, or 0."""
         return max(self.checkpoints.steps(), default=0)
@@ -309,10 +300,6 @@ class Run:
 
     def delete(self) -> None:
         self.store.delete(self.key)
-
-    def leftovers(self) -> list[str]:
-        """Return the keys of the folders that interrupted writes left behind."""
-        return [*self.store.leftovers(f"{self.key}/checkpoints"), *self.store.leftovers(self.key)]
 
     def latest_metrics(self) -> dict[str, float]:
         """Return the latest value of each metric. It reads back only as far as the last evaluation."""
