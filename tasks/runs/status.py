@@ -7,7 +7,6 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 from ...storage.formats.benchmark import PackedBenchmark
-from ...storage.formats.jsonl_log import Sample
 from ...storage.run.attempts import FAILURES, Attempt, Cause, ExecutionConfig
 from ...storage.run.folder import Parent, Run
 from ...storage.timing import TIMING
@@ -63,7 +62,7 @@ class RunStatus(BaseModel):
     metrics: dict[str, int | float]
     benchmarks: dict[str, PackedBenchmark]
     """The benchmarks that it scores. The scores are among the `metrics`."""
-    samples: list[Sample]
+    samples: list[JsonDict]
     mlflow_run_id: str | None
     model_version: int | None
     export: str | None
