@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from ...recipes.fields import JsonDict
 from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.run.attempts import FAILURES, Attempt, Cause, ExecutionConfig
 from ...storage.run.folder import Parent, Run
