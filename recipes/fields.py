@@ -6,8 +6,10 @@ from difflib import get_close_matches
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
+
+from ..errors import InputError
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _NUMBER = re.compile(r"(-?\d[\d_]*(?:\.\d+)?(?:e[+-]?\d{1,2})?) ?([kmbt]?)")
@@ -63,7 +65,10 @@ class Section(BaseModel):
 
     def replace(self, **values: object) -> Self:
         """Return a validated copy with these keys set. For a whole recipe, use `Recipe.with_values`."""
-        return self.model_validate(self.written() | values)
+        try:
+            return self.model_validate(self.written() | values)
+        except ValidationError as error:
+            raise InputError(explain(error)) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -76,3 +81,17 @@ class Section(BaseModel):
                 hint = f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(cls.model_fields)}"
                 raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": str(key), "hint": hint})
         return section
+
+
+def explain(error: ValidationError) -> str:
+    """Return pydantic's errors as one message, with a clause for each faulty key."""
+    faults: dict[str, list[str]] = {}
+    for fault in error.errors():
+        # Pydantic puts the names of a union's members among the keys.
+        parts = [str(part) for part in fault["loc"] if re.fullmatch(r"\w+", str(part))]
+        if fault["type"] == "unknown_key":
+            parts.append(fault["ctx"]["key"])
+        message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
+        message = {"missing": "is required", "model_type": "should be a mapping"}.get(fault["type"], message)
+        faults.setdefault(".".join(parts), []).append(message)
+    return "; ".join(f"{key}: {', or '.join(messages)}".removeprefix(": ") for key, messages in faults.items())

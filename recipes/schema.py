@@ -13,7 +13,7 @@ from ..errors import InputError
 from . import syntax
 from .benchmarks import with_scored_files
 from .data import ROLE_TOKENS, DataConfig, TokenizerConfig
-from .fields import CountOrZero, JsonDict, Section
+from .fields import CountOrZero, JsonDict, Section, explain
 from .model import GPTConfig, ModelConfig, PretrainedConfig
 from .source import SourceConfig
 from .stages import StageConfig
@@ -198,7 +198,7 @@ class Recipe(Section):
         try:
             recipe = cls.model_validate(tree)
         except ValidationError as error:
-            raise InputError(f"{origin}: {syntax.explain(error)}") from None
+            raise InputError(f"{origin}: {explain(error)}") from None
         recipe._folder = folder or Path.cwd()
         recipe.later_stages()
         return recipe

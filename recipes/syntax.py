@@ -1,13 +1,11 @@
-"""Recipes as text: YAML, `key=value` overrides, flat keys, and messages about faults in them."""
+"""Recipes as text: YAML, `key=value` overrides, and flat keys."""
 
 import json
-import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
-from pydantic import ValidationError
 
 from ..errors import InputError
 from .fields import JsonDict
@@ -138,17 +136,3 @@ def flatten(tree: Any, prefix: str = "") -> JsonDict:
     if not isinstance(tree, dict):
         return {prefix.removesuffix("."): tree}
     return {key: leaf for name, value in tree.items() for key, leaf in flatten(value, f"{prefix}{name}.").items()}
-
-
-def explain(error: ValidationError) -> str:
-    """Return pydantic's errors as one message, with a clause for each faulty key."""
-    faults: dict[str, list[str]] = {}
-    for fault in error.errors():
-        # Pydantic puts the names of a union's members among the keys.
-        parts = [str(part) for part in fault["loc"] if re.fullmatch(r"\w+", str(part))]
-        if fault["type"] == "unknown_key":
-            parts.append(fault["ctx"]["key"])
-        message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable to")[0]
-        message = {"missing": "is required", "model_type": "should be a mapping"}.get(fault["type"], message)
-        faults.setdefault(".".join(parts), []).append(message)
-    return "; ".join(f"{key}: {', or '.join(messages)}".removeprefix(": ") for key, messages in faults.items())

@@ -167,7 +167,7 @@ class Check:
             self.model = base_dir and build_model(recipe.model.resolved(self.vocab_size or 1), base_dir)
         else:
             self.model = build_model(recipe.model.resolved(self.vocab_size or recipe.tokenizer_in_use.vocab_size))
-        resolve_model(recipe, self.vocab_size or 0)
+        resolve_model(recipe, self.vocab_size or 1)
 
     def _check_memory(self) -> Iterator[str]:
         """Refuse a model that the machines surely cannot hold, and warn of one that they may not."""
