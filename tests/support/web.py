@@ -23,8 +23,9 @@ class Site(ThreadingHTTPServer):
         self.aliases = {}  # a real commit's id -> that of the commit here which stands for it
         self.faults = {}  # file name -> what its next GETs meet: a status, a 429's headers, "cut" or a function
         self.requests = []
-        self.api_calls = []  # the time of each call of the Hub's API that was answered
-        self.api_limit = None  # (calls, seconds): more calls within that time get a 429, as on the Hub
+        self.api_calls = 0  # how many calls of the Hub's API were answered
+        self.api_pause = 0  # from its next call on, the API answers 429 for this many seconds, as at the Hub's limit
+        self.api_reopens = 0
         self.refused = 0
 
     def handle_error(self, *_):
@@ -32,12 +33,12 @@ class Site(ThreadingHTTPServer):
 
     def count_api_call(self):
         """Return the seconds until the limit allows this call; 0 if it does now."""
-        calls, seconds = self.api_limit or (math.inf, 0)
-        recent = [at for at in self.api_calls if at > time.time() - seconds]
-        if len(recent) >= calls:
+        if self.api_pause:
+            self.api_reopens, self.api_pause = time.monotonic() + self.api_pause, 0
+        if (wait := self.api_reopens - time.monotonic()) > 0:
             self.refused += 1
-            return math.ceil(recent[-1] + seconds - time.time())
-        self.api_calls.append(time.time())
+            return math.ceil(wait)
+        self.api_calls += 1
         return 0
 
     def fetched(self):

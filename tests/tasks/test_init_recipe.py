@@ -142,6 +142,12 @@ def test_a_base_whose_template_cannot_show_the_calls_gets_lmkilns(tmp_path):
     assert "lmkiln's replaces it" in findings
 
 
+def test_broken_messages_are_refused_and_not_taken_for_plain_text():
+    write_jsonl(Path("a.jsonl"), [{"messages": [{"role": "narrator"}], "title": text} for text in ENGLISH])
+    with pytest.raises(InputError, match=r"a\.jsonl, line 1: `messages`: .*give --task lm"):
+        init("a.jsonl")
+
+
 def test_files_of_two_tasks_are_refused():
     write_jsonl(Path("a.jsonl"), ENGLISH)
     write_jsonl(Path("b.jsonl"), dialogues(5))

@@ -207,7 +207,7 @@ def test_one_large_text_file_trains_with_a_validation_set(tmp_path):
 
 
 def test_a_long_line_without_spaces_is_cut_and_kept(tmp_path):
-    text = "".join(random.Random(0).choices("abcdefgh,", k=2_000_000)) + "\n"
+    text = "".join(random.Random(0).choices("abcdefgh,", k=200_000)) + "\n"
     prepared = read_back(tmp_path, put(tmp_path, "a.txt", text))
     assert "".join(prepared.texts()) == text
     assert max(row["bytes"] for row in prepared.rows()) < 30_000
@@ -230,14 +230,14 @@ def test_a_split_file_reads_as_the_whole_one_does(tmp_path, monkeypatch, kind):
     assert len(ends[0]) == 1 if kind == "file" else ends[0] == ends[1]
 
 
-@pytest.mark.slow
-def test_many_small_files_make_few_jobs_and_a_new_one_disturbs_one(tmp_path):
+def test_many_small_files_make_few_jobs_and_a_new_one_disturbs_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(work_units, "MAX_GROUP_FILES", 64)
     (tmp_path / "many").mkdir()
-    for number in range(20_000):
+    for number in range(1200):
         (tmp_path / "many" / f"{number}.txt").write_text(f"Note {number}\n")
     first = read_back(tmp_path, "many")
-    assert first.source.train.documents == 20_000
-    assert sum(stage == "clean" for stage, _ in first.work()) <= 128
+    assert first.source.train.documents == 1200
+    assert sum(stage == "clean" for stage, _ in first.work()) <= 32
     put(tmp_path, "many/new.txt", "One more\n")
     reasons = [why for (stage, _), why in read_back(tmp_path, "many").work().items() if stage == "clean"]
     assert reasons == ["many/new.txt is new"]

@@ -7,8 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-import time
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -16,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmkiln.errors import InputError, KilnError
-from lmkiln.storage.timing import TIMING
+from lmkiln.storage.timing import TIMING, VARIABLE
 from lmkiln.tasks.data.read import retries
 from support import Prepared, command, command_json, finish, new_run, pairs, prose, start, write_jsonl, write_recipe
 from support.web import commit_id
@@ -32,12 +31,19 @@ def parquet(texts):
     return sink.getvalue()
 
 
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Here, and in the commands that a test starts."""
+    monkeypatch.setattr(TIMING, "remote_file_retry", 0.01)
+    monkeypatch.setenv(VARIABLE, json.dumps(asdict(TIMING)))
+
+
 def shards(folder):
     return {path.parent.name + path.name: path.read_bytes() for path in folder.glob("workspace/cache/pack/*/*.arrow")}
 
 
 @pytest.mark.slow
-def test_faults_and_a_kill_leave_the_same_shards_and_refetch_nothing_finished(tmp_path, site, prefect):
+def test_faults_and_a_kill_leave_the_same_shards_and_refetch_nothing_finished(tmp_path, site, prefect, quick_retries):
     site.files = {f"{number}.jsonl": jsonl(prose(30, number)) for number in range(10)}
     sources = [{"name": "web", "files": [f"{site.url}/{name}" for name in site.files]}]
     Prepared(tmp_path / "clean", sources)
@@ -52,7 +58,7 @@ def test_faults_and_a_kill_leave_the_same_shards_and_refetch_nothing_finished(tm
     assert shards(tmp_path) == shards(tmp_path / "clean") != {}
 
 
-def test_a_changed_remote_file_is_fetched_again_and_a_missing_one_named(tmp_path, site, monkeypatch):
+def test_a_changed_remote_file_is_fetched_again_and_a_missing_one_named(tmp_path, site, monkeypatch, quick_retries):
     sources = [{"name": "web", "files": f"{site.url}/a.parquet"}]
     for seed in (0, 1):
         site.files["a.parquet"] = parquet(prose(30, seed))
@@ -60,14 +66,13 @@ def test_a_changed_remote_file_is_fetched_again_and_a_missing_one_named(tmp_path
     with pytest.raises(InputError, match=r"b\.jsonl cannot be read: HTTP 404"):
         Prepared(tmp_path, [{"name": "web", "files": f"{site.url}/b.jsonl"}])
     monkeypatch.setattr(retries, "TRIES", 2)
-    monkeypatch.setattr(TIMING, "remote_file_retry", 0.01)
     site.files["c.jsonl"], site.faults["c.jsonl"] = jsonl(["x"]), [503] * 9
     with pytest.raises(KilnError, match=r"c\.jsonl: fetching failed 2 times .HTTP 503"):
         Prepared(tmp_path, [{"name": "web", "files": f"{site.url}/c.jsonl"}])
 
 
 @pytest.fixture
-def hub(site, tmp_path, monkeypatch, prefect):
+def hub(site, tmp_path, monkeypatch, prefect, quick_retries):
     monkeypatch.setenv("HF_ENDPOINT", site.url)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     card = "---\nconfigs:\n- config_name: en\n  data_files: en/*\n- config_name: fr\n  data_files: fr/*\n---\n"
@@ -100,6 +105,7 @@ def test_a_hub_dataset_is_pinned_streamed_and_left_early(tmp_path, hub):
     [
         ({"path": "us/closed"}, "is gated: accept its terms"),
         ({"path": "us/absent"}, "check the name"),
+        ({"path": "us/web", "revision": "next"}, "has no such revision"),
         ({"path": "us/web", "config": "de"}, "['en', 'fr']"),
         ({"path": "us/web", "config": "en", "split": "dev"}, "no split 'dev'; it has train"),
     ],
@@ -113,10 +119,10 @@ def test_a_dataset_that_cannot_be_had_says_what_to_do(tmp_path, hub, dataset, sa
 
 
 def api_calls_to_prepare(folder, hub, source):
-    before = len(hub.api_calls)
+    before = hub.api_calls
     write_recipe(folder, [source], compute={"workers": 2})
     result = command_json(folder, "prepare")
-    return len(hub.api_calls) - before, result["sources"]["s"]["read"]
+    return hub.api_calls - before, result["sources"]["s"]["read"]
 
 
 @pytest.mark.slow
@@ -126,9 +132,7 @@ def test_the_hubs_api_is_called_as_often_for_many_files_as_for_few_and_its_limit
     few, _ = api_calls_to_prepare(tmp_path / "few", hub, {"name": "s", "hub": "us/few"})
     assert api_calls_to_prepare(tmp_path / "many", hub, {"name": "s", "hub": "us/many"}) == (few, 100)
 
-    hub.api_limit = (1, 8)
-    hub.api_calls = [time.time()]
-    threading.Timer(7, setattr, (hub, "api_limit", None)).start()
+    hub.api_pause = 1
     calls, _ = api_calls_to_prepare(tmp_path / "many", hub, {"name": "s", "hub": "us/many"})
     assert (calls <= 2, hub.refused) == (True, 1)
 
@@ -136,6 +140,7 @@ def test_the_hubs_api_is_called_as_often_for_many_files_as_for_few_and_its_limit
 @pytest.mark.parametrize("headers", [{"Retry-After": "77"}, {"RateLimit": '"resolvers";r=0;t=76'}])
 def test_a_server_is_left_alone_for_as_long_as_it_asks(tmp_path, site, monkeypatch, headers):
     waits = []
+    monkeypatch.setattr(TIMING, "remote_file_retry", 0.5)
     monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waits.append))
     site.files["a.jsonl"] = jsonl(prose(30))
     site.faults["a.jsonl"] = [headers, 503]

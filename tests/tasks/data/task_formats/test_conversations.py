@@ -244,6 +244,11 @@ def test_what_cannot_be_learnt_is_dropped_and_counted(tmp_path):
     }
 
 
+def test_a_lone_surrogate_in_a_turn_is_named(tmp_path):
+    result = of_rows(tmp_path, [{"messages": [ASK, SAY]}, {"messages": [ASK, SAY | {"content": "\ud800"}]}])
+    assert [example.text for example in result.source.examples["bad row"]] == ["the text holds a lone surrogate"]
+
+
 def test_with_the_loss_on_everything_a_reply_of_weight_zero_is_still_not_learnt(tmp_path):
     result = of_rows(tmp_path, [SHAPES["a weight of 0"][0]], data={"validation": 0, "loss_on": "all"})
     assert shown(result) == [
