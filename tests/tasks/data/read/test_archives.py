@@ -135,9 +135,10 @@ def test_a_members_name_is_only_a_label_and_links_are_not_followed(tmp_path):
     (tmp_path / "secret.txt").write_text("Not for training.")
     members = {"../../up.txt": b"One\n", f"{tmp_path}/absolute.txt": b"Two\n", "link.txt": str(tmp_path / "secret.txt")}
     members |= {"__MACOSX/._up.txt": b"\0\5\26\7", "cover.jpg": b"\xff\xd8"}
-    prepared = read_back(tmp_path, store(tmp_path, "a.tar", members))
+    folder = tmp_path / "two" / "down"
+    prepared = read_back(folder, store(folder, "a.tar", members))
     assert prepared.texts() == ["One\n", "Two\n"]
-    assert [path.name for path in tmp_path.parent.parent.rglob("*.txt") if path.stem in ("up", "absolute")] == []
+    assert [path.name for path in tmp_path.rglob("*.txt") if path.stem in ("up", "absolute")] == []
     assert all(name in " ".join(prepared.source.warnings) for name in ("link.txt", "cover.jpg"))
 
 
