@@ -17,7 +17,9 @@ def nothing_compiled_yet():
     torch.compiler.reset()
 
 
-def test_compiled_blocks_and_loss_train_as_plain_ones_do(tmp_path):
+def test_compiled_blocks_and_loss_train_as_plain_ones_do(tmp_path, monkeypatch):
+    # Vector instructions would take the C++ compiler most of the test's time.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     runs = [new_run(tmp_path, name=str(on), train={"steps": 5}, compute={"compile": on}) for on in (False, True)]
     for run in runs:
         train(run)

@@ -9,7 +9,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from lmkiln.tasks.launch.supervisor import free_port
 from support import journal, new_run
 from support.families import ADAMW, PRETRAINED, write_base
 from support.training import on_ranks, same_weights, train, weights
@@ -17,6 +16,7 @@ from support.training import on_ranks, same_weights, train, weights
 pytestmark = pytest.mark.slow
 
 SHORT = {"train": {"steps": 4, "batch_size": 12}, "compute": {"micro_batch_size": 1}}
+SHORT["eval"] = {"max_tokens": 200, "sampling": {"max_new_tokens": 1}}  # each forward pass waits for four ranks
 MODELS = {
     "dense": {"init": "normal", "layers": 3, "ffn_width": 45},  # rows that no number of ranks divides
     "sparse": {"init": "normal", "moe": {"experts": 3}},
@@ -108,9 +108,9 @@ def test_a_base_that_is_read_into_shards_trains_as_one_that_is_loaded_whole(runs
 
 
 LOAD = """
-import json, re, sys
+import json, os, re, sys
 from pathlib import Path
-import torch
+import torch, torch.distributed.fsdp, transformers.models.llama.modeling_llama
 from lmkiln.modeling.distributed import hardware
 from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.distributed.parallel_model import ParallelModel
@@ -124,26 +124,29 @@ def kilobytes(name):
     return int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
 
 folder = Path(sys.argv[1])
-dist = DistContext.from_torchrun("cpu", folder / "meeting")
-hardware.configure_allocator("fsdp")
-layout = {"ranks": 4, "strategy": "fsdp", "shards": 4}
-sharded = ExecutionConfig(device="cpu", precision="fp32", micro_batch_size=1, threads=1, **layout)
-loading = Loading(dist.device, torch.float32, "shards")
-for name in ("small", "large"):  # the first pays for the imports
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = kilobytes("VmRSS")
-    model = build_model(PretrainedConfig(path=name, context=16), folder / name, loading)
-    read_base_into_shards(model, folder / name, ParallelModel(model, dist, sharded), frozen_only=False)
-(folder / f"{dist.rank}.json").write_text(json.dumps(1024 * (kilobytes("VmHWM") - before)))
+
+def load(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="4", LOCAL_WORLD_SIZE="4")
+    dist = DistContext.from_torchrun("cpu", folder / "meeting")
+    hardware.configure_allocator("fsdp")
+    layout = {"ranks": 4, "strategy": "fsdp", "shards": 4}
+    sharded = ExecutionConfig(device="cpu", precision="fp32", micro_batch_size=1, threads=1, **layout)
+    loading = Loading(dist.device, torch.float32, "shards")
+    for name in ("small", "large"):  # the first loads the libraries' pages
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = kilobytes("VmRSS")
+        model = build_model(PretrainedConfig(path=name, context=16), folder / name, loading)
+        read_base_into_shards(model, folder / name, ParallelModel(model, dist, sharded), frozen_only=False)
+    (folder / f"{dist.rank}.json").write_text(json.dumps(1024 * (kilobytes("VmHWM") - before)))
+
+torch.multiprocessing.start_processes(load, nprocs=4, start_method="fork")
 """
 
 
 def test_while_a_base_loads_each_of_four_ranks_grows_by_less_than_half_its_weights(tmp_path):
     write_base(tmp_path / "small")
     write_base(tmp_path / "large", hidden_size=1024, num_hidden_layers=16)
-    (tmp_path / "load.py").write_text(LOAD)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--master-addr=127.0.0.1"]
-    subprocess.run([*launch, f"--master-port={free_port()}", tmp_path / "load.py", tmp_path], check=True)
+    subprocess.run([sys.executable, "-P", "-c", LOAD, tmp_path], check=True)
     growths = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
     size = (tmp_path / "large/model.safetensors").stat().st_size
     assert all(0.2 < growth / size < 0.5 for growth in growths), [growth / size for growth in growths]

@@ -20,7 +20,8 @@ def folder(tmp_path_factory):
 
 
 def short(sections, **more):
-    return sections | {"train": sections.get("train", {}) | {"steps": 6}} | more
+    evaluation = {"max_tokens": 300, "sampling": {"max_new_tokens": 2}} | more.pop("eval", {})
+    return sections | {"train": sections.get("train", {}) | {"steps": 6}, "eval": evaluation} | more
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from lmkiln import Recipe
 from lmkiln.modeling.chat.template import BUILTIN_TEMPLATE
 from lmkiln.modeling.data.budget import Budget
-from lmkiln.modeling.hf.adapter_base import fingerprint
+from lmkiln.modeling.hf.base_model import fingerprint
 from lmkiln.modeling.optim import defaults
 from lmkiln.recipes.data import ROLE_TOKENS
 from lmkiln.storage.formats import shards, tokenizer
