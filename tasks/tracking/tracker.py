@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_BUSY_CODES = ("TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED", "REQUEST_LIMIT_EXCEEDED")  # MLflow's for 503 and 429
+
 
 def is_sent(run: Run) -> bool:
     """Whether MLflow has all of the run, and its present state."""
@@ -51,11 +53,11 @@ def relink(runs: list[Run], workspace: Workspace, prefect_url: str) -> None:
 def is_outage(error: BaseException) -> bool:
     """Whether the store could not be reached or was busy, so that a later try may well succeed.
 
-    MLflow wraps two such errors: requests' RetryError for a 429 or 5xx, and a database driver's OperationalError.
+    MLflow wraps two such errors: requests' RetryError for a 5xx, and a database driver's OperationalError.
     """
     kinds = {type(cause).__name__ for cause in (error, error.__context__)}
     code = getattr(error, "error_code", None)
-    server_failed = code == "TEMPORARILY_UNAVAILABLE" or (code == "INTERNAL_ERROR" and "RestException" in kinds)
+    server_failed = code in _BUSY_CODES or (code == "INTERNAL_ERROR" and "RestException" in kinds)
     return server_failed or is_transient(error) or not kinds.isdisjoint({"RetryError", "OperationalError"})
 
 
