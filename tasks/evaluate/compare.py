@@ -265,8 +265,16 @@ class _Pair:
     def comparison(self, metric: str) -> Comparison:
         difference = self.differences[metric]
         low, high = difference.interval()
-        numbers = {"difference": difference.value, "low": low, "high": high, "p_value": difference.p_value}
-        return Comparison(a=self.a, b=self.b, metric=metric, better=self._winner(metric), **numbers)
+        return Comparison(
+            a=self.a,
+            b=self.b,
+            metric=metric,
+            difference=difference.value,
+            low=low,
+            high=high,
+            better=self._winner(metric),
+            p_value=difference.p_value,
+        )
 
     def verdict(self) -> Verdict:
         """Of many intervals, some miss zero by chance. So each is widened until all hold at once (Bonferroni)."""

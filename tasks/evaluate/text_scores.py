@@ -83,7 +83,7 @@ class ScoredText(NamedTuple):
         return cls(stretches, False, [note])
 
     def align(self, scores: Sequence[TextScores | TrialScores]) -> AlignedScores:
-        sizes = np.min([scored.bytes for scored in scores], axis=0)
+        sizes = np.array([scored.bytes for scored in scores]).min(axis=0)
         is_scored = sizes > 0
         if not is_scored.any():
             raise InputError("no conversation fits all of the models' contexts and chat templates")

@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 from lmkiln.cli.main import run_command
-from lmkiln.cli.output import as_json
 from lmkiln.cli.parser import build_parser
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
@@ -24,7 +23,7 @@ def call(folder, *arguments):
     shown = []
     args = build_parser().parse_args([*map(str, arguments), f"--workspace={folder / 'workspace'}"])
     run_command(args, lambda *result: shown.extend(result))
-    return json.loads(json.dumps(shown[0], allow_nan=False, default=as_json)), shown[1]
+    return json.loads(json.dumps(shown[0].model_dump(), allow_nan=False)), shown[1]
 
 
 def trained(folder, name, sources=TEXT, steps=20, **sections):
