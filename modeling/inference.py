@@ -15,9 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from ..errors import InputError
-from ..recipes import syntax
 from ..recipes.data import TokenizerConfig
-from ..recipes.fields import JsonDict
+from ..recipes.fields import JsonDict, explain
 from ..recipes.model import ModelConfig, PretrainedConfig
 from ..recipes.training import ComputeConfig, Precision, SamplingConfig
 from ..storage.formats import manifest, pretrained_tokenizer, tokenizer
@@ -67,7 +66,7 @@ def sampling_config(settings: JsonDict) -> SamplingConfig:
     try:
         return SamplingConfig(**settings)
     except ValidationError as error:
-        raise InputError(syntax.explain(error)) from None
+        raise InputError(explain(error)) from None
 
 
 def check_prompt(prompt: object) -> None:

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from ...errors import InputError
 from ...modeling.inference import TrainedModel
 from ...modeling.objectives.benchmark import Answers, Benchmark
-from ...recipes import syntax
 from ...recipes.benchmarks import BenchmarkConfig, expand_short_form
+from ...recipes.fields import explain
 from ...storage import files
 from ...storage.formats import benchmark
 from ...storage.formats.benchmark import PackedBenchmark, Question
@@ -54,7 +54,7 @@ def find_benchmarks(options: BenchmarkOptions, runs: Sequence[Run], workspace: W
             config = BenchmarkConfig.model_validate((packed.config if packed else expand_short_form(text)) | given)
         except ValidationError as error:
             hint = f". The run's own are {', '.join(run_benchmarks)}" if run_benchmarks else ""
-            raise InputError(f"--benchmark: {syntax.explain(error)}{hint}") from None
+            raise InputError(f"--benchmark: {explain(error)}{hint}") from None
         if config.name in benchmarks:
             raise InputError(f"--benchmark: two are called {config.name!r}; give each as NAME=FILE")
         questions = _stored_questions(packed, workspace) if packed else []
