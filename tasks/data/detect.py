@@ -20,7 +20,7 @@ from .read import readers
 from .read.dataset_folders import HeldOutNameWarning, describe_held_out_names, describe_left_out, split_of
 from .read.formats.delimited import LooksQuoted
 from .read.listing import Listing, list_source
-from .read.rows import find_column
+from .read.rows import Row, find_column
 from .read.streams import describe_ending
 from .sample import spread_rows, tolerated_bad_rows
 from .task_formats.base import BadRow, Dropped, decoded
@@ -181,7 +181,7 @@ def _describe_side(name: str, sentences: Sequence[str]) -> tuple[str, str | None
 
 def _find_conversations(table: _Table, is_asked: bool) -> _Guess | None:
     """Take the rows as conversations if most of them are. If asked, any two columns are a prompt and its reply."""
-    readable = []
+    readable: list[Row] = []
     texts = []
     error = None  # of the first row that is surely meant as a conversation
     for name, row in zip(table.row_files, table.rows, strict=True):
