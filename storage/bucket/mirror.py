@@ -41,9 +41,15 @@ class Mirror:
         """Is set while this process is attached."""
         self._pulled_at = 0.0
         self._journal_bytes: dict[str, int] = {}  # as this process left them, by name
+        self._epoch: bytes | None = None
+
+    def _accept_local_files(self) -> None:
+        """Take the run's folder as it is now for the one that this process adds to."""
+        self._epoch = self.records.epoch()
+        self._journal_bytes = {}
 
     def attach(self, tenure: Tenure) -> Uploader:
-        self._journal_bytes = {}
+        self._accept_local_files()
         self._pulled_at = 0
         self.uploader = Uploader(FencedBucket(self.bucket.url, tenure), self.records)
         return self.uploader
@@ -93,16 +99,23 @@ class Mirror:
                 self.copy.remove(key)
 
     def append(self, name: str, data: bytes) -> None:
-        self.require_journals()
+        is_first = name not in self._journal_bytes
+        if is_first:
+            self._journal_bytes[name] = self.records.state().synced(name).stored_bytes
+        self.require_earlier_writes()
         with (self.folder / name).open("ab") as file:
             file.write(data)
             self._journal_bytes[name] = file.tell()
+        if is_first:
+            self.records.note_journal(name)
 
-    def require_journals(self) -> None:
-        """Raise if lines that this process wrote are gone, as after a wipe: going on would leave a gap."""
+    def require_earlier_writes(self) -> None:
+        """Raise if what was written so far is gone or void, as after a wipe: going on would leave a gap."""
+        if not self._epoch or self._epoch != self.records.epoch():
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), str(self.folder))
         for name, size in list(self._journal_bytes.items()):
             stamp = stamp_of(self.folder / name)
-            if stamp is None or stamp.size < size:
+            if (stamp.size if stamp else 0) < size:
                 raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), str(self.folder / name))
 
     def make_empty_folders(self) -> None:
@@ -115,9 +128,9 @@ class Mirror:
         self.refresh(now=True)
         if uploader := self.uploader:
             self.copy.mark()
-            self._journal_bytes = {}
             uploader.flush()
             uploader.drop_unfinished()
+            self._accept_local_files()
             self.make_empty_folders()
 
     def claim(self, name: str) -> None:

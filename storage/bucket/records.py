@@ -9,6 +9,7 @@ Only the last segment is ever written again. Of a checkpoint or an export, only 
 
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -118,6 +119,8 @@ class Records:
         self.folder = copy.root / key
         self._state_file = copy.root / ".mirrors" / key / "state.json"
         self._deletions_dir = self._state_file.with_name("deletions")
+        self._metrics_mark = self._state_file.with_name("has-metrics")
+        self._epoch_file = self._state_file.with_name("epoch")
 
     def state(self) -> _State:
         return _State(**files.read_json(self._state_file, {}))
@@ -181,6 +184,16 @@ class Records:
     def forget_deletion(self, checkpoint: str) -> None:
         (self._deletions_dir / Path(checkpoint).name).unlink(missing_ok=True)
 
+    def note_journal(self, name: str) -> None:
+        """Note that a journal has been written, so that the loss of the metrics shows before their first upload."""
+        if name == _METRICS:
+            self._metrics_mark.parent.mkdir(parents=True, exist_ok=True)
+            self._metrics_mark.touch()
+
+    def epoch(self) -> bytes | None:
+        """Return a value that changes whenever the local changes are discarded. It is None while that is under way."""
+        return files.read_bytes(self._epoch_file)
+
     def pull(self, bucket: Bucket, token: str | None = None, *, discard: bool = False) -> dict[str, Entry]:
         """Bring in what has changed in the bucket, and return its listing. `token` is the lease's, if it is known.
 
@@ -190,14 +203,13 @@ class Records:
             listing = bucket.list(self.key)
             if token is None and RECORD in listing and (holder := read_holder(bucket, self.key)[0]):
                 token = holder["token"]
-            local = self._local_files()
-            # Without the last metrics, a checkpoint that is not uploaded yet would leave a gap in them.
-            metrics_bytes = local[_METRICS].size if _METRICS in local else 0
-            has_lost_metrics = metrics_bytes < state.synced(_METRICS).stored_bytes
-            discard |= token is None or token != state.token or has_lost_metrics
-            if discard:
+            if discard or token is None or token != state.token or self._has_lost_metrics(state):
+                discard = True
+                self._epoch_file.unlink(missing_ok=True)  # first, so that no rank adds to what is found next
+                self._metrics_mark.unlink(missing_ok=True)
                 for checkpoint in self.deletions():
                     self.forget_deletion(checkpoint)
+            local = self._local_files()
             deleted = self.deletions()
             stored = _versions_by_file(listing)
             outdated = {}  # by name: the version of the file that is here
@@ -226,7 +238,16 @@ class Records:
             state.init_model = {
                 name: entry.size for name, entry in listing.items() if name.startswith(f"{INIT_MODEL}/")
             }
+            if not self._epoch_file.exists():
+                self._epoch_file.parent.mkdir(parents=True, exist_ok=True)
+                self._epoch_file.write_text(secrets.token_hex(8))
         return listing
+
+    def _has_lost_metrics(self, state: _State) -> bool:
+        """Whether the metrics have shrunk. A checkpoint that is not uploaded yet would then leave a gap in them."""
+        least_bytes = max(state.synced(_METRICS).stored_bytes, int(self._metrics_mark.exists()))
+        stamp = stamp_of(self.folder / _METRICS)
+        return (stamp.size if stamp else 0) < least_bytes
 
     def _remove_files_under(self, manifest_name: str) -> None:
         """Delete the large files that go with a manifest. For the run's own, that is the starting model."""

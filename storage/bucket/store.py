@@ -219,7 +219,7 @@ class BucketStore(Store):
 
     def commit(self, staging_dir: Path, key: str) -> None:
         mirror, name = self._mirror(key, to_write=True)
-        mirror.require_journals()
+        mirror.require_earlier_writes()
         mirror.records.forget_deletion(name)
         self.copy.forget(key)
         super().commit(staging_dir, key)

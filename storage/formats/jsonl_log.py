@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ...recipes.fields import JsonDict
 from .. import files
@@ -25,8 +25,8 @@ class Sample(TypedDict):
     text: str
 
 
-def sample_text(sample: Sample) -> str:
-    return sample["prompt"] + sample.get("gap", "") + sample["text"]
+def sample_text(sample: Mapping[str, Any]) -> str:
+    return f"{sample['prompt']}{sample.get('gap', '')}{sample['text']}"
 
 
 class JsonlLog:

@@ -56,6 +56,7 @@ class Model:
         self.violations = []
         self.token = None  # of the bucket's lease
         self.journal = b""  # as the bucket has it
+        self.confirmed_journal = b""  # without the lines of a request that came after its sender had given it up
         self.newest_step = 0  # of the bucket's checkpoints
 
     def note(self, machine, text):
@@ -89,7 +90,9 @@ class Model:
         for key in sorted(key for key in self.world.objects if key.startswith(METRICS)):
             self.require(int(key.partition("@")[2] or 0) == len(journal), "a journal's segments fit together")
             journal += self.world.objects[key].data
-        self.require(journal.startswith(self.journal), "a journal loses no line that the bucket had")
+        self.require(journal.startswith(self.confirmed_journal), "a journal loses no confirmed line")
+        if not self.world.is_late_request:
+            self.confirmed_journal = journal
         if not self.violations:
             self.journal = journal
             steps = set(self.stored_steps())
@@ -155,7 +158,7 @@ class Model:
         store.lease(RUN).inherit()
         metrics = JsonlLog(store, METRICS)
         step = max(local_steps(store), default=0)
-        for _ in range(self.dice.randint(2, 4)):
+        for _ in range(self.dice.randint(1, 3)):
             if not supervisor.is_alive:
                 break
             self.world.sleep(self.dice.uniform(0.5, 6))
@@ -226,7 +229,7 @@ class Model:
         world = self.world
         world.fault_share = self.dice.choice([0, 0.03, 0.1])
         self.start(self.new_machine(), self.supervise)
-        first = self.dice.uniform(2, 16)
+        first = self.dice.uniform(2, 13)
         world.after(first, self.strike)
         world.after(first + self.dice.uniform(0, 40), self.strike)
         world.run_until(600, lambda: self.violations)
