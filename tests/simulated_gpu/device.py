@@ -80,6 +80,8 @@ class Meter(TorchDispatchMode):
         return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.prim.device.default:  # over half of all calls
+            return op(*args)
         if DTensor in types:  # it calls again, with the local tensors
             return NotImplemented
         kwargs = kwargs or {}

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +43,8 @@ def write_tokenizer(folder):
     tokenizer.save(folder, backend, tokenizer.SPECIAL_TOKENS, BUILTIN_TEMPLATE)
 
 
-def write_split(folder, split, count, vocab_size, task):
+@cache
+def made_up_documents(count, vocab_size, task):
     """Documents with Zipf's frequencies. As conversations, their second half is learnt; as pairs, they are copies."""
     tokens = (np.random.default_rng(count).zipf(1.2, (count, DOCUMENT_TOKENS)) % vocab_size).tolist()
     own_columns = {
@@ -55,8 +57,13 @@ def write_split(folder, split, count, vocab_size, task):
     }[task]
     schema = shards.schema(vocab_size, {name: column.type for name, column in own_columns.items()})
     columns = dict.fromkeys(("bytes", "hash", "file", "line"), [1] * count) | {"tokens": tokens} | own_columns
-    with pa.ipc.new_file(str(folder / f"data/{split}.arrow"), schema) as writer:
-        writer.write_table(pa.table(columns, schema=schema))
+    return pa.table(columns, schema=schema)
+
+
+def write_split(folder, split, count, vocab_size, task):
+    table = made_up_documents(count, vocab_size, task)
+    with pa.ipc.new_file(str(folder / f"data/{split}.arrow"), table.schema) as writer:
+        writer.write_table(table)
     size = count * DOCUMENT_TOKENS
     return {"shards": [{"path": f"data/{split}.arrow", "documents": count, "tokens": size, "bytes": size}]}
 
