@@ -27,7 +27,7 @@ def project(tmp_path_factory, prefect_api):
     for name in ("tasks", "flows", "tokenizers", "mlflow"):
         (folder / f"{name}.py").write_text("raise SystemExit('shadowed')")
     write_recipe(folder)
-    return folder, command_json(folder, "run", env={"PREFECT_API_URL": prefect_api})
+    return folder, json.loads(finish(start(folder, "run", "--json", env={"PREFECT_API_URL": prefect_api})).stdout)
 
 
 def test_run_reports_a_finished_registered_model(project):

@@ -25,6 +25,7 @@ from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.runs.create import create_run
 from lmkiln.tasks.runs.resume import require_same_experiment
 from lmkiln.tasks.runs.spec import resolve_new, resolve_stored
+from support import preloaded
 
 LMKILN = str(Path(sys.executable).with_name("lmkiln"))
 ROOT = Path(__file__).parents[2]
@@ -292,7 +293,12 @@ def finish(process, status=0):
 
 
 def command(folder, *arguments, status=0, env=None):
-    return finish(start(folder, *arguments, env=env), status)
+    """Run a command to its end: in a preloaded process if its environment allows that, and else as installed."""
+    result = preloaded.run(folder, list(map(str, arguments)), os.environ | (env or {}))
+    if result is None:
+        return finish(start(folder, *arguments, env=env), status)
+    assert result.returncode == status, result.stderr
+    return result
 
 
 def command_json(folder, *arguments, **options):
