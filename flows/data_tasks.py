@@ -60,8 +60,9 @@ def restore_shards(run: Run, recipe: Recipe, workspace: Workspace) -> None:
             restore.restore_shards(run, workspace, workers)
 
 
-def update_benchmarks(run: Run, recipe: Recipe, workspace: Workspace) -> None:
-    """Prepare the recipe's benchmarks, if the run lacks any."""
-    if restore.lacks_benchmarks(run, recipe, workspace):
-        with DataWorkers(recipe.compute, workspace) as workers:
-            restore.update_benchmarks(run, recipe, workspace, workers)
+def update_run(spec: RunSpec) -> None:
+    """Give a run what may change between its attempts: the recipe's benchmarks, and its other free sections."""
+    if restore.lacks_benchmarks(spec.run, spec.recipe, spec.workspace):
+        with DataWorkers(spec.recipe.compute, spec.workspace) as workers:
+            restore.update_benchmarks(spec.run, spec.recipe, spec.workspace, workers)
+    spec.run.write_recipe(spec.recipe)

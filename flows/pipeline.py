@@ -43,7 +43,7 @@ from ..tasks.runs.status import RefreshResult, RunResult, describe
 from ..tasks.tracking.tracker import catch_up
 from . import events
 from .artifacts import linking_to_mlflow, logging_to_prefect, name_flow_run, publish
-from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_benchmarks
+from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_run
 from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard
 from .stored_recipe import given_recipe
 from .train_tasks import train_and_register
@@ -140,8 +140,7 @@ def train(
     run = spec.run
     with run.lease.hold(), flow_guard(spec, exclusive=False):
         if not run.is_finished():
-            update_benchmarks(run, spec.recipe, spec.workspace)
-            run.write_recipe(spec.recipe)
+            update_run(spec)
         train_and_register(spec)
     return describe(run).model_dump(mode="json")
 
@@ -279,8 +278,7 @@ def submit_training(spec: RunSpec, deployment: str) -> Any:
     """Schedule a flow run of a deployment of `train`, and return it."""
     run = spec.run
     restore_shards(run, spec.recipe, spec.workspace)  # here, so that no GPU waits for it
-    update_benchmarks(run, spec.recipe, spec.workspace)
-    run.write_recipe(spec.recipe)
+    update_run(spec)
     parameters = {"recipe": f"{run.location}/recipe.yaml", "workspace": spec.workspace.location, "overrides": []}
     # With this key, a flow run that is restarted after a crash finds its child again.
     idempotency_key = f"{flow_run.id} {run.manifest.uid}"

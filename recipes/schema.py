@@ -81,7 +81,7 @@ class Recipe(Section):
         _check_task_keys(self)
         _check_model_kind(self)
         for source in self.data.sources:
-            if self.task_spec.reads_pairs and source.source is None:
+            if self.task == "translation" and source.source is None:
                 raise ValueError(f"data.sources.{source.name}: give `source` and `target`: two files, or two columns")
             if source.split == "test" and not self.task_spec.has_test_split:
                 raise ValueError(
@@ -138,7 +138,7 @@ class Recipe(Section):
 
     @property
     def input_sources(self) -> list[SourceConfig]:
-        """All that the data stage reads: the sources and, as sources, the classifiers' examples and the benchmarks."""
+        """All that the data stage reads: the sources, the classifiers' examples and the benchmarks."""
         examples = filter(None, (source.like_source() for source in self.data.sources))
         benchmarks = (config.source() for config in (*self.data.decontaminate, *self.eval.benchmarks))
         return [*self.data.sources, *examples, *benchmarks]

@@ -28,7 +28,7 @@ class StageConfig(Section):
     task: TaskName | None = None
     """By default that of the stage before."""
     data: JsonDict
-    """It inherits nothing."""
+    """The stage's own sources. It inherits none."""
     train: JsonDict | None = None
     """It starts from the task's defaults."""
     eval: JsonDict | None = None
@@ -51,7 +51,8 @@ class StageConfig(Section):
         for section in _INHERITED:
             tree[section] = _laid_over(earlier.get(section, {}), written.get(section, {}))
         template = earlier.get("tokenizer", {}).get("chat_template")
-        if template and not TASKS[earlier.get("task", "lm")].is_chat:  # or that run's tokenizer has it, as it was used
+        # After a chat stage, the template comes with that run's tokenizer.
+        if template and not TASKS[earlier.get("task", "lm")].is_chat:
             tree["tokenizer"] = {"chat_template": template}
         model = earlier.get("model", {})
         if model.get("kind") == "pretrained":  # to quantise merged weights would round the adapters away

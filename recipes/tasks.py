@@ -15,12 +15,12 @@ class TaskDefaults:
 
     model_kind: str = "gpt"
     vocab_size: int | None = None
-    """None for the default of `tokenizer.vocab_size`."""
+    """The tokenizer's size. None takes the default of `tokenizer.vocab_size`."""
     epochs: int = 1
     evaluations: int | None = None
     """How many evaluations to spread over a run. None for one every 200 steps."""
     lr_share: float = 1
-    """Of the learning rate that the model would get in another task."""
+    """The task's learning rate, as a share of the one that the model would get in another task."""
     muon_weight_decay: float = 0.01
     muon_embedding_decay: float = 0
 
@@ -33,11 +33,9 @@ class TaskSpec:
     """The task-specific recipe keys that it takes. A key that no task lists belongs to all."""
     model_kinds: frozenset[str]
     sample_unit: Literal["window", "row", "batch"]
-    """What the sampler draws from a source: a window of packed tokens, a row of a shard, or a whole batch."""
+    """What a run's length is counted in: a window of packed tokens, a row of a shard, or a whole batch."""
     texts_per_sample: int = 1
     """How many texts, each of up to `model.context` tokens, one sample puts through the model."""
-    needs_reference: bool = False
-    """Whether its loss compares with the model that the run starts from, so that there must be one."""
     static_shapes: bool = False
     """Whether all batches have one shape, so that `torch.compile` needs one graph."""
     try_it: str = 'lmkiln generate {} "Some text"'
@@ -45,28 +43,13 @@ class TaskSpec:
     defaults: TaskDefaults = TaskDefaults()
 
     @property
-    def averages_checkpoints(self) -> bool:
-        """Whether the final model is chosen between the best checkpoint and the average of the last ones."""
-        return "average" in self.keys
-
-    @property
     def has_test_split(self) -> bool:
         return "test" in self.keys
-
-    @property
-    def scores_benchmarks(self) -> bool:
-        """Whether its models give any text a likelihood."""
-        return "benchmarks" in self.keys
 
     @property
     def is_chat(self) -> bool:
         """Whether its examples are conversations, which a chat template renders."""
         return "messages" in self.keys
-
-    @property
-    def reads_pairs(self) -> bool:
-        """Whether each source names two files or columns, `source` and `target`."""
-        return "target" in self.keys
 
 
 _CAUSAL_MODELS = frozenset({"gpt", "cognet", "pretrained"})
@@ -94,7 +77,6 @@ TASKS: dict[str, TaskSpec] = {
         model_kinds=_CAUSAL_MODELS,
         sample_unit="row",
         texts_per_sample=2,
-        needs_reference=True,
         try_it="lmkiln chat {}",
         defaults=TaskDefaults(lr_share=0.05),
     ),

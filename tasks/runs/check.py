@@ -20,7 +20,7 @@ from ..data.benchmarks.stage import load_questions
 from ..data.prepare import Prepared, prepare
 from ..data.sources import check_first_rows, check_sources
 from .create import resolve_model
-from .init_model import check_init_model, require_trained_start
+from .init_model import check_init_model
 from .spec import RunSpec, later_stages
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ EXPORT_BYTES = 4  # for each parameter
 class Part(Flag):
     """The parts of the check, in their order. A process leaves out those of the work that another machine does."""
 
+    TASK = auto()
     DATA_PACKAGES = auto()
     TRAINING_PACKAGES = auto()
     START = auto()
@@ -45,8 +46,8 @@ class Part(Flag):
     MEMORY = auto()
     DISK = auto()
 
-    PREPARING = DATA_PACKAGES | DATA
-    TRAINING = TRAINING_PACKAGES | MODEL | MEMORY | DISK
+    PREPARING = TASK | DATA_PACKAGES | DATA
+    TRAINING = TASK | TRAINING_PACKAGES | MODEL | MEMORY | DISK
     NEW_RUN = PREPARING | START
     ALL = NEW_RUN | TRAINING
 
@@ -82,6 +83,7 @@ class Check:
     def findings(self, parts: Part) -> Iterator[Finding]:
         """Yield the findings of these parts. The cheap ones come first, so a caller can stop before torch is loaded."""
         checks: dict[Part, Callable[[], Iterable[str] | None]] = {
+            Part.TASK: self._check_task,
             Part.DATA_PACKAGES: self._check_data_packages,
             Part.TRAINING_PACKAGES: self._check_training_packages,
             Part.START: self._check_start,
@@ -97,6 +99,13 @@ class Check:
                 # Other machines have packages and disks of their own.
                 is_warning = self._machines and part in Part.DATA_PACKAGES | Part.TRAINING_PACKAGES | Part.DISK
                 yield Finding(str(error), None if is_warning else error)
+
+    def _check_task(self) -> None:
+        if self._recipe.task == "dpo" and self.spec.given.starts_from_scratch:
+            raise InputError(
+                "`task: dpo` tunes a trained model: give model.init_from, or a pretrained model.path, "
+                "or make it a stage under `then`"
+            )
 
     def _check_data_packages(self) -> None:
         if self._recipe.compute.dask:
@@ -122,7 +131,6 @@ class Check:
         """Check what the run starts from: its stored self, or a model and a tokenizer that must fit the recipe."""
         spec = self.spec
         recipe = self._recipe
-        require_trained_start(spec.given)
         if spec.problem:
             raise spec.problem
         if spec.run.is_finished() and not spec.is_new:

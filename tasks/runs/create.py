@@ -79,7 +79,7 @@ def _copy_from_parent(spec: RunSpec, origin: Provenance) -> Run:
     step = origin.parent.step
     # After a change of mixture, the checkpoint's score is on other validation text than the fork's.
     spec.run.checkpoints.start_from(parent.checkpoints.choose(str(step)), step, keep_score=origin.remixed_at is None)
-    if origin.base or spec.recipe.task_spec.needs_reference:
+    if origin.base or spec.recipe.task == "dpo":
         spec.run.copy_init_model(list(parent.fetch_init_model().iterdir()))
     return parent
 

@@ -52,15 +52,6 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
     return folder
 
 
-def require_trained_start(recipe: Recipe) -> None:
-    """Refuse to start from scratch in a task that compares with the starting model."""
-    if recipe.task_spec.needs_reference and recipe.starts_from_scratch:
-        raise InputError(
-            f"`task: {recipe.task}` tunes a trained model: give model.init_from, or a pretrained model.path, "
-            "or make it a stage under `then`"
-        )
-
-
 def inherited_values(recipe: Recipe, folder: Path) -> JsonDict:
     """Return what the recipe leaves out and takes from the model in `folder`, by dotted key.
 

@@ -91,8 +91,9 @@ def resolve_and_check_refresh(recipe: Recipe, workspace: Workspace, parts: Part 
         champion = workspace.champion(recipe.name)
         if champion is None:
             return check_stages(resolve(recipe, workspace), parts)[0]
-        # The recipe may differ from the champion's. The model is the champion's, and an unreadable file is set aside.
-        spec = check(resolve_new(recipe, workspace), parts & (Part.DATA_PACKAGES | Part.TRAINING_PACKAGES)).spec
+        # Only the packages are left to check: the model is the champion's, and a bad new file is set aside later.
+        spec = RunSpec(recipe, recipe, workspace.run(recipe.name), workspace, is_new=True)
+        check(spec, parts & (Part.DATA_PACKAGES | Part.TRAINING_PACKAGES))
         for stage in later_stages(spec, champion):
             check(stage, parts)
         return spec
