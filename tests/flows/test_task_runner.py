@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from lmkiln.flows.task_runner import cut_into_batches
-from support import command, prose, write_jsonl, write_recipe
+from support import Prepared, command, prose, write_jsonl, write_recipe
 
 
 def outputs_of(sizes, sources="s"):
@@ -54,7 +54,8 @@ def test_prefect_shows_each_source_in_a_few_tasks_and_the_workers_import_none_of
 
 
 @pytest.mark.slow
-def test_one_worker_two_workers_and_dask_write_the_same_bytes_also_with_dedup_in_partitions(tmp_path, prefect):
+@pytest.mark.parametrize(("setting", "said"), [("workers=2", "starting 2 workers"), ("dask=local", "starting Dask")])
+def test_a_pool_and_dask_write_the_bytes_of_one_process_and_one_dedup_partition(tmp_path, prefect, setting, said):
     texts = prose(300)
     for number in range(3):
         write_jsonl(tmp_path / f"copies/{number}.jsonl", [*texts[50 * number :], texts[number].upper()])
@@ -68,25 +69,20 @@ def test_one_worker_two_workers_and_dask_write_the_same_bytes_also_with_dedup_in
         {"name": "limited", "files": "corpus", "filters": "mine:rule", "max_documents": 200},
         {"name": "whole", "files": "corpus"},
     ]
-    write_recipe(tmp_path, sources, data={"dedup": "near"})
+    alone = Prepared(tmp_path, sources, data={"dedup": "near"})
     program = (
-        "import sys; from lmkiln.tasks.data.dedup import table; table.BLOCK_ROWS = int(sys.argv.pop(1)); "
+        "import sys; from lmkiln.tasks.data.dedup import table; table.BLOCK_ROWS = 397; "
         "from lmkiln.cli.main import main; sys.exit(main())"
     )
-    settings = ((2**20, "workers=1", ""), (97, "workers=2", "starting 2 workers"), (97, "dask=local", "starting Dask"))
-    outputs = []
-    for rows, setting, said in settings:
-        arguments = [str(rows), "prepare", "--json", "--set", f"compute.{setting}", "--workspace", setting]
-        result = subprocess.run(
-            [sys.executable, "-c", program, *arguments], cwd=tmp_path, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stderr
-        assert said in result.stderr
-        sources = json.loads(result.stdout)["sources"]
-        assert sources["copies"]["dropped"] == {"duplicate": 450, "near duplicate": 3}
-        splits = [source[split] for source in sources.values() for split in ("train", "validation")]
-        outputs.append([(tmp_path / path).read_bytes() for split in splits for path in split["shards"]])
-    assert outputs[0] == outputs[1] == outputs[2] != []
+    arguments = ["prepare", "--json", "--set", f"compute.{setting}", "--workspace", "spread"]
+    result = subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert said in result.stderr
+    spread = json.loads(result.stdout)["sources"]
+    assert spread["copies"]["dropped"] == alone.source.dropped == {"duplicate": 450, "near duplicate": 3}
+    paths = [path for source in spread.values() for side in ("train", "validation") for path in source[side]["shards"]]
+    expected = [(alone.workspace.root / shard.path).read_bytes() for shard in alone.dataset.shards()]
+    assert [(tmp_path / path).read_bytes() for path in paths] == expected != []
 
 
 @pytest.mark.slow
