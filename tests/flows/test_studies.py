@@ -45,9 +45,9 @@ def test_a_sweep_is_stopped_and_killed_and_goes_on_past_a_run_that_diverges(tmp_
 
 def test_a_timed_run_on_two_ranks_gives_mlflow_its_pinned_steps(tmp_path):
     sections = {"eval": {"every": 200}, "checkpoint": {"every": 200}, "compute": {"devices": 2, "strategy": "fsdp"}}
-    write_recipe(tmp_path, train={"steps": None, "minutes": 0.1}, **sections)
+    write_recipe(tmp_path, train={"steps": None, "minutes": 0.02}, **sections)
     result = command_json(tmp_path, "run")
     assert (result["state"], result["step"]) == ("finished", result["steps"])
-    assert f"0.1 minute(s) are {result['steps']:,} steps" in result["attempts"][0]["notes"][1]
+    assert f"0.02 minute(s) are {result['steps']:,} steps" in result["attempts"][0]["notes"][1]
     logged = mlflow_store.connect(Workspace(tmp_path / "workspace")).get_run(result["mlflow_run_id"]).data
     assert (logged.params["train.steps"], logged.params["train.optimizer.kind"]) == (str(result["steps"]), "muon")

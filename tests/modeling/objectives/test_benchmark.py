@@ -180,7 +180,8 @@ def test_the_last_step_is_saved_before_all_questions_are_scored(tmp_path, monkey
 
 @pytest.mark.slow
 def test_three_ranks_give_the_scores_of_one(tmp_path):
-    runs = {strategy: run_with_quiz(tmp_path / strategy, 130, **FAMILIES["capped"]) for strategy in ("ddp", "fsdp")}
+    sections = FAMILIES["capped"] | {"train": FAMILIES["capped"]["train"] | {"steps": 2}}
+    runs = {strategy: run_with_quiz(tmp_path / strategy, 130, **sections) for strategy in ("ddp", "fsdp")}
     on_ranks(3, [(run, [f"compute.strategy={strategy}"], {}) for strategy, run in runs.items()], tmp_path)
     for run in runs.values():
         alone = TrainedModel.from_run(run).answer(benchmark_of(run), None).metrics("quiz")

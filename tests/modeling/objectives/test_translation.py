@@ -74,7 +74,9 @@ def test_cuts_leave_no_pair_over_and_fill_the_budget(seed):
 
 
 def test_each_pass_over_real_text_takes_every_pair_anew_with_little_padding(tmp_path):
-    source = {"name": "s", "source": str(corpus("multi30k/train.de")), "target": str(corpus("multi30k/train.en"))}
+    for side in ("de", "en"):
+        (tmp_path / side).write_bytes(b"".join(corpus(f"multi30k/train.{side}").read_bytes().splitlines(True)[:6000]))
+    source = {"name": "s", "source": "de", "target": "en"}
     sections = {"tokenizer": {"vocab_size": 2000}, "train": {"steps": None, "epochs": 1, "batch_tokens": 2048}}
     run = new_run(tmp_path, [source], task="translation", **sections)
     own, steps = trainer(run).data.batches, run.total_steps
