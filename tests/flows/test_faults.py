@@ -32,7 +32,7 @@ from support import (
     write_jsonl,
     write_recipe,
 )
-from support.faults import ENDLESS, story, the_run
+from support.faults import ENDLESS, poll_quickly, story, the_run
 from support.training import train
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
@@ -55,6 +55,11 @@ if number == 2 and not is_job:
     shard.write_bytes(bytes(shard.stat().st_size))
     manifest.amend(shard.parent, created=time.time())  # so that no timestamp shows it
 """
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    poll_quickly(monkeypatch)
 
 
 def lose_lease(run, pid):

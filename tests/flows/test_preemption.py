@@ -23,7 +23,7 @@ from support import (
     wait_for,
     write_recipe,
 )
-from support.faults import assert_nothing_left, crawling, story, the_run
+from support.faults import assert_nothing_left, crawling, poll_quickly, story, the_run
 from support.training import same_weights, train, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
@@ -43,6 +43,11 @@ if os.environ["RANK"] == "1":
     from lmkiln.modeling.nn import layers
     layers.FeedForward.forward = lambda *_: 1 / 0
 """
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    poll_quickly(monkeypatch)
 
 
 def test_sigkill_of_anything_ends_with_the_weights_of_an_unbroken_run(tmp_path):

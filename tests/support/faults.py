@@ -1,15 +1,26 @@
 """What the tests of faults share: runs that wait to be struck, and a supervisor without Prefect."""
 
+import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from lmkiln.storage import timing
 from lmkiln.storage.run.attempts import Ending
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.launch import supervisor
 from support import alive
 
 ENDLESS = {"train": {"steps": 10**6}, "eval": {"every": 10**6}, "checkpoint": {"every": 10**6}}
+
+
+def poll_quickly(monkeypatch):
+    """Have this process, and those that it starts, notice a stop or a death sooner."""
+    quick = {"poll": 0.1, "rank_beat": 0.15, "lease_beat": 0.5}
+    for name, seconds in quick.items():
+        monkeypatch.setattr(timing.TIMING, name, seconds)
+    monkeypatch.setenv(timing.VARIABLE, json.dumps(json.loads(os.environ.get(timing.VARIABLE, "{}")) | quick))
 
 
 def crawling(attempts):

@@ -11,7 +11,7 @@ from lmkiln.storage.run.attempts import Attempt, Ending
 from lmkiln.tasks.launch import supervisor
 from lmkiln.tasks.runs import status
 from support import failing, finish, journal, new_run, ranks_in_training, sabotage, start
-from support.faults import ENDLESS, assert_nothing_left, crawling, story, supervise, supervising
+from support.faults import ENDLESS, assert_nothing_left, crawling, poll_quickly, story, supervise, supervising
 from support.training import train
 
 FLAKY_STORAGE = """
@@ -29,6 +29,11 @@ if os.environ["RANK"] == "1":
     from lmkiln.modeling.nn import layers
     layers.FeedForward.forward = lambda self, x: x * float("nan") + sum(p.sum() for p in self.parameters())
 """
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    poll_quickly(monkeypatch)
 
 
 def shell(script):
