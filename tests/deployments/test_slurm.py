@@ -82,6 +82,7 @@ def test_a_job_outlives_its_flow_and_after_a_preemption_and_a_time_warning_finis
 
 def test_a_cancel_in_prefect_saves_and_ends_a_job_on_two_nodes(tmp_path, slurm, stack, worker, monkeypatch):
     compute = {"slurm": {"cpus": 2}, "nodes": 2, "rendezvous": f"127.0.0.1:{free_port()}"}
+    monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path / "site", crawling(1))["PYTHONPATH"])
     write_recipe(tmp_path, name="queue", train={"steps": 10**6}, compute=compute, **QUIET)
     flow_run = stack.trigger(command_json(tmp_path, "deploy", "--pool", "login")["deployments"]["pipeline"])
     worker("login")

@@ -32,7 +32,7 @@ from support import (
     write_jsonl,
     write_recipe,
 )
-from support.faults import ENDLESS, poll_quickly, story, the_run
+from support.faults import ENDLESS, crawling, poll_quickly, story, the_run
 from support.training import train
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
@@ -102,8 +102,9 @@ def test_a_damaged_last_checkpoint_is_trained_again_and_a_holder_that_loses_its_
     assert (run.is_trained(), run.is_finished()) == (True, False)
 
 
-def test_stop_saves_and_logs_follow_until_then_and_a_lost_lease_stops_too(tmp_path):
+def test_stop_saves_and_logs_follow_until_then_and_a_lost_lease_stops_too(tmp_path, monkeypatch):
     write_recipe(tmp_path, **ENDLESS)
+    monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path / "site", crawling(2))["PYTHONPATH"])
     run = the_run(tmp_path)
     process = start(tmp_path, "run")
     wait_for(Workspace(run.store).flow_lease("tiny").holder)
@@ -126,8 +127,9 @@ def test_stop_saves_and_logs_follow_until_then_and_a_lost_lease_stops_too(tmp_pa
 
 
 @pytest.mark.parametrize("way", ["pipe", "terminal"])
-def test_when_nobody_reads_any_more_it_saves_and_exits_75(tmp_path, way):
+def test_when_nobody_reads_any_more_it_saves_and_exits_75(tmp_path, monkeypatch, way):
     write_recipe(tmp_path, **ENDLESS)
+    monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path / "site", crawling(2))["PYTHONPATH"])
     run = the_run(tmp_path)
     ours, theirs = os.pipe() if way == "pipe" else pty.openpty()
     streams = {"stdout": theirs, "stderr": theirs, "stdin": theirs if way == "terminal" else None}

@@ -17,7 +17,7 @@ ENDLESS = {"train": {"steps": 10**6}, "eval": {"every": 10**6}, "checkpoint": {"
 
 def poll_quickly(monkeypatch):
     """Have this process, and those that it starts, notice a stop or a death sooner."""
-    quick = {"poll": 0.1, "rank_beat": 0.15, "lease_beat": 0.5}
+    quick = {"poll": 0.1, "rank_beat": 0.15, "lease_beat": 0.5, "loss_line": 0.2}
     for name, seconds in quick.items():
         monkeypatch.setattr(timing.TIMING, name, seconds)
     monkeypatch.setenv(timing.VARIABLE, json.dumps(json.loads(os.environ.get(timing.VARIABLE, "{}")) | quick))
