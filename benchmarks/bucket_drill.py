@@ -112,7 +112,7 @@ class Machine:
                 attempt = Run(Store(folder.parent.parent), "runs/drill").last_attempt()
                 for rank in attempt.ranks() if attempt and attempt.number > self.world.struck else ():
                     is_here = rank.pid in (process.pid for process in self.processes())
-                    if is_here and rank.layout and rank.step > rank.resumed_from + 2 and not rank.ended:
+                    if is_here and rank.layout and rank.step > rank.resumed_from + 2 and not rank.ending:
                         return attempt
         return None
 
@@ -250,7 +250,7 @@ def main(folder, server, count, seed):
     run, unbroken = Workspace(URL).run("drill"), Workspace(folder / "unbroken/workspace").run("drill")
     result = status.describe(run)
     ours, theirs = (load_file(own.fetch_export() / "model.safetensors") for own in (run, unbroken))
-    history = mlflow_store.connect(Workspace(URL)).get_metric_history(result["mlflow_run_id"], "train/loss")
+    history = mlflow_store.connect(Workspace(URL)).get_metric_history(result.mlflow_run_id, "train/loss")
     spans = sorted((min(times), max(times)) for machine in world.machines if (times := machine.writes()))
     checks = {
         "the command finished": exit_status == 0,
@@ -265,7 +265,7 @@ def main(folder, server, count, seed):
         "faults": dict(sorted(Counter(faults).items())),
         "broken requests": sum((machine.proxy.faults for machine in world.machines), Counter()),
         "machines, and those that wrote": [len(world.machines), len(spans)],
-        "attempts": Counter(attempt["ended"] for attempt in result["attempts"]),
+        "attempts": Counter(attempt.ended for attempt in result.attempts),
         "exit statuses before a restart": world.exits,
         "gc removed": Counter(item["reason"] for item in collected["items"]),
     }

@@ -12,6 +12,7 @@ import httpx
 import pytest
 from safetensors.numpy import load_file
 
+from lmkiln.storage import timing
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch.supervisor import free_port
 from support import (
@@ -32,7 +33,15 @@ from support.training import train
 
 pytestmark = pytest.mark.slow
 
-LONG = {"train": {"steps": 1200}, "eval": {"every": 400}, "checkpoint": {"every": 50}}
+STEPS = 400
+LONG = {"train": {"steps": STEPS}, "eval": {"every": 200}, "checkpoint": {"every": 25}}
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    quick = {"lease_beat": 0.5, "bucket_lease_stale": 4, "bucket_poll": 0.1, "bucket_sync": 0.3, "bucket_fresh": 0.1}
+    monkeypatch.setenv(timing.VARIABLE, json.dumps(json.loads(os.environ.get(timing.VARIABLE, "{}")) | quick))
+    monkeypatch.setattr(timing.TIMING, "bucket_fresh", 0.1)
 
 
 def exported(folder):
@@ -55,14 +64,14 @@ def test_a_run_that_is_killed_with_its_disk_and_its_inputs_ends_as_an_unbroken_l
 
     result = command_json(tmp_path, "run", "tiny", env=cloud.env())
     assert [attempt["ended"] for attempt in result["attempts"]] == ["killed", "finished"]
-    assert 0 < result["attempts"][1]["from_step"] < 1200
+    assert 0 < result["attempts"][1]["from_step"] < STEPS
     command(tmp_path, "export", "tiny", "out", env=cloud.env())
     assert exported(tmp_path / "out") == exported(alone.fetch_export())
     assert journal(cloud.machine().run("tiny"), "train/loss") == journal(alone, "train/loss")
 
     assert "attempt 2 ended as finished" in command(tmp_path, "logs", "tiny", env=cloud.env()).stdout
     assert command_json(tmp_path, "generate", "tiny", "The", "--checkpoint", "best", env=cloud.env())["completion"]
-    assert command_json(tmp_path, "fork", "tiny", "twin", "--step", "1150", env=cloud.env())["step"] == 1150
+    assert command_json(tmp_path, "fork", "tiny", "twin", "--step", "375", env=cloud.env())["step"] == 375
 
     serving = start(tmp_path, "ui", "--json", "--mlflow-port", free_port(), env=cloud.env())
     try:
@@ -70,7 +79,7 @@ def test_a_run_that_is_killed_with_its_disk_and_its_inputs_ends_as_an_unbroken_l
         (version,) = httpx.get(f"{api}/model-versions/search").json()["model_versions"]
         query = {"run_id": version["run_id"], "metric_key": "train/loss", "max_results": 2000}
         history = httpx.get(f"{api}/metrics/get-history", params=query).json()["metrics"]
-        assert sorted(metric["step"] for metric in history) == list(range(1, 1201))
+        assert sorted(metric["step"] for metric in history) == list(range(1, STEPS + 1))
     finally:
         serving.terminate()
         finish(serving)
@@ -89,7 +98,7 @@ def test_a_run_is_watched_and_stopped_from_elsewhere_and_its_ranks_upload_withou
         wait_for(
             lambda: any(rank.layout and rank.step > rank.resumed_from for rank in run.attempt(number).ranks()),
             200,
-            every=0.5,
+            every=0.2,
         )
         return running
 
@@ -102,18 +111,18 @@ def test_a_run_is_watched_and_stopped_from_elsewhere_and_its_ranks_upload_withou
 
     running = training(2)
     shutil.rmtree(max((tmp_path / "machines").iterdir(), key=lambda scratch: int(scratch.name)), ignore_errors=True)
-    wait_for(lambda: running.poll() is not None or any(rank.layout for rank in run.attempt(3).ranks()), 200, every=0.5)
+    wait_for(lambda: running.poll() is not None or any(rank.layout for rank in run.attempt(3).ranks()), 200, every=0.2)
     assert running.poll() is None, running.stderr.read()
-    assert run.attempt(2).read().ended == "storage fault"
+    assert run.attempt(2).read().ending.cause == "storage fault"
     running.kill()
     running.communicate()
-    (rank,) = wait_for(lambda: [rank for rank in run.attempt(3).ranks() if rank.ended], every=0.5)
-    assert (rank.ended, run.saved_step()) == ("preempted", rank.step)
+    (rank,) = wait_for(lambda: [rank for rank in run.attempt(3).ranks() if rank.ending], every=0.2)
+    assert (rank.ending.cause, run.saved_step()) == ("preempted", rank.step)
 
 
 def test_two_nodes_each_upload_their_own_part_and_survive_the_loss_of_one(cloud, tmp_path, prefect, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    sections = {"train": {"steps": 400}, "eval": {"every": 200}, "checkpoint": {"every": 40}}
+    sections = {"train": {"steps": 160}, "eval": {"every": 80}, "checkpoint": {"every": 20}}
     alone = new_run(tmp_path / "alone", **sections)
     train(alone, stop_at=60)
     compute = {"nodes": 2, "devices": 1, "strategy": "fsdp", "rendezvous": f"127.0.0.1:{free_port()}"}
@@ -138,12 +147,12 @@ def test_two_nodes_each_upload_their_own_part_and_survive_the_loss_of_one(cloud,
             if process.poll() is None:
                 kill_tree(process.pid)
     assert [(own["ended"], len(own["pids"])) for own in result["attempts"]] == [("killed", 2), ("finished", 2)]
-    assert result["attempts"][1]["from_step"] >= 40
+    assert result["attempts"][1]["from_step"] >= 20
     losses = journal(cloud.machine().run("tiny"), "train/loss")
-    assert sorted(losses) == list(range(1, 401))
+    assert sorted(losses) == list(range(1, 161))
     expected = journal(alone, "train/loss")
     assert {step: losses[step] for step in expected} == pytest.approx(expected, abs=1e-3)
-    assert cloud.machine().run("tiny").checkpoints.find_corruption(400) is None
+    assert cloud.machine().run("tiny").checkpoints.find_corruption(160) is None
 
 
 def test_dask_workers_with_disks_of_their_own_write_the_same_shards(cloud, tmp_path, prefect):

@@ -95,11 +95,11 @@ import pathlib, socket, sys, time
 from lmkiln.storage import files, lease
 socket.gethostname = lambda: sys.argv[2]
 write = files.write_json
-files.write_json = lambda *given, **options: time.sleep(0.3) or write(*given, **options)  # a slow file server
+files.write_json = lambda *given, **options: time.sleep(0.1) or write(*given, **options)  # a slow file server
 input("ready")
 try:
     with lease.Lease(pathlib.Path(sys.argv[1])).hold():
-        time.sleep(1)
+        input()
 except lease.LeaseHeld:
     sys.exit(3)
 """
@@ -111,7 +111,10 @@ def test_of_two_hosts_that_take_a_free_lease_at_once_one_gets_it(tmp_path):
     assert [racer.stdout.read(5) for racer in racers] == [b"ready"] * 2
     for racer in racers:
         os.write(racer.stdin.fileno(), b"\n")
-    assert sorted(racer.communicate() and racer.returncode for racer in racers) == [0, 3]
+    wait_for(lambda: any(racer.poll() is not None for racer in racers), 20)
+    for racer in racers:
+        racer.communicate(b"\n")
+    assert sorted(racer.returncode for racer in racers) == [0, 3]
 
 
 def test_a_lease_is_renewed_after_a_storage_error_and_its_loss_is_noticed(tmp_path, monkeypatch):

@@ -88,7 +88,8 @@ def test_a_name_that_is_no_run_lists_the_runs(shared, name):
 
 
 def test_a_lease_has_one_holder_and_passes_on_at_once(shared, monkeypatch):
-    monkeypatch.setattr(TIMING, "lease_beat", 0.5)
+    monkeypatch.setattr(TIMING, "lease_beat", 0.1)
+    monkeypatch.setattr(TIMING, "bucket_poll", 0.1)
     one, other = (shared.machine().run("tiny").lease for _ in range(2))
     with one.hold():
         assert other.holder()["token"] == one.holder()["token"]

@@ -77,7 +77,7 @@ def test_steps_go_on_without_the_bucket_and_the_same_machine_uploads_them_later(
 
 def test_what_a_machine_has_not_uploaded_is_void_once_another_has_taken_over(cloud, unbroken, monkeypatch):
     first = cut_off_at_step_12(cloud)
-    monkeypatch.setattr(TIMING, "bucket_lease_stale", 3)
+    monkeypatch.setattr(TIMING, "bucket_lease_stale", 1.5)
     second = cloud.machine().run("tiny")
     with second.lease.hold():
         assert train(second, stop_at=9).heartbeat.record.resumed_from == 7
@@ -127,7 +127,7 @@ def test_a_clock_that_is_ahead_takes_no_live_lease(cloud):
     record = {"host": "behind", "pid": 7, "token": "x", "beat": time.time() - 600}
     cloud.put("runs/tiny/holder.json", json.dumps(record))
     renewal = threading.Timer(
-        1.5, cloud.put, ["runs/tiny/holder.json", json.dumps(record | {"beat": record["beat"] + 1})]
+        0.5, cloud.put, ["runs/tiny/holder.json", json.dumps(record | {"beat": record["beat"] + 1})]
     )
     renewal.start()
     with pytest.raises(LeaseHeld, match="on behind"):
@@ -184,7 +184,8 @@ def test_a_working_copy_that_is_wiped_under_a_live_holder_costs_the_bucket_nothi
         before = cloud.objects("runs/tiny/checkpoints")
         path = run.store.root / wiped
         path.unlink() if path.is_file() else shutil.rmtree(path, ignore_errors=True)
-        time.sleep(0.5)
+        run.store.exchange_records(run.key)
+        run.store.make_durable(run.key)
         assert cloud.objects("runs/tiny/checkpoints") == before
         train(run)
     assert journal(cloud.machine().run("tiny"), "train/loss") == journal(unbroken, "train/loss")

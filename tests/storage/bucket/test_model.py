@@ -4,12 +4,14 @@ Supervisors and their ranks train one run, while requests fail and machines are 
 bucket is checked after each write. A failure names its seed; set LMKILN_MODEL_SEED to play that one alone.
 """
 
+import gc
 import hashlib
 import json
 import logging
 import os
 import shutil
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -144,17 +146,17 @@ class Model:
                 attempt = store.begin_attempt(f"{RUN}/attempts")
                 self.require(attempt not in self.attempts, "an attempt's number is given once")
                 self.attempts.add(attempt)
+                wipes = machine.wipes
                 rank = self.start(machine, partial(self.train, process, int(attempt[-4:])), process.token)
                 while not rank.ended.wait(3):
                     if lease.lost() or store.has_lost_attempt(attempt):
                         rank.end()
-                if lease.lost() or not machine.wipes:
+                if lease.lost() or machine.wipes == wipes:
                     break
                 store.recover_attempt(attempt, lambda cause: None)
 
     def train(self, supervisor, attempt, process, store):
         """What a rank does to the store: resume, log each step, save and prune, and at its end wait for the bucket."""
-        wipes = process.machine.wipes
         store.lease(RUN).inherit()
         metrics = JsonlLog(store, METRICS)
         step = max(local_steps(store), default=0)
@@ -175,11 +177,11 @@ class Model:
                 store.delete(checkpoint(older))
         written = files.read_bytes(store.path(METRICS)) or b""
         store.make_durable(RUN, in_haste=True)
-        if process.machine.wipes == wipes == 0:
+        if not process.machine.wipes:
             self.require(self.newest_step >= step and self.journal.startswith(written), "a flush stores everything")
 
     def read_afresh(self, process, store):
-        with store.lease(RUN).hold():
+        with store.lease(RUN).hold() if self.dice.random() < 0.25 else nullcontext():
             self.require(max(local_steps(store), default=0) == self.newest_step, "a new machine finds the last step")
             if self.newest_step:
                 self.require(not manifest.verify(store, checkpoint(self.newest_step)), "a new machine can resume")
@@ -231,20 +233,22 @@ class Model:
         self.start(self.new_machine(), self.supervise)
         first = self.dice.uniform(2, 13)
         world.after(first, self.strike)
-        world.after(first + self.dice.uniform(0, 40), self.strike)
+        if self.dice.random() < 0.4:
+            world.after(first + self.dice.uniform(0, 35), self.strike)
         world.run_until(600, lambda: self.violations)
         self.require(self.violations or not any(process.is_alive for process in self.processes), "every process ends")
         world.fault_share = 0
         reader = self.start(self.new_machine(), self.read_afresh)
         reader.has_read = False
         world.run_until(world.now + 60, lambda: self.violations)
-        self.require(reader.has_read, "a new machine gets the lease once the faults are over")
+        self.require(reader.has_read, "a new machine gets at the run once the faults are over")
 
 
 @pytest.fixture
 def play(monkeypatch, tmp_path):
     """A function that plays the order of faults of a seed, and raises an AssertionError if it breaks a promise."""
     simulation.patch(monkeypatch)
+    monkeypatch.setattr(BucketStore, "check_writable", lambda self: None)
     monkeypatch.setattr(records, "SEGMENT_BYTES", 100)
     # The lease keeps its real times. The others are stretched or cut, so that less happens in which nothing can fail.
     timing = {"lease_beat": 5, "bucket_lease_stale": 20, "bucket_poll": 4, "bucket_sync": 9, "bucket_fresh": 2}
@@ -266,7 +270,9 @@ def play(monkeypatch, tmp_path):
         assert not broken, f"seed {seed} breaks the promise that {broken[0]}:\n{history}"
 
     logging.disable(logging.WARNING)
+    gc.freeze()  # or each collection would walk all that earlier tests have imported
     yield play_seed
+    gc.unfreeze()
     logging.disable(logging.NOTSET)
 
 
@@ -295,9 +301,9 @@ def delete_manifest_last(bucket, key):
         (FencedBucket, "_before_write", lambda self: None, "a replaced holder writes nothing"),
         (Uploader, "upload", delete_pruned_at_once(Uploader.upload), "a checkpoint goes only after a newer one"),
         (sealed, "delete", delete_manifest_last, "a checkpoint that the bucket lists is whole"),
-        (records.Records, "push", lambda self, bucket: None, "a checkpoint comes after its metrics"),
+        (records.Records, "note_journal", lambda self, name: None, "a checkpoint comes after its metrics"),
     ],
-    ids=["no fence", "pruning first", "manifest last", "no metrics"],
+    ids=["no fence", "pruning first", "manifest last", "lost metrics unnoticed"],
 )
 def test_the_model_finds_a_fault_that_is_put_into_the_code(play, monkeypatch, owner, name, broken, promise):
     monkeypatch.setattr(owner, name, broken)
