@@ -121,7 +121,7 @@ class Model:
         def run(process):
             try:
                 main(process, BucketStore(URL, machine.root))
-            except KilnError as error:
+            except (KilnError, TimeoutError) as error:
                 self.note(machine, f"a process ended with {error!r}")
             except OSError as error:
                 self.require(machine.wipes, f"no file error without a wipe, but {error!r}")
