@@ -195,14 +195,16 @@ def rewrite_run(store: Store, run_key: str, amend_manifest: Callable[..., None])
     changed = _changed_files(store, run_key)
     hashed = ("dataset.json", "plan.json")
     listed = JsonRecord(store, f"{run_key}/manifest.json").read()["files"]
+    others = {name: entry for name, entry in listed.items() if name not in hashed}
     if changed.keys() & hashed:
-        amend_manifest(files={name: entry for name, entry in listed.items() if name not in hashed})
+        amend_manifest(files=others)
         store.make_durable(run_key)  # a bucket must get the three steps in their order
     for name, content in changed.items():
         store.write(f"{run_key}/{name}", content)
     store.make_durable(run_key)
+    entries = {}
     for name in hashed:
         content = store.fetch(f"{run_key}/{name}").read_bytes()
-        listed[name] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-    amend_manifest(files=listed, format_version=FORMAT_VERSION)
+        entries[name] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    amend_manifest(files=entries | others, format_version=FORMAT_VERSION)
     store.make_durable(run_key)

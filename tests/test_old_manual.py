@@ -15,7 +15,6 @@ from support.frozen import FIRST, LAST, unpack_last
 MANUAL = json.loads((LAST / "manual.json").read_text())
 
 RECORDS = {
-    "prepare": "data.prepare:PrepareResult",
     "plan": "runs.plan:PlanReport",
     "status RUN": "runs.status:RunStatus",
     "run": "runs.status:RunResult",
@@ -32,6 +31,7 @@ RECORDS = {
 """The commands that print a record of `lmkiln.tasks`. Its schema has the fields that no one output has, too."""
 
 CALLS = {
+    "prepare": ["prepare", "half.yaml"],
     "status": ["status"],
     "logs": ["logs", "half"],
     "generate": ["generate", "news", "The", "--max-new-tokens", "1"],
@@ -54,13 +54,13 @@ def in_schema(schema, path, definitions):
     if path[0] == "*":
         inner = schema.get("items") or schema.get("additionalProperties")
     else:
-        inner = schema.get("properties", {}).get(path[0])
+        inner = schema.get("properties", {}).get(path[0], schema.get("additionalProperties"))
     return isinstance(inner, dict) and in_schema(inner, path[1:], definitions)
 
 
 def in_value(value, path):
-    """Whether a JSON value has a path. `*` stands for every item, of which there may be none."""
-    if not path:
+    """Whether a JSON value has a path. `*` stands for every item. Under null there is nothing to check."""
+    if not path or value is None:
         return True
     if path[0] == "*":
         return all(in_value(item, path[1:]) for item in (value.values() if isinstance(value, dict) else value))

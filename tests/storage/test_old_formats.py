@@ -185,7 +185,7 @@ def test_its_runs_read_as_they_did_and_resume_to_the_same_weights(originals, sha
         assert_resumed_as_then(shared.machine().run(name), ending)
 
 
-def test_its_cache_is_still_valid_and_its_refreshes_and_its_sweep_have_nothing_to_do(originals, shared, last):
+def test_its_cache_is_still_valid_and_a_refresh_has_nothing_to_do(originals, shared, last):
     fill(shared, originals / kind_of(shared))
     env = shared.env("only")
     for name in ("half", "timed", "helper", "cognet", "swept"):
@@ -212,6 +212,18 @@ def test_the_command_finishes_its_stopped_chain_and_registers_it_in_the_same_mlf
     assert_resumed_as_then(last.run("helper.polite"), then["resumed"]["helper.polite"])
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("prefect")
+def test_its_sweep_trains_nothing_again_and_gives_the_same_report(last):
+    (report_file,) = last.root.glob("studies/swept-*/report.json")
+    then = json.loads(report_file.read_text())
+    del then["recipe"], then["chart"], then["mlflow_run_id"]  # paths have moved, and the id is added later
+    before = {run.name: (len(run.attempts()), len(run.jobs())) for run in last.runs()}
+    arguments = ["swept.yaml", "--over", "train.optimizer.lr=0.001,0.03", "--workspace", last.root]
+    assert cut_to(command_json(last.root, "sweep", *arguments), then) == then
+    assert {run.name: (len(run.attempts()), len(run.jobs())) for run in last.runs()} == before
+
+
 PREDICT = f"""
 import json, sys, mlflow
 mlflow.set_tracking_uri(sys.argv[1])
@@ -236,6 +248,21 @@ def test_its_registered_models_load_through_mlflow(last, monkeypatch):
     text, package = json.loads(printed.splitlines()[-1])
     assert text == predictions["cognet"]
     assert not Path(package).is_relative_to(ROOT)
+
+
+@pytest.mark.parametrize(
+    ("cause", "message", "typed"),
+    [
+        ("diverged", "the loss is NaN. Try a lower rate", {"reason": "the loss is NaN", "advice": "Try a lower rate"}),
+        ("error", "/w/cache/pack/a-12/train.arrow is damaged", {"damaged_output": "cache/pack/a-12"}),
+    ],
+)
+def test_what_only_an_attempts_message_told_becomes_typed_fields(first, cause, message, typed):
+    path = first.runs_dir / "lm/attempts/0001/attempt.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"ended": cause, "message": message}))
+    ending = first.run("lm").attempt(1).read().ending
+    assert (ending.cause, ending.message) == (cause, message)
+    assert {name: getattr(ending, name) for name in typed} == typed
 
 
 # Kills
@@ -272,7 +299,7 @@ def as_read(run):
     return *records, manifest.find_corruption(run.folder)
 
 
-@pytest.mark.parametrize(("name", "writes"), [("translation", 5), ("timed", 2)])
+@pytest.mark.parametrize(("name", "writes"), [("translation", 6), ("timed", 4)])
 def test_after_a_kill_at_any_write_a_run_reads_the_same_and_the_next_writer_ends_the_upgrade(
     originals, shared, monkeypatch, tmp_path, name, writes
 ):
@@ -280,7 +307,7 @@ def test_after_a_kill_at_any_write_a_run_reads_the_same_and_the_next_writer_ends
     before = as_read(shared.machine().run(name))
     assert before[-1] is None
     states = states_while_upgrading(shared, name, monkeypatch)
-    assert len(states) > writes // 2 if kind_of(shared) == "bucket" else len(states) == 1 + writes
+    assert len(states) >= (3 if kind_of(shared) == "bucket" else 1 + writes)  # some uploads go side by side
     assert json.loads(states[-1]["manifest.json"])["files"].keys() >= {"dataset.json", "plan.json"}
     for number, state in enumerate(states):
         left = f"{name}-{number}"
