@@ -7,7 +7,6 @@ from tokenizers.decoders import DecodeStream
 
 from ..errors import InputError
 from ..recipes.fields import JsonDict
-from ..recipes.tasks import TASKS
 from .chat.conversation import Conversation, Turn
 from .chat.template import ChatTemplate
 from .generate.sampling import Decoder
@@ -22,7 +21,7 @@ class ChatSession:
     """The turns so far. When they no longer fit the context, the model stops seeing the oldest."""
 
     def __init__(self, model: TrainedModel, system: str | None, sampling: JsonDict) -> None:
-        if not TASKS[model.metadata.task].is_chat:
+        if model.metadata.task not in ("sft", "dpo"):
             raise InputError(f"{model.metadata.run.name} was not trained on conversations; use `lmkiln generate`")
         self._model = model
         self._context = model.config.context

@@ -15,8 +15,12 @@ from support.training import on_ranks, same_weights, train, weights
 
 pytestmark = pytest.mark.slow
 
-SHORT = {"train": {"steps": 4, "batch_size": 12}, "compute": {"micro_batch_size": 1}}
-SHORT["eval"] = {"max_tokens": 200, "sampling": {"max_new_tokens": 1}}  # each forward pass waits for four ranks
+# Each forward pass waits for four ranks, so there are few: two micro-batches a step, and a short evaluation.
+SHORT = {
+    "train": {"steps": 4, "batch_size": 12},
+    "compute": {"micro_batch_size": 2},
+    "eval": {"max_tokens": 100, "sampling": {"max_new_tokens": 1}},
+}
 MODELS = {
     "dense": {"init": "normal", "layers": 3, "ffn_width": 45},  # rows that no number of ranks divides
     "sparse": {"init": "normal", "moe": {"experts": 3}},
@@ -59,7 +63,7 @@ def runs(tmp_path_factory):
     write_multimodal_base(folder / "gemma")
     write_base_of_mixed_types(folder / "mixed")
     fine_tuning = SHORT | {"train": SHORT["train"] | ADAMW}
-    gemma = {"model": PRETRAINED | {"path": "gemma"}, "compute": {"micro_batch_size": 1, "precision": "bf16"}}
+    gemma = {"model": PRETRAINED | {"path": "gemma"}, "compute": {"micro_batch_size": 2, "precision": "bf16"}}
     recipes = {name: SHORT | {"model": model} for name, model in MODELS.items()}
     recipes |= {name: fine_tuning | sections for name, sections in (BASES | {"gemma": gemma}).items()}
     layouts = {

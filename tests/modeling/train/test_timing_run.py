@@ -60,7 +60,7 @@ def test_a_timed_run_resumes_from_either_recipe_and_forks_by_steps(tmp_path, clo
     train(run, stop_at=5)
     assert [resumed(run, own).train.steps for own in (given, run.recipe())] == [9, 9]
     with pytest.raises(InputError, match=r"train\.minutes: 0\.25 -> 1\.0"):
-        resumed(run, given.with_overrides(["train.minutes=1"]))
+        resumed(run, given.with_values({"train.minutes": 1}))
     with pytest.raises(InputError, match=r"as train\.steps"):
         fork.plan_fork(run, "twin", 5, ["train.minutes=1"], None)
 

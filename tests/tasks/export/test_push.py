@@ -35,7 +35,7 @@ def written(folder, **contents):
 @pytest.mark.slow
 def test_the_command_uploads_the_export_with_its_card_privately(hub, tmp_path):
     train(new_run(tmp_path, train={"steps": 2}))
-    result = command_json(tmp_path, "export", "tiny", "out", "--format", "gguf", "--dtype", "Q8_0", "--push", "tiny")
+    result = command_json(tmp_path, "export", "tiny", "out", "--format", "gguf", "--dtype", "q8_0", "--push", "tiny")
     assert result["url"] == f"{hub.url}/me/tiny"
     files = {name: (tmp_path / "out" / name).read_bytes() for name in ("tiny.Q8_0.gguf", "README.md")}
     assert hub.repos == {"me/tiny": {"private": True, "files": files}}
