@@ -67,10 +67,8 @@ def forecast(args: Namespace, show: Show) -> int:
     return 0 if report.bits_per_byte else KilnError.exit_status
 
 
-def _paragraphs(sentences: Sequence[str]) -> str:
-    return "\n".join(
-        textwrap.fill(sentence, 120, subsequent_indent="  ", break_on_hyphens=False) for sentence in sentences
-    )
+def _paragraphs(texts: Sequence[str]) -> str:
+    return "\n".join(textwrap.fill(text, 120, subsequent_indent="  ", break_on_hyphens=False) for text in texts)
 
 
 def _ranking_row(entry: Ranked) -> list[str]:

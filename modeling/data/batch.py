@@ -1,17 +1,23 @@
-"""A batch on the host, and the interface of the datasets that make batches."""
+"""A batch on the host, and what the datasets that make batches have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...storage.formats import shards
+from ...storage.store import Store
 from ..common import IGNORE_INDEX, ceil_div, even_slice
 from .pools import Pool, PoolOrder
 
 Array = NDArray[Any]
+Row = dict[str, Any]
+"""A row of a shard, by column."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,31 @@ class BatchDataset(Protocol):
 
     def trace(self, step: int) -> list[list[TracedPiece]]:
         """Return the pieces that make up each row of the step's global batch."""
+
+
+class RowTable:
+    """The rows of a pool, memory-mapped, and numbered from 0 across its shards."""
+
+    def __init__(self, pool: Pool, store: Store) -> None:
+        keys = list({part.path for part in pool})
+        wholes = dict(zip(keys, shards.read_each(keys, store), strict=True))
+        self._tables = [wholes[part.path].slice(part.start, part.size) for part in pool]
+        self._batches = [batch for table in self._tables for batch in table.to_batches()]
+        self._offsets = [0, *accumulate(map(len, self._batches))]
+
+    def __len__(self) -> int:
+        return self._offsets[-1]
+
+    def lengths(self, column: str = "tokens") -> Array:
+        """Return the number of tokens in each row."""
+        return np.concatenate([shards.lengths(table, column) for table in self._tables])
+
+    def take(self, indexes: Iterable[int]) -> list[Row]:
+        rows = []
+        for index in indexes:
+            batch = bisect_right(self._offsets, index) - 1
+            rows += self._batches[batch].slice(index - self._offsets[batch], 1).to_pylist()
+        return rows
 
 
 def pad_rows(rows: Sequence[Sequence[int] | Array], padding: int) -> Array:

@@ -7,9 +7,8 @@ import numpy as np
 from ...storage.formats.dataset import MixturePhase, MixtureSource
 from ...storage.store import Store
 from ..common import IGNORE_INDEX
-from .batch import Array, Batch, TracedPiece, pad_rows
+from .batch import Array, Batch, Row, RowTable, TracedPiece, pad_rows
 from .pools import PoolOrder, row_pools
-from .rows import Row, RowTable
 from .sampler import samples_at
 
 _BATCHES_SORTED_TOGETHER = 32

@@ -68,16 +68,8 @@ def into_batches(trees: list[Tree], max_tokens: int) -> list[list[Tree]]:
     return batches
 
 
-class TreeBatch(NamedTuple):
-    """Trees as arrays: the `tokens` (B, T), the fields of a Scoring, and the request's number for each target (N,)."""
-
-    tokens: Array
-    scoring: dict[str, Array]
-    requests: Array
-
-
-def collate(trees: list[Tree]) -> TreeBatch:
-    """Pad the trees into a batch. A padding token attends only to itself."""
+def collate(trees: list[Tree]) -> tuple[Array, dict[str, Array], Array]:
+    """Return the padded tokens (B, T), the fields of a Scoring, and the request's number for each target (N,)."""
     tokens = pad_rows([tree.tokens for tree in trees], 0)
     length = tokens.shape[1]
     nodes, targets, requests = np.array([target for tree in trees for target in tree.targets]).T
@@ -86,5 +78,6 @@ def collate(trees: list[Tree]) -> TreeBatch:
     scoring = {"places": places, "picks": picks, "targets": targets}
     if any(tree.branches for tree in trees):
         scoring["positions"] = pad_rows([tree.depths for tree in trees], 0)
+        # A padding token attends only to itself.
         scoring["subtree_ends"] = pad_rows([tree.subtree_ends for tree in trees], 0).clip(min=np.arange(1, length + 1))
-    return TreeBatch(tokens, scoring, requests)
+    return tokens, scoring, requests

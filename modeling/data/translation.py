@@ -8,9 +8,8 @@ import numpy as np
 from ...storage.formats.dataset import MixturePhase, MixtureSource, PoolLimits, Shard
 from ...storage.store import Store
 from ..common import IGNORE_INDEX, SOURCE_PAD
-from .batch import Array, Batch, TracedPiece, pad_rows
+from .batch import Array, Batch, Row, RowTable, TracedPiece, pad_rows
 from .pools import PoolOrder, row_pools
-from .rows import Row, RowTable
 from .sampler import samples_at
 
 

@@ -63,12 +63,6 @@ def lowest_hashes(hashes: Array, sizes: Array, budget: int) -> Array:
     return order[: max(1, int((sizes[order].cumsum() <= budget).sum()))]
 
 
-def equal_shares(splits: dict[str, Split], max_tokens: int) -> tuple[dict[str, Split], int]:
-    """Return the sources' splits that have any text, and the tokens that each may give."""
-    splits = {name: split for name, split in splits.items() if split.tokens}
-    return splits, max(1, max_tokens // max(1, len(splits)))
-
-
 def select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
     """Return a sample of the split's rows, in the shards' order."""
     keys = [shard.path for shard in split.shards]
@@ -147,7 +141,8 @@ class Objective:
 
     def eval_sets(self, splits: dict[str, Split], store: Store, max_tokens: int) -> dict[str, EvalSet]:
         """Return an EvalSet for each source that has held-out text, each with an equal share of `max_tokens`."""
-        splits, share = equal_shares(splits, max_tokens)
+        splits = {name: split for name, split in splits.items() if split.tokens}
+        share = max(1, max_tokens // max(1, len(splits)))
         return {name: self.make_eval_set(select_rows(split, store, share), share) for name, split in splits.items()}
 
     def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:

@@ -3,18 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
-from ...storage.formats.benchmark import Question, in_sample_order
+from ...errors import KilnError
+from ...recipes.schema import Recipe
+from ...storage.formats.benchmark import FILE, Question, in_sample_order, read_questions
+from ...storage.run.folder import Run
 from ..common import derive_seed
 from ..data.batch import Array
-from ..data.prefix_tree import Request
+from ..data.prefix_tree import Request, grow_trees
 from .base import Objective
 from .scorer import Scorer
 
 _ENCODED_TOGETHER = 500
+_TOKEN_SHARE = 0.04
+"""The parts' tokens, as a share of those trained on between two evaluations. Scoring costs a third of training."""
+_LEAST_QUESTIONS = 16
+_MOST_QUESTIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -117,11 +125,11 @@ class Benchmark:
             for group in self.encode(indexes[start : start + _ENCODED_TOGETHER], objective):
                 is_cut.append(any(len(request.tokens) > context + 1 for request in group))
                 groups.append([Request(tokens[-context - 1 :], min(targets, context)) for tokens, targets in group])
-        scored = scorer.likelihoods(groups)
+        log_likelihoods, is_greedy = scorer.likelihoods(groups)
         questions = [self.questions[index] for index in indexes]
         starts = [0, *accumulate(map(len, groups))][:-1]
-        by_question = np.split(scored.log_likelihoods, starts[1:])
-        verdicts = np.array(list(map(_judge, questions, by_question, scored.is_greedy[starts])))
+        by_question = np.split(log_likelihoods, starts[1:])
+        verdicts = np.array(list(map(_judge, questions, by_question, is_greedy[starts])))
         return Answers(questions, by_question, verdicts[:, 0], verdicts[:, 1], np.array(is_cut), self.shots)
 
 
@@ -131,3 +139,61 @@ def _judge(question: Question, log_likelihoods: Array, first_is_greedy: bool) ->
         return first_is_greedy, first_is_greedy
     chars = np.array([max(1, len(continuation) - 1) for _, continuation in question.options])  # without the space
     return log_likelihoods.argmax() == question.answer, (log_likelihoods / chars).argmax() == question.answer
+
+
+class RunBenchmarks:
+    """Scores a run in training: on a fixed part of each benchmark at every evaluation, and on all of it at the end.
+
+    The parts follow from the recipe alone, and not from the machines.
+    """
+
+    def __init__(self, run: Run, recipe: Recipe, objective: Objective, eval_every: int) -> None:
+        self._run = run
+        self._recipe = recipe
+        self._objective = objective
+        self._eval_every = eval_every
+        self._parts: dict[str, list[int]] = {}  # by name
+
+    @cached_property
+    def _benchmarks(self) -> list[Benchmark]:
+        benchmarks = []
+        for name, packed in self._run.benchmarks().items():
+            path = self._run.store.fetch(f"{packed.folder}/{FILE}")
+            if not path.exists():
+                raise KilnError(f"the questions of {name} are gone from the cache; run again, and they are read anew")
+            benchmarks.append(Benchmark(name, read_questions(path), packed.config["shots"], packed.config["seed"]))
+        return benchmarks
+
+    def __bool__(self) -> bool:
+        return bool(self._benchmarks)
+
+    def _step_tokens(self) -> float:
+        recipe = self._recipe
+        if recipe.task == "lm":
+            return recipe.train.batch_size * recipe.model.context
+        shards = [shard for source in self._run.mixture()[0].sources for shard in source.shards]
+        tokens = sum(shard.tokens for shard in shards)
+        return recipe.train.batch_size * tokens / sum(shard.documents for shard in shards)
+
+    def _part_of(self, scored: Benchmark, shares_contexts: bool) -> list[int]:
+        if (count := self._recipe.eval.benchmark_questions) != "auto":
+            return scored.sample(count)
+        budget = _TOKEN_SHARE * self._eval_every * self._step_tokens() / len(self._benchmarks)
+        candidates = scored.sample(_MOST_QUESTIONS)
+        max_size = 2 * self._recipe.model.context
+        max_nodes = max_size if shares_contexts else 0
+        costs = [
+            sum(min(len(tree), max_size) for tree in grow_trees(dict(enumerate(group)), max_nodes))
+            for group in scored.encode(candidates, self._objective)
+        ]
+        return candidates[: max(_LEAST_QUESTIONS, int(np.cumsum(costs).searchsorted(budget)))]
+
+    def evaluate(self, scorer: Scorer, *, in_full: bool) -> dict[str, float]:
+        """Return the `bench/` metrics."""
+        metrics: dict[str, float] = {}
+        for scored in self._benchmarks:
+            if not in_full and scored.name not in self._parts:
+                self._parts[scored.name] = self._part_of(scored, scorer.model.model.scores_trees)
+            indexes = scored.sample(None) if in_full else self._parts[scored.name]
+            metrics |= scored.answer(indexes, scorer, self._objective).metrics(scored.name)
+        return metrics

@@ -18,10 +18,9 @@ from ...storage.formats.dataset import MixturePhase
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
 from ..common import IGNORE_INDEX, shared_length
-from ..data.batch import Array, Batch, TracedPiece, pad_rows
+from ..data.batch import Array, Batch, Row, TracedPiece, pad_rows
 from ..data.chat import ChatDataset, targets_of, traced
 from ..data.loader import Inputs
-from ..data.rows import Row
 from ..distributed.parallel_model import ParallelModel
 from ..models.base import TrainableModel
 from ..nn.scoring import Scoring, TokenScores
@@ -38,13 +37,6 @@ class PairBatch(Batch):
 
     chosen_targets: int = 1
     """How many of the `global_targets` are in chosen replies."""
-
-
-@dataclass(frozen=True)
-class PairEvalSet(EvalSet):
-    """The chosen replies' batches, as for `sft`, and the pairs that they are from."""
-
-    pairs: list[Row]
 
 
 def _as_one_row(pair: Row) -> tuple[Array, Array, Array]:
@@ -180,14 +172,10 @@ class DPOObjective(SFTObjective):
         loss = means["preference_loss"] - self._sft_weight * log_probs[:, 0].sum() / batch.chosen_targets
         return loss, {name: mean.detach() for name, mean in ({"loss": loss} | means).items()}
 
-    def make_eval_set(self, rows: pa.Table, max_tokens: int) -> PairEvalSet:
-        chosen = super().make_eval_set(rows, max_tokens)
-        return PairEvalSet(chosen.batches, chosen.rows, chosen.bytes, sorted(rows.to_pylist(), key=_length))
-
     def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
         """The pairs' metrics need the reference's scores, which only a run in training has."""
         metrics = self.evaluate_loss(scorer, sets)
-        pairs = [pair for eval_set in sets.values() if isinstance(eval_set, PairEvalSet) for pair in eval_set.pairs]
+        pairs = [pair for eval_set in sets.values() for pair in sorted(eval_set.examples.to_pylist(), key=_length)]
         if not (pairs and self._reference.scores):
             return metrics
         micro_batches = scorer.micro_batches(collate(pairs, self._reference.scores))

@@ -42,7 +42,7 @@ class LMObjective(Objective):
         by_token = {"documents": np.append(-1, target_rows[:-1])[None]} if masks_documents(self.config) else {}
         one_row = Batch(tokens[None], targets[None], 1, len(targets), by_token)
         size = int(rows["bytes"].to_numpy().sum()) * len(targets) / len(all_tokens)
-        return EvalSet([one_row.in_pieces(self.config.context)], target_rows, size)
+        return EvalSet(rows, [one_row.in_pieces(self.config.context)], target_rows, size)
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from ..common import IGNORE_INDEX, ceil_div
@@ -30,9 +31,10 @@ class CutShort(Exception):
 class EvalSet:
     """Some rows of held-out shards, as global batches."""
 
+    examples: pa.Table
     batches: list[Batch]
     rows: Array
-    """For each target in the batches' order, the index of the row that it comes from."""
+    """For each target in the batches' order, the index of the example that it comes from."""
     bytes: float
     """The UTF-8 size of the targets' text, for bits per byte."""
 
@@ -52,13 +54,6 @@ class Losses(NamedTuple):
     """The model's own sum, which is rounded as its training loss is."""
     correct: int
     """How many targets it ranks first. Only a translation model counts them."""
-
-
-class Likelihoods(NamedTuple):
-    """For each request: the log-likelihood of its continuation, and whether greedy decoding gives it."""
-
-    log_likelihoods: Array
-    is_greedy: Array
 
 
 def loss_metrics(prefix: str, nats: float, targets: int, size: float) -> dict[str, float]:
@@ -110,10 +105,11 @@ class Scorer:
         return Losses(dist.all_reduce_sum(by_target).double().cpu().numpy(), total, int(correct))
 
     @torch.no_grad()
-    def likelihoods(self, groups: Sequence[Sequence[Request]]) -> Likelihoods:
-        """Score the requests in their order. Those of one group share the work on their common start.
+    def likelihoods(self, groups: Sequence[Sequence[Request]]) -> tuple[Array, Array]:
+        """Return for each request the log-likelihood of its continuation, and whether greedy decoding gives it.
 
-        The batches are made first and then dealt out, so the number of ranks changes no result.
+        The requests of one group share the work on their common start. The batches are made first and then dealt out,
+        so the number of ranks changes no result.
         """
         dist = self.model.dist
         context: int = self.model.model.config.context
@@ -128,10 +124,10 @@ class Scorer:
         totals = np.zeros((2, starts[-1] + 1))  # log-probabilities, and targets that are not the likeliest token
         for trees in batches[dist.rank :: dist.world_size]:
             self.check_stop()
-            batch = collate(trees)
-            scoring = Scoring(**{name: torch.as_tensor(array).to(dist.device) for name, array in batch.scoring.items()})
-            scores: TokenScores = self.model(torch.as_tensor(batch.tokens).to(dist.device), scoring=scoring)
-            np.add.at(totals[0], batch.requests, scores.log_probs.double().cpu().numpy())
-            np.add.at(totals[1], batch.requests, (~scores.is_greedy).double().cpu().numpy())
+            tokens, fields, requests = collate(trees)
+            scoring = Scoring(**{name: torch.as_tensor(array).to(dist.device) for name, array in fields.items()})
+            scores: TokenScores = self.model(torch.as_tensor(tokens).to(dist.device), scoring=scoring)
+            np.add.at(totals[0], requests, scores.log_probs.double().cpu().numpy())
+            np.add.at(totals[1], requests, (~scores.is_greedy).double().cpu().numpy())
         log_likelihoods, misses = np.sum(dist.all_gather_object(totals), axis=0)[:, :-1]
-        return Likelihoods(log_likelihoods, misses == 0)
+        return log_likelihoods, misses == 0

@@ -37,7 +37,7 @@ class SFTObjective(Objective):
         batch = collate(rows.to_pylist())
         by_length = shards.lengths(rows).argsort(kind="stable")  # the order in which `collate` puts them
         target_rows = by_length.repeat((batch.targets != IGNORE_INDEX).sum(1))
-        return EvalSet([batch], target_rows, int(rows["bytes"].to_numpy().sum()))
+        return EvalSet(rows, [batch], target_rows, int(rows["bytes"].to_numpy().sum()))
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue

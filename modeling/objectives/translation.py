@@ -1,6 +1,5 @@
 """Translation (`task: translation`): an encoder-decoder on sentence pairs, scored by BLEU and chrF."""
 
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -27,14 +26,6 @@ from .scorer import EvalSet, Scorer
 SEARCH_BATCH_SIZE = 64
 _EVAL_BATCH_TOKENS = 4096
 _MAX_MEAN_WORD_CHARS = 20  # beyond it, something other than spaces divides the words, as in Ethiopic
-
-
-@dataclass(frozen=True)
-class TranslationEvalSet(EvalSet):
-    """An EvalSet with what BLEU needs too: each source's ids, and its reference as raw text."""
-
-    sources: list[list[int]]
-    references: list[str]
 
 
 def _bleu_tokenizer(references: list[str]) -> str:
@@ -80,7 +71,7 @@ class TranslationObjective(Objective):
     def dataset(self, mixture: list[MixturePhase], store: Store, recipe: Recipe) -> TranslationDataset:
         return TranslationDataset(mixture, store, recipe.seed, recipe.train.batch_tokens, self.start_token)
 
-    def make_eval_set(self, rows: pa.Table, max_tokens: int) -> TranslationEvalSet:
+    def make_eval_set(self, rows: pa.Table, max_tokens: int) -> EvalSet:
         """The loss counts only as much of a long pair as the model has positions for. BLEU sees all of it."""
         pairs = rows.to_pylist()
         max_length = self.config.context + 1
@@ -89,13 +80,8 @@ class TranslationObjective(Objective):
         by_length = [pairs[index] for index in order]
         ranges = pairwise(batch_boundaries(lengths, _EVAL_BATCH_TOKENS))
         batches = [collate(by_length[start:stop], self.start_token, max_length) for start, stop in ranges]
-        return TranslationEvalSet(
-            batches=batches,
-            rows=order.repeat(np.concatenate([batch.lengths for batch in batches])),
-            bytes=sum(pair["bytes"] for pair in pairs),
-            sources=[pair["source"][:-1] for pair in pairs],
-            references=[pair["reference"] for pair in pairs],
-        )
+        target_rows = order.repeat(np.concatenate([batch.lengths for batch in batches]))
+        return EvalSet(rows, batches, target_rows, sum(pair["bytes"] for pair in pairs))
 
     @torch.no_grad()
     def translate(
@@ -131,9 +117,9 @@ class TranslationObjective(Objective):
 
     def translate_and_score(self, scorer: Scorer, sets: dict[str, EvalSet]) -> ScoredTranslations:
         """Translate the sentences of all sets, and score them as one corpus."""
-        typed = [eval_set for eval_set in sets.values() if isinstance(eval_set, TranslationEvalSet)]
-        translations = self.translate(scorer, [ids for eval_set in typed for ids in eval_set.sources], self.beam)
-        return bleu_chrf(translations, [reference for eval_set in typed for reference in eval_set.references])
+        pairs = [pair for eval_set in sets.values() for pair in eval_set.examples.to_pylist()]
+        sources = [pair["source"][:-1] for pair in pairs]  # without the end token
+        return bleu_chrf(self.translate(scorer, sources, self.beam), [pair["reference"] for pair in pairs])
 
     def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
         """Add `val/bleu` and `val/chrf` to the metrics of the loss."""

@@ -29,12 +29,12 @@ from ..models import build_model
 from ..models.loading import Loading
 from ..models.pretrained import HFCausalLM
 from ..nn.loss import LossSums
+from ..objectives.benchmark import RunBenchmarks
 from ..objectives.registry import build_objective
 from ..objectives.scorer import CutShort, Scorer
 from ..optim import spike_guard
 from ..optim.lr_schedule import lr_factor
 from ..optim.optimizer import Optimizer
-from .benchmarks import RunBenchmarks
 from .data import RunData
 from .heartbeat import Heartbeat
 from .metrics import Profiler, ThroughputMeter

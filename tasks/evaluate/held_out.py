@@ -69,36 +69,27 @@ def _decoded(row: JsonDict, tokenizer: TextTokenizer) -> Document | None:
     return Document(text.decode(), row["hash"], row["file"], row["line"])
 
 
-def _documents_of(
-    split: Split, name: str, source: PreparedSource, tokenizer: TextTokenizer, workspace: Workspace, max_tokens: int
-) -> list[Document]:
-    """Return a sample of one source's held-out split."""
-    rows = select_rows(split, workspace.store, max_tokens)
-    lines = dict(zip(rows["hash"].to_pylist(), document_lines(rows, source).tolist(), strict=True))
-    documents = [document for row in rows.to_pylist() if (document := _decoded(row, tokenizer))]
-    lacking = np.array(list(lines.keys() - {document.hash for document in documents}), np.uint64)
-    if len(lacking) and any(workspace.find_corruption(unit.folder) for unit in source.units):
-        log.warning("the cleaned text of %s is gone, and with it %d of its held-out documents", name, len(lacking))
-    elif len(lacking):
-        outputs = existing_outputs(source, name, JobRunner(workspace, None))
-        documents += read_clean(outputs, lacking)
-    return [document._replace(line=lines[document.hash]) for document in documents]
-
-
 def sample_of(
     splits: Mapping[str, Split], dataset: Dataset, tokenizer: TextTokenizer, workspace: Workspace, max_tokens: int
-) -> list[Document]:
-    """Return a sample of each of these held-out splits, which are given by their sources' names."""
-    return [
-        document
-        for name, split in splits.items()
-        if split.tokens
-        for document in _documents_of(split, name, dataset.sources[name], tokenizer, workspace, max_tokens)
-    ]
+) -> Iterator[Document]:
+    """Yield a sample of each of these held-out splits, which are given by their sources' names."""
+    for name, split in splits.items():
+        if not split.tokens:
+            continue
+        source = dataset.sources[name]
+        rows = select_rows(split, workspace.store, max_tokens)
+        lines = dict(zip(rows["hash"].to_pylist(), document_lines(rows, source).tolist(), strict=True))
+        documents = [document for row in rows.to_pylist() if (document := _decoded(row, tokenizer))]
+        lacking = np.array(list(lines.keys() - {document.hash for document in documents}), np.uint64)
+        if len(lacking) and not workspace.are_intact([unit.folder for unit in source.units]):
+            log.warning("the cleaned text of %s is gone, and with it %d of its held-out documents", name, len(lacking))
+        elif len(lacking):
+            documents += read_clean(existing_outputs(source, name, JobRunner(workspace, None)), lacking)
+        yield from (document._replace(line=lines[document.hash]) for document in documents)
 
 
-def held_out_by(run: Run, max_tokens: int) -> list[Document]:
-    """Return a sample of what a run holds out: its test split or, lacking one, its validation split."""
+def held_out_by(run: Run, max_tokens: int) -> Iterator[Document]:
+    """Yield a sample of what a run holds out: its test split or, lacking one, its validation split."""
     dataset = run.dataset()
     which = "test" if any(source.test.tokens for source in dataset.sources.values()) else "validation"
     splits = {name: source.splits[which] for name, source in dataset.sources.items()}

@@ -1,12 +1,9 @@
 """Judging a refresh: whether the challenger that it trained replaces the champion that it started from."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel, default_device
-from ...modeling.objectives.base import equal_shares, select_rows
 from ...storage.run.folder import Run
 from ..runs.lineage import Gain, Scores, Verdict
 from ..runs.refresh import NEW_SUFFIX
@@ -16,32 +13,23 @@ from .held_out import document_lines, document_numbers
 _STRETCH_TOKENS = 256
 
 
-class _Losses(NamedTuple):
-    """A model's nats on each document of one source, and their tokens. Both are scaled up to the whole split."""
-
-    nats: Array
-    tokens: Array
-
-
-def _score(model: TrainedModel, run: Run) -> dict[str, _Losses]:
-    """Score the run's validation text, by source."""
+def _score(model: TrainedModel, run: Run) -> dict[str, Array]:
+    """Return for each source's validation text its documents' nats and tokens, (2, N), scaled to the whole split."""
     dataset = run.dataset()
-    splits, share = equal_shares(dataset.validation(), run.recipe().eval.max_tokens)
+    sets = model.objective.eval_sets(dataset.validation(), run.store, run.recipe().eval.max_tokens)
     losses = {}
-    for name, split in splits.items():
-        rows = select_rows(split, run.store, share)
-        eval_set = model.objective.make_eval_set(rows, share)
+    for name, eval_set in sets.items():
+        rows = eval_set.examples
         documents = document_numbers(rows["file"].to_numpy(), document_lines(rows, dataset.sources[name]))
         units = documents[eval_set.rows]  # what is paired, for each target
         if intervals.too_few_documents(documents):
             units = np.arange(eval_set.targets) // _STRETCH_TOKENS
         nats = np.bincount(units, model.scorer.losses(eval_set).by_target)
-        scale = split.tokens / eval_set.targets
-        losses[name] = _Losses(scale * nats, scale * np.bincount(units))
+        losses[name] = dataset.sources[name].validation.tokens / eval_set.targets * np.array([nats, np.bincount(units)])
     return losses
 
 
-def _mean_losses(losses: dict[str, _Losses]) -> dict[str, float]:
+def _mean_losses(losses: dict[str, Array]) -> dict[str, float]:
     """Return the loss on `all` the text, on the `old` and on the `new`, where there is any."""
     groups = {
         "all": list(losses.values()),

@@ -19,22 +19,17 @@ from ...storage.workspace import Workspace
 from ..data.read import hub
 
 
-def locate_model(name: str, workspace: Workspace) -> str:
-    """Return what `load` takes for a run, a folder or a Hub name. The last is downloaded."""
-    runs = [run.name for run in workspace.runs()]
-    # A slip in a run's name is not sent to the Hub.
-    is_own = "/" not in name and (get_close_matches(name, runs) or "@" in name)
-    if is_own or "://" in name or Path(name).exists():
-        return name
-    try:
-        return str(hub.find_or_download("model", name, Path(), [*base_model.BASE_FILES, *pretrained_tokenizer.FILES]))
-    except InputError as error:
-        raise InputError(f"{error}. Runs in {workspace.location}: {', '.join(runs) or 'none'}") from None
-
-
 def load_model(name: str, workspace: Workspace, **options: Any) -> TrainedModel:
-    """Load a run, a folder or a model of the Hub. The options are those of `load`."""
-    model = load(locate_model(name, workspace), workspace.location, **options)
+    """Load a run, a folder, or a model of the Hub, which is downloaded. The options are those of `load`."""
+    runs = [run.name for run in workspace.runs()]
+    is_own = "/" not in name and (get_close_matches(name, runs) or "@" in name)  # a typo is not sent to the Hub
+    place: str | Path = name
+    if not (is_own or "://" in name or Path(name).exists()):
+        try:
+            place = hub.find_or_download("model", name, Path(), [*base_model.BASE_FILES, *pretrained_tokenizer.FILES])
+        except InputError as error:
+            raise InputError(f"{error}. Runs in {workspace.location}: {', '.join(runs) or 'none'}") from None
+    model = load(place, workspace.location, **options)
     if not model.metadata.run.uid:
         model.metadata.run.name = name
     return model

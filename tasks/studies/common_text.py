@@ -58,7 +58,7 @@ def _held_out(recipe: Recipe, dataset: Dataset, workspace: Workspace, max_tokens
     fixed = {source.name for source in recipe.data.sources if source.split == "validation"}
     splits = {name: split for name, split in dataset.validation().items() if name in fixed or not fixed}
     tokenizer = TextTokenizer(workspace.store.fetch(dataset.tokenizer))
-    return held_out.sample_of(splits, dataset, tokenizer, workspace, max_tokens)
+    return list(held_out.sample_of(splits, dataset, tokenizer, workspace, max_tokens))
 
 
 def _text_record(digest: str, store: Store) -> JsonRecord:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -19,15 +19,17 @@ from ...storage import files
 from ...storage.formats.dataset import Dataset
 from ...storage.run.study import Ranked, Study, SweepReport, SweptRun, TrialScores
 from ...storage.workspace import Workspace
+from ..evaluate import intervals
 from ..runs import create, status
 from ..runs.spec import resolve_new
 from ..tracking import charts
-from . import common_text, ranking
+from . import common_text
 from .trials import TrialRun, find_or_create
 
 log = logging.getLogger(__name__)
 
 MAX_RUNS = 1000
+_LEVEL = 0.975  # with 2 or 3 seeds, Welch's 95% interval is too narrow
 _HEADING = "# Written by `lmkiln sweep`, which replaces this file while this line is here."
 _NOT_BY_PREFERENCE = (
     "This ranks by the likelihood of the chosen replies, which may be best where the least was learnt. "
@@ -150,7 +152,7 @@ class Sweep:
                 score = bits[name].sum() / sizes.sum() if name in bits else None
                 state = status.state(trial.run)
                 runs.append(SweptRun(name=name, setting=setting.values, seed=seed, state=state, bits_per_byte=score))
-        ranked = ranking.rank(scored, sizes, failed)
+        ranked = rank(scored, sizes, failed)
         best = ranked[0]
         if best.failure:
             raise KilnError(f"no setting has finished with all of its seeds. The first: {best.failure}")
@@ -160,10 +162,10 @@ class Sweep:
             runs=runs,
             ranking=ranked,
             best=best.setting,
-            decisive=ranking.is_decisive(ranked),
-            verdict=ranking.verdict(ranked),
+            decisive=is_decisive(ranked),
+            verdict=_verdict(ranked),
             text={"documents": len(sizes), "bytes": int(sizes.sum())},
-            warnings=[*ranking.edge_warnings(ranked), *self._text.notes, *self._warnings],
+            warnings=[*edge_warnings(ranked), *self._text.notes, *self._warnings],
             recipe=output,
             chart=str(self.study.save_chart(charts.ranking(self._title, ranked))),
         )
@@ -205,3 +207,63 @@ def _write_recipe(recipe: Recipe, output: Path) -> None:
     suffix = files.digest(recipe.experiment(only_written=True))[:4]
     tree = recipe.with_values({"name": f"{stem}-best-{suffix}"}).written()
     files.write_text(output, f"{_HEADING}\n{syntax.dump(tree)}")
+
+
+def rank(scored: Sequence[tuple[JsonDict, Array]], sizes: Array, failed: Sequence[Ranked] = ()) -> list[Ranked]:
+    """Return the settings from the best to the worst, then those that failed, and last those that diverged.
+
+    Each scored setting comes with its runs' bits, (seeds, documents). `sizes` has the bytes of each document.
+    """
+    scored = sorted(scored, key=lambda pair: pair[1].sum(1).mean())
+    ranking: list[Ranked] = []
+    for setting, bits in scored:
+        difference = intervals.paired(bits, scored[0][1], sizes)
+        by_seed = bits.sum(1) / sizes.sum()
+        entry = Ranked(
+            setting=setting, bits_per_byte=by_seed.mean(), by_seed=by_seed.tolist(), difference=difference.value
+        )
+        if ranking:
+            entry.low, entry.high = difference.interval(_LEVEL)
+        ranking.append(entry)
+    return ranking + sorted(failed, key=lambda entry: entry.diverged)
+
+
+def rivals(ranking: Sequence[Ranked]) -> list[Ranked]:
+    """Return the settings that the best one has not surely beaten.
+
+    The intervals need no correction for their number, nor for having picked the best, since the best is decisive only
+    if every one of them is above zero (Hung and Fithian, 2019).
+    """
+    return [entry for entry in ranking[1:] if not entry.diverged and intervals.sign_of(entry.low, entry.high) < 1]
+
+
+def is_decisive(ranking: Sequence[Ranked]) -> bool:
+    """One seed never decides, since nothing then shows how much two runs of one setting differ."""
+    return len(ranking) > 1 and len(ranking[0].by_seed) > 1 and not rivals(ranking)
+
+
+def _verdict(ranking: Sequence[Ranked]) -> str:
+    best = charts.describe(ranking[0].setting)
+    if len(ranking) == 1:
+        return f"{best} is the only setting"
+    if is_decisive(ranking):
+        return f"{best} is decisively the best"
+    if len(ranking[0].by_seed) == 1:
+        return (
+            f"{best} is ahead, but one seed cannot be decisive: the intervals cover only the choice of documents. "
+            "--seeds 3 adds the runs that would tell"
+        )
+    close = [charts.describe(rival.setting) for rival in rivals(ranking) if not rival.failure]
+    if not close:
+        return f"not decisive: {best} is ahead, but some runs failed. The same command tries them again"
+    shown = close if len(close) <= 3 else [*close[:3], "and more"]
+    return f"not decisive: {best} is ahead, but cannot be told from {'; '.join(shown)}"
+
+
+def edge_warnings(ranking: Sequence[Ranked]) -> Iterator[str]:
+    """Warn of each numeric key whose best value is the smallest or the largest that was tried."""
+    for key, best in ranking[0].setting.items():
+        values = {value for entry in ranking if type(value := entry.setting[key]) in (int, float)}
+        if len(values) > 1 and type(best) in (int, float) and best and best in (min(values), max(values)):
+            end, further = ("smallest", "smaller") if best == min(values) else ("largest", "larger")
+            yield f"The best {key}, {best:g}, is the {end} that was tried. A {further} one may be better still."

@@ -93,14 +93,14 @@ def test_greedy_decoding_is_right_and_another_token_is_not(tmp_path):
     ids = [5, 6, 7]
     for _ in range(3):
         ids.append(int(model.logits(ids)[-1].argmax()))
-    scored = model.scorer.likelihoods([[Request(ids, 3), Request([*ids[:-1], ids[-1] ^ 1], 3)]])
-    assert scored.is_greedy.tolist() == [True, False]
+    _, is_greedy = model.scorer.likelihoods([[Request(ids, 3), Request([*ids[:-1], ids[-1] ^ 1], 3)]])
+    assert is_greedy.tolist() == [True, False]
 
 
 def test_what_choices_have_in_common_is_computed_once():
     requests = {0: Request([1, 2, 3, 4, 5], 3), 1: Request([1, 2, 3, 6, 7], 3), 2: Request([1, 2, 8], 1)}
     (tree,) = grow_trees(requests, 9)
-    assert (tree.tokens, tree.depths, len(collate([tree]).scoring["places"])) == ([1, 2, 3, 4, 6], [0, 1, 2, 3, 3], 4)
+    assert (tree.tokens, tree.depths, len(collate([tree])[1]["places"])) == ([1, 2, 3, 4, 6], [0, 1, 2, 3, 3], 4)
     assert [len(tree) for tree in grow_trees(requests, 4)] == [4, 4]
 
 

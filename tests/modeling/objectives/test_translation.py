@@ -95,11 +95,11 @@ def test_validation_equals_a_plain_sum_whatever_the_micro_batch(run):
     model = TrainedModel.from_run(run)
     held = model.objective.eval_sets(run.dataset().validation(), run.store, 600)
     (own,) = held.values()
-    targets = [[*model.encode(text), model.tokenizer.eos] for text in own.references]
+    targets = [[*model.encode(text), model.tokenizer.eos] for text in own.examples["reference"].to_pylist()]
     logits = torch.cat(
         [
-            model.logits([model.metadata.start_token, *t[:-1]], [*s, model.tokenizer.eos])
-            for s, t in zip(own.sources, targets, strict=True)
+            model.logits([model.metadata.start_token, *t[:-1]], s)
+            for s, t in zip(own.examples["source"].to_pylist(), targets, strict=True)
         ]
     )
     wanted = torch.tensor([token for target in targets for token in target])
@@ -190,7 +190,7 @@ def test_references_stay_raw_and_a_chinese_one_is_scored_by_its_characters(tmp_p
         {"name": n, "files": f"{n[0]}.jsonl", "split": n} | COLUMNS["translation"] for n in ("train", "validation")
     ]
     run = new_run(tmp_path, sources, task="translation", tokenizer={"kind": "char"}, data={"validation": 0})
-    assert trainer(run).data.eval_sets["validation"].references == references
+    assert trainer(run).data.eval_sets["validation"].examples["reference"].to_pylist() == references
     guesses = ["陶工把罐子搬到河边。", "老猫忘记了一个苹果。"]
     scored = bleu_chrf(guesses, references)
     assert scored.scores["bleu"] == sacrebleu.corpus_bleu(guesses, [references], tokenize="zh").score > 20
