@@ -11,29 +11,30 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from multiprocessing import Pipe
-from pathlib import Path
 
 from ....errors import KilnError
+from ....modeling import lifeline
 from ....recipes.source import Extractor, SourceConfig
 from ....storage.timing import TIMING
+from . import extractor_process
 from .formats.web import MAX_PAGE_BYTES, too_large
 from .rows import Page, Row, find_column
 from .streams import WEB_FORMATS, FileSlice
 
-_SCRIPT = Path(__file__).with_name("extractor_process.py")
 _CRASHES = (1, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)
 
 
 class _Process:
-    """A running extractor. It ends when its input does, and so with this process."""
+    """A running extractor. It ends when its connection is closed, or when this process dies."""
 
     def __init__(self, extractor: Extractor) -> None:
         self._connection, theirs = Pipe()
-        command = [sys.executable, "-P", str(_SCRIPT), extractor, str(TIMING.page_extraction)]
+        command = [sys.executable, "-P", "-m", extractor_process.__name__, extractor, str(TIMING.page_extraction)]
+        env = os.environ | lifeline.environment()
         with theirs:
             end = theirs.fileno()
             self._child = subprocess.Popen(
-                command, stdin=end, stdout=end, stderr=subprocess.DEVNULL, start_new_session=True
+                command, stdin=end, stdout=end, stderr=subprocess.DEVNULL, env=env, start_new_session=True
             )
         try:
             self._connection.recv()

@@ -1,7 +1,7 @@
-"""The process that extracts pages' text: `extractor_process.py EXTRACTOR SECONDS`, talking over its stdin and stdout.
+"""The process that extracts pages' text. It takes the arguments `EXTRACTOR SECONDS`, and talks over stdin and stdout.
 
 Both libraries parse in native code, which nothing interrupts. So a page that takes too long ends this process.
-It is run as a script, and imports nothing of lmkiln's.
+They belong to the extra `web`, and only the one that is asked for is imported.
 """
 
 import os
@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+
+from ....modeling import lifeline
 
 _MAX_MEMORY_BYTES = 2**31
 
@@ -37,6 +39,7 @@ def decode(html: bytes, charset: str | None) -> str:
 
 
 def main(extractor: str, seconds: str) -> None:
+    lifeline.on_parent_death(lambda: os._exit(1))
     requests = Connection(os.dup(0), writable=False)
     replies = Connection(os.dup(1), readable=False)
     os.dup2(2, 1)  # whatever a library prints is no reply
@@ -51,6 +54,7 @@ def main(extractor: str, seconds: str) -> None:
             html, charset = requests.recv()
             signal.setitimer(signal.ITIMER_PROF, float(seconds))  # of CPU time, so a busy machine loses no page
             replies.send(extract(decode(html, charset)) or "")
+            signal.setitimer(signal.ITIMER_PROF, 0)  # the lifeline's polling must not run it down while idle
 
 
 if __name__ == "__main__":

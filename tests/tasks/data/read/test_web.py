@@ -1,5 +1,7 @@
 import gzip
 import random
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -12,7 +14,7 @@ from lmkiln.tasks.data.detect import detect
 from lmkiln.tasks.data.read import extraction, readers
 from lmkiln.tasks.data.read.formats.web import MAX_PAGE_BYTES
 from lmkiln.tasks.data.read.listing import list_source
-from support import corpus, read_back, write_jsonl
+from support import alive, corpus, read_back, wait_for, write_jsonl
 from support.pages import article, f1, lines, marked_pages, page, record
 
 
@@ -142,6 +144,22 @@ def test_a_pathological_page_costs_only_itself(tmp_path, monkeypatch):
     rows = rows_of(tmp_path, "a.warc")
     extraction.close_idle_processes()
     assert outcomes(rows) == [article(0), "page too slow", article(1)]
+
+
+def test_the_extractor_ends_with_its_parent_even_if_its_connection_stays_open():
+    code = """
+import os
+from lmkiln.tasks.data.read import extraction
+process = extraction._Process("fast")
+if not os.fork():  # holds the connection until its input ends
+    os.read(0, 1)
+    os._exit(0)
+print(process._child.pid, flush=True)
+os._exit(0)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        extractor = int(parent.stdout.readline())
+        assert wait_for(lambda: not alive(extractor), 30)
 
 
 def test_where_chooses_pages_by_host(tmp_path):
