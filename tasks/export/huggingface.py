@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tokenizers import processors
@@ -28,14 +28,6 @@ _ADAPTER_ARCHITECTURE = "PeftModelForCausalLM"
 _GENERATION_CONFIG = "generation_config.json"
 
 
-class _Probe(NamedTuple):
-    """Random tokens (T,), the ids for an encoder if there is one, and the logits (T, V) that an export must give."""
-
-    tokens: Tensor
-    source: list[int] | None
-    logits: Tensor
-
-
 def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str | None = None) -> None:
     """Write the weights, the tokenizer and a model card. `merge` adds LoRA adapters into the base's weights.
 
@@ -52,11 +44,11 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
     if dtype and not merge:  # round the model itself, so that the export can be compared with it
         _cast(_exported_parameters(model), DTYPES[dtype])
         _cast(_exported_parameters(model), torch.float32)
-    probe = _probe(model)
+    expected = model.logits(*_probe_inputs(model))
     with files.atomic_dir(folder) as staging_dir:
         counts = module.parameter_counts()
         if merge:
-            architecture, counts.total, probe = _save_merged(model, staging_dir, probe, dtype)
+            architecture, counts.total, expected = _save_merged(model, staging_dir, expected, dtype)
         else:
             architecture = _save_weights(model, staging_dir, DTYPES[dtype or "fp32"])
         generation = _special_token_ids(model) | model.objective.export_settings().generation
@@ -73,7 +65,7 @@ def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str
         for weights_file in staging_dir.glob("*.safetensors"):  # safetensors makes them private to their owner
             weights_file.chmod((staging_dir / _GENERATION_CONFIG).stat().st_mode)
         manifest.write(staging_dir, exported)
-        manifest.amend(staging_dir, logit_difference=_check_reloaded(model, staging_dir, architecture, probe))
+        manifest.amend(staging_dir, logit_difference=_check_reloaded(model, staging_dir, architecture, expected))
 
 
 def _special_token_ids(model: TrainedModel) -> JsonDict:
@@ -117,19 +109,20 @@ def _cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def _save_merged(model: TrainedModel, folder: Path, probe: _Probe, dtype: str | None) -> tuple[str, int, _Probe]:
+def _save_merged(model: TrainedModel, folder: Path, expected: Tensor, dtype: str | None) -> tuple[str, int, Tensor]:
     """Save the base with the adapters added in; by default in the precision in which the base is stored.
 
-    Return its class's name, its number of parameters, and the probe with the logits of the rounded weights.
+    Return its class's name, its number of parameters, and the logits (T, V) that the rounded weights give.
     """
     module = model.parallel.model
     assert isinstance(module, HFCausalLM) and model.base_dir is not None
     merged = module.merge_adapters(model.base_dir).eval()
-    _require_close(model, probe.logits, merged(probe.tokens[None]).logits[0])
+    tokens, _ = _probe_inputs(model)
+    _require_close(model, expected, merged(torch.tensor([tokens])).logits[0])
     _cast(merged.parameters(), DTYPES[dtype] if dtype else base_dtype(model.base_dir))
     merged.save_pretrained(folder)
     _cast(merged.parameters(), torch.float32)
-    return type(merged).__name__, merged.num_parameters(), probe._replace(logits=merged(probe.tokens[None]).logits[0])
+    return type(merged).__name__, merged.num_parameters(), merged(torch.tensor([tokens])).logits[0]
 
 
 def _save_weights(model: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
@@ -175,20 +168,20 @@ def _save_tokenizer(model: TrainedModel, folder: Path) -> None:
     shutil.copyfile(model.tokenizer_dir / tokenizer.CONFIG_FILE, folder / tokenizer.CONFIG_FILE)
 
 
-def _probe(model: TrainedModel) -> _Probe:
+def _probe_inputs(model: TrainedModel) -> tuple[list[int], list[int] | None]:
+    """Return the fixed random ids on which an export must give the model's logits, and those for an encoder."""
     rng = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.tokenizer.vocab_size, (min(model.config.context, 256),), generator=rng)
-    source = tokens.flip(0).tolist() if isinstance(model.config, Seq2SeqConfig) else None
-    return _Probe(tokens, source, model.logits(tokens.tolist(), source))
+    tokens = torch.randint(model.tokenizer.vocab_size, (min(model.config.context, 256),), generator=rng).tolist()
+    return tokens, tokens[::-1] if isinstance(model.config, Seq2SeqConfig) else None
 
 
 @torch.no_grad()
-def _check_reloaded(model: TrainedModel, folder: Path, architecture: str, probe: _Probe) -> float:
-    """Reload the export, and return how far its logits are from the probe's. Raise if they or its token ids differ."""
-    tokens, source, expected = probe
+def _check_reloaded(model: TrainedModel, folder: Path, architecture: str, expected: Tensor) -> float:
+    """Reload the export, and return how far its logits are from `expected`. Raise if they or its token ids differ."""
+    tokens, source = _probe_inputs(model)
     if architecture in (NATIVE, _ADAPTER_ARCHITECTURE):
         reloaded = TrainedModel.from_export(folder, base=model.base_dir)
-        return _require_close(model, expected, reloaded.logits(tokens.tolist()))
+        return _require_close(model, expected, reloaded.logits(tokens))
     import transformers
 
     settings = model.objective.export_settings()
@@ -200,9 +193,9 @@ def _check_reloaded(model: TrainedModel, folder: Path, architecture: str, probe:
     auto_class: Any = transformers.AutoModelForSeq2SeqLM if source else transformers.AutoModelForCausalLM
     theirs = auto_class.from_pretrained(folder, dtype=torch.float32)
     if source:
-        output = theirs(input_ids=torch.tensor([source]), decoder_input_ids=tokens[None])
+        output = theirs(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([tokens]))
     else:
-        output = theirs(input_ids=tokens[None])
+        output = theirs(input_ids=torch.tensor([tokens]))
     return _require_close(model, expected, output.logits[0])
 
 
