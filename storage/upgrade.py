@@ -135,7 +135,7 @@ def _attempt(record: JsonDict) -> JsonDict:
 
 
 def _rank(record: JsonDict) -> JsonDict:
-    if record["layout"]:
+    if record.get("layout"):
         record["layout"] = _layout(record["layout"])
     return _with_ending(record)
 
@@ -145,10 +145,8 @@ _RUN_RECORDS: dict[str, Callable[[Any], Any]] = {
     "plan.json": _plan,
     "length.json": _length,
     "verdict.json": _verdict,
-    "attempts/*/attempt.json": _attempt,
-    "attempts/*/rank-*.json": _rank,
-    "jobs/*/attempt.json": _attempt,
-    "jobs/*/rank-*.json": _rank,
+    "*/[0-9]*/attempt.json": _attempt,  # in `attempts` and in `jobs`
+    "*/[0-9]*/rank-*.json": _rank,
 }
 """The function that upgrades each of a run's JSON files, by the pattern of its name."""
 

@@ -23,8 +23,6 @@ class Record(BaseModel):
 
 
 class FileEntry(Record):
-    """A file's entry in a manifest."""
-
     size: int
     sha256: str
 

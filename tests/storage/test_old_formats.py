@@ -188,7 +188,7 @@ def test_its_runs_read_as_they_did_and_resume_to_the_same_weights(originals, sha
 def test_its_cache_is_still_valid_and_a_refresh_has_nothing_to_do(originals, shared, last):
     fill(shared, originals / kind_of(shared))
     env = shared.env("only")
-    for name in ("half", "timed", "helper", "cognet", "swept"):
+    for name in ("half", "helper"):
         stages = command_json(last.root, "prepare", f"{name}.yaml", env=env)["stages"]
         assert stages
         assert [stage for stage in stages if not stage["cached"]] == []

@@ -90,10 +90,8 @@ class Assigner:
     def drop_duplicates(self, among: tuple[int, ...] = (TRAIN,)) -> None:
         """Of the training sources' rows with these assignments, drop each whose text an earlier one has."""
         self._prioritise(dict.fromkeys(among, _TRAINING))
-        readers: dict[range, ReadKeys] = {
-            block: partial(self._table.hashes.read, block) for block in self._training_blocks
-        }
-        self._drop_repeats(readers, DUPLICATE)
+        read_hashes = self._table.hashes.read
+        self._drop_repeats({block: partial(read_hashes, block) for block in self._training_blocks}, DUPLICATE)
 
     def drop_copies_of_given(self) -> None:
         """Drop each training row whose text is in a source that is given as validation."""

@@ -25,17 +25,20 @@ def sized(sizes):
     return [Shard(path=str(number), documents=size, tokens=size, bytes=0) for number, size in enumerate(sizes)]
 
 
-def run_of_24_shards(folder, task, name="tiny"):
+def run_of_24_shards(folder, task):
     for number in range(24):
         write_jsonl(folder / f"corpus/{number:02}.jsonl", ROWS[task](8 + number % 5 * 4, number))
     length = {"steps": None, "epochs": 1} | ({"batch_tokens": 200} if task == "translation" else {"batch_size": 4})
     sources = [{"name": "s", "files": "corpus", **COLUMNS[task]}]
-    return new_run(folder, sources, name=name, task=task, train=length)
+    return new_run(folder, sources, task=task, train=length)
 
 
-@pytest.fixture
-def small_pools(monkeypatch):
-    monkeypatch.setattr(pools, "LIMITS", SMALL)
+@pytest.fixture(scope="module")
+def in_small_pools(tmp_path_factory):
+    """A run of each task, by name."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pools, "LIMITS", SMALL)
+        return {task: run_of_24_shards(tmp_path_factory.mktemp(task), task) for task in TASKS}
 
 
 def test_pools_hold_everything_once_and_keep_to_the_limits():
@@ -84,11 +87,10 @@ def test_each_pool_of_rows_has_its_share_of_each_quarter_of_a_large_shard(others
         assert np.bincount(rows // 1_125_000) / len(rows) == pytest.approx([0.25] * 4, abs=0.03)
 
 
-@pytest.mark.usefixtures("small_pools")
-def test_each_epoch_reads_each_window_once_in_an_order_of_its_own(tmp_path):
-    run = run_of_24_shards(tmp_path, "lm")
+def test_each_epoch_reads_each_window_once_in_an_order_of_its_own(in_small_pools):
+    run = in_small_pools["lm"]
     mixture = run.mixture()
-    dataset = PackedDataset(mixture, Workspace(tmp_path / "workspace").store, run.recipe())
+    dataset = PackedDataset(mixture, run.store, run.recipe())
     windows = -(-run.dataset().sources["s"].train.tokens // 16)
     starts = [dataset.locate(sample)[1] for step in range(1, windows) for sample in samples_at(mixture, step)]
     first, second = starts[:windows], starts[windows : 2 * windows]
@@ -96,10 +98,9 @@ def test_each_epoch_reads_each_window_once_in_an_order_of_its_own(tmp_path):
     assert first != second
 
 
-@pytest.mark.usefixtures("small_pools")
 @pytest.mark.parametrize("task", ["sft", "translation"])
-def test_each_epoch_reads_each_example_once_in_an_order_of_its_own(tmp_path, task):
-    run = run_of_24_shards(tmp_path, task)
+def test_each_epoch_reads_each_example_once_in_an_order_of_its_own(in_small_pools, task):
+    run = in_small_pools[task]
     dataset = trainer(run).data.batches
     count = run.dataset().sources["s"].train.documents
     steps = [dataset.trace(step) for step in range(1, 2 * count)]
@@ -110,10 +111,9 @@ def test_each_epoch_reads_each_example_once_in_an_order_of_its_own(tmp_path, tas
     assert places[: count // 2] != places[count : count + count // 2]
 
 
-@pytest.mark.usefixtures("small_pools")
 @pytest.mark.parametrize("task", TASKS)
-def test_a_batch_opens_few_shards_and_depends_on_its_step_alone(tmp_path, monkeypatch, task):
-    run = run_of_24_shards(tmp_path, task)
+def test_a_batch_opens_few_shards_and_depends_on_its_step_alone(in_small_pools, monkeypatch, task):
+    run = in_small_pools[task]
     in_turn = trainer(run).data.batches
     batches = {step: in_turn.batch(step) for step in range(1, 200)}
     opened = []
@@ -129,7 +129,7 @@ def test_a_batch_opens_few_shards_and_depends_on_its_step_alone(tmp_path, monkey
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_run_that_was_stored_without_limits_keeps_its_order(tmp_path, monkeypatch, task):
+def test_a_run_that_was_stored_without_limits_keeps_its_order(in_small_pools, tmp_path, monkeypatch, task):
     def first_tokens(run):
         dataset = trainer(run).data.batches
         return np.concatenate([dataset.batch(step).tokens.ravel() for step in range(1, 20)]).tolist()
@@ -141,6 +141,6 @@ def test_a_run_that_was_stored_without_limits_keeps_its_order(tmp_path, monkeypa
     (stored.folder / "plan.json").write_text(json.dumps([phase]))
     manifest.amend(stored.folder, format_version=1, files={})
     monkeypatch.setattr(pools, "LIMITS", SMALL)
-    assert first_tokens(stored) == before != first_tokens(run_of_24_shards(tmp_path, task, "new"))
+    assert first_tokens(stored) == before != first_tokens(in_small_pools[task])
     continued = Budget(stored.recipe(), stored.dataset(), Workspace(tmp_path / "workspace"), stored.mixture())
     assert continued.phase.sources[0].pool_limits == stored.mixture()[0].sources[0].pool_limits != SMALL
