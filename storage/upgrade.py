@@ -103,10 +103,6 @@ def _length(length: JsonDict) -> JsonDict:
     return length | {"settings": settings}
 
 
-def _verdict(verdict: JsonDict) -> JsonDict:
-    return {"gain": None} | verdict
-
-
 def _with_ending(record: JsonDict) -> JsonDict:
     """Gather a record's `ended`, `message` and `bad_input` as its `ending`, with what only the message told."""
     if "ending" in record:
@@ -144,7 +140,6 @@ _RUN_RECORDS: dict[str, Callable[[Any], Any]] = {
     "dataset.json": _dataset,
     "plan.json": _plan,
     "length.json": _length,
-    "verdict.json": _verdict,
     "*/[0-9]*/attempt.json": _attempt,  # in `attempts` and in `jobs`
     "*/[0-9]*/rank-*.json": _rank,
 }
