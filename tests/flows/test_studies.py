@@ -6,27 +6,43 @@ import pytest
 
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.tracking import mlflow_store
-from support import command, command_json, finish, start, wait_for, write_recipe
+from support import command, command_json, finish, sabotage, start, wait_for, write_recipe
 from support.stack import kill_tree
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("prefect")]
 
+WAIT_AFTER_ONE_STEP = """
+    import time
+    from lmkiln.modeling.train.trainer import Trainer
+
+    should_continue = Trainer.should_continue
+
+    def wait_for_a_stop(self):
+        while self.step > self.heartbeat.record.resumed_from and not self.heartbeat.stop_reason:
+            self.heartbeat.mark_progress()
+            time.sleep(0.05)
+        return should_continue(self)
+
+    Trainer.should_continue = wait_for_a_stop
+"""
+
 
 def test_a_sweep_is_stopped_and_killed_and_goes_on_past_a_run_that_diverges(tmp_path):
-    write_recipe(tmp_path, train={"steps": 150}, eval={"every": 999}, checkpoint={"every": 10})
+    write_recipe(tmp_path, train={"steps": 30}, eval={"every": 999}, checkpoint={"every": 10})
     home = Workspace(tmp_path / "workspace")
     arguments = ["sweep", "--over", "train.optimizer.lr=0.0001,0.03,1e30", "--json"]
+    held = sabotage(tmp_path / "site", WAIT_AFTER_ONE_STEP)
 
     def in_training(attempt):
         ranks = [rank for run in home.runs() for rank in run.attempt(attempt).ranks()]
         return len(ranks) == 2 and any(rank.layout and rank.step > rank.resumed_from for rank in ranks)
 
-    process = start(tmp_path, *arguments)
+    process = start(tmp_path, *arguments, env=held)
     wait_for(lambda: in_training(1), 200, every=0.1)
     process.terminate()
     finish(process, 75)
     assert [[own.read().ended for own in run.attempts()] for run in home.runs()] == [["preempted"], ["preempted"], []]
-    process = start(tmp_path, *arguments)
+    process = start(tmp_path, *arguments, env=held)
     wait_for(lambda: in_training(2), 200, every=0.1)
     kill_tree(process.pid)
     process.communicate()

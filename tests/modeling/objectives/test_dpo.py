@@ -15,7 +15,7 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.manage.gc import collect
 from lmkiln.tasks.runs import fork
-from lmkiln.tasks.runs.check import Part, check
+from lmkiln.tasks.runs.check import check
 from lmkiln.tasks.runs.inspect_batch import inspect_batch
 from support import Prepared, journal, new_run
 from support.families import ADAMW, PRETRAINED, write_base
@@ -140,4 +140,4 @@ def test_the_reference_is_computed_once_in_pieces_and_kept_by_gc(tmp_path, monke
 
 def test_it_needs_a_model_to_start_from(tmp_path):
     with pytest.raises(InputError, match="tunes a trained model"):
-        check(Prepared(tmp_path, task="dpo", dry=True).spec, Part.START)
+        check(Prepared(tmp_path, task="dpo", dry=True).spec)
