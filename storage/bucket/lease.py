@@ -9,7 +9,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import IO, Any
@@ -19,7 +19,7 @@ from filelock import FileLock
 from ...errors import InputError, KilnError
 from .. import files
 from ..lease import RECORD, Holder, Lease, LeaseLost, new_holder
-from ..store import Unreachable
+from ..store import Store, Unreachable
 from ..threads import in_background
 from ..timing import TIMING
 from .client import PART_BYTES, Bucket, Conflict
@@ -157,15 +157,19 @@ class FencedBucket(Bucket):
 
 
 class BucketLease(Lease):
-    """The right to write one folder of a bucket. `hold` calls `check_store` first."""
+    """The right to write one folder of a bucket."""
 
-    def __init__(self, bucket: Bucket, copy: WorkingCopy, key: str, check_store: Callable[[], None]) -> None:
+    def __init__(self, store: Store, bucket: Bucket, copy: WorkingCopy, key: str) -> None:
         super().__init__(copy.root / key)
         self._bucket = bucket
         self._copy = copy
         self._key = key
-        self._check_store = check_store
+        self._store = store
         self._tenure: Tenure | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is sent the lease, as part of a run, gets it from its own store and does not hold it."""
+        return self._store.lease, (self._key,)
 
     def _read(self) -> Holder | None:
         return read_holder(self._bucket, self._key)[0]
@@ -232,7 +236,7 @@ class BucketLease(Lease):
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        self._check_store()
+        self._store.check_writable()
         with ExitStack() as stack:
             tenure = self._tenure = self._take(stack)
             try:

@@ -9,13 +9,14 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ...errors import KilnError
 from .. import files
 from ..formats.manifest import FileEntry
 from ..lease import LeaseHeld, LeaseLost, is_locked
+from ..store import Store
 from ..timing import TIMING
 from . import sealed
 from .client import Bucket, Conflict
@@ -151,8 +152,8 @@ class Mirror:
 class RunLease(BucketLease):
     """A run's lease. A process that holds, joins or inherits it is attached to the run."""
 
-    def __init__(self, mirror: Mirror, check_store: Callable[[], None]) -> None:
-        super().__init__(mirror.bucket, mirror.copy, mirror.key, check_store)
+    def __init__(self, store: Store, mirror: Mirror) -> None:
+        super().__init__(store, mirror.bucket, mirror.copy, mirror.key)
         self._mirror = mirror
 
     def _tenure_of_last_pull(self, *, leaving: bool = False) -> Tenure:

@@ -91,10 +91,6 @@ def _is_record(name: str) -> bool:
     return name != RECORD and not LOCAL_ONLY.fullmatch(name) and not _LARGE.fullmatch(name)
 
 
-def _object_name(name: str, offset: int) -> str:
-    return f"{name}@{offset:012d}" if offset else name
-
-
 def _versions_by_file(listing: dict[str, Entry]) -> dict[str, dict[int, str]]:
     versions: dict[str, dict[int, str]] = {}
     for name, entry in listing.items():
@@ -249,6 +245,9 @@ class Records:
         stamp = stamp_of(self.folder / _METRICS)
         return (stamp.size if stamp else 0) < least_bytes
 
+    def _object_key(self, name: str, offset: int) -> str:
+        return f"{self.key}/{name}@{offset:012d}" if offset else f"{self.key}/{name}"
+
     def _remove_files_under(self, manifest_name: str) -> None:
         """Delete the large files that go with a manifest. For the run's own, that is the starting model."""
         if folder := INIT_MODEL if manifest_name == manifest.NAME else _sealed_folder(manifest_name):
@@ -267,7 +266,7 @@ class Records:
         path = self.folder / name
         first = min((offset for offset in versions if versions[offset] != intact.versions.get(offset)), default=0)
         offsets = sorted(offset for offset in versions if offset >= first)
-        segments = in_parallel(lambda offset: bucket.get(f"{self.key}/{_object_name(name, offset)}"), offsets)
+        segments = in_parallel(lambda offset: bucket.get(self._object_key(name, offset)), offsets)
         if None in segments:  # it has just been deleted
             self._remove(name)
             return _Synced()
@@ -327,6 +326,6 @@ class Records:
             data = _whole_lines(name, file.read(stat.st_size - start))
         versions = dict(synced.versions)
         if start + len(data) > synced.stored_bytes or not is_journal:
-            versions[start] = bucket.put_if(f"{self.key}/{_object_name(name, start)}", data, versions.get(start))
+            versions[start] = bucket.put_if(self._object_key(name, start), data, versions.get(start))
         stored_bytes = start + len(data) if is_journal else 0
         return _Synced(versions=versions, stamp=Stamp(stat.st_size, stat.st_mtime_ns), stored_bytes=stored_bytes)

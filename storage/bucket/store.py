@@ -251,8 +251,8 @@ class BucketStore(Store):
 
     def lease(self, key: str) -> Lease:
         if mirror := self._in_run(key)[0]:
-            return RunLease(mirror, self.check_writable)
-        return BucketLease(self.bucket, self.copy, key, self.check_writable)
+            return RunLease(self, mirror)
+        return BucketLease(self, self.bucket, self.copy, key)
 
     @contextmanager
     def lock(self, key: str) -> Iterator[None]:

@@ -28,15 +28,12 @@ _SCHEMA = """
 """
 
 
-def _scratch_dir() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("LMKILN_SCRATCH") or user_cache / "lmkiln").expanduser().resolve()
-
-
 def root_for(url: str) -> Path:
     """Return the folder of this machine's working copy. The same URL on another server gets another folder."""
     server = [os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AZURE_STORAGE_ACCOUNT_NAME")]
-    return _scratch_dir() / f"{files.slug(url)}-{files.digest([url, server])[:8]}"
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    scratch = Path(os.environ.get("LMKILN_SCRATCH") or user_cache / "lmkiln").expanduser().resolve()
+    return scratch / f"{files.slug(url)}-{files.digest([url, server])[:8]}"
 
 
 def url_of(root: Path) -> str | None:

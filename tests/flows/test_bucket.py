@@ -8,13 +8,13 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-import httpx
 import pytest
 from safetensors.numpy import load_file
 
 from lmkiln.storage import timing
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch.supervisor import free_port
+from lmkiln.tasks.tracking import mlflow_store, tracker
 from support import (
     command,
     command_json,
@@ -73,16 +73,12 @@ def test_a_run_that_is_killed_with_its_disk_and_its_inputs_ends_as_an_unbroken_l
     assert command_json(tmp_path, "generate", "tiny", "The", "--checkpoint", "best", env=cloud.env())["completion"]
     assert command_json(tmp_path, "fork", "tiny", "twin", "--step", "375", env=cloud.env())["step"] == 375
 
-    serving = start(tmp_path, "ui", "--json", "--mlflow-port", free_port(), env=cloud.env())
-    try:
-        api = f"{json.loads(serving.stdout.readline())['mlflow']}/api/2.0/mlflow"
-        (version,) = httpx.get(f"{api}/model-versions/search").json()["model_versions"]
-        query = {"run_id": version["run_id"], "metric_key": "train/loss", "max_results": 2000}
-        history = httpx.get(f"{api}/metrics/get-history", params=query).json()["metrics"]
-        assert sorted(metric["step"] for metric in history) == list(range(1, STEPS + 1))
-    finally:
-        serving.terminate()
-        finish(serving)
+    viewer = cloud.machine()
+    tracker.catch_up(viewer.runs(), viewer)  # as `lmkiln ui` does
+    mlflow = mlflow_store.connect(viewer)
+    (version,) = mlflow.search_model_versions()
+    history = mlflow.get_metric_history(version.run_id, "train/loss")
+    assert sorted(metric.step for metric in history) == list(range(1, STEPS + 1))
 
     stored = [cloud.get(name) for name in cloud.objects()]
     stored += [path.read_bytes() for path in (tmp_path / "machines").rglob("*") if path.is_file()]

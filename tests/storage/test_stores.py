@@ -67,6 +67,7 @@ def test_a_store_can_be_sent_to_a_worker(shared):
     store = shared.machine().store
     publish(store, OUTPUT, a="one")
     assert pickle.loads(pickle.dumps(store)).fetch(f"{OUTPUT}/a").read_text() == "one"
+    assert pickle.loads(pickle.dumps(Workspace(store).run("tiny"))).lease.holder() is None
 
 
 @pytest.mark.parametrize("name", ["plain", "a b#c?d&é[*]+=@~'{x}"])
