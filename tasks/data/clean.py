@@ -17,7 +17,7 @@ from ...storage.cache import Job
 from .clean_output import LINES_PER_MEMBER, MEMBERS_FILE, REJECTIONS_FILE, CleanCounts, DocumentWriter, writing
 from .filters import language, line_rules
 from .filters.redaction import STAND_INS, redact_quoted
-from .filters.registry import Filter, FilterFailed, build_filters, first_reason, user_filter_file
+from .filters.registry import FilterFailed, build_filters, first_reason, user_filter_file
 from .read import archives, readers
 from .read.retries import with_retries
 from .read.rows import BAD_ROW, TOLERATED_BAD_ROWS, Row, missing_column_error
@@ -86,7 +86,7 @@ def _make(
     def attempt() -> CleanCounts:
         with writing(out) as writer:
             calibrated = task_format.calibrated(_first_rows(unit, source, task_format), source)
-            cleaner = _Cleaner(source, calibrated, build_filters(source, recipe_dir), limit, writer)
+            cleaner = _Cleaner(source, calibrated, recipe_dir, limit, writer)
             for file_slice in unit.slices:
                 try:
                     cleaner.read(file_slice)
@@ -106,16 +106,11 @@ class _Cleaner:
     """Parses and filters the rows of one unit's files, and writes the documents that stay."""
 
     def __init__(
-        self,
-        source: SourceConfig,
-        task_format: TaskFormat,
-        filters: list[Filter],
-        limit: int | None,
-        writer: DocumentWriter,
+        self, source: SourceConfig, task_format: TaskFormat, recipe_dir: Path, limit: int | None, writer: DocumentWriter
     ) -> None:
         self._source = source
         self._format = task_format
-        self._filters = filters
+        self._filters = build_filters(source, recipe_dir)
         self._is_filtered = source.split == "train" or not task_format.holds_out_unfiltered
         self._limit = limit
         self._writer = writer

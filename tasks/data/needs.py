@@ -82,13 +82,6 @@ class _CountingReader:
         return data
 
 
-class _Mark(NamedTuple):
-    """How far a file has been read, and how many rows it has given."""
-
-    bytes_read: int
-    rows: int
-
-
 def _text_of(rows: list[Row], source: SourceConfig, task_format: TaskFormat) -> TextSize:
     sizes = []
     for row in rows:
@@ -114,12 +107,15 @@ def _head(file: FileSlice, source: SourceConfig, task_format: TaskFormat) -> tup
         reader: Any = _CountingReader(stream)
         # A reader buffers ahead of the rows that it yields, but by the same amount right after each read.
         # So the rows between two such moments take the bytes that were read between them.
-        marks: list[_Mark] = []
+        marks: list[int] = []  # the bytes read at each such moment
+        first_row = 0  # the row at the second of them
         for _, row in readers.read_member_rows(replace(file, stream=reader), source, columns, []):
-            if not marks or marks[-1].bytes_read < reader.count < file.size:
-                marks.append(_Mark(reader.count, len(rows)))
-            if len(marks) > 2 and (read := marks[-1].bytes_read - marks[1].bytes_read) > _HEAD_BYTES:
-                return _text_of(rows[marks[1].rows :], source, task_format), file.text_size * read / file.size
+            if not marks or marks[-1] < reader.count < file.size:
+                marks.append(reader.count)
+                if len(marks) == 2:
+                    first_row = len(rows)
+                elif len(marks) > 2 and (read := marks[-1] - marks[1]) > _HEAD_BYTES:
+                    return _text_of(rows[first_row:], source, task_format), file.text_size * read / file.size
             rows.append(row)
     return _text_of(rows, source, task_format), file.text_size
 

@@ -12,7 +12,6 @@ import pyarrow as pa
 from ...recipes.fields import JsonDict
 from ...storage import files
 from ...storage.cache import Job, Output
-from ...storage.formats.dataset import Shard
 from ...storage.formats.tokenizer import FILES, TextTokenizer
 from . import clean_output
 from .clean_output import CleanOutput
@@ -65,12 +64,6 @@ def predict(
         if made_from == known and not runner.workspace.find_corruption(location):
             return True, f"unchanged, unless {_ASSIGNMENTS_INPUT} changes"
     return False, "it is not yet packed in this way"
-
-
-def shards_of(outputs: list[PackOutput], split: str) -> list[Shard]:
-    """Return the shards that these outputs have for a split."""
-    packed = [output for output in outputs if split in output.counts]
-    return [Shard(path=f"{output.location}/{split}.arrow", **output.manifest.counts[split]) for output in packed]
 
 
 @lru_cache(maxsize=1)

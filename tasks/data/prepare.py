@@ -11,7 +11,7 @@ from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...storage.cache import Job, Output, all_built
 from ...storage.formats.benchmark import PackedBenchmark
-from ...storage.formats.dataset import Dataset, PreparedSource
+from ...storage.formats.dataset import Dataset, DroppedExample
 from ...storage.workspace import Workspace
 from . import pack, report, report_page, tokenizer
 from .benchmarks.stage import BenchmarkSet
@@ -131,9 +131,11 @@ def _run_stages(
 
     deduped, units = _dedup(recipe, runner, sources, decontaminated)
     must_train = [source.name for source in recipe.data.training_sources if source.name not in selections]
-    if units:
+    if units:  # checked now, before a tokenizer is trained, and again after packing
         for name in must_train:
-            _require_training_rows(name, [unit for unit in units if unit.source == name])
+            own = [unit.counts for unit in units if unit.source == name]
+            if not any(counts["train"] for counts in own):
+                raise _nothing_left(name, sum(counts["documents"] for counts in own), add_up(own)["dropped"], [])
 
     tokenizer_output = _tokenizer(recipe, runner, units, pretrained_job)
     vocab_size = tokenizer_output.counts["vocab_size"] if tokenizer_output else None
@@ -141,16 +143,22 @@ def _run_stages(
     if packs is None or tokenizer_output is None or not all_built(decontaminated.outputs):
         return Prepared(runner.statuses, None, vocab_size, sources)
 
+    prepared = {}
+    for index, config in enumerate(recipe.data.sources):
+        prepared[config.name] = summarise(config, recipe.task, sources[config.name], units, packs)
+        prepared[config.name].closing_stretch = index in deduped.counts["closing_stretches"]
     dataset = Dataset(
         tokenizer=tokenizer_output.location,
         vocab_size=tokenizer_output.counts["vocab_size"],
         validation_share=deduped.counts["validation_share"],
-        sources=summarise(recipe, sources, deduped.counts, units, packs),
+        sources=prepared,
         overlap=deduped.counts["overlap"],
         decontaminated=decontaminated.records(decontaminated=True),
     )
     for name in must_train:
-        _require_training_shards(name, dataset.sources[name])
+        record = prepared[name]
+        if not record.train.documents:
+            raise _nothing_left(name, record.read, record.dropped, record.examples.get(REFUSED, []))
 
     training_text = [output for source in recipe.data.training_sources for output in sources[source.name].outputs]
     benchmarks = scored.records_with_overlap(dataset, training_text)
@@ -223,24 +231,8 @@ def _pack(
     return None
 
 
-def _require_training_rows(name: str, units: list[DedupedUnit]) -> None:
-    """Refuse a source of which dedup has left nothing in training, before a tokenizer is trained on the rest."""
-    if not any(unit.counts["train"] for unit in units):
-        documents = sum(unit.counts["documents"] for unit in units)
-        raise InputError(_nothing_left(name, documents, add_up(unit.counts for unit in units)["dropped"]))
-
-
-def _require_training_shards(name: str, source: PreparedSource) -> None:
-    """Refuse a source whose last training examples were dropped while they were packed."""
-    if source.train.documents:
-        return
-    message = _nothing_left(name, source.read, source.dropped)
-    if refused := source.examples.get(REFUSED):
-        message += f". {refused[0].file}, line {refused[0].line}: {refused[0].text}"
-    raise InputError(message)
-
-
-def _nothing_left(name: str, documents: int, dropped: dict[str, int]) -> str:
-    """Return the message that says where all of a source's documents went."""
+def _nothing_left(name: str, documents: int, dropped: dict[str, int], refused: list[DroppedExample]) -> InputError:
+    """Return the error that says where all of a source's documents went, and why the chat template `refused` any."""
     gone = Counter(dropped) + Counter({"held out by data.validation": documents - sum(dropped.values())})
-    return f"source {name!r} has nothing left to train on: {format_counts(gone)}"
+    why = f". {refused[0].file}, line {refused[0].line}: {refused[0].text}" if refused else ""
+    return InputError(f"source {name!r} has nothing left to train on: {format_counts(gone)}{why}")

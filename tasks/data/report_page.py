@@ -2,7 +2,6 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from jinja2 import Environment, StrictUndefined
@@ -27,15 +26,8 @@ _CHECKS = (
 )
 
 
-class Profile(NamedTuple):
-    """Histograms of a sample of the documents that passed a source's filters."""
-
-    lengths: dict[str, int]
-    languages: dict[str, int]
-
-
-def _profile(name: str, source: PreparedSource, task: str, workspace: Workspace) -> Profile:
-    """Sample the first batch of a few clean outputs from across the source, as far as the cache still has them."""
+def _profile(name: str, source: PreparedSource, task: str, workspace: Workspace) -> dict[str, dict[str, int]]:
+    """Return histograms of the first batches of a few clean outputs, as far as the cache still has those."""
     units = source.units[:: 1 + max(0, len(source.units) - 1) // _SAMPLED_UNITS]
     intact = [unit.folder for unit in units if not workspace.find_corruption(unit.folder)]
     sizes = []
@@ -49,10 +41,10 @@ def _profile(name: str, source: PreparedSource, task: str, workspace: Workspace)
     by_bits = Counter(size.bit_length() for size in sizes)
     all_bits = range(min(by_bits, default=1), max(by_bits, default=0) + 1)
     detected = (language.detect(text)[0] for stored in texts for text in TASK_FORMATS[task].plain_texts(stored))
-    return Profile(
-        lengths={f"{2 ** (bits - 1):,} to {2**bits - 1:,}": by_bits[bits] for bits in all_bits},
-        languages=dict(Counter(code or "none" for code in detected).most_common(_SHOWN_LANGUAGES)),
-    )
+    return {
+        "lengths": {f"{2 ** (bits - 1):,} to {2**bits - 1:,}": by_bits[bits] for bits in all_bits},
+        "languages": dict(Counter(code or "none" for code in detected).most_common(_SHOWN_LANGUAGES)),
+    }
 
 
 def _check_number(reason: str) -> int:

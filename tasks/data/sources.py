@@ -18,7 +18,7 @@ from .jobs import JobRunner
 from .read.listing import Listing, list_source
 from .read.rows import missing_column_error
 from .read.work_units import WorkUnit, work_units
-from .refine.examples import check_like
+from .refine.examples import LikeFiles
 from .refine.stage import refine
 from .sample import first_rows
 from .task_formats import TASK_FORMATS
@@ -92,8 +92,8 @@ def _is_local(source: SourceConfig) -> bool:
 
 def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> None:
     """Raise if a source's first rows all lack the task's columns, its only file has no rows, or its `like` is unfit."""
-    if source.classifier and (like := source.like_source()):
-        check_like(list_source(like, recipe.folder, workspace).all_files(workspace), like, source.classifier.label)
+    if source.classifier:
+        LikeFiles(source, recipe.folder, workspace).check()
     task_format = TASK_FORMATS[recipe.task]
     listing = list_source(source, recipe.folder, workspace)
     file = next(listing.files(workspace))

@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
 
-from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
-from ...storage.formats.dataset import CleanUnit, DroppedExample, PreparedSource, Split
-from . import clean_output, pack, report
-from .dedup.stage import DedupCounts
-from .dedup.units import DedupedUnit, UnitCounts
+from ...storage.formats.dataset import CleanUnit, DroppedExample, PreparedSource, Shard, Split
+from . import clean_output, report
+from .dedup.units import DedupedUnit
 from .filters.registry import filter_names
 from .pack import PackOutput
 from .sources import CleanedSource
@@ -20,29 +18,11 @@ _MAX_ARCHIVE_NOTES = 10
 
 
 def summarise(
-    recipe: Recipe,
-    sources: dict[str, CleanedSource],
-    deduped: DedupCounts,
-    units: list[DedupedUnit],
-    packs: list[PackOutput],
-) -> dict[str, PreparedSource]:
-    """Return what the data stage made of each source, in the recipe's order."""
-    task_format = TASK_FORMATS[recipe.task]
-    prepared = {}
-    for index, config in enumerate(recipe.data.sources):
-        own_units = [unit.counts for unit in units if unit.source == config.name]
-        own_packs = [output for output in packs if output.job.source == config.name]
-        source = _prepared_source(config, sources[config.name], own_units, own_packs)
-        source.closing_stretch = index in deduped["closing_stretches"]
-        if config.split == "train" or not task_format.holds_out_unfiltered:
-            source.filters = task_format.filter_names(config) + filter_names(config)
-        prepared[config.name] = source
-    return prepared
-
-
-def _prepared_source(
-    config: SourceConfig, source: CleanedSource, deduped: list[UnitCounts], packs: list[PackOutput]
+    config: SourceConfig, task: str, source: CleanedSource, units: list[DedupedUnit], packs: list[PackOutput]
 ) -> PreparedSource:
+    """Return one source's record. `units` and `packs` are those of all sources."""
+    deduped = [unit.counts for unit in units if unit.source == config.name]
+    packs = [output for output in packs if output.job.source == config.name]
     cleaned = [output.counts for output in source.outputs]
     packed = [output.counts for output in packs]
     files = {file.id: file for file in reversed(source.files)}  # of files with the same content, the first
@@ -56,8 +36,9 @@ def _prepared_source(
         return {reason: [located(example) for example in rows] for reason, rows in counts["examples"].items()}
 
     def split(name: str) -> Split:
-        further_chunks = sum(counts["further_chunks"][name] for counts in deduped)
-        return Split(shards=pack.shards_of(packs, name), further_chunks=further_chunks)
+        having = (output for output in packs if name in output.counts)
+        shards = [Shard(path=f"{output.location}/{name}.arrow", **output.manifest.counts[name]) for output in having]
+        return Split(shards=shards, further_chunks=sum(counts["further_chunks"][name] for counts in deduped))
 
     unused_columns = _total(counts["unused_columns"] for counts in cleaned)
     row_warnings = _total(counts["warnings"] for counts in cleaned) + _total(counts["warnings"] for counts in packed)
@@ -79,12 +60,15 @@ def _prepared_source(
     dropped_by_clean = sum(sum(counts["dropped"].values()) for counts in cleaned)
     dropped_chunks = _total(counts["dropped_chunks"] for stage in (cleaned, deduped) for counts in stage)
     reached_limit = sum(counts["passed_filters"] for counts in cleaned) >= (config.max_documents or 0)
-    units = zip(source.outputs, source.file_indexes, strict=True)
+    clean_units = zip(source.outputs, source.file_indexes, strict=True)
+    task_format = TASK_FORMATS[task]
+    is_filtered = config.split == "train" or not task_format.holds_out_unfiltered
     return PreparedSource(
         files=source.files,
-        units=[CleanUnit(folder=output.location, files=indexes) for output, indexes in units],
+        units=[CleanUnit(folder=output.location, files=indexes) for output, indexes in clean_units],
         commit=source.commit,
         read=dropped_by_clean + sum(counts["documents"] for counts in deduped),
+        filters=task_format.filter_names(config) + filter_names(config) if is_filtered else [],
         stopped_at=config.max_documents if reached_limit else None,
         dropped_chunks=dropped_chunks,
         held_out_chunks=[chunk for counts in deduped for chunk in counts["held_out_chunks"]],

@@ -1,7 +1,7 @@
 """The overlap stage: search each clean output for benchmarks' questions, and count the matches in training."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -26,16 +26,13 @@ MATCH = np.dtype([("row", "<u4"), ("hash", "<u8"), ("benchmark", "u1"), ("questi
 
 _FILE = "matches.npy"
 
-_finders: dict[tuple[str, ...], tuple[PassageFinder, NDArray[np.intp]]] = {}
-
-SearchOutput = Output[dict[str, int]]
+SearchOutput = Output[JsonDict]
 Searched = tuple[CleanOutput, SearchOutput]
 
 
-def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[dict[str, int]]:
+def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[JsonDict]:
     """Return the job that searches one unit. A match's `benchmark` is an index into `benchmarks`."""
-    fetchers = [output.fetcher(benchmark.FILE) for output in benchmarks]
-    make = partial(_make, cleaned, tuple(output.job.key for output in benchmarks), fetchers, task_format)
+    make = partial(_make, cleaned, [output.fetcher(benchmark.FILE) for output in benchmarks], task_format)
     return clean_output.job_on(cleaned, "overlap", VERSION, keys_of(benchmarks), {}, make)
 
 
@@ -50,28 +47,20 @@ def plain_text(stored: str, task_format: TaskFormat) -> str:
     return "\n".join(task_format.plain_texts(stored))
 
 
-def _finder(keys: tuple[str, ...], fetchers: Sequence[Callable[[], Path]]) -> tuple[PassageFinder, NDArray[np.intp]]:
+@lru_cache(maxsize=1)
+def _finder(*question_files: Path) -> tuple[PassageFinder, NDArray[np.intp]]:
     """Return the finder, and each passage's benchmark and question as (passages, 2). Both stay for the next job."""
-    if keys not in _finders:
-        passages = []
-        owners = []
-        for number, fetch in enumerate(fetchers):
-            for index, question in enumerate(benchmark.read_questions(fetch())):
-                passages += question.passages
-                owners += [(number, index)] * len(question.passages)
-        _finders.clear()
-        _finders[keys] = PassageFinder(passages), np.array(owners, np.intp).reshape(-1, 2)
-    return _finders[keys]
+    passages = []
+    owners = []
+    for number, path in enumerate(question_files):
+        for index, question in enumerate(benchmark.read_questions(path)):
+            passages += question.passages
+            owners += [(number, index)] * len(question.passages)
+    return PassageFinder(passages), np.array(owners, np.intp).reshape(-1, 2)
 
 
-def _make(
-    cleaned: CleanOutput,
-    keys: tuple[str, ...],
-    fetchers: Sequence[Callable[[], Path]],
-    task_format: TaskFormat,
-    out: Path,
-) -> dict[str, int]:
-    finder, owners = _finder(keys, fetchers)
+def _make(cleaned: CleanOutput, fetchers: list[Callable[[], Path]], task_format: TaskFormat, out: Path) -> JsonDict:
+    finder, owners = _finder(*(fetch() for fetch in fetchers))
     parts = [np.empty(0, MATCH)]
     first_row = 0
     for batch in clean_output.read_batches(cleaned, "text", "hash"):

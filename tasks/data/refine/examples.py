@@ -5,17 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
 from ....errors import InputError
 from ....recipes.source import SourceConfig
+from ....storage.workspace import Workspace
 from .. import clean_output
 from ..clean_output import CleanOutput
 from ..read import readers
+from ..read.listing import list_source
 from ..read.rows import missing_column_error
-from ..read.streams import FileSlice
 from ..task_formats.base import BadRow, Dropped
 from ..task_formats.lm import LMFormat
 
@@ -55,25 +57,6 @@ def _label(cell: Any, column: str) -> float:
     return label
 
 
-def _read(
-    files: Iterable[FileSlice], like: SourceConfig, column: str | None, warnings: Counter[str]
-) -> Iterator[Labelled]:
-    """Yield each text that is not blank, with its label. A row that cannot be read is an InputError."""
-    columns = [like.text, column] if column else [like.text]
-    for file in files:
-        for member, row in readers.read_member_rows(file, like, columns, []):
-            try:
-                if column and not row.problem and not row.has(column):
-                    raise missing_column_error(member, column, list(row.flat_cells()))
-                for example in LMFormat().examples(row, like):
-                    warnings.update(example.warnings)
-                    if example.stored.strip():
-                        yield example.stored, _label(row.get(column), column) if column else 1
-            except Dropped as dropped:
-                if isinstance(dropped, BadRow) or row.is_bad:
-                    raise InputError(f"classifier.like: {member.name}, line {row.line}: {dropped.text}") from None
-
-
 def of_source(outputs: list[CleanOutput]) -> list[str]:
     """Return a sample of the texts in a source's clean outputs."""
     batches = (batch for output in outputs for batch in clean_output.read_batches(output, "text"))
@@ -81,36 +64,57 @@ def of_source(outputs: list[CleanOutput]) -> list[str]:
     return [text for text, _ in _sample(texts, MAX_EXAMPLES)]
 
 
-def check_like(files: list[FileSlice], like: SourceConfig, column: str | None) -> None:
-    """Raise for the faults that the first examples show."""
-    first = list(islice(_read(files, like, column, Counter()), _CHECKED_EXAMPLES))
-    if len(first) < _CHECKED_EXAMPLES:
-        _classes(first, files, like, column)
+class LikeFiles:
+    """The files of a source's `classifier.like`. With a `column` of labels they hold bad examples too."""
 
+    def __init__(self, source: SourceConfig, folder: Path, workspace: Workspace) -> None:
+        like = source.like_source()
+        assert like and source.classifier
+        self.source = like
+        self.column = source.classifier.label
+        self.files = list_source(like, folder, workspace).all_files(workspace)
 
-def of_like(
-    files: list[FileSlice], like: SourceConfig, column: str | None
-) -> tuple[list[str], list[str], Counter[str]]:
-    """Return the good texts, the bad ones if there is a `column` of labels, and the rows' warnings."""
-    warnings: Counter[str] = Counter()
-    good, bad = _classes(_read(files, like, column, warnings), files, like, column)
-    return good, bad, warnings
+    def check(self) -> None:
+        """Raise for the faults that the first examples show."""
+        first = list(islice(self._read(Counter()), _CHECKED_EXAMPLES))
+        if len(first) < _CHECKED_EXAMPLES:
+            self._classes(first)
 
+    def sample(self) -> tuple[list[str], list[str], Counter[str]]:
+        """Return the good texts, the bad ones, and the rows' warnings."""
+        warnings: Counter[str] = Counter()
+        return *self._classes(self._read(warnings)), warnings
 
-def _classes(
-    labelled: Iterable[Labelled], files: list[FileSlice], like: SourceConfig, column: str | None
-) -> tuple[list[str], list[str]]:
-    """Return a sample's good and bad texts, or refuse too few of them. A label above the mean is good."""
-    examples = _sample(labelled, MAX_EXAMPLES * (2 if column else 1))
-    mean = math.fsum(label for _, label in examples) / max(1, len(examples)) if column else 0
-    good = [text for text, label in examples if label > mean]
-    bad = [text for text, label in examples if label <= mean]
-    if len(good) < MIN_EXAMPLES or (column and len(bad) < MIN_EXAMPLES):
-        amount = f"{len(good):,} good and {len(bad):,} bad" if column else f"{len(good):,}"
-        least = f"{MIN_EXAMPLES} of each" if column else MIN_EXAMPLES
-        hint = ". To cut a text file up, set `classifier.documents: paragraph`" if files[0].format == "text" else ""
+    def _read(self, warnings: Counter[str]) -> Iterator[Labelled]:
+        """Yield each text that is not blank, with its label. A row that cannot be read is an InputError."""
+        column = self.column
+        columns = [self.source.text, column] if column else [self.source.text]
+        for file in self.files:
+            for member, row in readers.read_member_rows(file, self.source, columns, []):
+                if column and not row.problem and not row.has(column):
+                    raise missing_column_error(member, column, list(row.flat_cells()))
+                try:
+                    for example in LMFormat().examples(row, self.source):
+                        warnings.update(example.warnings)
+                        if example.stored.strip():
+                            yield example.stored, _label(row.get(column), column) if column else 1
+                except Dropped as dropped:
+                    if isinstance(dropped, BadRow) or row.is_bad:
+                        raise InputError(f"classifier.like: {member.name}, line {row.line}: {dropped.text}") from None
+
+    def _classes(self, labelled: Iterable[Labelled]) -> tuple[list[str], list[str]]:
+        """Return a sample's good and bad texts, or refuse too few of them. A label above the mean is good."""
+        examples = _sample(labelled, MAX_EXAMPLES * (2 if self.column else 1))
+        mean = math.fsum(label for _, label in examples) / max(1, len(examples)) if self.column else 0
+        good = [text for text, label in examples if label > mean]
+        bad = [text for text, label in examples if label <= mean]
+        if len(good) >= MIN_EXAMPLES and (not self.column or len(bad) >= MIN_EXAMPLES):
+            return good, bad
+        amount = f"{len(good):,} good and {len(bad):,} bad" if self.column else f"{len(good):,}"
+        least = f"{MIN_EXAMPLES} of each" if self.column else MIN_EXAMPLES
+        is_text = self.files[0].format == "text"
+        hint = ". To cut a text file up, set `classifier.documents: paragraph`" if is_text else ""
         raise InputError(
-            f"source {like.name!r}: classifier.like has {amount} different document(s), and needs at least "
+            f"source {self.source.name!r}: classifier.like has {amount} different document(s), and needs at least "
             f"{least}; a few hundred are better{hint}"
         )
-    return good, bad

@@ -11,7 +11,7 @@ from lmkiln import Recipe
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
-from lmkiln.tasks.data.refine.linear_model import LinearModel
+from lmkiln.tasks.data.refine.classifier import LinearModel
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.runs import refresh, restore
 from lmkiln.tasks.runs.check import Part, check
@@ -38,13 +38,12 @@ def heap(tmp_path):
     return tmp_path
 
 
-def test_the_model_is_a_logistic_regression_on_runs_of_four_bytes(tmp_path):
+def test_the_model_is_a_logistic_regression_on_runs_of_four_bytes():
     texts = prose(30) + spam(60) + prose(5, seed=3) + spam(5, seed=3)
     counter = CountVectorizer(analyzer="char", ngram_range=(4, 4), lowercase=False, binary=True)
     matrix = normalize(counter.fit_transform(texts))
     reference = LogisticRegression(class_weight="balanced", solver="liblinear").fit(matrix[:90], np.arange(90) < 30)
-    LinearModel.fit(texts[:30], texts[30:90]).save(tmp_path)
-    scores = LinearModel.load(tmp_path / "weights.npy").scores(texts[90:])
+    scores = LinearModel.fit(texts[:30], texts[30:90]).scores(texts[90:])
     assert scores == pytest.approx(reference.predict_proba(matrix[90:])[:, 1], abs=0.005)
 
 
