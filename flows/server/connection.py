@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import httpx
+
 from ...errors import KilnError
 from ...storage.workspace import Workspace
 from ...tasks import environment
@@ -18,7 +20,7 @@ from . import processes
 
 log = logging.getLogger(__name__)
 
-_NEEDED_SOON = ["lmkiln.flows.pipeline"]
+_FLOWS = "lmkiln.flows.pipeline"
 
 
 class ServerError(KilnError):
@@ -67,7 +69,6 @@ def _explain(error: Exception, url: str) -> ServerError:
 
 def _probe(url: str) -> ServerError | None:
     """Return why the configured server cannot be used, or None. Its health check would pass without a login."""
-    import httpx
     from prefect import get_client
 
     try:
@@ -91,8 +92,6 @@ def connected(workspace: Workspace) -> Iterator[None]:
     if url and (problem := _probe(url)):
         raise problem
     with nullcontext(url) if url else _own_server(workspace) as url:
-        import httpx
-
         try:
             yield
         except httpx.HTTPError as error:
@@ -110,7 +109,7 @@ def _own_server(workspace: Workspace) -> Iterator[str]:
     log.info("starting a Prefect server")
     port = processes.claim_port(processes.LOOPBACK, None)
     with (
-        processes.prefect_server(workspace, processes.LOOPBACK, port, ui=False, preload=_NEEDED_SOON) as server,
+        processes.prefect_server(workspace, processes.LOOPBACK, port, ui=False, preload=_FLOWS) as server,
         _pointing_prefect_at(server.url, ui_url=processes.usual_url("prefect")),  # `lmkiln ui` will show it there
     ):
         from .flush_events import wait_until_recorded

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -29,6 +29,8 @@ _SERVICES_FOR_WORKERS = (
     *("SCHEDULER", "LATE_RUNS", "FOREMAN", "TRIGGERS", "CANCELLATION_CLEANUP"),
     *("PAUSE_EXPIRATIONS", "REPOSSESSOR", "CLEANUP_RECONCILER"),
 )
+# At its usual threshold, the garbage collector takes a fifth of the server's start, for which every run waits.
+_UVICORN = "import gc; gc.set_threshold(50_000); import uvicorn; uvicorn.main()"
 
 
 def answers(url: str) -> bool:
@@ -79,10 +81,10 @@ class Server:
 
 @contextmanager
 def serving(command: list[str], env: dict[str, str], host: str, port: int, folder: Path) -> Iterator[Server]:
-    """Run `python -m COMMAND --host HOST --port PORT` for the block. It ends with this process, however that dies."""
+    """Run `python COMMAND --host HOST --port PORT` for the block. It ends with this process, however that dies."""
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "server.log"
-    command = [sys.executable, "-P", "-m", *command, "--host", host, "--port", str(port)]
+    command = [sys.executable, "-P", *command, "--host", host, "--port", str(port)]
     with log.open("ab") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", lifeline.__name__, *command],
@@ -101,12 +103,10 @@ def serving(command: list[str], env: dict[str, str], host: str, port: int, folde
 
 
 @contextmanager
-def prefect_server(
-    workspace: Workspace, host: str, port: int, *, ui: bool, preload: Sequence[str] = ()
-) -> Iterator[Server]:
+def prefect_server(workspace: Workspace, host: str, port: int, *, ui: bool, preload: str = "") -> Iterator[Server]:
     """Run the workspace's Prefect server for the block, which begins once the server answers.
 
-    `ui` turns on the web UI and the services that workers need. `preload` has modules to import during the wait.
+    `ui` turns on the web UI and the services that workers need. `preload` names a module to import during the wait.
     """
     folder = workspace.dashboards.prefect_home
     database = workspace.dashboards.prefect_database
@@ -126,14 +126,14 @@ def prefect_server(
         "PY_KEY_VALUE_DISABLE_BEARTYPE": "true",  # or a library of Prefect's rewrites its own code on import
         "PREFECT_API_URL": f"{server_url(host, port)}/api",
     }
-    command = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--no-access-log"]
+    command = ["-c", _UVICORN, "--factory", "prefect.server.api.server:create_app", "--no-access-log"]
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".starting") as startup_lock:  # two servers must not migrate the database at once
         if not database.exists():
             databases.create(database, "prefect")
         with serving(command, env, host, port, folder) as server:
-            for module in preload:
-                import_module(module)
+            if preload:
+                import_module(preload)
             try:
                 server.wait_until_up("/api/health")
             except KilnError:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 def _mlflow_server(workspace: Workspace, host: str, port: int) -> AbstractContextManager[processes.Server]:
     """Run the workspace's MLflow server for the block, which begins before the server answers."""
     mlflow_store.connect(workspace)  # creates the database, or mends it after a move
-    command = ["mlflow", "server", "--workers=1", f"--backend-store-uri={mlflow_store.local_uri(workspace)}"]
+    command = ["-m", "mlflow", "server", "--workers=1", f"--backend-store-uri={mlflow_store.local_uri(workspace)}"]
     command += ["--no-serve-artifacts", f"--default-artifact-root={mlflow_store.artifact_root(workspace)}"]
     env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return processes.serving(command, env, host, port, workspace.dashboards.mlflow_artifacts)

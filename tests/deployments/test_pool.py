@@ -1,15 +1,22 @@
 """Flow runs on one work pool, whose worker these tests share."""
 
+import json
 import os
 import signal
 
 import pytest
 
 from lmkiln.storage.workspace import Workspace
-from support import command, command_json, new_run, ranks_in_training, write_recipe
+from support import command, command_json, new_run, ranks_in_training, sabotage, write_recipe
 from support.stack import endings, running_worker
 
 pytestmark = pytest.mark.slow
+
+GREEDY_LAYERS = """
+import torch
+from lmkiln.modeling.nn import layers
+layers.FeedForward.forward = lambda *_: torch.empty(2**50)
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -20,8 +27,8 @@ def shared_worker(servers, tmp_path_factory):
         yield
 
 
-def deploy(folder):
-    return command_json(folder, "deploy", "--pool", "shared")["deployments"]
+def deploy(folder, *options):
+    return command_json(folder, "deploy", "--pool", "shared", *options)["deployments"]
 
 
 def test_more_preemptions_than_retries_each_after_progress_still_finish(tmp_path, stack):
@@ -36,8 +43,9 @@ def test_more_preemptions_than_retries_each_after_progress_still_finish(tmp_path
 
 
 def test_a_sure_bug_fails_once_with_its_cause(tmp_path, stack):
-    write_recipe(tmp_path, name="greedy", model={"width": 2**19, "heads": 1, "kv_heads": 1})
-    flow_run = stack.trigger(deploy(tmp_path)["pipeline"])
+    write_recipe(tmp_path, name="greedy")
+    env = sabotage(tmp_path / "site", GREEDY_LAYERS)
+    flow_run = stack.trigger(deploy(tmp_path, "--job-variable", f"env={json.dumps(env)}")["pipeline"])
     stack.wait_for_state(flow_run, "Failed")
     assert "compute.micro_batch_size" in stack.api(f"flow_runs/{flow_run}", method="GET")["state"]["message"]
     assert endings(Workspace(tmp_path / "workspace").run("greedy")) == ["out of memory"]

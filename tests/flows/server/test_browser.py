@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -14,6 +16,7 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.launch.supervisor import free_port
 from lmkiln.tasks.runs import status
 from support import (
+    alive,
     command,
     command_json,
     finish,
@@ -33,13 +36,19 @@ ENDLESS = ["--set", "train.steps=1000000", "--set", "tracking.log_every=50"]
 
 
 @contextmanager
-def serving(folder):
-    ui = start(folder, "ui", "--json", "--prefect-port", free_port(), "--mlflow-port", free_port())
+def serving(folder, *options, ended_by):
+    """`lmkiln ui`, which listens on loopback alone, and whose servers end with it."""
+    ui = start(folder, "ui", "--json", *options)
     try:
-        yield json.loads(ui.stdout.readline())
+        urls = json.loads(ui.stdout.readline())
+        family = psutil.Process(ui.pid).children(recursive=True)
+        sockets = [own for member in family for own in member.net_connections() if own.status == psutil.CONN_LISTEN]
+        assert {own.laddr.ip for own in sockets} == {"127.0.0.1"}
+        yield urls
     finally:
-        ui.terminate()
-        finish(ui)
+        ui.send_signal(ended_by)
+    finish(ui, -signal.SIGKILL if ended_by == signal.SIGKILL else 0)
+    wait_for(lambda: not any(alive(member.pid) for member in family), 30)
 
 
 @pytest.fixture
@@ -90,7 +99,14 @@ def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp
     home = Workspace(tmp_path / "workspace")
     command(tmp_path, "run")  # before any UI is up
 
-    with serving(tmp_path) as urls:
+    with serving(tmp_path, ended_by=signal.SIGTERM) as urls:
+        # The embedded server has kept four tasks for the data, three for training, and the two subflows.
+        tasks = httpx.post(f"{urls['prefect']}/api/task_runs/filter", json={}).json()
+        assert [task["state_name"] for task in tasks] == ["Completed"] * 9
+        assert httpx.post(f"{urls['prefect']}/api/flow_runs/count").json() == 3
+        assert "<html" in httpx.get(urls["prefect"], follow_redirects=True).text
+        model = httpx.get(f"{urls['mlflow']}/api/2.0/mlflow/registered-models/get", params={"name": "first"}).json()
+        assert model["registered_model"]["aliases"] == [{"alias": "champion", "version": "1"}]
         there_and_back(page, urls, "first")
         if pictures:
             page.set_viewport_size({"width": 1280, "height": 1200})
@@ -119,7 +135,8 @@ def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp
             (task["name"], task["state_name"]) for task in tasks
         }
 
-    with serving(tmp_path) as urls:  # on other ports
+    other_ports = ["--prefect-port", free_port(), "--mlflow-port", free_port()]
+    with serving(tmp_path, *other_ports, ended_by=signal.SIGKILL) as urls:
         there_and_back(page, urls, "first")
         page.goto(urls["runs"])
         for name in states:
