@@ -26,7 +26,7 @@ from .train.heartbeat import Heartbeat
 # torch, NCCL, gloo and safetensors pass on no type or errno, so only the text tells their errors apart. The first
 # pattern that matches names the cause.
 _CAUSE_BY_TEXT: dict[Cause, str] = {
-    "out of memory": r"(?i)out of memory|can't allocate memory|bad_alloc",
+    "out of memory": r"(?i)^\w*MemoryError|out of memory|can't allocate memory|bad_alloc",
     "hardware fault": (
         r"\bECC\b|cudaErrorECC|\bXid\b|fallen off the bus|GPU is lost|NVLink error|unspecified launch failure"
         r"|busy or unavailable|CUDA (driver initialization failed|unknown error|error: unknown error)"
@@ -103,8 +103,6 @@ def diagnose(error: Exception, run: Run) -> Ending:
 
     text = f"{type(error).__name__}: {text}"
     first_line = text.splitlines()[0]
-    if isinstance(error, MemoryError):
-        return Ending("out of memory", first_line, _MEMORY_ADVICE)
     for cause, pattern in _CAUSE_BY_TEXT.items():
         if match := re.search(pattern, text):
             if cause == "out of memory":

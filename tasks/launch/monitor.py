@@ -59,12 +59,9 @@ def _local_process(rank: RankRecord, run: Run) -> psutil.Process | None:
     return None
 
 
-def _any_rank_alive(run: Run, attempt: Attempt) -> bool:
+def _is_alive(rank: RankRecord, run: Run) -> bool:
     """Whether a rank has a process on this machine, or a recent heartbeat from another."""
-    return any(
-        _local_process(rank, run) if rank.host == socket.gethostname() else rank.is_alive(TIMING.rank_silent)
-        for rank in attempt.ranks()
-    )
+    return bool(_local_process(rank, run)) if rank.host == socket.gethostname() else rank.is_alive(TIMING.rank_silent)
 
 
 def watch(
@@ -77,11 +74,12 @@ def watch(
     readable_at = time.monotonic()
     while True:
         try:
-            if not (agent and agent.poll() is None) and not _any_rank_alive(run, attempt):
+            agent_is_alive = agent is not None and agent.poll() is None
+            ranks = attempt.ranks()  # after that look, so that they include any rank that the agent started
+            if not agent_is_alive and not any(_is_alive(rank, run) for rank in ranks):
                 return stop
             if agent and run.store.has_lost_attempt(attempt.key):  # torchrun would wait forever for its rendezvous file
                 return stop
-            ranks = attempt.ranks()
             latest_stop = poll_stop()  # also while the ranks save, since the caller reports progress from it
             if stop := stop or latest_stop:
                 attempt.request_stop(stop.reason)

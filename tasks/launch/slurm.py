@@ -96,19 +96,13 @@ def _job_state(job_id: str) -> str:
 
 def cancel(job_id: str) -> None:
     """Cancel the job. A running one gets SIGINT, since a plain scancel allows only half a minute for the save."""
-    _run_command("scancel", *(("--batch", "--signal=INT") if _job_state(job_id) == "RUNNING" else ()), job_id)
+    options = ["--batch", "--signal=INT"] if _job_state(job_id) == "RUNNING" else []
+    _run_command("scancel", *options, job_id)
 
 
 def requeue(job_id: str) -> None:
     """Put a running job back in the queue."""
     _run_command("scontrol", "requeue", job_id)
-
-
-def _is_queued(run: Run) -> bool:
-    try:
-        return queued_job(run) is not None
-    except KilnError:  # a busy controller is no reason to give the job up
-        return True
 
 
 def _last_ending(run: Run) -> tuple[str | None, Cause | None]:
@@ -140,8 +134,9 @@ def _follow(run: Run, job_id: str, poll_stop: PollStop) -> Ending | None:
                     return stop
                 if stop:
                     cancel(job_id)
-                if not _is_queued(run):
-                    return stop
+                with suppress(KilnError):  # a busy controller is no reason to give the job up
+                    if not queued_job(run):
+                        return stop
         time.sleep(TIMING.poll)
 
 

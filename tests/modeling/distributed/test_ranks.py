@@ -17,7 +17,7 @@ STRATEGIES = ["ddp", "fsdp"]
 KINDS = {
     "plain": {"model": {"tie_embeddings": True}, "checkpoint": {"keep": 9}},
     "accumulated": {"compute": {"micro_batch_size": 1, "activation_checkpointing": True}},
-    "one row": {"train": {"batch_size": 1}, "eval": {"max_tokens": 9}},
+    "one row": {"train": {"steps": 20, "batch_size": 1}, "eval": {"max_tokens": 9}},
     "poisoned": {},
     "diverging": {"train": {"max_skipped": 4}},
     "dropout": {"model": {"dropout": 0.2}},
@@ -82,7 +82,7 @@ def test_any_layout_trains_as_one_process_does(runs, kind, strategy):
 def test_validation_on_two_ranks_equals_that_of_the_same_weights_on_one(runs, kind, strategy):
     run = runs[kind, strategy]
     alone = TrainedModel.from_run(run).evaluate(run.dataset().validation(), run.store, run.recipe().eval.max_tokens)
-    assert journal(run, "val/loss")[STEPS] == pytest.approx(alone["val/loss"], abs=1e-6)
+    assert journal(run, "val/loss")[run.total_steps] == pytest.approx(alone["val/loss"], abs=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["dropout", "dropout on three"])
