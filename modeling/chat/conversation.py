@@ -16,11 +16,6 @@ class ToolCall(NamedTuple):
     arguments: JsonDict
     id: str | None = None
 
-    def as_dict(self) -> JsonDict:
-        """Return the call as an entry of a message's `tool_calls`."""
-        entry = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
-        return {"id": self.id, **entry} if self.id else entry
-
 
 class Turn(NamedTuple):
     """What the system, the user, the assistant or a tool says."""
@@ -47,7 +42,10 @@ class Turn(NamedTuple):
         if self.reasoning:  # Qwen's name for it, and gpt-oss's
             message |= {"reasoning_content": self.reasoning, "thinking": self.reasoning}
         if self.calls:
-            message["tool_calls"] = [call.as_dict() for call in self.calls]
+            message["tool_calls"] = []
+        for name, arguments, call_id in self.calls:
+            entry = {"type": "function", "function": {"name": name, "arguments": arguments}}
+            message["tool_calls"].append({"id": call_id, **entry} if call_id else entry)
         if self.call_id:
             message["tool_call_id"] = self.call_id
         if self.name:

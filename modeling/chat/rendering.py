@@ -91,12 +91,6 @@ def _marker_position(text: str) -> int:
     return len(head)
 
 
-def _without_marker_characters(turn: Turn) -> Turn:
-    if _OPEN in turn.text or _CLOSE in turn.text:
-        return turn._replace(text=turn.text.replace(_OPEN, "\ufffd").replace(_CLOSE, "\ufffd"))
-    return turn
-
-
 class Renderer:
     """A compiled template, in the environment that transformers' `apply_chat_template` gives it."""
 
@@ -154,7 +148,10 @@ class Renderer:
 
     def locate(self, conversation: Conversation, add_generation_prompt: bool = False) -> "Rendering":
         """Render a conversation, and find its fields in the text."""
-        turns = list(map(_without_marker_characters, conversation.turns))
+        turns = list(conversation.turns)
+        for index, turn in enumerate(turns):
+            if _OPEN in turn.text or _CLOSE in turn.text:  # they would pass for markers
+                turns[index] = turn._replace(text=turn.text.replace(_OPEN, "\ufffd").replace(_CLOSE, "\ufffd"))
         fields: list[Field] = []
         messages = [self._mark_turn(index, turn, fields) for index, turn in enumerate(turns)]
         tools = map_strings(conversation.tools, self._guard)

@@ -102,9 +102,8 @@ def _walk(archive: FileSlice, source: SourceConfig, budget: _Budget, depth: int 
             if stream and ending.compression:
                 stream = budget.counting(streams.DECOMPRESSORS[ending.compression](RawReader(stream)))
             name = f"{archive.name}/{path.removeprefix('./')}"
-            member = replace(
-                archive, name=name, format=ending.read_as(source), compression="", size=size, stream=stream
-            )
+            file_format = ending.read_as(source)
+            member = replace(archive, name=name, format=file_format, compression="", size=size, stream=stream)
             if stream and ending.archive:
                 yield from _walk(member, source, budget, depth + 1)
             else:

@@ -103,7 +103,7 @@ class Card:
             header = None
         self.readme = readme
         self.header: dict[str, Any] = header if isinstance(header, dict) and header.keys() & _CARD_KEYS else {}
-        self._globs = self._read_globs(split)
+        self.globs = self._read_globs(split)
         self._folder = folder
 
     def _read_globs(self, split: str) -> list[str]:
@@ -126,10 +126,7 @@ class Card:
     def excludes(self, path: str) -> bool:
         """Whether the card lists the files of the split, and this is not one of them."""
         path = path.removeprefix(self._folder)
-        return bool(self._globs) and not any(fnmatchcase(path, glob) for glob in self._globs)
-
-    def includes(self, path: str) -> bool:
-        return bool(self._globs) and not self.excludes(path)
+        return bool(self.globs) and not any(fnmatchcase(path, glob) for glob in self.globs)
 
 
 def choose_left_out(paths: Collection[str], source: SourceConfig, card: Card) -> dict[str, str]:
@@ -140,7 +137,7 @@ def choose_left_out(paths: Collection[str], source: SourceConfig, card: Card) ->
     """
     left_out = {path: UNKNOWN_ENDING for path in paths if not has_readable_ending(path, source)}
     data = [path for path in paths if path not in left_out and not _is_metadata(path)]
-    if any(map(card.includes, data)):
+    if card.globs and not all(map(card.excludes, data)):
         other_splits = dict.fromkeys(filter(card.excludes, data), f"as not in the card's {source.split} split")
     else:
         other_splits = {path: f"as the {split} split" for path, split in _other_splits(data, source.split).items()}

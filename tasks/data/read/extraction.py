@@ -28,7 +28,7 @@ class _Process:
     """A running extractor. It ends when its connection is closed, or when this process dies."""
 
     def __init__(self, extractor: Extractor) -> None:
-        self._connection, theirs = Pipe()
+        self.connection, theirs = Pipe()
         command = [sys.executable, "-P", "-m", extractor_process.__name__, extractor, str(TIMING.page_extraction)]
         env = os.environ | lifeline.environment()
         with theirs:
@@ -37,22 +37,14 @@ class _Process:
                 command, stdin=end, stdout=end, stderr=subprocess.DEVNULL, env=env, start_new_session=True
             )
         try:
-            self._connection.recv()
+            self.connection.recv()
         except EOFError:
             self.close()
             raise KilnError(f"the extractor does not start; see why with: {' '.join(command)}") from None
 
-    def extract(self, page: Page) -> str | None:
-        """Return the page's text, or None if the process has ended."""
-        with suppress(EOFError, ConnectionError):
-            self._connection.send(tuple(page))
-            text: str = self._connection.recv()
-            return text
-        return None
-
     def close(self) -> int:
         """End the process, and return its exit status."""
-        self._connection.close()
+        self.connection.close()
         return self._child.wait()
 
 
@@ -81,7 +73,9 @@ def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
         process = _idle[extractor].pop()  # atomic, as threads share the list
     except IndexError:
         process = _Process(extractor)
-    if (text := process.extract(page)) is not None:
+    with suppress(EOFError, ConnectionError):  # the process has ended
+        process.connection.send(tuple(page))
+        text = process.connection.recv()
         _idle[extractor].append(process)
         return row._replace(cells=row.cells | {column: text}, page=None, page_bytes=len(page.html))
     status = process.close()

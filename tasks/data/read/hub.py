@@ -5,7 +5,6 @@
 """
 
 import logging
-import re
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -127,8 +126,3 @@ def _list_commit(hub: HubConfig, commit: str) -> HubFiles:
     versions = {file.rfilename: (str(file.blob_id), file.size or 0) for file in info.siblings or ()}
     urls = [str(url) for url in config.data_files[split]]
     return HubFiles(commit, {url: versions[url.partition(f"@{commit}/")[2]] for url in urls}, defaults)
-
-
-def display_name(url: str) -> str:
-    """Return a Hub file's name without the commit, so that it stays the same from one commit to the next."""
-    return re.sub(r"^hf://datasets/([^@]+)@\w+/", r"\1/", url)

@@ -107,18 +107,23 @@ def _why_unreadable(name: str, error: Exception) -> str:
 def list_source(source: SourceConfig, folder: Path, workspace: Workspace) -> Listing:
     """List a source's files by name, with paths relative to `folder`. A pattern that matches nothing is an error."""
     if source.is_aligned_files:
-        return _list_aligned(source.replace(format="text"), folder, workspace)
+        # The files that the two patterns match are paired in the order of their names.
+        finder = _FileFinder(source.replace(format="text"), folder, workspace)
+        sources, targets = finder.find([str(source.source)]), finder.find([str(source.target)])
+        if len(sources) != len(targets):
+            raise finder.error(f"`source` matches {len(sources)} files and `target` {len(targets)}")
+        return Listing(finder.source, sources, target_files=dict(zip(sources, targets.items(), strict=True)))
     if source.hub:
         dataset = hub.list_dataset(source.hub.replace(split=source.hub.split or source.split), workspace.stat_cache)
-        urls = {hub.display_name(url): url for url in sorted(dataset.files)}
+        # A name leaves out the commit, so that it stays the same from one commit to the next.
+        urls = {re.sub(r"^hf://datasets/([^@]+)@\w+/", r"\1/", url): url for url in sorted(dataset.files)}
         defaults = {key: value for key, value in dataset.source_defaults.items() if getattr(source, key) == "auto"}
         listing = Listing(source.replace(**defaults), urls, dataset.commit, hub_versions=dataset.files)
     else:
         finder = _FileFinder(source, folder, workspace)
         urls = finder.find(source.files)
-        listing = Listing(
-            source, urls, notes=finder.notes + dataset_folders.describe_held_out_names(urls, source.split)
-        )
+        notes = finder.notes + dataset_folders.describe_held_out_names(urls, source.split)
+        listing = Listing(source, urls, notes=notes)
     for name, url in urls.items():
         if not has_readable_ending(url, source):
             raise InputError(f"{name}: its ending is none of {' '.join([*FORMATS, *ARCHIVES])}; {_set_format(source)}")
@@ -127,16 +132,6 @@ def list_source(source: SourceConfig, folder: Path, workspace: Workspace) -> Lis
 
 def _set_format(source: SourceConfig) -> str:
     return f"set `format` on source {source.name!r}, or give `init` its --format"
-
-
-def _list_aligned(source: SourceConfig, folder: Path, workspace: Workspace) -> Listing:
-    """List line-aligned files. The files that the two patterns match are paired in the order of their names."""
-    finder = _FileFinder(source, folder, workspace)
-    sources = finder.find([str(source.source)])
-    targets = finder.find([str(source.target)])
-    if len(sources) != len(targets):
-        raise InputError(f"source {source.name!r}: `source` matches {len(sources)} files and `target` {len(targets)}")
-    return Listing(source, sources, target_files=dict(zip(sources, targets.items(), strict=True)))
 
 
 @dataclass
@@ -160,7 +155,7 @@ class _FileFinder:
                 names |= _relative_names(self.recipe_dir, self._find_local(pattern))
         return dict(sorted((name, url) for url, name in names.items()))
 
-    def _error(self, problem: str) -> InputError:
+    def error(self, problem: str) -> InputError:
         return InputError(f"source {self.source.name!r}: {problem}")
 
     def _data_files(self, folder: str, urls: dict[str, str], readme: str) -> list[str]:
@@ -188,7 +183,7 @@ class _FileFinder:
         if not paths:
             nearest = next(folder for folder in (location, *location.parents) if folder.is_dir())
             contents = _describe_contents(nearest, (path.name for path in nearest.iterdir()))
-            raise self._error(f"no file matches {pattern}; {contents}")
+            raise self.error(f"no file matches {pattern}; {contents}")
         return paths
 
     def _glob(self, base: Path, pattern: str) -> Iterator[str]:
@@ -204,14 +199,12 @@ class _FileFinder:
             if path.is_file():
                 yield str(path)
             elif path.is_symlink() and not path.exists():
-                raise self._error(f"{path} is a link to something that is not there")
+                raise self.error(f"{path} is a link to something that is not there")
 
     def _find_remote(self, pattern: str) -> list[str]:
-        def explain(error: Exception) -> str:
-            return f"source {self.source.name!r}: {pattern}: {error}"
-
-        if not (urls := with_retries(pattern, partial(self._ask_server, pattern), explain)):
-            raise self._error(f"no file matches {pattern}")
+        prefix = f"source {self.source.name!r}: {pattern}"
+        if not (urls := with_retries(pattern, partial(self._ask_server, pattern), lambda error: f"{prefix}: {error}")):
+            raise self.error(f"no file matches {pattern}")
         return urls
 
     def _ask_server(self, pattern: str) -> list[str]:
@@ -231,7 +224,7 @@ class _FileFinder:
             if is_file and not is_hidden:
                 urls[name.removeprefix(f"{top}/")] = filesystem.unstrip_protocol(name)
         if not urls and not is_http:
-            raise self._error(f"{pattern}: no file matches; {_describe_nearest_folder(filesystem, top)}")
+            raise self.error(f"{pattern}: no file matches; {_describe_nearest_folder(filesystem, top)}")
         if not is_folder:
             return list(urls.values())
         readme = filesystem.cat_file(f"{top}/{CARD}").decode("utf-8-sig", "replace") if CARD in urls else ""

@@ -59,22 +59,17 @@ def is_transient(error: BaseException | None) -> bool:
     return any(kind.__name__ in _NETWORK_ERRORS for cause in library_errors for kind in type(cause).__mro__)
 
 
-def _requested_wait(error: BaseException | None) -> float:
-    """Return the seconds that the server asked for: in `Retry-After` or, with a 429, in the Hub's `RateLimit`."""
-    status, headers = _http_response(error)
-    retry_after = headers.get("retry-after", "").strip()
-    if retry_after.isdecimal():
-        return int(retry_after)
-    if date := parsedate_tz(retry_after):
-        return mktime_tz(date) - time.time()
-    if status == 429 and (reset := re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))):
-        return int(reset[1]) + 1
-    return 0
-
-
 def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
-    """Wait as long as the server asks, or else twice as long each time."""
-    requested = _requested_wait(state.outcome.exception() if state.outcome else None)
+    """Wait as long as the server asks, in `Retry-After` or the Hub's `RateLimit`; or else twice as long each time."""
+    status, headers = _http_response(state.outcome.exception() if state.outcome else None)
+    retry_after = headers.get("retry-after", "").strip()
+    requested = 0.0
+    if retry_after.isdecimal():
+        requested = int(retry_after)
+    elif date := parsedate_tz(retry_after):
+        requested = mktime_tz(date) - time.time()
+    elif status == 429 and (reset := re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))):
+        requested = int(reset[1]) + 1
     backoff = tenacity.wait_exponential(TIMING.remote_file_retry)
     return max(min(requested, TIMING.remote_file_patience), backoff(state))
 

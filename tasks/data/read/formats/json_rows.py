@@ -60,11 +60,7 @@ def is_json_lines(head: str) -> bool:
 
 def _limit_values(text: str, limit: int, where: str) -> None:
     """Refuse JSON with more values than the limit, judged by the commas and brackets outside its strings."""
-
-    def count(text: str) -> int:
-        return text.count(",") + text.count("[") + text.count(":")
-
-    if count(text) > limit and count(_JSON_STRING.sub("", text)) > limit:
+    if sum(map(text.count, ",[:")) > limit and sum(map(_JSON_STRING.sub("", text).count, ",[:")) > limit:
         raise InputError(f"{where}: more than the limit of {limit:,} JSON values")
 
 

@@ -45,9 +45,8 @@ def read_tmx(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> I
             while block := stream.read(max(BLOCK_BYTES, unit_bytes // 2)):  # expat starts a long tag anew each time
                 unit_bytes += len(block)
                 if unit_bytes > MAX_ROW_CHARS:
-                    raise InputError(
-                        f"{file.name}, unit {number + 1}: longer than the limit of {MAX_ROW_CHARS:,} bytes"
-                    )
+                    where = f"{file.name}, unit {number + 1}"
+                    raise InputError(f"{where}: longer than the limit of {MAX_ROW_CHARS:,} bytes")
                 parser.feed(block)
                 for event, element in parser.read_events():
                     if event == "start" and _name(element) == "body":

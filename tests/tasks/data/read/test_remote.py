@@ -81,6 +81,18 @@ def hub(site, tmp_path, monkeypatch, prefect, quick_retries):
     return site
 
 
+def cached_clean_jobs(folder):
+    """Prepare without Prefect. It takes a process of its own, since the Hub's client reads HF_ENDPOINT at import."""
+    code = """
+from lmkiln import Recipe
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.prepare import prepare
+jobs = prepare(Recipe.load("recipe.yaml"), Workspace("workspace")).stages
+print([int(job.cached) for job in jobs if job.stage == "clean"])
+"""
+    return json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=folder))
+
+
 @pytest.mark.slow
 def test_a_hub_dataset_is_pinned_streamed_and_left_early(tmp_path, hub):
     english = {"name": "en", "hub": {"path": "us/web", "config": "en"}, "max_documents": 50}
@@ -96,8 +108,7 @@ def test_a_hub_dataset_is_pinned_streamed_and_left_early(tmp_path, hub):
     assert {name for _, name in hub.requests} == {"README.md", "en/0.parquet", "en/1.parquet"}
 
     hub.repos["us/web"].append(hub.repos["us/web"][0] | {"en/1.parquet": parquet(prose(30, 77))})
-    stages = command_json(tmp_path, "prepare")["stages"]
-    assert [stage["cached"] for stage in stages if stage["stage"] == "clean"] == [True, False]
+    assert cached_clean_jobs(tmp_path) == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -118,23 +129,19 @@ def test_a_dataset_that_cannot_be_had_says_what_to_do(tmp_path, hub, dataset, sa
     assert "Traceback" not in message
 
 
-def api_calls_to_prepare(folder, hub, source):
-    before = hub.api_calls
-    write_recipe(folder, [source], compute={"workers": 2})
-    result = command_json(folder, "prepare")
-    return hub.api_calls - before, result["sources"]["s"]["read"]
-
-
 @pytest.mark.slow
 def test_the_hubs_api_is_called_as_often_for_many_files_as_for_few_and_its_limit_is_waited_for(tmp_path, hub):
-    for name, count in (("few", 2), ("many", 20)):
+    for name, count, workers in (("few", 2, 1), ("many", 20, 2)):
         hub.repos[f"us/{name}"] = [{f"data/{n} #.jsonl": jsonl(prose(5, n)) for n in range(count)}]
-    few, _ = api_calls_to_prepare(tmp_path / "few", hub, {"name": "s", "hub": "us/few"})
-    assert api_calls_to_prepare(tmp_path / "many", hub, {"name": "s", "hub": "us/many"}) == (few, 100)
+        write_recipe(tmp_path / name, [{"name": "s", "hub": f"us/{name}"}], compute={"workers": workers})
+    command(tmp_path / "few", "prepare")
+    calls_for_few, hub.api_calls = hub.api_calls, 0
+    assert command_json(tmp_path / "many", "prepare")["sources"]["s"]["read"] == 100
+    assert hub.api_calls == calls_for_few > 0
 
-    hub.api_pause = 1
-    calls, _ = api_calls_to_prepare(tmp_path / "many", hub, {"name": "s", "hub": "us/many"})
-    assert (calls <= 2, hub.refused) == (True, 1)
+    hub.api_calls, hub.api_pause = 0, 1
+    command(tmp_path / "many", "prepare")
+    assert (hub.api_calls <= 2, hub.refused) == (True, 1)
 
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "77"}, {"RateLimit": '"resolvers";r=0;t=76'}])
