@@ -17,6 +17,8 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from lmkiln.tasks.environment import NO_TELEMETRY, set_defaults
+
 _LIBRARIES = (
     "torch._dynamo",
     "torch.distributed.fsdp",
@@ -29,31 +31,26 @@ _LIBRARIES = (
     "httpx",
     "rich.progress",
 )
-_READ_AFTER_IMPORT = ("PYTEST_", "LMKILN_", "PREFECT_", "AWS_", "MLFLOW_TRACKING_")
-"""The variables that may differ between the server and a fork, since none of those libraries reads them at import."""
+_READ_AT_IMPORT = ("PYTHON", "HF_", "TRANSFORMERS_", "OMP_", "CUDA_", "XDG_", "HOME", "TMPDIR")
+"""How the variables begin that Python or those libraries read only once, so that a fork cannot have other values."""
+_SERVERS_ENVIRONMENT = dict(os.environ)
 _in_use = threading.Lock()
-
-
-def _read_at_import(environment):
-    return {name: value for name, value in environment.items() if not name.startswith(_READ_AFTER_IMPORT)}
 
 
 @cache
 def _server():
-    """Return the process that forks, and its environment. It ends when this process closes its standard input."""
+    """Return the process that forks. It ends when this process closes its standard input."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-P", __file__], text=True, **pipes), _read_at_import(os.environ)
+    return subprocess.Popen([sys.executable, "-P", __file__], env=_SERVERS_ENVIRONMENT, text=True, **pipes)
 
 
 def run(folder, arguments, environment):
     """Return the command's CompletedProcess; or None, if the server is busy or has other settings than it needs."""
-    if not _in_use.acquire(blocking=False):
+    changed = {name for name, _ in environment.items() ^ _SERVERS_ENVIRONMENT.items()} - NO_TELEMETRY.keys()
+    if any(name.startswith(_READ_AT_IMPORT) for name in changed) or not _in_use.acquire(blocking=False):
         return None
     try:
-        server, imported_under = _server()
-        return (
-            _request(server, folder, arguments, environment) if imported_under == _read_at_import(environment) else None
-        )
+        return _request(_server(), folder, arguments, environment)
     finally:
         _in_use.release()
 
@@ -74,8 +71,6 @@ def _request(server, folder, arguments, environment):
 
 def _serve():
     """Fork for each request. It returns, with the request, only in the fork."""
-    from lmkiln.tasks.environment import set_defaults
-
     set_defaults()
     gc.disable()
     for name in _LIBRARIES:
