@@ -20,7 +20,7 @@ import pytest
 from lmkiln.errors import KilnError
 from lmkiln.storage import files
 from lmkiln.storage.bucket import records, sealed
-from lmkiln.storage.bucket.lease import FencedBucket
+from lmkiln.storage.bucket.lease import BucketLease
 from lmkiln.storage.bucket.store import BucketStore
 from lmkiln.storage.bucket.uploader import Uploader
 from lmkiln.storage.formats import manifest
@@ -171,6 +171,8 @@ class Model:
             (staging_dir / "weights.bin").write_text(f"step {step} of attempt {attempt}")
             manifest.write(staging_dir, manifest.Manifest(step=step))
             os.utime(staging_dir / manifest.NAME, (0, next(self.world.numbers)))  # the real clock may not have ticked
+            if store.exists(f"{RUN}/attempts/{attempt + 1:04d}"):  # a newer attempt fences this one off
+                return
             store.commit(staging_dir, checkpoint(step))
             self.note(process.machine, f"saved step {step}")
             for older in local_steps(store)[:-1]:
@@ -298,12 +300,12 @@ def delete_manifest_last(bucket, key):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "promise"),
     [
-        (FencedBucket, "_before_write", lambda self: None, "a replaced holder writes nothing"),
+        (BucketLease, "_seconds_since_renewal", lambda self: 999, "a replaced holder writes nothing"),
         (Uploader, "upload", delete_pruned_at_once(Uploader.upload), "a checkpoint goes only after a newer one"),
         (sealed, "delete", delete_manifest_last, "a checkpoint that the bucket lists is whole"),
         (records.Records, "note_journal", lambda self, name: None, "a checkpoint comes after its metrics"),
     ],
-    ids=["no fence", "pruning first", "manifest last", "lost metrics unnoticed"],
+    ids=["a live lease taken", "pruning first", "manifest last", "lost metrics unnoticed"],
 )
 def test_the_model_finds_a_fault_that_is_put_into_the_code(play, monkeypatch, owner, name, broken, promise):
     monkeypatch.setattr(owner, name, broken)
