@@ -18,7 +18,7 @@ from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.fork import ForkPlan, create_fork
 from ..tasks.runs.refresh import plan_refresh, resolve_and_check_refresh
 from ..tasks.runs.resume import warn_of_changed_inputs
-from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new
+from ..tasks.runs.spec import RunSpec, later_stages, load_recipe, resolve, resolve_new
 from ..tasks.runs.status import RefreshResult, RunResult
 from ..tasks.tracking.tracker import catch_up
 from ..tasks.tracking_record import TrackingRecord
@@ -37,32 +37,34 @@ def prepare(
     rebuild: bool = False,
 ) -> JsonDict:
     """Run the data stage alone. Return what `lmkiln prepare --json` prints."""
-    spec = resolve_new(Recipe.given(recipe, overrides), Workspace(workspace))
+    ws = Workspace(workspace)
+    spec = resolve_new(load_recipe(recipe, overrides, ws), ws)
     dry_run = check(spec, Part.PREPARING).dry_run
-    if dry_run and dry_run.dataset and not rebuild and not connection.server_is_up(spec.workspace):
+    if dry_run and dry_run.dataset and not rebuild and not connection.server_is_up(ws):
         log.info("all of it is cached")
-        return prepare_result(dry_run.stages, dry_run.dataset, spec.recipe.task, spec.workspace).model_dump(mode="json")
-    return call_flow("pipeline.prepare", spec, spec.workspace, rebuild=rebuild)
+        return prepare_result(dry_run.stages, dry_run.dataset, spec.recipe.task, ws).model_dump(mode="json")
+    return call_flow("pipeline.prepare", spec, ws, rebuild=rebuild)
 
 
 def run(
     recipe: PathLike | Recipe | JsonDict, workspace: PathLike | None = None, overrides: Sequence[str] = ()
 ) -> JsonDict:
     """Prepare, train, export and register, or resume doing so. Return what `lmkiln run --json` prints."""
-    spec = resolve(Recipe.given(recipe, overrides), Workspace(workspace))
+    ws = Workspace(workspace)
+    spec = resolve(load_recipe(recipe, overrides, ws), ws)
     stages = check_stages(spec)
     runs = [stage.run for stage in stages]
     if unfinished := [run for run in runs if not run.is_finished()]:
         unfinished[0].lease.require_free()  # the flow would find that too, but only once a server has started
         try:
-            return call_flow("pipeline.pipeline", spec, spec.workspace)
+            return call_flow("pipeline.pipeline", spec, ws)
         except connection.ServerError:
             if not all(run.is_finished() for run in runs):
                 raise
             log.warning("the Prefect server stopped answering, and its record of this run is not complete")
     else:
         log.info("%s has finished; there is nothing to do", runs[-1].name)
-        _catch_up(runs, spec.workspace)
+        _catch_up(runs, ws)
         for stage in stages:
             warn_of_changed_inputs(stage.run, stage.recipe)
             if failure := TrackingRecord.read(stage.run).failure:

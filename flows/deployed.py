@@ -19,7 +19,7 @@ from ..recipes.schema import Recipe
 from ..storage.cache import STAGES, Cache
 from ..storage.workspace import Workspace
 from ..tasks.runs import lineage
-from ..tasks.runs.spec import RunSpec
+from .artifacts import name_flow_run
 
 root_flow_run: ContextVar[FlowRun | None] = ContextVar("root_flow_run", default=None)
 """The flow run that a worker started, also inside its subflows. It is the one that a user cancels."""
@@ -87,13 +87,12 @@ def _check_restart(flow_run: FlowRun, recipe: Recipe, workspace: Workspace) -> N
 
 
 @contextmanager
-def flow_guard(spec: RunSpec, *, exclusive: bool) -> Iterator[None]:
-    """Wrap a flow's body. Under a worker, count its restarts and cancel the schedule's backlog.
+def flow_guard(recipe: Recipe, workspace: Workspace, *, exclusive: bool) -> Iterator[None]:
+    """Wrap a flow's body, and name its flow run. Under a worker, count its restarts and cancel the schedule's backlog.
 
     With `exclusive`, hold the recipe's lease too: LeaseHeld is raised if another such flow is working on the recipe.
     """
-    recipe = spec.given
-    workspace = spec.workspace
+    name_flow_run(recipe.name)
     flow_run = deployed_flow_run()
     with ExitStack() as stack:
         if exclusive:

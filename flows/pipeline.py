@@ -26,6 +26,7 @@ from pydantic_core.core_schema import no_info_plain_validator_function
 from ..errors import BadFile, KilnError, Stopped
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
+from ..storage import upgrade
 from ..storage.lease import LeaseHeld, LeaseLost
 from ..storage.run.folder import Run
 from ..storage.timing import TIMING
@@ -37,7 +38,7 @@ from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.create import create_run
 from ..tasks.runs.lineage import RefreshOutcome, Verdict
 from ..tasks.runs.refresh import RefreshPlan, create_refresh, plan_refresh, resolve_and_check_refresh, set_aside
-from ..tasks.runs.resume import warn_of_changed_inputs
+from ..tasks.runs.resume import require_intact, warn_of_changed_inputs
 from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new, resolve_stored
 from ..tasks.runs.status import RefreshResult, RunResult, describe
 from ..tasks.tracking.tracker import catch_up
@@ -100,20 +101,14 @@ def recipe_flow(body: Callable[P, object]) -> Any:
     return _RecipeFlow(wrapped, name=body.__name__, persist_result=False)
 
 
-def _checked_spec(
-    recipe: str | Recipe | RunSpec,
-    workspace: str | None,
-    overrides: list[str] | None,
-    resolve_and_check: Callable[[Recipe, Workspace], RunSpec],
-) -> RunSpec:
-    """Name the flow run, and return the spec that its parameters stand for."""
+def _given(
+    recipe: str | Recipe | RunSpec, workspace: str | None, overrides: list[str] | None
+) -> tuple[Recipe, Workspace]:
+    """Return the recipe as it was written, and the workspace, that a flow's parameters stand for."""
     if isinstance(recipe, RunSpec):
-        name_flow_run(recipe.run.name)
-        return recipe
+        return recipe.given, recipe.workspace
     ws = Workspace(workspace)
-    given = given_recipe(recipe, overrides, ws)
-    name_flow_run(given.name)
-    return resolve_and_check(given, ws)
+    return given_recipe(recipe, overrides or (), ws), ws
 
 
 @recipe_flow
@@ -121,10 +116,11 @@ def prepare(
     recipe: RecipeOrSpec, workspace: str | None = None, overrides: list[str] | None = None, rebuild: bool = False
 ) -> JsonDict:
     """Turn the sources into shards, redoing only what has changed."""
-    spec = _checked_spec(recipe, workspace, overrides, lambda *given: check(resolve_new(*given), Part.PREPARING).spec)
-    with flow_guard(spec, exclusive=False):
-        jobs, dataset = prepare_data(spec.recipe, spec.workspace, rebuild=rebuild)
-    return prepare_result(jobs, dataset, spec.recipe.task, spec.workspace).model_dump(mode="json")
+    given, ws = _given(recipe, workspace, overrides)
+    with flow_guard(given, ws, exclusive=False):
+        spec = recipe if isinstance(recipe, RunSpec) else check(resolve_new(given, ws), Part.PREPARING).spec
+        jobs, dataset = prepare_data(spec.recipe, ws, rebuild=rebuild)
+    return prepare_result(jobs, dataset, given.task, ws).model_dump(mode="json")
 
 
 @recipe_flow
@@ -132,17 +128,20 @@ def train(
     recipe: RecipeOrSpec, workspace: str | None = None, overrides: list[str] | None = None, dataset: str | None = None
 ) -> JsonDict:
     """Train on prepared data, or resume; then export and register."""
-    parts = Part.START | Part.TRAINING
-    spec = _checked_spec(recipe, workspace, overrides, lambda *given: check(resolve(*given), parts).spec)
-    if spec.is_new:
-        with spec.workspace.using_cache():
-            spec = resolve_stored(create_run(spec, prepared_dataset(spec, dataset)), spec.given)
-    run = spec.run
-    with run.lease.hold(), flow_guard(spec, exclusive=False):
-        if not run.is_finished():
-            update_run(spec)
-        train_and_register(spec)
-    return describe(run).model_dump(mode="json")
+    given, ws = _given(recipe, workspace, overrides)
+    if deployed_flow_run():  # one that was restarted by mistake is skipped, and must not count as a restart
+        ws.run(given.name).lease.require_free()
+    with flow_guard(given, ws, exclusive=False):
+        spec = recipe if isinstance(recipe, RunSpec) else check(resolve(given, ws), Part.START | Part.TRAINING).spec
+        if spec.is_new:
+            with ws.using_cache():
+                spec = resolve_stored(create_run(spec, prepared_dataset(spec, dataset)), given)
+        with spec.run.lease.hold():
+            require_intact(spec.run)
+            if not spec.run.is_finished():
+                update_run(spec)
+            train_and_register(spec)
+    return describe(spec.run).model_dump(mode="json")
 
 
 @recipe_flow
@@ -154,8 +153,9 @@ def pipeline(
 ) -> JsonDict:
     """Prepare, train, export and register, stage by stage. A run that exists keeps to the data that it started with."""
     parts = Part.NEW_RUN if train_deployment else Part.ALL
-    spec = _checked_spec(recipe, workspace, overrides, lambda *given: check_stages(resolve(*given), parts)[0])
-    with flow_guard(spec, exclusive=True):
+    given, ws = _given(recipe, workspace, overrides)
+    with flow_guard(given, ws, exclusive=True):
+        spec = recipe if isinstance(recipe, RunSpec) else check_stages(resolve(given, ws), parts)[0]
         runs = [_train_run(stage, train_deployment) for stage in chain([spec], later_stages(spec))]
         return RunResult.of(runs).model_dump(mode="json")
 
@@ -172,12 +172,12 @@ def refresh(
     Any later stages are trained again from a new champion. While there is none, this does what `pipeline` does.
     """
     parts = Part.NEW_RUN if train_deployment else Part.ALL
-    spec = _checked_spec(recipe, workspace, overrides, functools.partial(resolve_and_check_refresh, parts=parts))
-    name = spec.run.name
-    with flow_guard(spec, exclusive=True):
-        with lineage.recording_failure(name, spec.workspace):
+    given, ws = _given(recipe, workspace, overrides)
+    with flow_guard(given, ws, exclusive=True):
+        spec = recipe if isinstance(recipe, RunSpec) else resolve_and_check_refresh(given, ws, parts)
+        with lineage.recording_failure(given.name, ws):
             run, outcome = _refresh_first_stage(spec, train_deployment)
-        champion = spec.workspace.champion(name) or run
+        champion = ws.champion(given.name) or run
         later_runs = [_train_run(stage, train_deployment) for stage in later_stages(spec, champion)]
     return RefreshResult.of(run, outcome, later_runs).model_dump(mode="json")
 
@@ -277,6 +277,9 @@ def _call_train(spec: RunSpec, deployment: str | None) -> None:
 def submit_training(spec: RunSpec, deployment: str) -> Any:
     """Schedule a flow run of a deployment of `train`, and return it."""
     run = spec.run
+    if upgrade.is_outdated(run.store, run.key):
+        with run.lease.hold():
+            run.upgrade_format()
     restore_shards(run, spec.recipe, spec.workspace)  # here, so that no GPU waits for it
     update_run(spec)
     parameters = {"recipe": f"{run.location}/recipe.yaml", "workspace": spec.workspace.location, "overrides": []}

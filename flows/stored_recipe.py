@@ -1,5 +1,6 @@
 """A copy of a deployed recipe in the workspace, with its filters' code, for workers that cannot see its file."""
 
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from modulefinder import ModuleFinder
@@ -11,6 +12,7 @@ from ..storage.formats import manifest
 from ..storage.formats.manifest import Manifest
 from ..storage.workspace import Workspace
 from ..tasks.data.filters.registry import user_filter_file
+from ..tasks.runs.spec import load_recipe
 
 _FILE = "recipe.yaml"
 
@@ -52,17 +54,16 @@ def store_recipe(path: Path, recipe: Recipe, workspace: Workspace) -> str:
     return f"{workspace.location}/{key}/{_FILE}"
 
 
-def given_recipe(recipe: str | Recipe, overrides: Sequence[str] | None, workspace: Workspace) -> Recipe:
-    """Return a flow's recipe. It may be the URL of a stored copy, or of a run's recipe."""
-    store = workspace.store
-    in_workspace = isinstance(recipe, str) and recipe.startswith(f"{workspace.location}/")
-    if not in_workspace or store.is_shared(workspace.root):
-        return Recipe.given(recipe, overrides)
-    key = str(recipe).removeprefix(f"{workspace.location}/").removesuffix(f"/{_FILE}")
-    folder = store.fetch(key)
+def given_recipe(recipe: str | Recipe, overrides: Sequence[str], workspace: Workspace) -> Recipe:
+    """Return a flow's recipe. It may also be the location of a stored copy, or of a run's recipe."""
+    in_workspace = rf"{re.escape(workspace.location)}/(runs|recipes)/([^/]+)/{_FILE}"
+    stored = re.fullmatch(in_workspace, recipe) if isinstance(recipe, str) else None
+    if stored and stored[1] == "runs":
+        return workspace.existing_run(stored[2]).located_recipe().with_overrides(overrides)
+    if not stored or Path(stored[0]).is_file():
+        return load_recipe(recipe, overrides, workspace)
+    folder = workspace.store.fetch(f"recipes/{stored[2]}")
     if not (folder / _FILE).exists():
         raise InputError(f"there is no {recipe}; run `lmkiln deploy` again")
-    loaded = Recipe.load(folder / _FILE, overrides or ())
-    if key.startswith("runs/"):
-        return loaded
-    return loaded.moved_to(Path(manifest.require(folder, RecipeManifest).folder), code_folder=folder)
+    original_folder = Path(manifest.require(folder, RecipeManifest).folder)
+    return Recipe.load(folder / _FILE, overrides).moved_to(original_folder, code_folder=folder)

@@ -11,7 +11,7 @@ from typing import Any
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
-from prefect.futures import as_completed
+from prefect.futures import PrefectFuture, as_completed
 from prefect.states import Completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
@@ -185,7 +185,7 @@ class DataWorkers(Workers, ExitStack):
             self._build_in_this_process(pending, on_built)
             return
         make = partial(_build_all, pool=self._started_pool(), on_built=on_built)
-        futures = [
+        futures: list[PrefectFuture[Any]] = [
             self._threads.submit(_task_for(batch), {"make": partial(make, batch), "reason": batch[0].reason})
             for batch in cut_into_batches(pending, self._count)
         ]

@@ -83,6 +83,13 @@ def _rendezvous_options(attempt: Attempt, node: str) -> list[str]:
     return ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", endpoint, "--local-addr=127.0.0.1"]
 
 
+def _stop_without_supervisor(attempt: Attempt) -> None:
+    try:
+        attempt.request_stop("its supervisor was gone")
+    except OSError:  # the disk may be full. Ranks that lose their agent stop too, and need no file to tell them
+        os._exit(1)
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # at the usual 700, collections take a fifth of the time of the imports
     run = Run.of_this_process(sys.argv[1])
@@ -92,7 +99,7 @@ def main() -> None:
     # and torchrun handles only SIGQUIT.
     for number in lifeline.STOP_SIGNALS:
         signal.signal(number, lambda number, _: attempt.request_stop(f"the agent got {signal.Signals(number).name}"))
-    lifeline.on_parent_death(lambda: attempt.request_stop("its supervisor was gone"))
+    lifeline.on_parent_death(lambda: _stop_without_supervisor(attempt))
 
     compute = run.recipe().compute
     try:

@@ -10,8 +10,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from ..storage.timing import TIMING
 
@@ -21,13 +22,24 @@ _PARENT_VARIABLE = "LMKILN_PARENT_PID"
 
 
 def environment() -> dict[str, str]:
-    """Return the variable that names this process to a direct child, which may be an orphan before it first looks."""
+    """Return the variable that names this process to a child, which may be an orphan before it first looks."""
     return {_PARENT_VARIABLE: str(os.getpid())}
+
+
+def _ancestors() -> Iterator[int]:
+    """Yield the ids of this process's parent, of its parent, and so on, as far as `/proc` tells them."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid:
+            yield pid
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
 def on_parent_death(callback: Callable[[], object]) -> None:
     """Call a function from a thread once the parent is gone, and again for as long as it raises an OSError."""
     parent = int(os.environ.pop(_PARENT_VARIABLE, os.getppid()))
+    if parent in _ancestors():  # there may be a wrapper in between, such as a profiler
+        parent = os.getppid()
 
     def watch() -> None:
         while True:

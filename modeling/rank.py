@@ -57,6 +57,8 @@ def _train(run: Run, attempt: Attempt, heartbeat: Heartbeat) -> Ending:
     from .train.timing_run import build_trainer
     from .train.trainer import Diverged
 
+    gc.freeze()
+    gc.set_threshold(700)  # as usual again, so that no tensor in a cycle keeps its memory for long
     recipe = run.recipe()
     if recipe.compute.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

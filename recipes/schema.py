@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -169,15 +168,6 @@ class Recipe(Section):
     def load(cls, path: str | PathLike[str], overrides: Sequence[str] = ()) -> Self:
         """Read a recipe file. Each override is `key=value`, as for `--set`."""
         return cls.checked(syntax.read(Path(path)), overrides, Path(path).resolve().parent, origin=str(path))
-
-    @classmethod
-    def given(cls, recipe: "str | PathLike[str] | Recipe | JsonDict", overrides: Sequence[str] | None) -> "Recipe":
-        """Return the recipe that a caller passed, as a path, an object or nested dicts, with the overrides applied."""
-        if isinstance(recipe, dict):
-            return cls.checked(deepcopy(recipe), overrides or (), origin="the recipe")
-        if isinstance(recipe, Recipe):
-            return recipe.with_overrides(overrides or ())
-        return cls.load(recipe, overrides or ())
 
     def with_overrides(self, overrides: Sequence[str]) -> Self:
         """Return a copy with each of a user's `key=value` applied."""

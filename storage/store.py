@@ -30,6 +30,8 @@ class Store:
     This class is also the interface. `BucketStore` overrides it, and uses the folder as its working copy.
     """
 
+    holds_whole_cache = True
+    """Whether every cached output can be read at once, so that there is nothing to read ahead."""
     takes_over_quickly = False
     """Whether a process that finds a lease's holder silent waits some seconds and takes over, and is not refused."""
 

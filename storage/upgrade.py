@@ -75,7 +75,8 @@ def upgrade_recipe(tree: JsonDict) -> JsonDict:
     return tree
 
 
-def _dataset(dataset: JsonDict) -> JsonDict:
+def upgrade_dataset(dataset: JsonDict) -> JsonDict:
+    """Mark the sources of a dataset's record that the first version of the dedup stage has split."""
     for source in dataset["sources"].values():
         if source.get("held_out_chunks") is None:
             source |= {"held_out_chunks": [], "dedup_version": 1}
@@ -137,7 +138,7 @@ def _rank(record: JsonDict) -> JsonDict:
 
 
 _RUN_RECORDS: dict[str, Callable[[Any], Any]] = {
-    "dataset.json": _dataset,
+    "dataset.json": upgrade_dataset,
     "plan.json": _plan,
     "length.json": _length,
     "*/[0-9]*/attempt.json": _attempt,  # in `attempts` and in `jobs`

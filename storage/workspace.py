@@ -18,6 +18,7 @@ from .lease import Lease
 from .run.folder import Run
 from .stat_cache import StatCache
 from .store import JsonRecord, Store
+from .upgrade import upgrade_dataset
 
 _CHAMPION_SUFFIX = "@champion"
 _CACHE_USERS = "flows/.preparing"
@@ -148,7 +149,7 @@ class Workspace:
 
     def load_dataset(self, digest: str) -> Dataset | None:
         record = JsonRecord(self.store, f"cache/datasets/{files.slug(digest)}.json").read()
-        return Dataset(**record) if record else None
+        return Dataset(**upgrade_dataset(record)) if record else None
 
     def report_page(self, dataset: Dataset) -> str:
         """Return the key for a dataset's report, as a page."""

@@ -5,8 +5,10 @@ The job supervises its attempts itself, so it outlives the flow that submitted i
 
 import os
 import signal
+from collections.abc import Iterator
 from functools import partial
 
+from ..recipes.training import ComputeConfig
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from .launch import signals, slurm, supervisor
@@ -22,6 +24,13 @@ def _on_each_node() -> list[str]:
     return ["srun", *options, "sh", "-c", 'exec "$@" "$SLURM_NODEID"', "sh"]
 
 
+def _work_left(run: Run, compute: ComputeConfig) -> Iterator[supervisor.Work]:
+    """Yield the training and, once that has been done, the final jobs that the run then needs."""
+    if not run.is_trained():
+        yield partial(supervisor.run_attempt, prefix=_on_each_node() if compute.nodes > 1 else [])
+    yield from (job.run_attempt for job in supervisor.final_jobs(run))
+
+
 def _train_and_export(run: Run, poll_stop: PollStop) -> None:
     """Supervise the training and then the final jobs. The flow reports how they ended, from their records."""
     compute = run.recipe().compute
@@ -29,12 +38,12 @@ def _train_and_export(run: Run, poll_stop: PollStop) -> None:
     last = run.last_launch()
     if os.environ.get("SLURM_RESTART_COUNT") and last and last.read().gave_up:
         return
-    to_do: list[supervisor.Work] = [job.run_attempt for job in supervisor.final_jobs(run)]
-    if not run.is_trained():
-        to_do.insert(0, partial(supervisor.run_attempt, prefix=_on_each_node() if compute.nodes > 1 else []))
     restore = partial(restore_shards, run, Workspace(run.store))
-    for work in to_do:
-        if poll_stop() or supervisor.supervise(work, run, compute, poll_stop, restore, check=False).cause != "finished":
+    for work in _work_left(run, compute):
+        if poll_stop():
+            return
+        ending = supervisor.supervise(work, run, compute, poll_stop, restore, check=False)
+        if ending.cause != "finished":
             return
 
 

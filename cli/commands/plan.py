@@ -9,7 +9,7 @@ from ...storage.workspace import Workspace
 from ...tasks.data.jobs import JobStatus
 from ...tasks.runs.plan import ExampleReport, PlanReport
 from ...tasks.runs.plan import plan as plan_recipe
-from ..arguments import load_recipe
+from ...tasks.runs.spec import load_recipe
 from ..output import Show, log, table
 
 
@@ -17,7 +17,7 @@ def plan(args: Namespace, show: Show) -> int:
     """Show what `run` would do and need. The exit status says whether there are problems."""
     args.context = {"stages": [], "parameters": None}
     try:
-        recipe = load_recipe(args)
+        recipe = load_recipe(args.recipe, args.set, Workspace(args.workspace))
     except InputError as error:
         args.context["problems"] = [str(error)]
         raise

@@ -8,13 +8,12 @@ from ...storage.workspace import Workspace
 from ...tasks.data import report
 from ...tasks.data.prepare import PrepareResult
 from ...tasks.data.task_formats.base import EXPLAINED_REASONS
-from ..arguments import load_recipe
 from ..output import Show, table
 
 
 def prepare(args: Namespace, show: Show) -> None:
     """Run the data stage, and show its report."""
-    result = PrepareResult.model_validate(api.prepare(load_recipe(args), args.workspace, rebuild=args.rebuild))
+    result = PrepareResult(**api.prepare(args.recipe, args.workspace, args.set, rebuild=args.rebuild))
     dataset = Workspace(args.workspace).load_dataset(result.dataset)
     assert dataset is not None
     paths = [f"tokenizer: {result.vocab_size:,} tokens, in {result.tokenizer}", f"report: {result.report}"]

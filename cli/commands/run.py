@@ -9,8 +9,8 @@ from ...recipes.tasks import TASKS
 from ...storage.formats.jsonl_log import sample_text
 from ...storage.workspace import Workspace
 from ...tasks.runs.fork import plan_fork
+from ...tasks.runs.spec import load_recipe
 from ...tasks.runs.status import RefreshResult, RunResult, RunStatus, describe
-from ..arguments import load_recipe
 from ..output import Show, table
 from .status import benchmark_lines, main_metrics
 
@@ -25,7 +25,7 @@ def demo(args: Namespace, show: Show) -> None:
 
 def run(args: Namespace, show: Show) -> None:
     """Run the pipeline, or resume it. Under `--json`, a failure prints the run's status too."""
-    recipe = load_recipe(args)
+    recipe = load_recipe(args.recipe, args.set, Workspace(args.workspace))
     try:
         result = RunResult(**api.run(recipe, args.workspace))
     except BaseException:
@@ -38,7 +38,7 @@ def run(args: Namespace, show: Show) -> None:
 
 def refresh(args: Namespace, show: Show) -> None:
     """Continue training on new files, and show the new model, or why there is none."""
-    recipe = load_recipe(args)
+    recipe = load_recipe(args.recipe, args.set, Workspace(args.workspace))
     result = RefreshResult(**api.refresh(recipe, Workspace(args.workspace)))
     if result.refresh.outcome in ("first", "promoted"):
         show(result, _format_finished([result, *result.then], args.workspace))

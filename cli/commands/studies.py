@@ -15,11 +15,10 @@ from ...recipes.schema import Recipe
 from ...storage.run.study import ForecastReport, Ranked, SweepReport
 from ...storage.workspace import Workspace
 from ...tasks.runs.check import Part, check
-from ...tasks.runs.spec import resolve_new
+from ...tasks.runs.spec import load_recipe, resolve_new
 from ...tasks.studies.ladder import check_forecastable
 from ...tasks.studies.sweep import best_recipe_file, grid
 from ...tasks.tracking.charts import describe
-from ..arguments import load_recipe
 from ..output import Show, table
 
 
@@ -43,8 +42,8 @@ def _study_pool(args: Namespace, recipe: Recipe, workspace: Workspace) -> str | 
 
 def sweep(args: Namespace, show: Show) -> None:
     """Run a sweep, or resume it, and show the ranking."""
-    recipe = load_recipe(args)
     workspace = Workspace(args.workspace)
+    recipe = load_recipe(args.recipe, args.set, workspace)
     settings = grid(recipe, args.over, args.seeds)
     output = best_recipe_file(recipe, args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml")
     for setting in settings:
@@ -57,8 +56,8 @@ def sweep(args: Namespace, show: Show) -> None:
 
 def forecast(args: Namespace, show: Show) -> int:
     """Train a ladder, or resume it, and show its forecast. The exit status says whether it supports one."""
-    recipe = load_recipe(args)
     workspace = Workspace(args.workspace)
+    recipe = load_recipe(args.recipe, args.set, workspace)
     check_forecastable(recipe)
     _check(recipe, workspace)
     options = {"share": args.share, "train_deployment": _study_pool(args, recipe, workspace)}

@@ -99,7 +99,7 @@ class HFCausalLM(TrainableModel):
         logits: Tensor = output.logits.float()
         if targets is None:
             return logits
-        losses = partial(F.cross_entropy, logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORE_INDEX)
+        losses = partial(F.nll_loss, logits.flatten(0, 1).log_softmax(-1), targets.flatten(), ignore_index=IGNORE_INDEX)
         sums = {"loss": losses(reduction="sum")}
         return sums if torch.is_grad_enabled() else sums | {"token_losses": losses(reduction="none")}
 

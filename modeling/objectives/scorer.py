@@ -95,10 +95,10 @@ class Scorer:
             numbers = first + (batch.targets != IGNORE_INDEX).cumsum().reshape(batch.targets.shape) - 1
             first += batch.global_targets
             for inputs in self.micro_batches(replace(batch, by_token=batch.by_token | {"numbers": numbers})):
-                is_target = inputs["targets"] != IGNORE_INDEX
-                places = inputs.pop("numbers")[is_target]
+                # Positions without a target add 0. To mask them out would make the host wait for the GPU.
+                places = inputs.pop("numbers").flatten().clamp(0, len(by_target) - 1)
                 sums = self.model(**inputs)
-                by_target[places] = sums["token_losses"][is_target.flatten()]
+                by_target.index_add_(0, places, sums["token_losses"])
                 totals[0] += sums["loss"]
                 totals[1] += sums.get("correct", 0)
         total, correct = dist.all_reduce_sum(totals).tolist()

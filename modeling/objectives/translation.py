@@ -123,7 +123,9 @@ class TranslationObjective(Objective):
 
     def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
         """Add `val/bleu` and `val/chrf` to the metrics of the loss."""
-        return self.evaluate_loss(scorer, sets) | self.translate_and_score(scorer, sets).metrics("val") if sets else {}
+        if not sets:
+            return {}
+        return self.evaluate_loss(scorer, sets) | self.translate_and_score(scorer, sets).metrics("val")
 
     def checkpoint_score(self, metrics: dict[str, float]) -> float | None:
         """Return the negated BLEU. While that is still zero, the loss breaks the tie."""
@@ -134,7 +136,8 @@ class TranslationObjective(Objective):
     ) -> str:
         if not isinstance(prompt, str):
             raise InputError("this model translates; give it a text")
-        return self.translate(Scorer(model, 1, should_continue), [self.tokenizer.encode(prompt.strip())], self.beam)[0]
+        source = self.tokenizer.encode(prompt.strip())
+        return self.translate(Scorer(model, 1, should_continue), [source], self.beam, batch_size=1)[0]
 
     def export_settings(self) -> ExportSettings:
         return ExportSettings(

@@ -112,7 +112,7 @@ class RunData:
         self._eval_sets = self._thread.submit(
             objective.eval_sets, run.dataset().validation(), store, recipe.eval.max_tokens
         )
-        if store.has_copy("cache/pack"):
+        if store.holds_whole_cache:
             self._eval_sets.result()
         else:
             self.batches = ReadAhead(self.dataset, mixture, store, range(first_step, (recipe.train.steps or 0) + 1))

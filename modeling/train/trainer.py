@@ -258,7 +258,7 @@ class Trainer:
                 self._raise_diverged(f"the validation loss at step {self.step} is not finite")
             metrics |= self.benchmarks.evaluate(scorer, in_full=self.step == self.total_steps)
             samples = self.objective.samples(scorer, self.recipe.eval)
-        if self.stopping:
+        if self.stopping:  # the block may have ended early, without its results
             return None
         if metrics:
             self._log(self.step, metrics)

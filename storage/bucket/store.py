@@ -66,6 +66,7 @@ def _open_in_worker(url: str, surveyed_at: float) -> "BucketStore":
 class BucketStore(Store):
     """A Store whose record is a bucket. `root` is this machine's working copy."""
 
+    holds_whole_cache = False
     takes_over_quickly = True
 
     def __init__(self, url: str, root: Path) -> None:

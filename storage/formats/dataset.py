@@ -128,7 +128,7 @@ class PreparedSource(BaseModel):
     """Whether its end is held out, since it has too few documents to hold out whole ones."""
     held_out_chunks: list[int] = []
     """The hashes of the held-out chunks of long documents."""
-    dedup_version: int = Field(2, exclude_if=lambda version: version == 2)
+    dedup_version: int = Field(default=2, exclude_if=lambda version: version == 2)
     """The version of the dedup stage that split the source. A run's forks and refreshes split it the same way."""
     unused_columns: dict[str, int] = {}
     """The columns that the task left out, each with the number of rows that had text there."""

@@ -87,8 +87,9 @@ class _Entrant:
     model: TrainedModel
     history: History
     metrics: dict[str, float] = field(default_factory=dict)
-    documents: tuple[Array, Array] | None = None
-    """The bits and the bytes of each document."""
+    bits: Array | None = None
+    """On each document."""
+    document_bytes: Array | None = None
     translations: ScoredTranslations | None = None
     answers: dict[str, Answers] = field(default_factory=dict)
 
@@ -207,7 +208,8 @@ def _score(entrants: list[_Entrant], text: ScoredText, notes: list[str]) -> int:
     aligned = text.align(all_scores)
     notes += [*text.notes, *aligned.notes]
     for entrant, scores, bits in zip(entrants, all_scores, aligned.bits, strict=True):
-        entrant.documents = (bits, aligned.bytes)
+        entrant.bits = bits
+        entrant.document_bytes = aligned.bytes
         entrant.metrics["val/bits_per_byte"] = scores.metrics("val", aligned.is_scored)["val/bits_per_byte"]
         notes += text_scores.unknown_token_notes(entrant.name, scores)
     return int(aligned.bytes.sum())
@@ -235,8 +237,8 @@ def _benchmark_notes(entrant: _Entrant) -> Iterator[str]:
 
 def _differences(a: _Entrant, b: _Entrant) -> Iterator[tuple[str, Difference]]:
     """Yield each metric that can tell the two apart, with a's score less b's."""
-    if a.documents and b.documents:
-        yield "val/bits_per_byte", intervals.paired(a.documents[0], *b.documents)
+    if a.bits is not None and b.bits is not None and a.document_bytes is not None:
+        yield "val/bits_per_byte", intervals.paired(a.bits, b.bits, a.document_bytes)
     if a.translations and b.translations:
         for name, difference in intervals.paired_translations(a.translations, b.translations).items():
             yield f"val/{name}", difference

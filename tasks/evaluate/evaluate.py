@@ -151,7 +151,8 @@ def _find_overlap(run: Run, sources: Collection[GivenSource]) -> Overlap:
     files = [file.name for source in sources for file in source.files if file.id in inputs]
     unit = "chunks" if any(source.has_chunks for source in sources) else "documents"
     # Where no document matches, the run may have cut or normalised the same files in another way.
-    if learnt := f"{count:,} of these {len(hashes):,} {unit}" if count else ", ".join(files[:3]):
+    learnt = f"{count:,} of these {len(hashes):,} {unit}" if count else ", ".join(files[:3])
+    if learnt:
         log.warning("%s was trained on %s, so this score flatters it", run.name, learnt)
     return Overlap(documents=count, of=len(hashes), files=files)
 

@@ -128,7 +128,7 @@ def _start(
 ) -> subprocess.Popen[bytes]:
     """Start `python -m ARGUMENTS` in a new session, so that a Ctrl-C reaches only the supervisor."""
     env = os.environ | {FOLDER_VARIABLE: str(run.folder)}
-    if not prefix:  # otherwise it is the child of the prefix's launcher, which ends with this process
+    if not prefix:  # otherwise it is Slurm's child, and Slurm ends it with the job
         env |= lifeline.environment()
     if gpus := visible_gpus.get():
         env["CUDA_VISIBLE_DEVICES"] = gpus

@@ -36,7 +36,7 @@ class GcReport(BaseModel):
     damaged: dict[str, str] = {}
     """What `--verify` found: the problem of each folder, by its path."""
     notes: list[str] = []
-    history: OldHistory | None = Field(None, exclude_if=lambda history: history is None)
+    history: OldHistory | None = Field(default=None, exclude_if=lambda history: history is None)
     """What can go of Prefect's history. It is not among the `items`, nor in `bytes`."""
 
     @computed_field  # type: ignore[prop-decorator]

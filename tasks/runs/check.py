@@ -100,6 +100,10 @@ class Check:
                 is_warning = self._machines and part in Part.DATA_PACKAGES | Part.TRAINING_PACKAGES | Part.DISK
                 yield Finding(str(error), None if is_warning else error)
 
+    def measure(self, parts: Part) -> None:
+        """Go through these parts only for the attributes that they set."""
+        list(self.findings(parts))
+
     def _check_task(self) -> None:
         if self._recipe.task == "dpo" and self.spec.given.starts_from_scratch:
             raise InputError(
@@ -171,11 +175,12 @@ class Check:
         spec = self.spec
         recipe = self._recipe
         if isinstance(recipe.model, PretrainedConfig):
-            base_dir = spec.init_dir if spec.is_new or spec.problem else spec.run.fetch_init_model()
-            self.model = base_dir and build_model(recipe.model.resolved(self.vocab_size or 1), base_dir)
+            base_dir = spec.run.fetch_init_model() if spec.is_resumed else spec.init_dir
+            if base_dir:  # or the check of the start has said why not
+                self.model = build_model(recipe.model.resolved(self.vocab_size or 1), base_dir)
         else:
             self.model = build_model(recipe.model.resolved(self.vocab_size or recipe.tokenizer_in_use.vocab_size))
-        resolve_model(recipe, self.vocab_size or 1)
+        resolve_model(recipe, self.vocab_size or 1)  # which refuses a `model.vocab_size` below the tokenizer's
 
     def _check_memory(self) -> Iterator[str]:
         """Refuse a model that the machines surely cannot hold, and warn of one that they may not."""

@@ -30,10 +30,12 @@ def create_run(spec: RunSpec, dataset: Dataset, mixture: list[MixturePhase] | No
     run = spec.run
     budget = Budget(spec.recipe, dataset, spec.workspace, mixture or [])
     with run.lease.hold():
-        if run.exists():  # another process was quicker
-            require_same_experiment(run, spec.given)
-        else:
+        if not run.exists():
             _write_run(spec, dataset, budget.steps, mixture or [budget.phase])
+        elif spec.origin.parent or run.manifest.after != spec.origin.after:
+            raise InputError(f"there is already a run called {run.name!r}")
+        else:  # another process was quicker, and may have made the very same run
+            require_same_experiment(run, spec.given)
     origin = spec.origin
     if not (origin.parent or origin.trial):  # a fork's parent has had these warnings, and a study gives each once
         for warning in data_warnings(spec.recipe, dataset, budget) + comparability.warnings(spec, dataset):

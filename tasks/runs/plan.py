@@ -114,12 +114,11 @@ def _plan_run(spec: RunSpec, machines: Machines | None) -> PlanReport:
     check = Check(spec, machines)
     parts = check.parts_that_apply()
     findings = list(check.findings(parts))
-    list(check.findings(~parts))  # these cannot stop a run that exists, but the report shows what they measure
+    check.measure(~parts)  # these cannot stop a run that exists, but the report shows what they measure
     dry_run = check.dry_run or Prepared([], None, None, {})
 
-    is_resumed = not (spec.is_new or spec.problem)
-    dataset = spec.run.dataset() if is_resumed else dry_run.dataset
-    budget = Budget(recipe, dataset, spec.workspace, spec.run.mixture() if is_resumed else []) if dataset else None
+    dataset = spec.run.dataset() if spec.is_resumed else dry_run.dataset
+    budget = Budget(recipe, dataset, spec.workspace, spec.run.mixture() if spec.is_resumed else []) if dataset else None
     steps = (budget.steps or None) if budget else recipe.train.steps
     report = PlanReport(
         name=spec.run.name,
@@ -165,7 +164,7 @@ def _data_warnings(spec: RunSpec, dry_run: Prepared, dataset: Dataset | None, bu
     warnings = []
     if spec.is_new and (dataset or any(job.stage == "dedup" and not job.cached for job in dry_run.stages)):
         warnings += comparability.warnings(spec, dataset)
-    elif not (spec.is_new or spec.problem):
+    elif spec.is_resumed:
         changes = changed_inputs(spec.run, spec.recipe)
         warnings += [f"{change}; the run keeps to its pinned inputs" for change in changes[:5]]
     if not (dataset and budget):

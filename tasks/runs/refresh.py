@@ -91,7 +91,8 @@ def resolve_and_check_refresh(recipe: Recipe, workspace: Workspace, parts: Part 
         champion = workspace.champion(recipe.name)
         if champion is None:
             return check_stages(resolve(recipe, workspace), parts)[0]
-        # Only the packages are left to check: the model is the champion's, and a bad new file is set aside later.
+        # The challenger is resolved once its data is known. Until then only the packages can be checked: the model is
+        # the champion's, and a new file that cannot be read is set aside.
         spec = RunSpec(recipe, recipe, workspace.run(recipe.name), workspace, is_new=True)
         check(spec, parts & (Part.DATA_PACKAGES | Part.TRAINING_PACKAGES))
         for stage in later_stages(spec, champion):

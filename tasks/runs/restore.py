@@ -57,7 +57,7 @@ def _replacements(pinned: PreparedSource, remade: PreparedSource) -> dict[str, s
 
 def may_lack_shards(run: Run) -> bool:
     """Whether to check the shards. Downloading them is slow, so do that only after an attempt has reported damage."""
-    return run.store.has_copy("cache/pack") or _reported_damage(run) is not None
+    return run.store.holds_whole_cache or _reported_damage(run) is not None
 
 
 def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = None) -> None:

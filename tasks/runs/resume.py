@@ -20,8 +20,10 @@ log = logging.getLogger(__name__)
 _FORKABLE_PREFIXES = ("train.steps", "train.tokens", "train.epochs", "train.optimizer.lr", "train.schedule.")
 
 
-def require_not_renamed(run: Run) -> None:
-    """Refuse a run whose folder no longer has the name in its recipe."""
+def require_intact(run: Run) -> None:
+    """Refuse a run whose pinned files are damaged, or whose folder no longer has the name in its recipe."""
+    if corruption := manifest.find_corruption(run.folder):
+        raise KilnError(f"{run.folder}: {corruption}")
     if (original := run.recipe().name) != run.name:
         raise InputError(
             f"{run.folder} holds the run that was created as {original!r}: the folder was renamed or copied. A run "
@@ -42,9 +44,7 @@ def _advice(run: Run, changed: list[str], current: JsonDict) -> str:
 
 def require_same_experiment(run: Run, recipe: Recipe) -> None:
     """Refuse a run that is damaged or renamed, and a recipe in which the user has changed the run's experiment."""
-    if corruption := manifest.find_corruption(run.folder):
-        raise KilnError(f"{run.folder}: {corruption}")
-    require_not_renamed(run)
+    require_intact(run)
     resolved = run.recipe().experiment()  # as stored, with each `auto` replaced by its value
     original = resolved | run.manifest.given  # as the user gave it, plus any key that is newer than the run
     current = recipe.experiment()

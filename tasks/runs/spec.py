@@ -4,17 +4,20 @@ A new run takes what its recipe leaves out from the model that it starts from. A
 that it stored. What needs the data, such as the steps and the learning rate, is resolved by `create_run`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from pathlib import Path
 
 from ...errors import InputError, KilnError
+from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import EXPERIMENT, Recipe
 from ...storage.run.folder import Parent, Provenance, Run
 from ...storage.workspace import Workspace
 from .init_model import find_init_model, inherited_values
-from .resume import require_same_experiment
+from .resume import require_intact, require_same_experiment
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,25 @@ class RunSpec:
     is_placeholder: bool = False
     """Whether this is a stage whose starting model is not trained yet, so that `recipe` has one like it instead."""
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the run exists, and `recipe` has its stored experiment."""
+        return not self.is_new and self.problem is None
+
+
+def load_recipe(recipe: str | PathLike[str] | Recipe | JsonDict, overrides: Sequence[str], ws: Workspace) -> Recipe:
+    """Return the recipe that a user gave: as an object, as nested dicts, as a file, or as a run's name."""
+    if isinstance(recipe, Recipe):
+        return recipe.with_overrides(overrides)
+    if isinstance(recipe, dict):
+        return Recipe.checked(deepcopy(recipe), overrides, origin="the recipe")
+    path = Path(recipe)
+    run = ws.run(path.resolve().parent.name if path.is_file() else str(recipe))
+    if run.exists() and (not path.is_file() or path.resolve() == run.recipe_file.resolve()):
+        require_intact(run)
+        return run.located_recipe().with_overrides(overrides)
+    return Recipe.load(path, overrides)
+
 
 def resolve(recipe: Recipe, workspace: Workspace, origin: Provenance | None = None) -> RunSpec:
     """Return the spec of the run that has the recipe's name, whether that run is to be created or resumed."""
@@ -45,23 +67,22 @@ def resolve(recipe: Recipe, workspace: Workspace, origin: Provenance | None = No
         return resolve_new(recipe, workspace, origin)
     try:
         require_same_experiment(run, recipe)
-    except KilnError as error:
+        return replace(resolve_stored(run, recipe), origin=origin or Provenance())
+    except KilnError as error:  # `plan` still shows what the recipe would do under another name
         return replace(resolve_new(recipe, workspace, origin), is_new=False, problem=error)
-    return replace(resolve_stored(run, recipe), origin=origin or Provenance())
 
 
 def resolve_new(recipe: Recipe, workspace: Workspace, origin: Provenance | None = None) -> RunSpec:
     """Return the spec of a new run of the recipe, whatever has its name now."""
-    spec = RunSpec(recipe, recipe, workspace.run(recipe.name), workspace, True, origin or Provenance())
+    spec = RunSpec(recipe, recipe, workspace.run(recipe.name), workspace, is_new=True, origin=origin or Provenance())
     if spec.origin.parent:  # a fork's recipe is its parent's stored one, which leaves nothing out
         return spec
     try:
-        init_dir = find_init_model(recipe, workspace, weights=False)
+        if init_dir := find_init_model(recipe, workspace, weights=False):
+            return replace(spec, recipe=recipe.with_values(inherited_values(recipe, init_dir)), init_dir=init_dir)
     except InputError as error:
         return replace(spec, problem=error)
-    if init_dir is None:
-        return spec
-    return replace(spec, recipe=recipe.with_values(inherited_values(recipe, init_dir)), init_dir=init_dir)
+    return spec
 
 
 def resolve_stored(run: Run, recipe: Recipe) -> RunSpec:
@@ -71,7 +92,7 @@ def resolve_stored(run: Run, recipe: Recipe) -> RunSpec:
     if "promote" not in recipe.refresh.model_fields_set:  # a refresh is judged by the rule that it began under
         pinned["refresh.promote"] = stored.refresh.promote
     resolved = recipe.with_values(pinned | {"then": []})
-    if recipe.folder == run.folder.resolve():  # the run's own recipe.yaml, whose paths start at the user's file
+    if recipe.folder == run.folder.resolve():  # `Recipe.load` of the run's own file, whose paths start at the user's
         resolved = resolved.moved_to(run.located_recipe().folder)
     return RunSpec(recipe, resolved, run, Workspace(run.store), is_new=False)
 
@@ -106,15 +127,18 @@ def _resolve_stage(recipe: Recipe, origin: Provenance, earlier: RunSpec) -> RunS
     if earlier.run.is_finished():
         origin.after = Parent(name=earlier.run.name, uid=earlier.run.manifest.uid, step=earlier.run.total_steps)
         return resolve_new(recipe, workspace, origin)
-    spec = resolve_new(_placeholder(recipe, earlier.recipe), workspace, origin)
+    spec = resolve_new(_placeholder(recipe, earlier), workspace, origin)
     return replace(spec, given=recipe, is_placeholder=True)
 
 
-def _placeholder(stage: Recipe, earlier: Recipe) -> Recipe:
+def _placeholder(stage: Recipe, earlier: RunSpec) -> Recipe:
     """Return a stage's recipe as if it began where `earlier` does: on a model and a tokenizer like its real ones."""
-    if isinstance(earlier.model, PretrainedConfig):
-        model = stage.model.written() | {"path": earlier.model.path}
+    start = earlier.recipe.model
+    if isinstance(start, PretrainedConfig):
+        model = stage.model.written() | {"path": start.path}
     else:
-        model = earlier.model.written() | stage.model.written() | {"init_from": earlier.model.init_from}
-    values = {"model": model, "tokenizer": earlier.tokenizer, "train.optimizer.kind": stage.optimizer_kind}
+        model = start.written() | stage.model.written() | {"init_from": start.init_from}
+        if earlier.is_resumed:  # its stored size is that of its own tokenizer, and the placeholder's may be larger
+            model["vocab_size"] = earlier.given.model.vocab_size
+    values = {"model": model, "tokenizer": earlier.recipe.tokenizer, "train.optimizer.kind": stage.optimizer_kind}
     return stage.with_values(values)

@@ -30,8 +30,9 @@ print(json.dumps(results))
 COUNTS = """
 import json
 from unittest import mock
-import lmkiln
+import lmkiln, pytest
 from lmkiln.flows import pipeline
+from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import check, spec
 
 with (
@@ -40,7 +41,14 @@ with (
     mock.patch.object(check, "Check", wraps=check.Check) as checking,
 ):
     lmkiln.run("recipe.yaml", "workspace")
-print(json.dumps([resolving.call_count, checking.call_count, training.call_count]))
+    counts = [resolving.call_count, checking.call_count, training.call_count]
+
+    run = Workspace("workspace").run("tiny")
+    checked = spec.resolve_stored(run, run.recipe())
+    (run.folder / "plan.json").write_text("[]")
+    with pytest.raises(lmkiln.errors.KilnError, match="plan.json is damaged"):
+        pipeline.train(checked, "workspace")
+print(json.dumps(counts))
 """
 
 
@@ -63,6 +71,6 @@ def test_plan_the_command_and_the_flows_refuse_a_recipe_with_the_same_words_and_
     assert not (tmp_path / "workspace/cache/clean").exists()
 
 
-def test_run_resolves_and_checks_a_recipe_once_for_all_three_flows(tmp_path, prefect):
+def test_run_resolves_and_checks_a_recipe_once_and_train_still_refuses_a_damaged_run(tmp_path, prefect):
     write_recipe(tmp_path)
     assert printed(tmp_path, COUNTS) == [1, 1, 1]

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 SHORT = {
     "train": {"steps": 4, "batch_size": 12},
     "compute": {"micro_batch_size": 2},
-    "eval": {"max_tokens": 100, "sampling": {"max_new_tokens": 1}},
+    "eval": {"max_tokens": 100, "sampling": {"max_new_tokens": 2}},
 }
 MODELS = {
     "dense": {"init": "normal", "layers": 3, "ffn_width": 45},  # rows that no number of ranks divides

@@ -38,7 +38,7 @@ def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values():
     ],
 )
 def test_only_short_pretraining_gets_a_higher_rate(overrides, steps, lr, betas):
-    recipe = Recipe.given({"name": "a", "data": {"sources": [{"name": "a", "files": "a.txt"}]}}, overrides)
+    recipe = Recipe(name="a", data={"sources": [{"name": "a", "files": "a.txt"}]}).with_overrides(overrides)
     optimizer = resolve_auto(recipe, steps).train.optimizer
     assert (optimizer.lr, optimizer.betas) == (pytest.approx(lr), betas)
 

@@ -117,7 +117,11 @@ def test_only_the_text_part_of_a_multimodal_base_is_trained(tmp_path):
 def test_adapters_trained_compiled_under_ddp_load_plain(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_COMPILE_OVERRIDE_BACKENDS", ">=0:aot_eager")  # generated code is tested elsewhere
     write_base(tmp_path / "base")
-    sections = {"model": PRETRAINED | {"lora": {}}, "train": ADAMW | {"steps": 4}, "eval": {"prompts": []}}
+    sections = {
+        "model": PRETRAINED | {"lora": {}},
+        "train": ADAMW | {"steps": 4},
+        "eval": {"sampling": {"max_new_tokens": 2}},
+    }
     run, plain = (new_run(tmp_path, name=name, **sections) for name in "ab")
     on_ranks(2, [(run, ["compute.compile=true"], {})], tmp_path)
     train(plain)

@@ -62,6 +62,7 @@ def test_plan_and_run_refuse_the_same_starting_points_and_before_any_data_is_pre
     cleaned = list(home.root.glob("cache/clean/*"))
     for recipe, said in (
         (bare(tmp_path, init_from="tiny", layers=3), "model.layers is 2 there and 3 here"),
+        (bare(tmp_path, init_from="tiny", heads=128), "must be a multiple of twice `heads`"),
         (bare(tmp_path, init_from="tiny", kind="cognet"), "model.kind is gpt there"),
         (bare(tmp_path, init_from="tiny").with_overrides(["tokenizer.add_tokens=[<x>]"]), "less than the tokenizer's"),
     ):

@@ -167,6 +167,14 @@ def test_a_fork_can_skip_batches_and_cool_down(parent):
     assert [journal(run, "train/lr")[step] for step in (21, 30)] == pytest.approx([0.01, 0.01 / 6])
 
 
+def test_of_two_forks_that_were_planned_under_one_name_the_second_is_refused(parent):
+    home = Workspace(parent.store.root)
+    first, second = (fork.plan_fork(parent, "twin", 20, [], skip) for skip in (None, (25, 27)))
+    fork.create_fork(first, None, home)
+    with pytest.raises(InputError, match="already a run"):
+        fork.create_fork(second, None, home)
+
+
 def test_what_a_fork_cannot_be_is_refused(parent):
     for name, step, overrides, said in (
         ("x", 19, [], "has kept: 20, "),
