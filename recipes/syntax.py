@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Hashable
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -46,10 +48,13 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin}: not UTF-8 text; save it as UTF-8") from None
 
 
+_parse_file = lru_cache(maxsize=32)(_parse)  # a run's recipe is read many times, and PyYAML is slow
+
+
 def read(path: Path) -> JsonDict:
     """Parse a recipe file into nested dicts, without validating it."""
     try:
-        tree = _parse(path.read_bytes(), str(path))
+        tree = deepcopy(_parse_file(path.read_bytes(), str(path)))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. `lmkiln init` writes a recipe") from None
     if not isinstance(tree, dict):

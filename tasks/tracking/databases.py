@@ -26,11 +26,12 @@ def create(database: Path, library: str) -> None:
 
     Migrations take seconds, so their result is kept as a template in the user's cache, for each version of a library.
     """
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().resolve()
     template = user_cache / "lmkiln" / "templates" / f"{library}-{version(library)}.db"
-    if os.access(template, os.R_OK) and not is_damaged(template):
+    content = b""
+    with suppress(OSError):  # the cache may be missing, or be deleted at any moment
         content = template.read_bytes()
-    else:
+    if not content or is_damaged(template):
         content = _run_migrations(library)
         with suppress(OSError):  # without a cache, each workspace runs the migrations
             template.parent.mkdir(parents=True, exist_ok=True)

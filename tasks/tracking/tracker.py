@@ -4,6 +4,7 @@ MLflow is imported only once there is something to send.
 """
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -58,6 +59,8 @@ def is_outage(error: BaseException) -> bool:
     kinds = {type(cause).__name__ for cause in (error, error.__context__)}
     code = getattr(error, "error_code", None)
     server_failed = code in _BUSY_CODES or (code == "INTERNAL_ERROR" and "RestException" in kinds)
+    if re.search(r"failed with error code 5\d\d", str(error)):  # a proxy's status, for which MLflow keeps no field
+        return True
     return server_failed or is_transient(error) or not kinds.isdisjoint({"RetryError", "OperationalError"})
 
 

@@ -3,12 +3,14 @@
 import os
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from lmkiln.errors import InputError
 from lmkiln.storage.bucket import connection
-from lmkiln.storage.bucket.client import Bucket, Conflict
+from lmkiln.storage.bucket.client import Bucket, Conflict, keep_trying
+from lmkiln.storage.bucket.lease import FencedBucket, Tenure
 from lmkiln.storage.store import Unreachable
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
@@ -107,7 +109,8 @@ def test_through_faults_each_request_has_its_effect_once(cloud, tmp_path):
     with pytest.raises(Conflict):
         bucket.put_if("counter", b"late", earlier)
     with (tmp_path / "up").open("rb") as file:
-        bucket.upload("large", file, attributes={"sha256": "abc"})
+        fenced = FencedBucket(cloud.url, mock.Mock(Tenure))  # which leaves the retries to its caller
+        keep_trying(lambda: fenced.upload_new("large", file, "abc"), Unreachable, 60)
     bucket.download("large", tmp_path / "down")
     assert (bucket.get("counter")[:2], bucket.uploaded_hash("large")) == ((b"19", version), "abc")
     assert (tmp_path / "down").read_bytes() == data

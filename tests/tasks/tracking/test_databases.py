@@ -54,6 +54,13 @@ def test_migrations_run_again_only_for_another_version_or_a_damaged_template(tmp
     databases.create(tmp_path / "fourth.db", "prefect")
     assert len(migrations) == 3
 
+    template.with_name("prefect-99.db").write_bytes(b"")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", "cache")
+    for name in ("fifth.db", "sixth.db"):
+        databases.create(tmp_path / name, "prefect")
+    assert (len(migrations), tables(tmp_path / "sixth.db")) == (4, {"made"})
+
 
 def test_many_may_make_the_template_at_once(tmp_path, migrations):
     paths = [tmp_path / f"{number}.db" for number in range(8)]

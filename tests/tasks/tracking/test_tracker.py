@@ -210,6 +210,7 @@ def test_a_models_upload_gets_more_time_than_other_calls(home, monkeypatch):
     [
         (503, None, True),
         (429, None, True),
+        (522, None, True),
         (500, "INTERNAL_ERROR", True),
         (403, "PERMISSION_DENIED", False),
         (405, None, False),
