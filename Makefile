@@ -30,8 +30,9 @@ format: venv
 test: venv
 	$(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
 
+# These tests spend a part of their time waiting, so three workers keep two cores busy.
 test-slow: venv
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder -m slow
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder -m slow
 
 # These three need no set-up: any Python with the trainer's dependencies will do, as on a GPU node.
 ANY_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -12,13 +13,15 @@ gc.set_threshold(50_000)  # as the command does
 _OF_THE_USER = ("PREFECT_API", "MLFLOW_TRACKING", "LMKILN_WORKSPACE", "LMKILN_SCRATCH", "AWS_")
 for name in [name for name in os.environ if name.startswith(_OF_THE_USER)]:
     del os.environ[name]
+_SITE = str(Path(__file__).parent / "support/site")
 _prefect_home = tempfile.TemporaryDirectory()
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     LMKILN_SCRATCH=f"{_prefect_home.name}/scratch",
     PREFECT_HOME=_prefect_home.name,
     PREFECT_PROFILES_PATH=f"{_prefect_home.name}/profiles.toml",
-    OMP_NUM_THREADS="1",  # two test processes share the machine
+    OMP_NUM_THREADS="1",  # several test processes share the machine
+    PYTHONPATH=os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")])),
 )
 
 
@@ -84,7 +87,7 @@ def shared(request, tmp_path):
     return request.getfixturevalue("cloud") if request.param == "bucket" else Shared(tmp_path)
 
 
-_LONGEST_FIRST = ("deployments", "simulated_gpu", "test_project.py", "flows")
+_LONGEST_FIRST = ("deployments", "test_project.py", "simulated_gpu", "flows", "modeling")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -243,7 +243,8 @@ def failing(owner, name, times):
 def sabotage(folder, code):
     """Return the environment in which each rank and job, and no other process, first runs this code."""
     folder.mkdir(parents=True, exist_ok=True)
-    guard = 'import os, sys\nif "lmkiln.modeling.rank" in sys.orig_argv:\n'
+    guard = (ROOT / "tests/support/site/sitecustomize.py").read_text()  # which this one hides
+    guard += 'import os, sys\nif "lmkiln.modeling.rank" in sys.orig_argv:\n'
     (folder / "sitecustomize.py").write_text(guard + textwrap.indent(textwrap.dedent(code), "    "))
     return {"PYTHONPATH": str(folder)}
 

@@ -8,8 +8,11 @@ import pytest
 
 from lmkiln.errors import KilnError, Stopped
 from lmkiln.storage.run.attempts import Attempt, Ending
+from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.launch import supervisor
 from lmkiln.tasks.runs import status
+from lmkiln.tasks.tracking import mlflow_store
+from lmkiln.tasks.tracking.tracker import Tracker
 from support import failing, finish, journal, new_run, ranks_in_training, sabotage, start
 from support.faults import ENDLESS, assert_nothing_left, crawling, poll_quickly, story, supervise, supervising
 from support.training import train
@@ -99,6 +102,9 @@ def test_a_divergence_on_one_rank_happens_once_and_its_advice_is_kept_apart(tmp_
         supervise(run)
     assert (status.state(run), story(run)) == ("failed", ["diverged"])
     assert "train.optimizer.lr" not in run.attempt(1).ending().reason
+    home = Workspace(run.store)
+    assert Tracker(run, home).try_to_send()
+    assert mlflow_store.connect(home).get_run(status.describe(run).mlflow_run_id).info.status == "FAILED"
     assert_nothing_left(run)
 
 
