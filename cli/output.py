@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..storage.formats.benchmark import PackedBenchmark
 from ..tasks import progress
 from ..tasks.data.benchmarks import report as benchmark_report
 from ..tasks.progress import console
@@ -58,10 +57,6 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
     with page.capture() as captured:
         page.print(grid)
     return "\n".join(line.rstrip() for line in captured.get().split("\n")).rstrip("\n")
-
-
-def overlap_lines(benchmarks: Mapping[str, PackedBenchmark]) -> list[str]:
-    return [benchmark_report.overlap_sentence(name, record) for name, record in benchmarks.items()]
 
 
 def benchmark_table(metrics: Mapping[str, float], totals: Mapping[str, int]) -> str:

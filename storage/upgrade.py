@@ -7,7 +7,6 @@ Format 1 gained fields over time, so each function here fills in only what is mi
 one twice, as happens after a kill in the middle of `rewrite_run`.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -198,7 +197,7 @@ def rewrite_run(store: Store, run_key: str, amend_manifest: Callable[..., None])
     store.make_durable(run_key)
     entries = {}
     for name in hashed:
-        content = store.fetch(f"{run_key}/{name}").read_bytes()
-        entries[name] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+        path = store.fetch(f"{run_key}/{name}")
+        entries[name] = {"size": path.stat().st_size, "sha256": files.sha256(path)}
     amend_manifest(files=entries | others, format_version=FORMAT_VERSION)
     store.make_durable(run_key)

@@ -5,10 +5,11 @@ from argparse import Namespace
 from collections.abc import Mapping
 
 from ...storage.workspace import Workspace
+from ...tasks.data.benchmarks.report import overlap_sentences
 from ...tasks.progress import format_duration
 from ...tasks.runs.lineage import LastRefresh
 from ...tasks.runs.status import RunStatus, describe
-from ..output import Show, benchmark_table, overlap_lines, table
+from ..output import Show, benchmark_table, table
 
 
 def status(args: Namespace, show: Show) -> None:
@@ -39,7 +40,7 @@ def benchmark_lines(status: RunStatus) -> list[str]:
     """Return the lines of a run's latest scores, and of its benchmarks' overlap with the training text."""
     benchmarks = status.benchmarks
     scores = benchmark_table(status.metrics, {name: record.questions for name, record in benchmarks.items()})
-    return ["", *filter(None, [scores]), *overlap_lines(benchmarks)] if benchmarks else []
+    return ["", *filter(None, [scores]), *overlap_sentences(benchmarks)] if benchmarks else []
 
 
 def _local_time(timestamp: float) -> str:

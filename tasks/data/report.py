@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ...recipes.fields import JsonDict
 from ...storage.formats.dataset import Dataset, PreparedSource
 from ...storage.store import Store
-from .benchmarks.report import overlap_sentence
+from .benchmarks.report import overlap_sentences
 
 HEADINGS = ("source", "read", "dropped", "train", "held out", "train tokens", "bytes/token", "unknown")
 
@@ -87,7 +87,7 @@ def _source_sentence(name: str, source: PreparedSource) -> str:
 
 def benchmark_sentences(dataset: Dataset) -> list[str]:
     """Return a sentence on each benchmark's overlap with the training text."""
-    return [overlap_sentence(name, packed) for name, packed in (dataset.decontaminated | dataset.benchmarks).items()]
+    return overlap_sentences(dataset.decontaminated | dataset.benchmarks)
 
 
 def sentences(dataset: Dataset) -> list[str]:

@@ -98,9 +98,9 @@ class Sender:
 
     def send_forecast(self) -> Iterator[None]:
         report = studies.forecast_of(self._run)
-        if report and TrackingRecord.read(self._run).forecast != files.digest(report):
+        if report and TrackingRecord.read(self._run).forecast != (digest := files.digest(report)):
             studies.send_forecast(self._client, self._run, self._run_id, report)
-            TrackingRecord.update(self._run, forecast=files.digest(report))
+            TrackingRecord.update(self._run, forecast=digest)
             yield
 
     def send_artifacts(self) -> Iterator[None]:

@@ -31,6 +31,10 @@ def _table_row(name: str, metrics: Mapping[str, float], total: int | None) -> li
     ]
 
 
+def overlap_sentences(benchmarks: Mapping[str, PackedBenchmark]) -> list[str]:
+    return [overlap_sentence(name, packed) for name, packed in benchmarks.items()]
+
+
 def overlap_sentence(name: str, packed: PackedBenchmark) -> str:
     """Say what is known of a benchmark's questions in the training text."""
     questions = f"its {packed.questions:,} questions"
