@@ -71,7 +71,8 @@ def _train_in_threads(trials: list[TrialRun], share: slots.Share, attend: _Atten
         gpus = free_slots.get()
         supervisor.visible_gpus.set(gpus)
         try:
-            attend(trial, partial(pipeline.train, replace(trial.spec, recipe=share.apply(trial.spec.recipe))))
+            spec = replace(trial.spec, recipe=share.apply(trial.spec.recipe))
+            attend(trial, partial(pipeline.train, spec, spec.workspace.location))
         finally:
             free_slots.put(gpus)
 
