@@ -21,6 +21,12 @@ class BadFile(InputError):
         self.name = name
 
 
+class FileChanged(BadFile):
+    """An input file that was written to while it was read. A later try may succeed."""
+
+    exit_status = KilnError.exit_status
+
+
 class Stopped(KilnError):
     """The run was asked to stop. The same command resumes it."""
 

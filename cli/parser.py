@@ -55,7 +55,7 @@ def _add_run(command: ArgumentParser) -> None:
 
 def _add_model(command: ArgumentParser) -> None:
     command.add_argument("run", metavar="RUN", help="a run's name, NAME@champion, or a model's folder")
-    command.add_argument("--checkpoint", metavar="WHICH", help="latest (the default), best, or a step")
+    command.add_argument("--checkpoint", metavar="WHICH", help="latest, best, or a step; default: the export, if any")
     command.add_argument("--base", metavar="DIR", help="the base of exported adapters, if it has moved")
     command.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
 
@@ -177,11 +177,12 @@ def build_parser() -> ArgumentParser:
     fork.add_argument("name", metavar="NAME")
     fork.add_argument("--step", type=int, metavar="N", help="a kept checkpoint; without it, they are listed")
     fork.add_argument("--skip", type=_step_range, metavar="A:B", help="leave out the batches of steps A to B")
-    delete = command("cleanup.delete", "list a run's files, and their size", _add_run)
+    delete = command("cleanup.delete", "list the files of a run or a study, and their size", _add_run)
     delete.add_argument("--yes", action="store_true", help="delete them")
     gc = command("cleanup.gc", "list what no run needs, and its size")
     gc.add_argument("--yes", action="store_true", help="delete it")
     gc.add_argument("--verify", action="store_true", help="also hash every stored file again, to find damage")
+    gc.add_argument("--keep-checkpoints", action="store_true", help="leave finished runs their checkpoints, to fork")
     gc.add_argument("--keep-days", type=_whole_number, default=30, help=f"of Prefect's history; {_DEFAULT}")
     command("dashboards.repair", "set aside a damaged MLflow or Prefect database, and fill MLflow from the runs")
     ui = command("dashboards.ui", "serve the Prefect and MLflow UIs of the workspace until interrupted")
@@ -189,7 +190,9 @@ def build_parser() -> ArgumentParser:
     ui.add_argument("--prefect-port", type=_positive_int, metavar="PORT", help="default: 4200, or a free one")
     ui.add_argument("--mlflow-port", type=_positive_int, metavar="PORT", help="default: 5000, or a free one")
 
-    command("run.refresh", "train the champion on new files, and promote the result if it is better", _add_recipe)
+    refresh = command("run.refresh", "train on the new files, and promote the result if it is better", _add_recipe)
+    refresh.add_argument("--retry", action="store_true", help="look again at the files that were set aside")
+    command("promote.promote", "make a finished run its model's champion, here and in the registry", _add_run)
     deploy = command("deploy.deploy", "register the recipe's flows with Prefect", _add_recipe, _add_containers)
     deploy.add_argument("--pool", required=True, help="the work pool that trains; it is created if missing")
     deploy.add_argument("--data-pool", metavar="POOL", help="prepare data on this one, so that no GPU waits for it")

@@ -25,7 +25,6 @@ from ..recipes.schema import Recipe
 from ..storage import files
 from ..storage.workspace import Workspace
 from ..tasks.data.read.streams import is_remote
-from ..tasks.runs.refresh import check_refreshable
 from . import automations
 from .pools import BANNED_IN_NAMES, Pool
 
@@ -83,7 +82,7 @@ def deploy(
         raise InputError(
             "the stages differ in compute.devices, and their containers are alike: give --job-variable gpus=N"
         )
-    schedules = _schedules(recipe, options)
+    schedules = _schedules(options)
     name = _deployment_name(recipe)
     local_paths = [local for local in _local_paths(recipe) if not workspace.store.is_shared(local)]
     with connection.connected(workspace), get_client(sync_client=True) as client:
@@ -186,12 +185,11 @@ def _parse_job_variable(text: str) -> tuple[str, object]:
     raise InputError(f"--job-variable: write {name} as NAME=VALUE with a YAML value, such as 'env={{A: b}}'")
 
 
-def _schedules(recipe: Recipe, options: DeployOptions) -> list[DeploymentScheduleCreate]:
+def _schedules(options: DeployOptions) -> list[DeploymentScheduleCreate]:
     if not options.cron:
         if options.timezone:
             raise InputError("--timezone goes with --cron")
         return []
-    check_refreshable(recipe)
     try:
         return [DeploymentScheduleCreate(schedule=CronSchedule(cron=options.cron, timezone=options.timezone))]
     except ValueError:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -13,12 +14,12 @@ from ..storage.formats.dataset import Dataset
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from ..tasks.data.prepare import prepare_result
-from ..tasks.runs import lineage
+from ..tasks.refresh import night
 from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.fork import ForkPlan, create_fork
-from ..tasks.runs.refresh import plan_refresh, resolve_and_check_refresh
+from ..tasks.runs.lineage import WorkIsDue
 from ..tasks.runs.resume import warn_of_changed_inputs
-from ..tasks.runs.spec import RunSpec, later_stages, load_recipe, resolve, resolve_new
+from ..tasks.runs.spec import RunSpec, load_recipe, resolve, resolve_new
 from ..tasks.runs.status import RefreshResult, RunResult
 from ..tasks.tracking.tracker import catch_up
 from ..tasks.tracking_record import TrackingRecord
@@ -49,22 +50,37 @@ def prepare(
 def run(
     recipe: PathLike | Recipe | JsonDict, workspace: PathLike | None = None, overrides: Sequence[str] = ()
 ) -> JsonDict:
-    """Prepare, train, export and register, or resume doing so. Return what `lmkiln run --json` prints."""
+    """Prepare, train, export and register, or resume doing so. Return what `lmkiln run --json` prints.
+
+    A model's name stands for all of its work: its later stages, and any run that a refresh has left unfinished.
+    """
     ws = Workspace(workspace)
     spec = resolve(load_recipe(recipe, overrides, ws), ws)
     stages = check_stages(spec)
+    left_by_refresh = [own for own in ws.family(spec.run.name) if own.manifest.generation > 1 and not own.has_ended()]
+    if not (left_by_refresh and isinstance(recipe, str) and recipe == spec.run.name):
+        return _run_stages(stages)
+    if not all(stage.run.has_ended() for stage in stages):
+        _run_stages(stages)
+    return [run(unfinished.name, workspace) for unfinished in left_by_refresh][-1]
+
+
+def _run_stages(stages: list[RunSpec]) -> JsonDict:
+    """Train those of a recipe's checked stages that have work left."""
+    ws = stages[0].workspace
     runs = [stage.run for stage in stages]
-    if unfinished := [run for run in runs if not run.is_finished()]:
+    if unfinished := [run for run in runs if not run.has_ended()]:
         unfinished[0].lease.require_free()  # the flow would find that too, but only once a server has started
         try:
-            return call_flow("pipeline.pipeline", spec, ws)
+            return call_flow("pipeline.pipeline", stages[0], ws)
         except connection.ServerError:
-            if not all(run.is_finished() for run in runs):
+            if not all(run.has_ended() for run in runs):
                 raise
             log.warning("the Prefect server stopped answering, and its record of this run is not complete")
     else:
         log.info("%s has finished; there is nothing to do", runs[-1].name)
-        _catch_up(runs, ws)
+        ws.make_exports_durable(runs)
+        catch_up(runs, ws)
         for stage in stages:
             warn_of_changed_inputs(stage.run, stage.recipe)
             if failure := TrackingRecord.read(stage.run).failure:
@@ -73,19 +89,17 @@ def run(
     return RunResult.of(runs).model_dump(mode="json")
 
 
-def refresh(recipe: Recipe, workspace: Workspace) -> JsonDict:
-    """Continue training the champion (the best model so far) on new files. With none, no server is started."""
-    spec = resolve_and_check_refresh(recipe, workspace)
-    with lineage.recording_failure(recipe.name, workspace):
-        workspace.make_exports_durable(workspace.runs_of(recipe.name))
-        is_idle = workspace.champion(recipe.name) and not lineage.unfinished(recipe.name, workspace)
-        plan = plan_refresh(recipe, workspace) if is_idle else None
-    if plan and not plan.new_files:
-        later = [stage.run for stage in later_stages(spec, plan.champion)]
-        if all(run.is_finished() for run in later):
-            _catch_up([*workspace.runs_of(recipe.name), *later], workspace)
-            lineage.record_outcome(recipe.name, workspace, "skipped", str(plan.skipped()))
-            return RefreshResult.of(plan.champion, plan.skipped(), later).model_dump(mode="json")
+def refresh(recipe: Recipe, workspace: Workspace, *, retry: bool = False) -> JsonDict:
+    """Train on the new files, and promote what is better. While nothing is to be prepared, no server is started."""
+    spec = night.check_refresh(recipe, workspace)
+    workspace.store.check_writable()
+    with suppress(WorkIsDue), workspace.flow_lease(recipe.name).hold():
+        if retry:
+            night.retry_files(recipe, workspace)
+        workspace.make_exports_durable(workspace.family(recipe.name))
+        results = list(night.refresh_stages(recipe, night.Work(workspace)))
+        catch_up(workspace.family(recipe.name), workspace)
+        return RefreshResult.of(results).model_dump(mode="json")
     return call_flow("pipeline.refresh", spec, workspace)
 
 
@@ -97,12 +111,6 @@ def fork(plan: ForkPlan, workspace: Workspace) -> Run:
             record = call_flow("pipeline.prepare_fork", plan.data_recipe(), workspace, parent=plan.parent.name)
             dataset = Dataset(**record)
         return create_fork(plan, dataset, workspace)
-
-
-def _catch_up(runs: list[Run], workspace: Workspace) -> None:
-    """Send the bucket and MLflow what they lack of finished runs."""
-    workspace.make_exports_durable(runs)
-    catch_up(runs, workspace)
 
 
 def call_flow(name: str, recipe: Recipe | RunSpec, workspace: Workspace, **parameters: Any) -> JsonDict:

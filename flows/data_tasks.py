@@ -9,8 +9,8 @@ from ..storage.formats.dataset import Dataset
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from ..tasks.data import report
-from ..tasks.data.jobs import JobStatus
-from ..tasks.data.prepare import prepare
+from ..tasks.data.ancestry import Ancestry
+from ..tasks.data.prepare import Prepared, prepare
 from ..tasks.data.sources import SourceSelection
 from ..tasks.runs import restore
 from ..tasks.runs.spec import RunSpec
@@ -21,22 +21,26 @@ log = logging.getLogger(__name__)
 
 
 def prepare_data(
-    recipe: Recipe, workspace: Workspace, *, rebuild: bool = False, selections: dict[str, SourceSelection] | None = None
-) -> tuple[list[JobStatus], Dataset]:
-    """Run the data stage's jobs as Prefect tasks, and publish its report. Return the jobs' statuses and the dataset.
+    recipe: Recipe,
+    workspace: Workspace,
+    *,
+    rebuild: bool = False,
+    selections: dict[str, SourceSelection] | None = None,
+    ancestry: Ancestry | None = None,
+) -> Prepared:
+    """Run the data stage's jobs as Prefect tasks, and publish its report.
 
     `selections` gives, by source, what to use in place of all its files: some of them, or an earlier result.
     """
     with workspace.using_cache(), DataWorkers(recipe.compute, workspace) as workers:
-        prepared = prepare(recipe, workspace, workers, rebuild=rebuild, selections=selections)
-        dataset = prepared.dataset
-        assert dataset is not None
+        prepared = prepare(recipe, workspace, workers, rebuild=rebuild, selections=selections, ancestry=ancestry)
+        dataset = prepared.built_dataset
         if selections is None:
             remember_batch_counts(recipe, dataset, workspace)
     publish("data", recipe.name, "Data report", report.as_markdown(dataset))
     for sentence in report.sentences(dataset):
         log.info("%s", sentence)
-    return prepared.stages, dataset
+    return prepared
 
 
 def prepared_dataset(spec: RunSpec, digest: str | None) -> Dataset:

@@ -1,9 +1,10 @@
 """Guards for flows that a worker runs: no overlap, no backlog of scheduled runs, and no endless restarts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from functools import partial
 from uuid import UUID
 
 import httpx
@@ -17,12 +18,23 @@ from prefect.states import Cancelled
 from ..errors import KilnError, Stopped
 from ..recipes.schema import Recipe
 from ..storage.cache import STAGES, Cache
+from ..storage.store import JsonRecord
 from ..storage.workspace import Workspace
-from ..tasks.runs import lineage
 from .artifacts import name_flow_run
 
 root_flow_run: ContextVar[FlowRun | None] = ContextVar("root_flow_run", default=None)
 """The flow run that a worker started, also inside its subflows. It is the one that a user cancels."""
+stop_check: ContextVar[Callable[[], None]] = ContextVar("stop_check", default=lambda: None)
+"""Raises Stopped if `lmkiln stop` has asked the flow that holds the recipe's lease to stop."""
+
+
+def raise_if_stopped() -> None:
+    stop_check.get()()
+
+
+def _obey(request: JsonRecord) -> None:
+    if stored := request.read():
+        raise Stopped(stored["reason"])
 
 
 def deployed_flow_run() -> FlowRun | None:
@@ -70,12 +82,15 @@ def _check_restart(flow_run: FlowRun, recipe: Recipe, workspace: Workspace) -> N
     """Record this start of a flow run. Raise if it is a restart after a cancel, or one too many without progress."""
     if flow_run.run_count > 1 and is_cancelled(flow_run.id):
         raise CancelledRun("it had been cancelled before its machine vanished")
-    names = [stage.name for stage in recipe.stages()]
-    runs = sorted((run for name in names for run in workspace.runs_of(name)), key=lambda run: run.manifest.created)
+    runs = workspace.family(recipe.name)
     if not runs and workspace.run(recipe.name).exists():  # the recipe is a refresh's own, as `train` may be given
         runs = [workspace.run(recipe.name)]
-    is_training = bool(runs and lineage.unfinished(runs[-1].model_name, workspace))
-    progress = [sum(run.saved_step() for run in runs), 0 if is_training else _count_cache_entries(workspace)]
+    is_training = bool(runs and not runs[-1].has_ended())
+    progress = [
+        len(runs),
+        sum(run.saved_step() for run in runs[-1:]),
+        0 if is_training else _count_cache_entries(workspace),
+    ]
 
     restarts = workspace.flow_restarts(str(flow_run.id))
     previous = restarts.read({})
@@ -97,6 +112,9 @@ def flow_guard(recipe: Recipe, workspace: Workspace, *, exclusive: bool) -> Iter
     with ExitStack() as stack:
         if exclusive:
             stack.enter_context(workspace.flow_lease(recipe.name).hold())
+            request = workspace.flow_stop_request(recipe.name)
+            request.delete()  # one that is still meant is written again
+            stack.callback(stop_check.reset, stop_check.set(partial(_obey, request)))
         if flow_run:
             stack.callback(root_flow_run.reset, root_flow_run.set(flow_run))
             _check_restart(flow_run, recipe, workspace)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from itertools import chain
 from typing import Annotated, Any, ParamSpec
 
@@ -23,7 +24,7 @@ from prefect.states import Cancelled, Completed
 from pydantic import GetPydanticSchema, WithJsonSchema
 from pydantic_core.core_schema import no_info_plain_validator_function
 
-from ..errors import BadFile, KilnError, Stopped
+from ..errors import KilnError, Stopped
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
 from ..storage import upgrade
@@ -32,12 +33,13 @@ from ..storage.run.folder import Run
 from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks.data import report
-from ..tasks.data.prepare import prepare_result
+from ..tasks.data.ancestry import Ancestry
+from ..tasks.data.prepare import Prepared, prepare_result
+from ..tasks.data.sources import SourceSelection
+from ..tasks.refresh import night, retention
 from ..tasks.runs import lineage
 from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.create import create_run
-from ..tasks.runs.lineage import RefreshOutcome, Verdict
-from ..tasks.runs.refresh import RefreshPlan, create_refresh, plan_refresh, resolve_and_check_refresh, set_aside
 from ..tasks.runs.resume import require_intact, warn_of_changed_inputs
 from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new, resolve_stored
 from ..tasks.runs.status import RefreshResult, RunResult, describe
@@ -45,7 +47,7 @@ from ..tasks.tracking.tracker import catch_up
 from . import events
 from .artifacts import linking_to_mlflow, logging_to_prefect, name_flow_run, publish
 from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_run
-from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard
+from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard, raise_if_stopped
 from .stored_recipe import given_recipe
 from .train_tasks import train_and_register
 
@@ -119,8 +121,8 @@ def prepare(
     given, ws = _given(recipe, workspace, overrides)
     with flow_guard(given, ws, exclusive=False):
         spec = recipe if isinstance(recipe, RunSpec) else check(resolve_new(given, ws), Part.PREPARING).spec
-        jobs, dataset = prepare_data(spec.recipe, ws, rebuild=rebuild)
-    return prepare_result(jobs, dataset, given.task, ws).model_dump(mode="json")
+        prepared = prepare_data(spec.recipe, ws, rebuild=rebuild)
+    return prepare_result(prepared.stages, prepared.built_dataset, given.task, ws).model_dump(mode="json")
 
 
 @recipe_flow
@@ -138,9 +140,10 @@ def train(
                 spec = resolve_stored(create_run(spec, prepared_dataset(spec, dataset)), given)
         with spec.run.lease.hold():
             require_intact(spec.run)
-            if not spec.run.is_finished():
+            if not spec.run.has_ended():
                 update_run(spec)
             train_and_register(spec)
+        retention.thin_checkpoints(spec.run)
     return describe(spec.run).model_dump(mode="json")
 
 
@@ -156,6 +159,8 @@ def pipeline(
     given, ws = _given(recipe, workspace, overrides)
     with flow_guard(given, ws, exclusive=True):
         spec = recipe if isinstance(recipe, RunSpec) else check_stages(resolve(given, ws), parts)[0]
+        if not spec.is_new and (then := given.written().get("then")) and then != spec.run.later_stages.read():
+            spec.run.later_stages.write(then)
         runs = [_train_run(stage, train_deployment) for stage in chain([spec], later_stages(spec))]
         return RunResult.of(runs).model_dump(mode="json")
 
@@ -167,19 +172,26 @@ def refresh(
     overrides: list[str] | None = None,
     train_deployment: str | None = None,
 ) -> JsonDict:
-    """Continue training the champion (the best model so far) on new files, and promote the result if it is better.
+    """Train a challenger once enough new text has come, and promote it if it beats the champion; stage by stage.
 
-    Any later stages are trained again from a new champion. While there is none, this does what `pipeline` does.
+    While there is no champion, this does what `pipeline` does.
     """
     parts = Part.NEW_RUN if train_deployment else Part.ALL
     given, ws = _given(recipe, workspace, overrides)
+    results = []
     with flow_guard(given, ws, exclusive=True):
-        spec = recipe if isinstance(recipe, RunSpec) else resolve_and_check_refresh(given, ws, parts)
+        if not isinstance(recipe, RunSpec):
+            night.check_refresh(given, ws, parts)
         with lineage.recording_failure(given.name, ws):
-            run, outcome = _refresh_first_stage(spec, train_deployment)
-        champion = ws.champion(given.name) or run
-        later_runs = [_train_run(stage, train_deployment) for stage in later_stages(spec, champion)]
-    return RefreshResult.of(run, outcome, later_runs).model_dump(mode="json")
+            ws.make_exports_durable(ws.family(given.name))
+        catch_up(ws.family(given.name), ws)
+        for run, outcome in night.refresh_stages(given, _FlowWork(ws, parts, train_deployment)):
+            log.info("%s", f"{run.model_name}: {outcome}" if given.then else outcome)
+            publish("refresh", run.model_name, "Refresh", report.escape_markdown(str(outcome)))
+            events.announce_refresh(run.name, outcome)
+            results.append((run, outcome))
+        catch_up(ws.family(given.name), ws)  # a run that was declined without its judge has not been sent
+    return RefreshResult.of(results).model_dump(mode="json")
 
 
 @recipe_flow
@@ -187,8 +199,10 @@ def prepare_fork(recipe: LoadedRecipe, workspace: str, parent: str) -> JsonDict:
     """Prepare a fork's new sources beside its parent's, and return the dataset's record."""
     ws = Workspace(workspace)
     name_flow_run(recipe.name)
-    _, dataset = prepare_data(recipe, ws, selections=dict(ws.run(parent).dataset().sources))
-    return dataset.model_dump()
+    sources = ws.run(parent).dataset().sources
+    return prepare_data(
+        recipe, ws, selections=dict(sources), ancestry=Ancestry.pinned_by(ws.run(parent))
+    ).built_dataset.model_dump()
 
 
 def _train_run(spec: RunSpec, train_deployment: str | None) -> Run:
@@ -201,72 +215,36 @@ def _train_run(spec: RunSpec, train_deployment: str | None) -> Run:
         with spec.workspace.using_cache():
             dataset = prepared_dataset(spec, prepare(spec, spec.workspace.location)["dataset"])
             spec = resolve_stored(create_run(spec, dataset), spec.given)
-    else:
+    elif not spec.run.manifest.champion:
         # It may have to hash the whole corpus, and only warns, so training does not wait for it.
         threading.Thread(target=warn_of_changed_inputs, args=(spec.run, spec.recipe), daemon=True).start()
     _call_train(spec, train_deployment)
     return spec.run
 
 
-def _refresh_first_stage(spec: RunSpec, train_deployment: str | None) -> tuple[Run, RefreshOutcome]:
-    """Train the first run or a challenger, and record and announce the outcome."""
-    name = spec.run.name
-    workspace = spec.workspace
-    workspace.make_exports_durable(workspace.runs_of(name))
-    catch_up(workspace.runs_of(name), workspace)
-    if workspace.champion(name) is None:
-        run = _train_run(spec, train_deployment)
-        outcome = RefreshOutcome.of(run)
-    else:
-        run, outcome = _train_challenger(spec.given, workspace, train_deployment)
-    log.info("%s", outcome)
-    lineage.record_outcome(name, workspace, outcome.outcome, str(outcome))
-    publish("refresh", name, "Refresh", report.escape_markdown(str(outcome)))
-    events.announce_refresh(run.name, outcome)
-    return run, outcome
+@dataclass(frozen=True)
+class _FlowWork(night.Work):
+    """Does a refresh's work as Prefect tasks and subflows."""
 
+    parts: Part
+    train_deployment: str | None
 
-def _train_challenger(recipe: Recipe, workspace: Workspace, train_deployment: str | None) -> tuple[Run, RefreshOutcome]:
-    """Resume an unfinished refresh, or start one. Return its run, or the champion if there is no new text."""
-    run = lineage.unfinished(recipe.name, workspace)
-    unreadable_files = {}
-    if run is None:
-        plan, run = _create_challenger(recipe, workspace)
-        unreadable_files = plan.unreadable_files
-        if run is None:
-            return plan.champion, plan.skipped()
-    try:
-        _call_train(resolve_stored(run, recipe), train_deployment)
-    except KilnError:
-        attempt = run.last_attempt()
-        if attempt is None or attempt.read().ended != "diverged":
-            raise
-        # Decline it, or every later refresh would resume it and diverge on the same files.
-        Verdict(promoted=False, reason=f"it diverged: {attempt.ending().message}").write(run)
-    outcome = RefreshOutcome.of(run)
-    outcome.unreadable_files = unreadable_files
-    return run, outcome
+    def prepare(self, recipe: Recipe, selections: dict[str, SourceSelection], ancestry: Ancestry) -> Prepared:
+        return prepare_data(recipe, self.workspace, selections=selections, ancestry=ancestry)
 
+    def check(self, spec: RunSpec) -> None:
+        check(spec, self.parts & ~Part.DATA if spec.origin.champion else self.parts)  # a refresh has read its files
 
-def _create_challenger(recipe: Recipe, workspace: Workspace) -> tuple[RefreshPlan, Run | None]:
-    """Prepare the new files, setting aside those that cannot be read, and create a run if there is text to learn."""
-    while (plan := plan_refresh(recipe, workspace)).new_files:
-        try:
-            with workspace.using_cache():
-                _, dataset = prepare_data(plan.recipe, workspace, selections=plan.selections)
-                return plan, create_refresh(plan, dataset, workspace)
-        except BadFile as error:
-            if error.name not in plan.new_files:
-                raise
-            set_aside(error, plan, workspace)
-    return plan, None
+    def train(self, spec: RunSpec) -> None:
+        _train_run(spec, self.train_deployment)
 
 
 def _call_train(spec: RunSpec, deployment: str | None) -> None:
     """Run the `train` flow and wait for it: in this process, or as a flow run of `deployment`."""
+    raise_if_stopped()
     # The terminal gets these messages from `train`.
     with linking_to_mlflow(spec.run, spec.workspace, get_run_logger().info), cancelled_as_stopped():
-        if deployment is None or spec.run.is_finished():
+        if deployment is None or spec.run.has_ended():
             train(spec, spec.workspace.location)
         else:
             child = submit_training(spec, deployment)
@@ -289,7 +267,7 @@ def submit_training(spec: RunSpec, deployment: str) -> Any:
 
 
 def wait_for_training(run: Run, child: Any) -> None:
-    """Wait for the flow run of `submit_training`. Raise unless the run has finished."""
+    """Wait for the flow run of `submit_training`. Raise unless the run has ended."""
     state = child.state
     # An automation restarts a crashed one, or fails it. One that was restarted by mistake is skipped, and trains on.
     while not state.is_final() or state.is_crashed() or (state.name == "Skipped" and run.lease.holder()):
@@ -297,5 +275,5 @@ def wait_for_training(run: Run, child: Any) -> None:
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             state = client.read_flow_run(child.id).state
     run.store.exchange_records(run.key)
-    if not run.is_finished() or state.is_failed():
+    if not run.has_ended() or state.is_failed():
         raise (CancelledRun if state.is_cancelled() else KilnError)(f"training ended as {state.name}: {state.message}")

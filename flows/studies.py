@@ -19,7 +19,7 @@ from .side_by_side import train_all
 
 def _dataset(spec: RunSpec) -> Dataset:
     """Return a recipe's data, preparing whatever the cache lacks."""
-    return prepare(spec.recipe, spec.workspace, None).dataset or prepare_data(spec.recipe, spec.workspace)[1]
+    return prepare(spec.recipe, spec.workspace, None).dataset or prepare_data(spec.recipe, spec.workspace).built_dataset
 
 
 @pipeline.recipe_flow
@@ -37,7 +37,8 @@ def sweep(
     name_flow_run(recipe.name)
     with ws.flow_lease(planned.study.name).hold():
         with ws.using_cache():
-            trials = planned.create_trials([_dataset(spec) for spec in planned.specs])
+            datasets = [planned.fork.dataset() if planned.fork else _dataset(spec) for spec in planned.specs]
+            trials = planned.create_trials(datasets)
         send_study(planned.study, ws)
         report = planned.conclude(train_all(trials, ws, train_deployment), output)
         report.mlflow_run_id = send_study(planned.study, ws)

@@ -21,6 +21,7 @@ from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks import progress
 from ..tasks.data.workers import MIN_POOL_BYTES, WorkerPool, Workers, died_too_often, worker_count
+from .deployed import stop_check
 from .server.flush_events import remembered
 
 log = logging.getLogger(__name__)
@@ -108,6 +109,7 @@ def _build_all(batch: Batch, pool: WorkerPool | None = None, on_built: OnBuilt |
 @contextmanager
 def _progress(pending: list[Output[Any]]) -> Iterator[OnBuilt]:
     """Show a stage's progress. Yield the function to call with each output that is built, from any thread."""
+    check_stop = stop_check.get()  # here, since another thread has another context
     lock = Lock()
     count = 0
     done = 0.0
@@ -115,6 +117,7 @@ def _progress(pending: list[Output[Any]]) -> Iterator[OnBuilt]:
     def on_built(output: Output[Any]) -> None:
         nonlocal count, done
         with lock:
+            check_stop()
             count += 1
             done += _cost(output)
             update_bar(done, f"{count}/{len(pending)}")

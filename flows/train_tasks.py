@@ -105,7 +105,7 @@ def _train_and_export(spec: RunSpec, tracker: Tracker, poll_stop: PollStop) -> N
     try:
         with tracker.in_background():
             # A Slurm job does the final jobs too, so even a trained run goes there.
-            if not run.is_finished() and (not run.is_trained() or spec.recipe.compute.slurm or slurm.queued_job(run)):
+            if not run.has_ended() and (not run.is_trained() or spec.recipe.compute.slurm or slurm.queued_job(run)):
                 train_model(spec, poll_stop)
             for job in supervisor.final_jobs(run):
                 run_final_job.with_options(name=job.name)(job, spec, poll_stop)
@@ -120,7 +120,7 @@ def train_and_register(spec: RunSpec) -> None:
     """Run the tasks that the run still needs. The caller holds its lease."""
     run = spec.run
     # MLflow keeps its link to the flow run that did the training.
-    tracker = Tracker(run, spec.workspace, None if run.is_finished() else artifacts.flow_run_link())
+    tracker = Tracker(run, spec.workspace, None if run.has_ended() else artifacts.flow_run_link())
     with artifacts.linking_to_mlflow(run, spec.workspace, log.info):
         if supervisor.final_jobs(run):
             _check_stop_request(run)

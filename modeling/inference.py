@@ -107,9 +107,24 @@ class TrainedModel:
     ) -> "TrainedModel":
         """Load a run's `latest` checkpoint, its `best`, or a step's."""
         folder = run.checkpoints.choose(checkpoint)
+        model = cls._shaped_like(run, manifest.require(folder, CheckpointManifest).step, device, precision)
+        checkpoint_io.load(folder, model.parallel.model_state())
+        return model
+
+    @classmethod
+    def from_init_model(cls, run: Run, device: str) -> "TrainedModel":
+        """Load the model that a run started from, with the run's own tokenizer and task. New adapters add nothing."""
+        model = cls._shaped_like(run, 0, device, "fp32")
+        if not isinstance(model.config, PretrainedConfig):
+            convert.load_weights(run.fetch_init_model(), model.parallel)
+        return model
+
+    @classmethod
+    def _shaped_like(cls, run: Run, step: int, device: str, precision: Precision) -> "TrainedModel":
+        """Allocate a run's model. Only a pretrained base has its weights yet."""
         recipe = run.recipe()
         metadata = ExportManifest(
-            run=WeightsRef(name=run.name, uid=run.manifest.uid, step=manifest.require(folder, CheckpointManifest).step),
+            run=WeightsRef(name=run.name, uid=run.manifest.uid, step=step),
             task=recipe.task,
             model=recipe.model.model_dump() | {"init_from": None},
             start_token=OBJECTIVES[recipe.task].find_start_token(recipe, TextTokenizer(run.fetch_tokenizer())),
@@ -118,7 +133,6 @@ class TrainedModel:
         )
         model = cls(metadata, run.fetch_tokenizer(), run.fetch_init_model(), device, precision)
         model.run = run
-        checkpoint_io.load(folder, model.parallel.model_state())
         return model
 
     @classmethod
@@ -276,6 +290,8 @@ def load(
             return TrainedModel.from_transformers(folder, device, precision)
         return TrainedModel.from_export(folder, device, precision, Path(base) if base else None)
     named = runs.existing_run(str(run))
+    if named.is_declined() and not (named.is_finished() or named.checkpoints.steps()):
+        raise InputError(f"{named.name} was declined, and has kept no weights. Use {named.model_name}@champion")
     if (champion := runs.champion(named.model_name)) and champion.name != named.name:
         log.warning("%s is not the champion. That is %s, or %s@champion", named.name, champion.name, named.model_name)
     if checkpoint is None and named.is_finished():

@@ -86,8 +86,8 @@ class GPTConfig(BaseModelConfig):
     """Normalise each head's queries and keys."""
     tie_embeddings: bool = False
     """Use the embedding as the output layer."""
-    dropout: BelowOne = 0.0
-    """Dropout on the embedding, and on each block's attention and feed-forward outputs."""
+    dropout: BelowOne | Auto = "auto"
+    """Dropout on the embedding and each block's outputs. `auto` [goes by the epochs](training.md#repeated-text)."""
     rope_base: Positive = 10_000.0
     """Base frequency (theta) of the rotary position embedding."""
     norm_eps: Positive = 1e-6
@@ -97,6 +97,11 @@ class GPTConfig(BaseModelConfig):
     init: Literal["normal", "plain", "fan_in", "zero_out"] | Auto = "auto"
     """The [weight initialisation](models.md#initialisation). `auto` is `zero_out` under Muon, else `normal`."""
     moe: MoEConfig | None = None
+
+    @property
+    def dropout_rate(self) -> float:
+        """`dropout`, which is 0 until the run's length has resolved `auto`."""
+        return 0.0 if self.dropout == "auto" else self.dropout
 
     @property
     def n_heads(self) -> int:

@@ -110,13 +110,12 @@ class Recipe(Section):
         """Return the sections that a run pins, by dotted key. `only_written` leaves out the defaults."""
         return syntax.flatten(self.model_dump(mode="json", include=set(EXPERIMENT), exclude_unset=only_written))
 
-    def later_stages(self, first_run: str | None = None, generation: int = 1) -> list["Recipe"]:
-        """Return the recipes of `then`. After a refresh, they start from its run, and are of its generation."""
-        tree = self.written() | {"name": first_run or self.name}
-        suffix = f"-{generation}" if generation > 1 else ""
+    def later_stages(self) -> list["Recipe"]:
+        """Return the recipes of `then`. Each starts from the run that has the name of the recipe before it."""
+        tree = self.written()
         stages = []
         for stage in self.then:
-            tree = stage.after(tree, f"{self.name}.{stage.name}{suffix}")
+            tree = stage.after(tree, f"{self.name}.{stage.name}")
             recipe = Recipe.checked(tree, origin=f"then.{stage.name}")
             stages.append(recipe.moved_to(self._folder, self._code_folder))
         return stages

@@ -50,6 +50,8 @@ class StageConfig(Section):
         tree = {key: earlier[key] for key in ("task", "seed") if key in earlier} | written | {"name": name}
         for section in _INHERITED:
             tree[section] = _laid_over(earlier.get(section, {}), written.get(section, {}))
+        if "refresh" in earlier:
+            tree["refresh"] = earlier["refresh"]
         template = earlier.get("tokenizer", {}).get("chat_template")
         # After a chat stage, the template comes with that run's tokenizer.
         if template and not TASKS[earlier.get("task", "lm")].is_chat:

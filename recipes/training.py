@@ -32,9 +32,9 @@ class OptimizerConfig(Section):
     lr: Positive | Auto = "auto"
     """Peak learning rate; under Muon, AdamW's scale with it. `auto` [goes by the model](training.md#optimizers)."""
     weight_decay: NonNegative | Auto = "auto"
-    """Weight decay on matrices (Muon: the blocks' only). `auto` is 0.1, or 0.01 for Muon outside `translation`."""
+    """On matrices (Muon: the blocks' only). `auto` is 0.1; for Muon, 0.01 or [more](training.md#repeated-text)."""
     embedding_decay: NonNegative | Auto = "auto"
-    """Under Muon: AdamW's weight decay on the embedding and the head. `auto` is 0, or 0.5 for `translation`."""
+    """Under Muon: the decay of the embedding and the head. `auto` is 0 or [more](training.md#repeated-text)."""
     betas: tuple[BelowOne, BelowOne] | Auto = "auto"
     """Adam's two decay rates. `auto` is 0.9 and 0.95, or 0.6 and 0.99 in the pretraining of a `gpt` under Muon."""
     eps: Positive = 1e-8
@@ -118,6 +118,8 @@ class TrainConfig(Section):
     """Largest norm of the gradient; `null` for no clipping."""
     max_skipped: Count = 25
     """The run has diverged after this many steps in a row with a non-finite loss or gradient."""
+    patience: Count | Auto | None = "auto"
+    """[Stop early](training.md#the-best-checkpoint) after so many worse evaluations. `auto` is 3; `null` never."""
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     guard: GuardConfig = GuardConfig()
@@ -152,7 +154,7 @@ class EvalConfig(Section):
     """Validation and samples during training. Both also follow the last step."""
 
     every: Count | Auto = "auto"
-    """Steps between evaluations. `auto` is 200; for `translation`, a tenth of the run."""
+    """Steps between evaluations. `auto` is 200, or an epoch if that is less; for `translation`, a tenth of the run."""
     beam: Annotated[Count, Field(le=256)] = 4
     """For `translation`: hypotheses kept for each sentence. 1 is greedy."""
     max_tokens: Count = 250_000
@@ -173,14 +175,21 @@ class CheckpointConfig(Section):
     """Steps between checkpoints."""
     every_minutes: Positive = 15.0
     """Save at least this often."""
-    keep: Count = 3
-    """How many of the latest checkpoints to keep, besides the best and the milestones."""
+    keep: Count | Auto = "auto"
+    """How many of the latest to keep, besides the best and the milestones. `auto` is 3; of finished adapters, none."""
     keep_every: Count | None = None
     """Milestones: save at each multiple of this step, and never delete those checkpoints."""
     average: Count = 3
     """For `translation`: average the last this many evaluated checkpoints, and export that if it beats the best."""
     background: bool = True
     """Write while training goes on. It takes host memory for one copy of a rank's state."""
+    export: Literal["best", "last"] = "best"
+    """The weights to export: the [best](training.md#the-best-checkpoint), unless the last are as good; or the last."""
+
+    @property
+    def latest_kept(self) -> int:
+        """`keep` during training, with `auto` resolved."""
+        return 3 if self.keep == "auto" else self.keep
 
 
 class TrackingConfig(Section):
@@ -195,16 +204,22 @@ class TrackingConfig(Section):
 
 
 class RefreshConfig(Section):
-    """How `lmkiln refresh` trains on, and when it promotes."""
+    """When a [refresh](refresh.md) trains, how, and what it promotes and keeps. Later stages follow the same rules."""
 
-    replay: BelowOne = 0.3
-    """Share of the mix that is old text."""
-    lr_share: Positive = 0.3
-    """Peak learning rate, as a share of the recipe's."""
+    min_new: CountOrZero | BelowOne | Auto = "auto"
+    """The least new text that is worth training: tokens or, below 1, a share of the champion's. `auto` is 7%."""
+    screen: bool = True
+    """Set aside new files that are noise, have mismatched answers, or made the model forget."""
+    replay: BelowOne = 0.67
+    """For `lm`: the share of the mixture that is old text."""
+    lr_share: Positive | Auto = "auto"
+    """For `lm`: the peak learning rate, as a share of the recipe's. `auto` grows with the refresh's length."""
     promote: Literal["significant", "lower"] = "significant"
     """Promote when the validation loss is lower by more than its 95% interval, or when it is lower at all."""
     tolerance: NonNegative = 0.01
     """Decline a model whose loss on the old validation text is higher by more than this share."""
+    keep: Count = 3
+    """How many of the latest champions keep their checkpoints and their data. All keep their exports."""
 
 
 class SlurmConfig(Section):

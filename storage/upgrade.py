@@ -67,6 +67,8 @@ def _clean_counts(counts: JsonDict) -> JsonDict:
 def upgrade_recipe(tree: JsonDict) -> JsonDict:
     """Write out, in a stored recipe, the values that the run has had for the keys that are newer than it."""
     tree["train"]["optimizer"].setdefault("embedding_decay", 0.0)
+    tree["train"].setdefault("patience", None)
+    tree["checkpoint"].setdefault("export", "best" if tree["task"] == "translation" else "last")
     tree.setdefault("refresh", {}).setdefault("promote", "lower")
     if tree["task"] == "translation":
         tree["model"].setdefault("embedding_init", 1.0)

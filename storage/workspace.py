@@ -8,14 +8,18 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from ..errors import InputError
-from . import files
+from . import files, links
 from .bucket.store import open_store
 from .formats import manifest
 from .formats.dataset import Dataset
+from .formats.manifest import Manifest
 from .lease import Lease
-from .run.folder import Run
+from .run.folder import Parent, Run
 from .stat_cache import StatCache
 from .store import JsonRecord, Store
 from .upgrade import upgrade_dataset
@@ -39,6 +43,14 @@ class DashboardFiles:
         self.mlflow_artifacts_record = root / ".mlflow-artifacts.json"  # the artifact root that the database names
         self.ui_record = root / "ui.json"  # the addresses of a running `lmkiln ui`
         self.ui_lock = root / ".ui.lock"
+
+
+class _ModelRecord(JsonRecord):
+    """A record whose folder is made when it is first written."""
+
+    def write(self, value: Any, *, durable: bool = True) -> None:
+        self.store.path(self.key).parent.mkdir(parents=True, exist_ok=True)
+        super().write(value, durable=durable)
 
 
 def _open(location: str) -> Store:
@@ -117,17 +129,47 @@ class Workspace:
 
     def runs_of(self, model_name: str) -> list[Run]:
         """Return the runs of a registered model, oldest first: `NAME`, and its refreshes `NAME-2`, `NAME-3`, …"""
-        keys = (key for key in self.store.list("runs", "[!.]*") if key.startswith(f"runs/{model_name}"))
-        runs = (run for key in keys if (run := Run(self.store, key)).exists() and run.model_name == model_name)
+        runs = (run for run in self.runs(model_name) if run.model_name == model_name)
         return sorted(runs, key=lambda run: run.manifest.generation)
 
     def champion(self, model_name: str) -> Run | None:
-        """Return a model's best run so far: the latest that finished, and was not declined as a refresh."""
-        runs = (run for run in reversed(self.runs_of(model_name)) if not run.manifest.trial)
-        return next((run for run in runs if run.is_finished() and not run.is_declined()), None)
+        """Return the run of a model that is in use: the one that a refresh or `lmkiln promote` promoted last."""
+        runs = [run for run in reversed(self.runs_of(model_name)) if not run.manifest.trial]
+        promotion = self.promotion(model_name).read({})
+        chosen = next((run for run in runs if run.manifest.uid == promotion.get("uid")), None)
+        since = (run for run in runs if chosen is None or run.manifest.generation > promotion["generation"])
+        return next((run for run in since if run.is_finished() and not run.is_declined()), chosen)
 
-    def runs(self) -> list[Run]:
-        runs = (Run(self.store, key) for key in self.store.list("runs", "[!.]*"))
+    def next_generation(self, model_name: str) -> int:
+        """Return the number of a model's next run."""
+        generations = [run.manifest.generation for run in self.runs_of(model_name)]
+        return 1 + max([*generations, self.promotion(model_name).read({}).get("generation", 0)])
+
+    def family(self, name: str) -> list[Run]:
+        """Return the runs of a recipe's model and of its later stages, oldest first."""
+        runs = (run for run in self.runs(name) if run.recipe_name == name)
+        return sorted(runs, key=lambda run: run.manifest.created)
+
+    def find(self, reference: Parent | None) -> Run | None:
+        """Return the run that a reference names, unless it has been deleted, or another has taken its name."""
+        run = self.run(reference.name) if reference else None
+        return run if reference and run and run.exists() and run.manifest.uid == reference.uid else None
+
+    def store_base(self, paths: list[Path]) -> str:
+        """Keep one copy of a pretrained model's files, for all runs, and return its key. Call it in `using_cache`."""
+        key = f"bases/{files.digest({path.name: self.stat_cache.sha256(path) for path in paths})[:16]}"
+        with FileLock(self.store.path("bases/.lock")):
+            if self.find_corruption(key):
+                with self.store.publish(key) as staging_dir:
+                    for path in paths:
+                        links.link_or_copy(path, staging_dir / path.name, self.root)
+                    manifest.write(staging_dir, Manifest(kind="base"))
+        self.stat_cache.save()
+        return key
+
+    def runs(self, prefix: str = "") -> list[Run]:
+        """Return the runs whose names begin with the prefix."""
+        runs = (Run(self.store, key) for key in self.store.list("runs", "[!.]*") if key.startswith(f"runs/{prefix}"))
         return [run for run in runs if run.exists()]
 
     def existing_run(self, name: str) -> Run:
@@ -163,17 +205,29 @@ class Workspace:
         """Return the lease that lets one `pipeline` or `refresh` flow at a time work on a recipe."""
         return self.store.lease(f"flows/{recipe_name}")
 
-    def last_refresh(self, recipe_name: str) -> JsonRecord:
-        """Return the record of how a recipe's last refresh ended. Write it while holding the `flow_lease`."""
-        return JsonRecord(self.store, f"flows/{recipe_name}/last-refresh.json")
+    def _model_record(self, model_name: str, name: str) -> JsonRecord:
+        """Return a record that belongs to a model, and to none of its runs. Write it under the `flow_lease`."""
+        return _ModelRecord(self.store, f"flows/{model_name}/{name}.json")
+
+    def last_refresh(self, model_name: str) -> JsonRecord:
+        """Return the record of how a model's last refresh ended."""
+        return self._model_record(model_name, "last-refresh")
 
     def refreshed_names(self) -> list[str]:
-        """Return the names of the recipes that have a `last_refresh`."""
+        """Return the names of the models that have a `last_refresh`."""
         return [key.split("/")[1] for key in self.store.list("flows", "*/last-refresh.json")]
 
-    def unreadable_files(self, recipe_name: str) -> JsonRecord:
-        """Return the record of the files that a recipe's refreshes have set aside."""
-        return JsonRecord(self.store, f"flows/{recipe_name}/unreadable.json")
+    def pool(self, model_name: str) -> JsonRecord:
+        """Return the record of a model's files that are set aside, and of the cached `outputs` of its waiting text."""
+        return self._model_record(model_name, "pool")
+
+    def promotion(self, model_name: str) -> JsonRecord:
+        """Return the record of the last `lmkiln promote`: its run's `uid`, the latest `generation` then, and `at`."""
+        return self._model_record(model_name, "promotion")
+
+    def flow_stop_request(self, recipe_name: str) -> JsonRecord:
+        """Return the record by which `lmkiln stop` reaches the holder of a `flow_lease` between two runs."""
+        return self._model_record(recipe_name, "stop")
 
     def flow_restarts(self, flow_run_id: str) -> JsonRecord:
         """Return the record of how often a deployed flow run came back without progress."""

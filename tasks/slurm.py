@@ -54,7 +54,7 @@ def main() -> None:
     with signals.deferred() as request:
         _train_and_export(run, partial(request.ending_for, run, "Slurm's job"))
     # After a preemption, which sends SIGTERM, Slurm requeues by itself. Before the time limit it must be asked.
-    if request.received == signal.SIGUSR1 and not run.is_finished():
+    if request.received == signal.SIGUSR1 and not run.has_ended():
         slurm.requeue(os.environ["SLURM_JOB_ID"])
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from ..storage.formats.manifest import Record
 from ..storage.run.folder import Run
 from ..storage.store import JsonRecord
-from ..storage.workspace import DashboardFiles
+from ..storage.workspace import DashboardFiles, Workspace
 from .environment import external_mlflow_uri, mlflow_store_name
 
 
@@ -26,6 +26,7 @@ class TrackingRecord(Record):
     """The same offset in the samples log."""
     attempts: str | None = None
     """The summary of the attempts, as it was last sent."""
+    has_verdict: bool = False
     translations: bool = False
     scores: str | None = None
     """For a sweep's run, the digest of the common text whose score is there."""
@@ -33,6 +34,10 @@ class TrackingRecord(Record):
     """The digest of the forecast that the run is shown against."""
     version: int | None = None
     """The registered model's version."""
+    promoted_at: float | None = None
+    """The time of the last `lmkiln promote` of the run that the registry has followed."""
+    links_copies: bool = False
+    """Whether the workspace's own store has had its copies of the run's files replaced by links."""
     behind: list[str] = Field(default_factory=list)
     """The parts that could not be sent at the last try."""
     failure: str | None = None
@@ -56,6 +61,12 @@ class TrackingRecord(Record):
         """Store the record beside those for other MLflow stores. The caller holds the `tracking_lock`."""
         file = _file(run)
         file.write(file.read({}) | {mlflow_store_name(): self.model_dump(exclude_unset=True)})
+
+
+def promoted_at(run: Run) -> float | None:
+    """Return when `lmkiln promote` chose this run, if that was the last that it chose of the model."""
+    promotion = Workspace(run.store).promotion(run.model_name).read({})
+    return promotion["at"] if promotion.get("uid") == run.manifest.uid else None
 
 
 def tracking_lock(run: Run, timeout: float) -> FileLock:

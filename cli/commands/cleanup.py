@@ -5,24 +5,35 @@ from argparse import Namespace
 from rich.filesize import decimal
 
 from ...errors import KilnError
+from ...storage.run.study import Study
 from ...storage.workspace import Workspace
-from ...tasks.manage.delete import delete_run
+from ...tasks.manage.delete import delete_run, delete_study
 from ...tasks.manage.gc import GcReport, collect
 from ..output import Show, table
 
 
 def gc(args: Namespace, show: Show) -> int:
     """List what no run needs; with `--yes`, delete it. The exit status says whether damage is left."""
-    report = collect(Workspace(args.workspace), delete=args.yes, verify=args.verify, keep_days=args.keep_days)
+    report = collect(
+        Workspace(args.workspace),
+        delete=args.yes,
+        verify=args.verify,
+        keep_days=args.keep_days,
+        keep_checkpoints=args.keep_checkpoints,
+    )
     show(report, format_gc_report(report))
     removed = {item.path for item in report.items} if args.yes else set()
     return KilnError.exit_status if report.damaged.keys() - removed else 0
 
 
 def delete(args: Namespace, show: Show) -> None:
-    """List a run's files; with `--yes`, delete them."""
+    """List a run's or a study's files; with `--yes`, delete them."""
     workspace = Workspace(args.workspace)
-    report = delete_run(workspace.existing_run(args.run), workspace, delete=args.yes)
+    studies = {study.name: study for study in Study.all(workspace.store)}
+    if args.run in studies and not workspace.run(args.run).exists():
+        report = delete_study(studies[args.run], workspace, delete=args.yes)
+    else:
+        report = delete_run(workspace.existing_run(args.run), workspace, delete=args.yes)
     show(report, format_gc_report(report))
 
 

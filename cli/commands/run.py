@@ -12,7 +12,7 @@ from ...tasks.runs.fork import plan_fork
 from ...tasks.runs.spec import load_recipe
 from ...tasks.runs.status import RefreshResult, RunResult, RunStatus, describe
 from ..output import Show, table
-from .status import benchmark_lines, main_metrics
+from .status import benchmark_lines, describe_export, main_metrics
 
 
 def demo(args: Namespace, show: Show) -> None:
@@ -27,24 +27,27 @@ def run(args: Namespace, show: Show) -> None:
     """Run the pipeline, or resume it. Under `--json`, a failure prints the run's status too."""
     recipe = load_recipe(args.recipe, args.set, Workspace(args.workspace))
     try:
-        result = RunResult(**api.run(recipe, args.workspace))
+        result = RunResult(**api.run(args.recipe, args.workspace, args.set))
     except BaseException:
         runs = (Workspace(args.workspace).run(stage.name) for stage in recipe.stages())
         if args.json and (begun := [run for run in runs if run.exists()]):
             args.context = dict(RunResult.of(begun))
         raise
-    show(result, _format_finished([*result.earlier, result], args.workspace))
+    if result.export:
+        show(result, _format_finished([*result.earlier, result], args.workspace))
+    else:
+        show(result, f"{result.name} was {result.message}")
 
 
 def refresh(args: Namespace, show: Show) -> None:
-    """Continue training on new files, and show the new model, or why there is none."""
+    """Train on the new files, and show how each stage's refresh ended, and any new model."""
     recipe = load_recipe(args.recipe, args.set, Workspace(args.workspace))
-    result = RefreshResult(**api.refresh(recipe, Workspace(args.workspace)))
-    if result.refresh.outcome in ("first", "promoted"):
-        show(result, _format_finished([result, *result.then], args.workspace))
-    else:
-        stages = [f"{stage.name} has {stage.state}" for stage in result.then]
-        show(result, "\n".join([f"the refresh of {recipe.name} was {result.refresh}", *stages]))
+    result = RefreshResult(**api.refresh(recipe, Workspace(args.workspace), retry=args.retry))
+    stages = [result, *result.then]
+    lines = [f"refresh of {own.name}: {stage.refresh}" for own, stage in zip(recipe.stages(), stages, strict=True)]
+    if promoted := [stage for stage in stages if stage.refresh.outcome in ("first", "promoted")]:
+        lines += ["", _format_finished(promoted, args.workspace)]
+    show(result, "\n".join(lines))
 
 
 def fork(args: Namespace, show: Show) -> None:
@@ -62,11 +65,23 @@ def _workspace_flag(workspace: str | None) -> str:
     return f" --workspace {shlex.quote(workspace)}" if workspace else ""
 
 
+def _ending_lines(status: RunStatus) -> list[str]:
+    """Return where a run ended and, if there is more to say of them, which weights it exported."""
+    ending = "finished" if status.step == status.steps else "stopped early, since it only got worse,"
+    lines = [f"{status.name} {ending} at step {status.step:,}: {main_metrics(status.metrics)}"]
+    exported = status.exported
+    if exported and (exported.reason or exported.step != status.step):
+        lines.append(f"exported {describe_export(exported)}")
+    if exported and exported.caveat:
+        lines.append(f"{exported.caveat}, so these scores are rough")
+    return lines
+
+
 def _format_finished(stages: Sequence[RunStatus], workspace: str | None) -> str:
     """Return each stage's metrics; then the last one's samples, where its model is, and how to try it."""
     status = stages[-1]
     flag = _workspace_flag(workspace)
-    lines = [f"{stage.name} finished at step {stage.step:,}: {main_metrics(stage.metrics)}" for stage in stages]
+    lines = [line for stage in stages for line in _ending_lines(stage)]
     lines += benchmark_lines(status)
     lines += [f"\n{sample_text(sample)}" for sample in status.samples]
     rows = [

@@ -6,7 +6,7 @@ from ...errors import KilnError
 from ...storage.workspace import Workspace
 from ...tasks.launch import signals, supervisor
 from ...tasks.manage.logs import read_logs, wait_for_creation
-from ...tasks.manage.stop import run_to_stop, stop_run
+from ...tasks.manage.stop import stop_work
 from ...tasks.runs.status import describe
 from ..output import Show, log
 from .status import format_run_status
@@ -27,10 +27,11 @@ def logs(args: Namespace, show: Show) -> None:
 
 def stop(args: Namespace, show: Show) -> None:
     """Have a run save and stop, and show where it stands."""
-    run = run_to_stop(args.run, Workspace(args.workspace))
-    stop_run(run)
-    result = describe(run)
-    show(result, f"{run.name}: {result.state} at step {result.step:,}")
+    if run := stop_work(args.run, Workspace(args.workspace)):
+        result = describe(run)
+        show(result, f"{run.name}: {result.state} at step {result.step:,}")
+    else:
+        show({"name": args.run, "state": "stopped"}, f"{args.run}: stopped while its data was being prepared")
 
 
 def join(args: Namespace, show: Show) -> None:

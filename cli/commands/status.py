@@ -4,11 +4,13 @@ import time
 from argparse import Namespace
 from collections.abc import Mapping
 
+from ...storage.formats.export import WeightsRef
 from ...storage.workspace import Workspace
 from ...tasks.data.benchmarks.report import overlap_sentences
 from ...tasks.progress import format_duration
+from ...tasks.runs.exported import Exported
 from ...tasks.runs.lineage import LastRefresh
-from ...tasks.runs.status import RunStatus, describe
+from ...tasks.runs.status import RunStatus, describe, describe_all
 from ..output import Show, benchmark_table, table
 
 
@@ -19,7 +21,7 @@ def status(args: Namespace, show: Show) -> None:
         result = describe(workspace.existing_run(args.run))
         show(result, format_run_status(result))
         return
-    statuses = [describe(run) for run in workspace.runs()]
+    statuses = describe_all(workspace.runs())
     records = {name: workspace.last_refresh(name).read() for name in workspace.refreshed_names()}
     refreshes = {name: LastRefresh(**record) for name, record in records.items() if record}
     show({"runs": statuses, "refreshes": refreshes}, _format_run_table(statuses, refreshes, workspace.location))
@@ -36,10 +38,20 @@ def main_metrics(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{label} {metrics[name]:.3f}" for name, label in labels.items() if name in metrics)
 
 
+def describe_export(exported: Exported) -> str:
+    """Return which weights a run has exported, their scores, and why those."""
+    weights = WeightsRef(name="", uid="", step=exported.step, averaged=exported.averaged).describe()
+    scores = main_metrics(exported.metrics)
+    return weights + (f" ({scores})" if scores else "") + (f": {exported.reason}" if exported.reason else "")
+
+
 def benchmark_lines(status: RunStatus) -> list[str]:
-    """Return the lines of a run's latest scores, and of its benchmarks' overlap with the training text."""
+    """Return the lines of a run's benchmark scores (its export's, if it has one), and of their overlap."""
     benchmarks = status.benchmarks
-    scores = benchmark_table(status.metrics, {name: record.questions for name, record in benchmarks.items()})
+    scores = benchmark_table(
+        status.exported.metrics if status.exported else status.metrics,
+        {name: record.questions for name, record in benchmarks.items()},
+    )
     return ["", *filter(None, [scores]), *overlap_sentences(benchmarks)] if benchmarks else []
 
 
@@ -54,7 +66,9 @@ def _step_and_eta(status: RunStatus) -> str:
 
 def _state(status: RunStatus) -> str:
     """Return the run's state. It is marked as the champion only where a model has been refreshed."""
-    return f"{status.state}, champion" if status.champion and status.last_refresh else status.state
+    if status.champion and status.last_refresh:
+        return f"{status.state}, champion"
+    return "declined" if status.declined and not status.champion else status.state
 
 
 def _last_refresh(last: LastRefresh) -> str:
@@ -73,6 +87,7 @@ def format_run_status(status: RunStatus) -> str:
         "forked from": f"{parent.name} at step {parent.step:,}" if parent else None,
         "MLflow run": status.mlflow_run_id,
         "export": f"{status.location}/export" if status.export else None,
+        "exported": describe_export(status.exported) if status.exported else None,
         "last refresh": _last_refresh(status.last_refresh) if status.last_refresh else None,
     }
     lines = [f"{status.name}: {_state(status)}", table([[label, text] for label, text in fields.items() if text])]

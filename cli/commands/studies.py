@@ -15,7 +15,8 @@ from ...recipes.schema import Recipe
 from ...storage.run.study import ForecastReport, Ranked, SweepReport
 from ...storage.workspace import Workspace
 from ...tasks.runs.check import Part, check
-from ...tasks.runs.spec import load_recipe, resolve_new
+from ...tasks.runs.fork import plan_sibling
+from ...tasks.runs.spec import fork_named_by, load_recipe, resolve_new
 from ...tasks.studies.ladder import check_forecastable
 from ...tasks.studies.sweep import best_recipe_file, grid
 from ...tasks.tracking.charts import describe
@@ -46,8 +47,14 @@ def sweep(args: Namespace, show: Show) -> None:
     recipe = load_recipe(args.recipe, args.set, workspace)
     settings = grid(recipe, args.over, args.seeds)
     output = best_recipe_file(recipe, args.output or f"{Path(args.recipe).name.removesuffix('.yaml')}-best.yaml")
+    fork = fork_named_by(recipe, workspace)
+    if fork and args.seeds > 1:
+        raise InputError(f"--seeds: {fork.name} is a fork, so all of its runs have its parent's seed")
     for setting in settings:
-        _check(setting.recipe, workspace)
+        if fork:
+            plan_sibling(fork, setting.recipe)
+        else:
+            _check(setting.recipe, workspace)
     options = {"over": args.over, "seeds": args.seeds, "output": str(output)}
     pool = _study_pool(args, recipe, workspace)
     report = SweepReport(**api.call_flow("studies.sweep", recipe, workspace, **options, train_deployment=pool))
@@ -59,6 +66,8 @@ def forecast(args: Namespace, show: Show) -> int:
     workspace = Workspace(args.workspace)
     recipe = load_recipe(args.recipe, args.set, workspace)
     check_forecastable(recipe)
+    if fork_named_by(recipe, workspace):
+        raise InputError(f"{recipe.name} is a fork, and a forecast is for a run that starts from scratch")
     _check(recipe, workspace)
     options = {"share": args.share, "train_deployment": _study_pool(args, recipe, workspace)}
     report = ForecastReport(**api.call_flow("studies.forecast", recipe, workspace, **options))

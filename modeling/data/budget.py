@@ -12,14 +12,9 @@ from .sampler import apportion
 from .translation import count_batches
 
 
-def _samples_per_epoch(source: MixtureSource, split: Split, recipe: Recipe) -> float:
-    match recipe.task_spec.sample_unit:
-        case "window":
-            return split.tokens / recipe.model.context
-        case "row":
-            return split.documents
-        case "batch":
-            return sum(source.pool_batches or [])
+def _samples_per_epoch(split: Split, recipe: Recipe) -> float:
+    """Return the windows or the rows in a split, whichever the task counts."""
+    return split.tokens / recipe.model.context if recipe.task_spec.sample_unit == "window" else split.documents
 
 
 def _pool_batches(source: MixtureSource, max_tokens: int, workspace: Workspace) -> list[int]:
@@ -55,7 +50,7 @@ class Budget:
             mixed = MixtureSource(name=source.name, weight=0, shards=split.shards, pool_limits=limits)
             if task.sample_unit == "batch":
                 mixed.pool_batches = _pool_batches(mixed, train.batch_tokens, workspace)
-            sizes.append(_samples_per_epoch(mixed, split, recipe))
+            sizes.append(sum(mixed.pool_batches) if mixed.pool_batches else _samples_per_epoch(split, recipe))
             mixed.weight = source.weight or sizes[-1] * source.repeat
             weighted.append(mixed)
         batch_size = 1 if task.sample_unit == "batch" else train.batch_size
@@ -70,6 +65,20 @@ class Budget:
         self.source_epochs = {
             source.name: count / size for source, count, size in zip(weighted, counts, sizes, strict=True) if self.steps
         }
+
+
+def mean_epochs(recipe: Recipe, dataset: Dataset, steps: int) -> float:
+    """Return how often a run of so many steps reads a sample, on average over all that it draws.
+
+    A task that counts in batches gets 1: counting those opens every shard, and its defaults already suit many epochs.
+    """
+    if recipe.task_spec.sample_unit == "batch":
+        return 1
+    sources = recipe.data.training_sources
+    sizes = [_samples_per_epoch(dataset.sources[source.name].train, recipe) for source in sources]
+    weights = [source.weight or size * source.repeat for source, size in zip(sources, sizes, strict=True)]
+    shares = [weight / sum(weights) for weight in weights]
+    return steps * recipe.train.batch_size * sum(share**2 / size for share, size in zip(shares, sizes, strict=True))
 
 
 def remember_batch_counts(recipe: Recipe, dataset: Dataset, workspace: Workspace) -> None:

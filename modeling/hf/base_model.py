@@ -1,6 +1,7 @@
 """The folder of a pretrained base model: what it holds, and how to find it again. This imports no torch."""
 
 from collections import Counter
+from collections.abc import Callable
 from math import prod
 from pathlib import Path
 
@@ -39,9 +40,9 @@ def stored_dtype(folder: Path) -> str:
     return sizes.most_common(1)[0][0]
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, sha256: Callable[[Path], str] = files.sha256) -> str:
     """Return a hash of a pretrained model's weights."""
-    return files.digest([files.sha256(path) for path in sorted(folder.glob(WEIGHTS))])
+    return files.digest([sha256(path) for path in sorted(folder.glob(WEIGHTS))])
 
 
 def find_base(export_dir: Path, base: BaseModelRef, given: Path | None) -> Path:

@@ -37,7 +37,7 @@ class Block(nn.Module):
         self.ffn_norm = _make_norm(config)
         self.ffn = MoE(config) if sparse else FeedForward(config.width, config.hidden_width, config.activation)
         self.sparse = sparse
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout_rate)
 
     def forward(
         self, x: Tensor, inputs: AttentionInputs, cache: KVCache | None, token_mask: Tensor | None
@@ -61,7 +61,7 @@ class GPT(TrainableModel):
         assert config.vocab_size is not None, "the sizes must be resolved"
         self.config = config
         self.embedding = empty_parameter(config.vocab_size, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout_rate)
         self.blocks = nn.ModuleList(Block(config, config.is_sparse(layer)) for layer in range(config.layers))
         self.norm = _make_norm(config)
         # A tied head is not a parameter of its own, so no wrapper or checkpoint can untie it.
@@ -105,6 +105,11 @@ class GPT(TrainableModel):
         if config.moe and router_stats:
             sums |= sum_router_stats(router_stats, (targets != IGNORE_INDEX).sum(1), config.moe)
         return sums
+
+    def set_dropout(self, rate: float) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = rate
 
     def disable_inherited_noise(self) -> None:
         for module in self.modules():

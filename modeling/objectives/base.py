@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
@@ -55,28 +54,6 @@ class ExportSettings:
     """Further special ids, for both `config.json` and `generation_config.json`."""
     generation: dict[str, int | list[int]] = field(default_factory=dict)
     """Further entries of `generation_config.json`."""
-
-
-def lowest_hashes(hashes: Array, sizes: Array, budget: int) -> Array:
-    """Return the indexes of a fair sample of documents: as many as fit the budget, and at least one."""
-    order = hashes.argsort(kind="stable")
-    return order[: max(1, int((sizes[order].cumsum() <= budget).sum()))]
-
-
-def select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
-    """Return a sample of the split's rows, in the shards' order."""
-    keys = [shard.path for shard in split.shards]
-    lengths = []
-    hashes = []
-    for table in shards.read_each(keys, store):
-        lengths.append(shards.lengths(table))
-        hashes.append(np.array(table["hash"].to_numpy()))
-    is_selected = np.zeros(sum(map(len, hashes)), bool)
-    is_selected[lowest_hashes(np.concatenate(hashes), np.concatenate(lengths), max_tokens)] = True
-    by_shard = np.split(is_selected, np.cumsum([len(part) for part in hashes])[:-1])
-    masks = [(key, mask) for key, mask in zip(keys, by_shard, strict=True) if mask.any()]
-    tables = shards.read_each([key for key, _ in masks], store)
-    return pa.concat_tables(table.filter(mask) for table, (_, mask) in zip(tables, masks, strict=True)).combine_chunks()
 
 
 class Objective:
@@ -143,7 +120,9 @@ class Objective:
         """Return an EvalSet for each source that has held-out text, each with an equal share of `max_tokens`."""
         splits = {name: split for name, split in splits.items() if split.tokens}
         share = max(1, max_tokens // max(1, len(splits)))
-        return {name: self.make_eval_set(select_rows(split, store, share), share) for name, split in splits.items()}
+        return {
+            name: self.make_eval_set(shards.select_rows(split, store, share), share) for name, split in splits.items()
+        }
 
     def evaluate(self, scorer: Scorer, sets: dict[str, EvalSet]) -> dict[str, float]:
         """Return all `val/` metrics."""

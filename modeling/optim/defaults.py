@@ -1,4 +1,4 @@
-"""What `auto` becomes in the `train` section, and in `model.init`. Importing this does not import torch."""
+"""What `auto` becomes in the `train` and `model` sections. Importing this does not import torch."""
 
 import math
 
@@ -6,11 +6,16 @@ from ...recipes.model import GPTConfig, PretrainedConfig
 from ...recipes.schema import Recipe
 from ...recipes.syntax import flatten
 
-VERSION = 2
+VERSION = 3
 """To be raised when an `auto` changes, so that no study ranks its new runs against those of other defaults."""
 _NOAM_WARMUP = 400
 _LONG_RUN_STEPS = 1200  # a shorter run gains from a higher rate
 _MAX_BOOST = 2
+_PATIENCE = 3
+_MOST_PLAIN_EPOCHS = 2  # up to here, regularising gains nothing
+_MIN_DECAY_STEPS = (
+    12  # with a shorter time, a step would decay the embedding, whose rate is ten times Muon's, past zero
+)
 
 
 def muon_lr(width: int) -> float:
@@ -47,17 +52,34 @@ def _model_lr(recipe: Recipe) -> float:
     return min(3e-3, 0.5 / config.width)
 
 
-def resolve_auto(recipe: Recipe, steps: int) -> Recipe:
+def _regularisation(recipe: Recipe, steps: int, epochs: float) -> dict[str, object]:
+    """Return the decay and the dropout for pretraining that repeats its text, by dotted key.
+
+    Decay makes the weights an average over the last 1 / (lr * decay) steps. Holding that time to an epoch or two
+    keeps the model from learning the text by heart, whatever the batch size. Dropout helps only past 8 epochs.
+    """
+    if epochs <= _MOST_PLAIN_EPOCHS or not _pretrains_under_muon(recipe):
+        return {}
+    decay_steps = max(_MIN_DECAY_STEPS, steps / epochs * 4 / math.sqrt(epochs))
+    decay = round(1 / (peak_lr(recipe, steps) * decay_steps), 4)
+    return {
+        "train.optimizer.weight_decay": max(decay, recipe.task_spec.defaults.muon_weight_decay),
+        "train.optimizer.embedding_decay": decay,
+        "model.dropout": round(min(0.2, max(0.0, 0.05 * math.log2(epochs / 8))), 2),
+    }
+
+
+def resolve_auto(recipe: Recipe, steps: int, epochs: float = 1) -> Recipe:
     """Return the recipe with its steps and each `auto` written out, so that later defaults cannot change the run.
 
     With 0 steps, as under `train.minutes`, those are left for when the steps are known.
     """
-    settings = auto_settings(recipe, steps) if steps else {}
+    settings = auto_settings(recipe, steps, epochs) if steps else {}
     return recipe.with_values({"tokenizer": recipe.tokenizer_in_use, **settings})
 
 
-def auto_settings(recipe: Recipe, steps: int) -> dict[str, object]:
-    """Return the steps, and what each `auto` becomes in a run of that length, by dotted key."""
+def auto_settings(recipe: Recipe, steps: int, epochs: float) -> dict[str, object]:
+    """Return the steps, and what each `auto` becomes in a run of that length and so many epochs, by dotted key."""
     train = recipe.train
     task = recipe.task_spec
     muon = recipe.optimizer_kind == "muon"
@@ -71,11 +93,13 @@ def auto_settings(recipe: Recipe, steps: int) -> dict[str, object]:
         "train.optimizer.momentum": 0.9 if steps < 1000 else 0.95,
         "train.schedule.warmup": _NOAM_WARMUP if train.schedule.kind == "noam" else usual_warmup // (10 if muon else 1),
         "train.schedule.decay": 0.65 if muon else 0.4,
+        "train.patience": _PATIENCE,
         # A translation step comes from one source, so a step from a small source could pass for a spike.
         "train.guard.enabled": recipe.task != "translation" or len(recipe.data.training_sources) == 1,
     }
     if isinstance(recipe.model, GPTConfig):
-        choices["model.init"] = "zero_out" if muon else "normal"
+        choices |= {"model.init": "zero_out" if muon else "normal", "model.dropout": 0.0}
+    choices |= _regularisation(recipe, steps, round(epochs, 1))
     given = flatten(recipe.model_dump(include={"train", "model"}))
     settings = {"train.steps": steps} | {key: value for key, value in choices.items() if given[key] == "auto"}
     if train.length_warmup and not train.length_warmup.steps:

@@ -10,6 +10,8 @@ from ..distributed.parallel_model import TensorShard
 
 REVIEW_EVERY = 10
 """Steps between the host's decisions on a loss that stays high. Fixed, so that logging and stops cannot move them."""
+TARGETS = 2
+"""How many checkpoints a rollback chooses from. These are never pruned, so stops cannot change the choice."""
 
 _WINDOW = 20  # steps
 _MIN_RISE = 0.2  # a smaller rise of the loss is never a spike
@@ -43,12 +45,9 @@ class SpikeGuard:
 
 
 def rollback_step(checkpoints: Checkpoints, first_spike: int) -> int | None:
-    """Return the latest intact, healthy checkpoint before the spikes, if there is one.
+    """Return the latest intact checkpoint before the spikes that is fit to be restored, if there is one.
 
     The step just before the first spike is passed over, since its update is their likeliest cause.
     """
-    for step in reversed(checkpoints.steps()):
-        saved = checkpoints.manifest(step)
-        if step < first_spike - 1 and saved and saved.healthy and not checkpoints.find_corruption(step):
-            return step
-    return None
+    earlier = (step for step in reversed(checkpoints.rollback_targets()[-TARGETS:]) if step < first_spike - 1)
+    return next((step for step in earlier if not checkpoints.find_corruption(step)), None)

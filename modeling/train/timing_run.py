@@ -5,6 +5,7 @@ The timed steps are then undone, so the run is bit for bit one that was given th
 
 import time
 from bisect import bisect_right
+from typing import Any
 
 import torch
 
@@ -13,9 +14,11 @@ from ...storage.run.attempts import Attempt
 from ...storage.run.folder import Run
 from ..common import MAX_USEFUL_EPOCHS, ceil_div
 from ..distributed.context import DistContext
+from ..models.gpt import GPT
 from ..optim import defaults
+from .evaluation_schedule import eval_interval
 from .heartbeat import Heartbeat
-from .trainer import Trainer, eval_interval
+from .trainer import Trainer
 
 _TIMING_SHARE = 0.05  # the share of the run's time that is spent on timing steps
 _MAX_SECONDS = 60
@@ -37,17 +40,29 @@ def build_trainer(run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext,
     first_weights = {name: shard.tensor.to("cpu", copy=True) for name, shard in weights.items()}
 
     began = time.monotonic()
-    step_seconds = _time_steps(trainer, min(_MAX_SECONDS, _TIMING_SHARE * 60 * minutes))
+    timing_seconds = min(_MAX_SECONDS, _TIMING_SHARE * 60 * minutes)
+    step_seconds = _time_steps(trainer, timing_seconds)
     evaluation_seconds = _time_evaluation(trainer)
+    epochs_per_step = trainer.epochs / _PROVISIONAL_STEPS
+
+    def settings_that_fit() -> dict[str, Any]:
+        seconds_left = 60 * minutes - (time.monotonic() - began)
+        steps = steps_that_fit(recipe, seconds_left, step_seconds, evaluation_seconds, epochs_per_step)
+        return dist.from_rank_0(defaults.auto_settings(recipe, steps, steps * epochs_per_step))
+
+    settings = settings_that_fit()
+    if (dropout := settings.get("model.dropout")) and isinstance(model := trainer.model.model, GPT):
+        model.set_dropout(dropout)  # which takes time too
+        trainer.start_over(provisional)
+        step_seconds = _time_steps(trainer, timing_seconds / 2)
+        settings = settings_that_fit() | {"model.dropout": dropout}
     for name, shard in trainer.model.model_state().items():
         shard.tensor.copy_(first_weights[name])
     if trainer.stopping:
         trainer.start_over(provisional)
         return trainer
 
-    seconds_left = 60 * minutes - (time.monotonic() - began)
-    steps = dist.from_rank_0(steps_that_fit(recipe, seconds_left, step_seconds, evaluation_seconds))
-    settings = defaults.auto_settings(recipe, steps)
+    steps = settings["train.steps"]
     if dist.rank == 0:
         run.length.write({"steps": steps, "settings": settings})
     trainer.start_over(recipe.with_values(settings))
@@ -60,11 +75,16 @@ def build_trainer(run: Run, attempt: Attempt, recipe: Recipe, dist: DistContext,
     return trainer
 
 
-def steps_that_fit(recipe: Recipe, seconds: float, step_seconds: float, evaluation_seconds: float) -> int:
+def steps_that_fit(
+    recipe: Recipe, seconds: float, step_seconds: float, evaluation_seconds: float, epochs_per_step: float = 0
+) -> int:
     """Return the most steps that fit into `seconds` with their evaluations, and at least one."""
 
     def duration(steps: int) -> float:
-        return steps * step_seconds + ceil_div(steps, eval_interval(recipe, steps)) * evaluation_seconds
+        return (
+            steps * step_seconds
+            + ceil_div(steps, eval_interval(recipe, steps, steps * epochs_per_step)) * evaluation_seconds
+        )
 
     return max(1, bisect_right(range(1, _MAX_STEPS), seconds, key=duration))
 
@@ -113,9 +133,6 @@ def _time_evaluation(trainer: Trainer) -> float:
 
 
 def _remark_on_repeats(trainer: Trainer) -> str:
-    """Return a warning to append to the note if the steps repeat a plain text too often, and else nothing."""
-    recipe = trainer.recipe
-    tokens = trainer.total_steps * recipe.train.batch_size * recipe.model.context
-    epochs = tokens / sum(shard.tokens for shard in trainer.run.dataset().training_shards())
-    is_often = recipe.task == "lm" and epochs > MAX_USEFUL_EPOCHS
-    return f". They read the text {epochs:.1f} times, so watch the validation loss" if is_often else ""
+    """Return a warning to append to the note if the steps repeat the text too often, and else nothing."""
+    is_often = trainer.epochs > MAX_USEFUL_EPOCHS
+    return f". They read the text {trainer.epochs:.1f} times, so watch the validation loss" if is_often else ""

@@ -15,8 +15,9 @@ from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.attempts import Attempt, ExecutionConfig
 from ...storage.run.checkpoints import CheckpointManifest, TrainerState
 from ...storage.run.folder import Run
-from ..common import ceil_div, derive_seed
+from ..common import derive_seed
 from ..data.batch import Batch
+from ..data.budget import mean_epochs
 from ..data.loader import Inputs, StepBatches
 from ..distributed import checkpoint, hardware
 from ..distributed.context import DistContext
@@ -36,6 +37,7 @@ from ..optim import spike_guard
 from ..optim.lr_schedule import lr_factor
 from ..optim.optimizer import Optimizer
 from .data import RunData
+from .evaluation_schedule import count_evaluation, eval_interval, has_run_out_of_patience
 from .heartbeat import Heartbeat
 from .metrics import Profiler, ThroughputMeter
 from .micro_batch_search import find_micro_batch_size
@@ -52,14 +54,6 @@ class _PendingStep(NamedTuple):
     step: int
     tokens: int
     metrics: LossSums
-
-
-def eval_interval(recipe: Recipe, total_steps: int) -> int:
-    """Return `eval.every`, with `auto` resolved."""
-    if recipe.eval.every != "auto":
-        return recipe.eval.every
-    evaluations = recipe.task_spec.defaults.evaluations
-    return ceil_div(total_steps, evaluations) if evaluations else 200
 
 
 class Trainer:
@@ -101,7 +95,8 @@ class Trainer:
         assert recipe.train.steps is not None
         self.recipe = recipe
         self.total_steps = recipe.train.steps
-        self.eval_every = eval_interval(recipe, self.total_steps)
+        self.epochs = mean_epochs(recipe, self.run.dataset(), self.total_steps)
+        self.eval_every = eval_interval(recipe, self.total_steps, self.epochs)
         self.data = RunData(self.run, recipe, self.objective, self.step + 1)
         self.benchmarks = RunBenchmarks(self.run, recipe, self.objective, self.eval_every)
 
@@ -130,13 +125,13 @@ class Trainer:
         """Run the loop. Return True if the run reached its end, and False if it saved and stopped."""
         recipe = self.recipe
         self._evaluate_saved_step()
-        if not self.step and self.run.has_init_model():
+        if not self.step and (self.run.manifest.continues or self.run.has_init_model()):
             with self.meter.timing("excluded"):
                 self._evaluate()  # the baseline of a run that starts from trained weights
 
         profiler = Profiler(recipe.tracking.profile_step, self.run, self.dist.rank)
         with closing(self.data), self.step_batches() as batches, closing(profiler):
-            while self.step < self.total_steps and self.should_continue():
+            while not self._is_at_end() and self.should_continue():
                 self.step += 1
                 with self.meter.timing("excluded"):
                     profiler.before_step(self.step)
@@ -147,7 +142,7 @@ class Trainer:
 
                 self.checkpoint_writer.raise_if_failed()
                 overdue = self.dist.any_rank(time.monotonic() - self.saved_at > 60 * recipe.checkpoint.every_minutes)
-                save_due = overdue or self._is_due(recipe.checkpoint.every) or self._at_milestone()
+                save_due = overdue or self._is_scheduled(None)
                 # Scoring the whole benchmarks may take long, so the last step is saved before it is evaluated.
                 eval_due = self._is_due(self.eval_every) and not (self.step == self.total_steps and self.benchmarks)
                 review_due = self.step % spike_guard.REVIEW_EVERY == 0
@@ -159,8 +154,7 @@ class Trainer:
                     continue
                 with self.meter.timing("excluded"):
                     score = self._evaluate() if eval_due else None
-                    worth_keeping = score is not None and (score < self.best_score or self.checkpoints_to_average > 1)
-                    if save_due or worth_keeping:
+                    if save_due or self._is_scheduled(score):
                         self._save(score)
 
         self.flush_metrics()
@@ -169,6 +163,9 @@ class Trainer:
         self.checkpoint_writer.wait_until_durable(in_haste=self.stopping)
         if not self.stopping and self._evaluate_saved_step():
             self.checkpoint_writer.wait_until_durable(in_haste=self.stopping)
+        if not self.stopping and self.step < self.total_steps and self.dist.rank == 0:
+            self.run.early_stop.write({"step": self.step})
+            self.heartbeat.add_note(f"stopping at step {self.step:,}, since the validation score only gets worse")
         return not self.stopping
 
     def train_step(self, batch: Batch, micro_batches: list[Inputs]) -> None:
@@ -265,7 +262,10 @@ class Trainer:
         if samples and self.dist.rank == 0:
             self.run.samples.append(self.step, self.attempt.number, {"samples": samples})
         self.state.evaluated = True
-        return self.objective.checkpoint_score(metrics)
+        score = self.objective.checkpoint_score(metrics)
+        if self.step and score is not None:
+            count_evaluation(self.state, score, self.best_score)
+        return score
 
     def _evaluate_saved_step(self) -> bool:
         """Evaluate the saved step, if its evaluation was cut short or put off. Return whether it was due.
@@ -275,10 +275,11 @@ class Trainer:
         if not self.step or not self._is_due(self.eval_every) or self.state.evaluated or self._may_be_diverging():
             return False
         score = self._evaluate()
+        if self.state.evaluated and self.dist.rank == 0:
+            fields = self.state.model_dump() | {"score": score, "scheduled": self._is_scheduled(score)}
+            manifest.amend(self.run.checkpoints.fetch(self.step), **fields)
         if score is not None:
             self.best_score = min(self.best_score, score)
-        if self.state.evaluated and self.dist.rank == 0:
-            manifest.amend(self.run.checkpoints.fetch(self.step), score=score, evaluated=True)
         return True
 
     def _save(self, score: float | None) -> None:
@@ -290,6 +291,7 @@ class Trainer:
             attempt=self.attempt.number,
             score=score,
             milestone=self._at_milestone(),
+            scheduled=self._is_scheduled(score),
             layout=self.execution,
             **self.state.model_dump(),
         )
@@ -298,10 +300,11 @@ class Trainer:
             record.saved_step = metadata.step
             record.save_seconds = seconds
             if self.checkpoint_writer.commits and metadata.healthy:
-                self.run.checkpoints.prune(config.keep, config.keep_every, self.checkpoints_to_average)
+                targets = spike_guard.TARGETS if self.recipe.train.guard.rollbacks else 0
+                self.run.checkpoints.prune(config.latest_kept, config.keep_every, self.checkpoints_to_average, targets)
 
         began = time.monotonic()
-        background = config.background and not self.stopping and self.step < self.total_steps
+        background = config.background and not self.stopping and not self._is_at_end()
         self.checkpoint_writer.save(self._checkpoint_tensors(), metadata, background=background, on_commit=on_commit)
         self.saved_step = self.step
         self.saved_at = time.monotonic()
@@ -316,7 +319,7 @@ class Trainer:
         if manifest.require(folder, CheckpointManifest).layout.precision != "fp16":  # then it has no loss scale
             shards = {name: shard for name, shard in shards.items() if not name.startswith("loss_scale/")}
         checkpoint.load(folder, shards)
-        if step == self.run.manifest.remixed_at:  # a fork's new mixture has another normal loss
+        if step in (0, self.run.manifest.remixed_at):  # a refresh's or a fork's new mixture has another normal loss
             self.optimizer.spike_guard.reset()
 
     def _checkpoint_tensors(self) -> dict[str, TensorShard]:
@@ -372,9 +375,10 @@ class Trainer:
             self._load(self.step)
 
     def _load_or_init_weights(self, step: int) -> None:
+        has_checkpoint = bool(step or self.run.manifest.continues)
         if isinstance(model := self.model.model, HFCausalLM) and model.unread_weights:
-            read_base_into_shards(model, self.run.fetch_init_model(), self.model, frozen_only=bool(step))
-        if step:
+            read_base_into_shards(model, self.run.fetch_init_model(), self.model, frozen_only=has_checkpoint)
+        if has_checkpoint:
             self._load(step)
         elif self.recipe.model.init_from:
             convert.load_weights(self.run.fetch_init_model(), self.model)
@@ -411,6 +415,14 @@ class Trainer:
     def _may_be_diverging(self) -> bool:
         """Whether several steps in a row were not finite, so that nothing is evaluated or saved. One is routine."""
         return self.state.skipped_in_a_row > 1 and self.step < self.total_steps
+
+    def _is_at_end(self) -> bool:
+        return self.step >= self.total_steps or has_run_out_of_patience(self.recipe, self.state)
+
+    def _is_scheduled(self, score: float | None) -> bool:
+        """Whether this step is saved in any case: by its number, as the last, or for its score."""
+        worth_keeping = score is not None and (score < self.best_score or self.checkpoints_to_average > 1)
+        return worth_keeping or self._is_at_end() or self._is_due(self.recipe.checkpoint.every) or self._at_milestone()
 
     def _is_due(self, every: int) -> bool:
         """Whether the step is a multiple of `every`, or the last."""

@@ -84,7 +84,7 @@ def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]
 
 
 class SealedFolders:
-    """The sealed folders outside the runs: the cache's outputs, and deployed recipes.
+    """The sealed folders outside the runs: the cache's outputs, bases, and deployed recipes.
 
     Another machine may replace one, as with `--rebuild`, so each process looks at a manifest once before it trusts
     the local copy.

@@ -1,7 +1,7 @@
 """A Store in a bucket. What happens to a key depends on where it lies.
 
-A run's folder has a mirror. The cache's outputs and deployed recipes are sealed folders. The few other records are
-read from the bucket, and written to it, each time.
+A run's folder has a mirror. The cache's outputs, bases and deployed recipes are sealed folders. The few other records
+are read from the bucket, and written to it, each time.
 """
 
 import math
@@ -34,7 +34,7 @@ from .records import INIT_MODEL, LOCAL_ONLY, SEALED
 from .sealed import SealedFolders
 from .working_copy import WorkingCopy
 
-_SEALED_PARENT = re.compile(r"cache/(?!datasets\b)[^/.]+|recipes")
+_SEALED_PARENT = re.compile(r"cache/(?!datasets\b)[^/.]+|recipes|bases")
 _IN_SEALED = re.compile(rf"((?:{_SEALED_PARENT.pattern})/[^/]+)/?(.*)")
 _IN_RUN = re.compile(r"(runs/[^/]+)/?(.*)")
 _ATTEMPT_MARK = ".created-here"  # it is never uploaded, so unlike the records it stays away after a wipe

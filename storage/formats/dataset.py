@@ -4,6 +4,9 @@ from pydantic import BaseModel, Field
 
 from .benchmark import PackedBenchmark
 
+NEW_SUFFIX = " new"
+"""In a refresh, it ends the name of the source that holds another one's new text."""
+
 
 def file_id(content_hash: str) -> int:
     """Return the 64-bit number that stands for an input file in the shards' `file` column."""
@@ -174,6 +177,8 @@ class Dataset(BaseModel):
     """The benchmarks of `eval.benchmarks`, by name."""
     decontaminated: dict[str, PackedBenchmark] = {}
     """The benchmarks of `data.decontaminate`, by name."""
+    ancestors: list[str] = Field(default=[], exclude_if=lambda names: not names)
+    """The earlier runs whose splits this one keeps to, nearest first."""
 
     def validation(self) -> dict[str, Split]:
         """Return each source's validation split."""

@@ -29,6 +29,9 @@ class WeightsRef(Record):
     averaged: list[int] | None = None
     """The steps, if the weights are an average of several checkpoints."""
 
+    def describe(self) -> str:
+        return f"the mean of steps {', '.join(map(str, self.averaged))}" if self.averaged else f"step {self.step:,}"
+
 
 class ExportManifest(Manifest):
     """Describes a trained model. A model that is loaded from a checkpoint has one too, in memory."""

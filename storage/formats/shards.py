@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..store import StorageFault, Store
 from ..threads import in_parallel
-from .dataset import Shard
+from .dataset import Shard, Split
 
 IntArray = NDArray[np.integer[Any]]
 
@@ -76,6 +76,28 @@ def read_each(keys: Sequence[str], store: Store) -> Iterator[pa.Table]:
         together = keys[start : start + _FETCHED_TOGETHER]
         store.prefetch(together)
         yield from (read(store.fetch(key)) for key in together)
+
+
+def lowest_hashes(hashes: IntArray, sizes: IntArray, budget: int) -> IntArray:
+    """Return the indexes of a fair sample of documents: as many as fit the budget, and at least one."""
+    order = hashes.argsort(kind="stable")
+    return order[: max(1, int((sizes[order].cumsum() <= budget).sum()))]
+
+
+def select_rows(split: Split, store: Store, max_tokens: int) -> pa.Table:
+    """Return a sample of the split's rows, in the shards' order."""
+    keys = [shard.path for shard in split.shards]
+    sizes = []
+    hashes = []
+    for table in read_each(keys, store):
+        sizes.append(lengths(table))
+        hashes.append(np.array(table["hash"].to_numpy()))
+    is_selected = np.zeros(sum(map(len, hashes)), bool)
+    is_selected[lowest_hashes(np.concatenate(hashes), np.concatenate(sizes), max_tokens)] = True
+    by_shard = np.split(is_selected, np.cumsum([len(part) for part in hashes])[:-1])
+    masks = [(key, mask) for key, mask in zip(keys, by_shard, strict=True) if mask.any()]
+    tables = read_each([key for key, _ in masks], store)
+    return pa.concat_tables(table.filter(mask) for table, (_, mask) in zip(tables, masks, strict=True)).combine_chunks()
 
 
 def hashes(shards: Sequence[Shard], store: Store) -> Iterator[IntArray]:

@@ -1,7 +1,8 @@
 """A run's checkpoint folders: finding, committing and pruning them. The trainer reads and writes the tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -25,6 +26,10 @@ class TrainerState(BaseModel):
     rollbacks: int = 0
     evaluated: bool = False
     """Whether the current step's evaluation is done."""
+    last_score: float | None = None
+    """The score of the latest evaluation."""
+    worse_evaluations: int = 0
+    """How many evaluations have got worse since the last one that was near the best."""
 
     @property
     def healthy(self) -> bool:
@@ -42,6 +47,8 @@ class CheckpointManifest(Manifest, TrainerState):
     """Lower is better: the validation loss, or the negated BLEU. None if the step was not evaluated."""
     milestone: bool = False
     """Whether it is never pruned."""
+    scheduled: bool = True
+    """Whether an unbroken run saves this step too. One saved for a stop or by the clock is no rollback's target."""
     layout: ExecutionConfig
     """The resolved `compute` settings that it was saved under."""
 
@@ -121,25 +128,38 @@ class Checkpoints:
         manifest.write(staging_dir, saved)
         self._store.commit(staging_dir, self._step_key(saved.step))
 
-    def start_from(self, folder: Path, step: int, *, keep_score: bool) -> None:
-        """Replace all checkpoints with a copy of another run's, for a fork. `keep_score` lets it count as the best."""
+    def start_from(self, folder: Path, step: int, **fields: Any) -> None:
+        """Replace all checkpoints with a copy of another run's, as this step. `fields` change its manifest."""
         self._store.delete(self._key)
         with self._store.publish(self._step_key(step)) as staging_dir:
             files.copy_contents(folder, staging_dir)
-            if not keep_score:
-                manifest.amend(staging_dir, score=None)
+            manifest.amend(staging_dir, step=step, scheduled=True, worse_evaluations=0, **fields)
 
-    def prune(self, keep: int, keep_every: int | None, keep_evaluated: int = 0) -> None:
-        """Delete all but the last `keep`, the best, the last `keep_evaluated` with a score, and the milestones.
+    def rollback_targets(self) -> list[int]:
+        """Return the steps that the spike guard may restore, in ascending order."""
+        manifests = ((step, self.manifest(step)) for step in self.steps())
+        return [step for step, saved in manifests if step and saved and saved.healthy and saved.scheduled]
+
+    def prune(self, keep: int, keep_every: int | None, keep_evaluated: int = 0, keep_targets: int = 0) -> None:
+        """Delete all but the best, the milestones, and the last so many: of all, with a score, and to roll back to."""
+        saved_here = [step for step in self.steps() if step]  # step 0 is the champion's, which a refresh began with
+        needed = [self.best(), *saved_here[-keep:], *sorted(self.scores(), reverse=True)[:keep_evaluated]]
+        if keep_targets:
+            needed += self.rollback_targets()[-keep_targets:]
+        for key in self.keys_besides(needed, keep_every):
+            self._store.delete(key)
+
+    def keys_besides(self, steps: Collection[int | None], keep_every: int | None = None) -> list[str]:
+        """Return the keys of all checkpoints but these and the milestones.
 
         A milestone was flagged as one when it was saved, or is at a multiple of `keep_every`.
         """
-        needed = {self.best(), *sorted(self.scores(), reverse=True)[:keep_evaluated]}
-        for step in self.steps()[:-keep]:
+
+        def is_milestone(step: int) -> bool:
             saved = self.manifest(step)
-            milestone = (saved and saved.milestone) or (keep_every and step % keep_every == 0)
-            if step not in needed and not milestone:
-                self._store.delete(self._step_key(step))
+            return bool((saved and saved.milestone) or (step and keep_every and step % keep_every == 0))
+
+        return [self._step_key(step) for step in self.steps() if step not in steps and not is_milestone(step)]
 
     def damaged(self) -> list[str]:
         """Return the keys of the checkpoints that were set aside as damaged."""

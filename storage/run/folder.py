@@ -2,9 +2,8 @@
 
 import os
 import posixpath
-import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -14,25 +13,26 @@ from ...errors import KilnError
 from ...recipes import syntax
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
-from .. import upgrade
+from .. import links, upgrade
 from ..bucket.store import open_store
 from ..formats import manifest, tokenizer
 from ..formats.benchmark import PackedBenchmark
 from ..formats.dataset import Dataset, MixturePhase
-from ..formats.export import BaseModelRef, is_export
+from ..formats.export import BaseModelRef, ExportManifest, is_export
 from ..formats.jsonl_log import STAMP_KEYS, JsonlLog
 from ..formats.manifest import Manifest, Record
 from ..store import JsonRecord, Store
 from ..upgrade import RunRecord
 from .attempts import Attempt
 from .checkpoints import Checkpoints
+from .documents import DocumentsRecord
 
 FOLDER_VARIABLE = "LMKILN_RUN_FOLDER"
 """The environment variable that gives a rank or a Slurm job its run's folder."""
 
 
 class Parent(Record):
-    """The run and the step that a fork branches from, or that a stage starts from."""
+    """The run and the step that another run's weights come from."""
 
     name: str
     uid: str
@@ -46,12 +46,45 @@ class Trial(Record):
     """The name of the sweep or the forecast that created it."""
 
 
+class Pace(Record):
+    """How a model has been trained, from which a refresh takes its own length and rate."""
+
+    tokens: int
+    """The distinct tokens that it has learnt."""
+    epochs: float
+    """How often it has read them."""
+    lr: float
+    """The peak learning rate of its first run."""
+
+
+class Challenge(Record):
+    """What later refreshes need to know of one that made a run."""
+
+    given: JsonDict
+    """The experiment's flat keys in the user's recipe, from which the run's own was derived."""
+    written: list[str]
+    """The keys that the user's recipe wrote out."""
+    changes: list[str]
+    """The keys in which that recipe differed from the champion's, so that the run was trained anew."""
+    rules: str
+    """A hash of the settings that it was trained and judged by. Under the same ones, its text is not tried again."""
+    new_tokens: dict[str, int]
+    """The training tokens of each new file, by name."""
+    pace: Pace | None = None
+    """For a run that goes on from its champion: the pace so far, this run included."""
+
+
 class Provenance(Record):
     """Where a run comes from, if it does not start from scratch."""
 
     base: BaseModelRef | None = None
     """The pretrained model that it fine-tunes."""
+    base_folder: str | None = None
+    """The key of the workspace's one copy of that model. Without it, the run has its own, in `origin`."""
+    start: Parent | None = None
+    """The run that `model.init_from` or `model.path` named, if either named one."""
     parent: Parent | None = None
+    """For a fork: where it branches."""
     remixed_at: int | None = None
     """The step after which a fork changes its parent's mixture."""
     model_name: str | None = None
@@ -59,7 +92,10 @@ class Provenance(Record):
     generation: int = 1
     """The run's place among those of one registered model."""
     champion: str | None = None
-    """For a refresh: the run that it starts from and has to beat."""
+    """For a refresh: the run that it has to beat."""
+    continues: Parent | None = None
+    """For a refresh that goes on from its champion: the checkpoint that is its own step 0."""
+    challenge: Challenge | None = None
     new: dict[str, str] = {}  # noqa: RUF012
     """For a refresh: the content hash of each new file, by name."""
     stage: str | None = None
@@ -83,6 +119,8 @@ class RunManifest(Manifest, Provenance):
     """The keys that the user's recipe wrote out."""
     folder: str = ""
     """The folder of the user's recipe file; relative to the workspace, if it lies inside."""
+    may_retire: bool = False
+    """Whether a refresh may delete its checkpoints and data. A run of a release that never did so keeps them."""
 
 
 class Run:
@@ -100,6 +138,11 @@ class Run:
         self.samples = JsonlLog(store, f"{key}/samples.jsonl")
         self.verdict = self.record("verdict.json")  # whether a refresh was promoted
         self.length = self.record("length.json")  # the `steps` and `settings` that `train.minutes` became
+        self.early_stop = self.record("early-stop.json")  # the `step` at which `train.patience` ran out
+        self.later_stages = self.record("then.json")  # the recipe's `then`, as it was written
+        self.retirement = self.record("retired.json")  # is there once a refresh has taken its checkpoints and data
+        self.held_out = DocumentsRecord(store, f"{key}/held-out.json.gz")  # the text by which its model is judged
+        self.new_text = DocumentsRecord(store, f"{key}/new-text.json.gz")  # a sample of each of a refresh's new files
         self.stop_request = self.record("stop.json")  # the `reason` and time `at` of a `lmkiln stop`
 
     @classmethod
@@ -145,16 +188,20 @@ class Run:
         return self._fetch("tokenizer")
 
     def fetch_init_model(self) -> Path:
-        """Return the run's copy of the model that `model.init_from` or `model.path` named."""
-        return self._fetch("origin")
+        """Return the stored copy of the model that `model.init_from` or `model.path` named."""
+        return self.store.fetch(self._init_model_key)
+
+    @property
+    def _init_model_key(self) -> str:
+        return (self.exists() and self.manifest.base_folder) or f"{self.key}/origin"
 
     @property
     def init_model_path(self) -> Path:
         """The folder of that copy, with only its manifest downloaded."""
-        return manifest.fetch(self.store, f"{self.key}/origin")
+        return manifest.fetch(self.store, self._init_model_key)
 
     def has_init_model(self) -> bool:
-        return self.store.exists(f"{self.key}/origin")
+        return self.store.exists(self._init_model_key)
 
     def has_adapters(self) -> bool:
         return bool(getattr(self.recipe().model, "lora", None))
@@ -168,7 +215,7 @@ class Run:
         return manifest.fetch(self.store, f"{self.key}/export")
 
     def fetch_merged(self) -> Path:
-        """Return the folder of the adapters merged into their base. It exists from the export until registration."""
+        """Return the folder of the adapters merged into their base. It exists until a run has taken it as its base."""
         return self._fetch("merged")
 
     def exists(self) -> bool:
@@ -181,7 +228,7 @@ class Run:
         for name in ("tokenizer", "checkpoints", "logs", "attempts"):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         for name in tokenizer.FILES:
-            self.store.write(f"{self.key}/tokenizer/{name}", (tokenizer_dir / name).read_bytes())
+            links.link_or_copy(tokenizer_dir / name, self.folder / "tokenizer" / name, self.store.root)
         self.write_recipe(recipe)
         self.record("dataset.json").write(dataset.model_dump())
         self.record("plan.json").write([phase.model_dump() for phase in mixture])
@@ -196,8 +243,8 @@ class Run:
         """Give the run its own copy of the files of the model that it starts from."""
         with self.store.publish(f"{self.key}/origin") as staging_dir:
             for path in paths:
-                copy = shutil.copytree if path.is_dir() else shutil.copyfile
-                copy(path, staging_dir / path.name)
+                if path.is_file():
+                    links.link_or_copy(path, staging_dir / path.name, self.store.root)
 
     @cached_property
     def manifest(self) -> RunManifest:
@@ -207,6 +254,17 @@ class Run:
     def total_steps(self) -> int:
         """The run's length; 0 while it has yet to measure its speed."""
         return self.manifest.steps or int(self.length.read({"steps": 0})["steps"])
+
+    @property
+    def last_step(self) -> int:
+        """The step at which the run ends: its length, unless it has stopped early."""
+        return int(self.early_stop.read({"step": self.total_steps})["step"])
+
+    def as_parent(self, step: int | None = None) -> Parent:
+        """Return a reference to one of the run's checkpoints or, by default, to the weights of its export."""
+        if step is None:
+            step = manifest.require(self.export_path, ExportManifest).run.step
+        return Parent(name=self.name, uid=self.manifest.uid, step=step)
 
     def recipe(self) -> Recipe:
         """Return the stored recipe. Under `train.minutes`, it has the values that the timing run found."""
@@ -284,6 +342,11 @@ class Run:
         """The name under which the run's model is registered."""
         return self.manifest.model_name or self.name
 
+    @property
+    def recipe_name(self) -> str:
+        """The name of the recipe that the run belongs to. For a later stage, that is the first stage's model."""
+        return self.model_name.removesuffix(f".{self.manifest.stage}") if self.manifest.stage else self.model_name
+
     def is_declined(self) -> bool:
         """Whether the run is a refresh that was judged, and not promoted."""
         return not self.verdict.read({"promoted": True})["promoted"]
@@ -292,11 +355,24 @@ class Run:
         """Whether the last attempt saved the last step, intact. The judge and the export may still be to do."""
         attempt = self.last_attempt()
         finished = attempt is not None and attempt.read().ended == "finished"
-        return finished and self.checkpoints.find_corruption(self.total_steps) is None
+        return finished and self.checkpoints.find_corruption(self.last_step) is None
 
     def is_finished(self) -> bool:
         """Whether the run has its export, which is written last."""
         return is_export(self.export_path)
+
+    def has_ended(self) -> bool:
+        """Whether no work is left on the run: it has its export, or it was declined and gets none."""
+        return self.is_finished() or self.is_declined()
+
+    def delete_parts(self, keys: Iterable[str]) -> None:
+        """Delete some of the files and folders of a run that has ended. Raise LeaseHeld if a process is at work on it.
+
+        It does not take the lease: under that, a bucket loses a checkpoint only once it has a newer one.
+        """
+        self.lease.require_free()
+        for key in keys:
+            self.store.delete(key)
 
     def delete(self) -> None:
         self.store.delete(self.key)

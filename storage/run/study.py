@@ -16,6 +16,8 @@ from ..store import JsonRecord, Store
 from .folder import Run
 
 StudyKind = Literal["sweep", "forecast"]
+TEXTS_FOLDER = "studies/texts"
+"""Holds the documents on which sweeps score their runs."""
 
 
 class StudyManifest(Manifest):
@@ -167,13 +169,22 @@ class Study:
     def __init__(self, store: Store, name: str) -> None:
         self.name = name
         self._store = store
-        self._key = f"studies/{name}"
-        self._manifest = JsonRecord(store, f"{self._key}/{manifest.NAME}")
-        self.report = JsonRecord(store, f"{self._key}/report.json")  # its latest SweepReport or ForecastReport
+        self.key = f"studies/{name}"
+        self._manifest = JsonRecord(store, f"{self.key}/{manifest.NAME}")
+        self.report = JsonRecord(store, f"{self.key}/report.json")  # its latest SweepReport or ForecastReport
 
     @classmethod
     def named(cls, store: Store, recipe_name: str, kind: StudyKind, identity: str) -> "Study":
         return cls(store, f"{files.slug(recipe_name)}-{kind}-{identity}")
+
+    @classmethod
+    def all(cls, store: Store) -> list["Study"]:
+        return [cls(store, key.partition("/")[2]) for key in store.list("studies", "[!.]*") if key != TEXTS_FOLDER]
+
+    def run_names(self) -> set[str]:
+        """Return the runs in the latest report. Some may have been created by another study."""
+        report = self.report.read({})
+        return {run["name"] for run in report.get("runs") or report.get("ladder") or ()}
 
     @classmethod
     def forecasts(cls, store: Store, identity: str) -> list["Study"]:
@@ -182,7 +193,7 @@ class Study:
 
     def create(self, title: str, experiment: str) -> None:
         """Write the manifest, unless there is one."""
-        self._store.path(self._key).mkdir(parents=True, exist_ok=True)
+        self._store.path(self.key).mkdir(parents=True, exist_ok=True)
         if self._manifest.read() is None:
             new = StudyManifest(uid=uuid.uuid4().hex, title=title, experiment=experiment)
             self._store.write(self._manifest.key, manifest.encode(new))
@@ -194,9 +205,9 @@ class Study:
 
     def save_chart(self, png: bytes) -> Path:
         """Store the chart, and return the path of a local copy."""
-        key = f"{self._key}/chart.png"
+        key = f"{self.key}/chart.png"
         self._store.write(key, png)
         return self._store.fetch(key)
 
     def chart(self) -> bytes | None:
-        return self._store.read(f"{self._key}/chart.png")
+        return self._store.read(f"{self.key}/chart.png")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import BadFile, InputError, KilnError
+from ...errors import BadFile, FileChanged, InputError
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
@@ -96,7 +96,9 @@ def _make(
                     raise BadFile(str(error), getattr(error, "name", file_slice.name)) from None
                 for file in (file_slice, file_slice.target_file):
                     if file and file_stamp(file.url) != file.stamp:  # its new text would be cached under its old hash
-                        raise KilnError(f"{file.name} changed while it was being prepared; run again")
+                        raise FileChanged(
+                            f"{file.name} changed while it was being prepared; run again", file_slice.name
+                        )
             return cleaner.finish(out)
 
     return with_retries(unit.name, attempt)

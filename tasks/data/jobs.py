@@ -28,10 +28,12 @@ class JobRunner:
         self.workers = workers
         self.cache = Cache(workspace, rebuild=rebuild)
         self.statuses: list[JobStatus] = []
+        self.locations: list[str] = []
 
     def run(self, jobs: list[Job[Counts]]) -> list[Output[Counts]]:
         """Return the outputs of some jobs of one stage."""
         outputs = [self.cache.lookup(job) for job in jobs]
+        self.locations += [output.location for output in outputs]
         for output in outputs:
             job = output.job
             source = job.source if job.label.startswith(f"{job.source}: ") else None

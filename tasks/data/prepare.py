@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel
 
@@ -14,6 +14,7 @@ from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.formats.dataset import Dataset, DroppedExample
 from ...storage.workspace import Workspace
 from . import pack, report, report_page, tokenizer
+from .ancestry import Ancestry
 from .benchmarks.stage import BenchmarkSet
 from .dedup import minhash
 from .dedup import stage as dedup
@@ -41,6 +42,14 @@ class Prepared:
     vocab_size: int | None
     """None from a dry run that found the tokenizer still to be made."""
     sources: dict[str, CleanedSource]
+    outputs: list[str] = field(default_factory=list)
+    """The locations of all the cached outputs that the dataset was made from."""
+
+    @property
+    def built_dataset(self) -> Dataset:
+        """The dataset, where this was no dry run."""
+        assert self.dataset is not None
+        return self.dataset
 
     @property
     def notes(self) -> list[str]:
@@ -86,14 +95,17 @@ def prepare(
     rebuild: bool = False,
     selections: dict[str, SourceSelection] | None = None,
     packed: Sequence[PackedBenchmark] = (),
+    ancestry: Ancestry | None = None,
 ) -> Prepared:
     """Run the stages, building only what the cache lacks. With no `workers` it is a dry run, and writes nothing.
 
     `selections` replaces the files of some sources, for a refresh, a fork or a repair. Those may turn out empty;
-    any other source that does is an InputError. The `packed` benchmarks are not read again.
+    any other source that does is an InputError. The `packed` benchmarks are not read again. The `ancestry` is by
+    default that of the model which the recipe starts from.
     """
+    ancestry = ancestry or Ancestry.of(recipe, workspace)
     try:
-        return _run_stages(recipe, JobRunner(workspace, workers, rebuild=rebuild), selections or {}, packed)
+        return _run_stages(recipe, JobRunner(workspace, workers, rebuild=rebuild), selections or {}, packed, ancestry)
     finally:
         if workers:
             workspace.stat_cache.save()
@@ -116,7 +128,11 @@ def pack_benchmarks(
 
 
 def _run_stages(
-    recipe: Recipe, runner: JobRunner, selections: dict[str, SourceSelection], packed: Sequence[PackedBenchmark]
+    recipe: Recipe,
+    runner: JobRunner,
+    selections: dict[str, SourceSelection],
+    packed: Sequence[PackedBenchmark],
+    ancestry: Ancestry,
 ) -> Prepared:
     # These come first, so that a missing tokenizer or a faulty benchmark does not cost hours of cleaning.
     pretrained_job = tokenizer.pretrained_job(recipe, runner.workspace) if recipe.tokenizer_in_use.path else None
@@ -129,7 +145,7 @@ def _run_stages(
         if name not in selections and all_built(source.outputs):
             require_documents(name, source)
 
-    deduped, units = _dedup(recipe, runner, sources, decontaminated)
+    deduped, units = _dedup(recipe, runner, sources, decontaminated, ancestry)
     must_train = [source.name for source in recipe.data.training_sources if source.name not in selections]
     if units:  # checked now, before a tokenizer is trained, and again after packing
         for name in must_train:
@@ -154,6 +170,7 @@ def _run_stages(
         sources=prepared,
         overlap=deduped.counts["overlap"],
         decontaminated=decontaminated.records(decontaminated=True),
+        ancestors=[run.name for run in ancestry.runs],
     )
     for name in must_train:
         record = prepared[name]
@@ -165,11 +182,15 @@ def _run_stages(
     if benchmarks is None:
         return Prepared(runner.statuses, None, vocab_size, sources)
     dataset.benchmarks = benchmarks
-    return Prepared(runner.statuses, dataset, vocab_size, sources)
+    return Prepared(runner.statuses, dataset, vocab_size, sources, runner.locations)
 
 
 def _dedup(
-    recipe: Recipe, runner: JobRunner, sources: dict[str, CleanedSource], decontaminated: BenchmarkSet
+    recipe: Recipe,
+    runner: JobRunner,
+    sources: dict[str, CleanedSource],
+    decontaminated: BenchmarkSet,
+    ancestry: Ancestry,
 ) -> tuple[Output[DedupCounts], list[DedupedUnit]]:
     """Return the dedup stage's output, and each unit with its assignments: none if a dry run cannot know them."""
     inputs = _dedup_inputs(sources)
@@ -183,7 +204,8 @@ def _dedup(
         searches = decontaminated.search(cleaned)
         inputs = [replace(unit, search=output) for unit, output in zip(inputs, searches, strict=True)]
     benchmark_keys = [[output.job.source, output.job.key] for output in decontaminated.outputs]
-    deduped = runner.run_one(dedup.job(recipe, inputs, earlier, benchmark_keys, runner.workers or _THIS_PROCESS))
+    workers = runner.workers or _THIS_PROCESS
+    deduped = runner.run_one(dedup.job(recipe, inputs, earlier, ancestry, benchmark_keys, workers))
     if not all_built([deduped, *cleaned]):
         return deduped, []
     return deduped, dedup.deduped_units(deduped, inputs)

@@ -170,7 +170,7 @@ def _list_files(source: SourceConfig, subset: FileSubset | None, recipe: Recipe,
         language.require_detectable(config, source.name)
     if subset and source.hub:
         source = source.replace(hub=source.hub.replace(revision=subset.commit))
-    listing = list_source(source, recipe.folder, workspace)
+    listing = list_source(source, recipe.folder, workspace, may_be_empty=subset is not None)
     return listing.only(subset.names) if subset else listing
 
 

@@ -14,14 +14,15 @@ from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
 from ...modeling.objectives.benchmark import Answers
 from ...recipes.training import EvalConfig
+from ...storage.run.documents import Document
 from ...storage.run.folder import Run
 from ...storage.run.translations import ScoredTranslations
 from ...storage.workspace import Workspace
+from ..runs import held_out
 from ..runs.restore import restore_shards
-from . import held_out, intervals, text_scores
+from . import intervals, text_scores
 from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks, overlap_warnings
 from .given_text import read_given_text
-from .held_out import Document
 from .intervals import Difference
 from .models import History, differences, history, run_of
 from .text_scores import ScoredText

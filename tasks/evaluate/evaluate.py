@@ -16,8 +16,9 @@ from ...recipes.training import EvalConfig
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
+from ..runs import held_out
 from ..runs.restore import restore_shards
-from . import held_out, text_scores
+from . import text_scores
 from .benchmarks import BenchmarkOptions, answer_all, find_benchmarks, overlap_warnings, write_answers
 from .given_text import GivenSource, read_given_text
 from .models import run_of

@@ -1,40 +1,84 @@
-"""A run's final model: choosing its weights, scoring them once on the test split, and exporting them."""
+"""A run's final model: choosing its weights, judging them if the run is a refresh, and exporting them."""
 
 import logging
 
 import torch
 
 from ...modeling.inference import TrainedModel, default_device
+from ...modeling.objectives.benchmark import RunBenchmarks
 from ...modeling.objectives.scorer import ALL_TOKENS
 from ...modeling.objectives.translation import TranslationObjective
+from ...modeling.train.evaluation_schedule import CLEARLY_WORSE
+from ...storage.formats.export import WeightsRef
 from ...storage.run.folder import Run
 from ...storage.run.translations import ScoredTranslations, write_translations
 from ..export.huggingface import export
+from ..runs import held_out
+from ..runs.exported import Exported
+from .exam import Exam, compare
+from .judge import judge
 
 log = logging.getLogger(__name__)
 
 
 def export_final_model(run: Run) -> None:
-    """Write the run's export, which makes the run finished. It runs as a job."""
-    model = final_model(run)
+    """Write the run's export, which makes the run finished; or decline a refresh. It runs as a job."""
+    weights, reason, validation = _choose_weights(run)
+    log.info("taking %s%s", weights.describe(), f": {reason}" if reason else "")
+    if run.manifest.champion and run.verdict.read() is None:
+        judge(run, lambda device: _load(run, weights, device)).write(run)
+    if run.is_declined():
+        return
+    _score_final_model(run, weights, validation)
+    Exported.of(run, weights, reason).write(run)
     log.info("writing the model, and checking that it loads")
-    if model.metadata.has_adapters:  # for the registry, whose models must load without a base
-        export(model, run.fetch_merged(), merge=True)
-    export(model, run.fetch_export())
+    export(_load(run, weights, "cpu"), run.fetch_export())
 
 
-def final_model(run: Run) -> TrainedModel:
-    """Return the model to export: the last checkpoint, unless the task is translation.
+def _load(run: Run, weights: WeightsRef, device: str) -> TrainedModel:
+    return average_checkpoints(run, weights.averaged or [weights.step], device)
 
-    Then it is the best checkpoint or the average of the last ones, whichever scores better on validation. Its
-    translations of the validation and test splits are stored in the run, and their scores are logged.
-    """
-    if run.recipe().task != "translation":
-        return TrainedModel.from_run(run)
-    model, validation = _choose_best_or_average(run)
-    weights = model.metadata.run
-    log.info("taking %s", "that mean" if weights.averaged else f"step {weights.step:,}")
 
+def _choose_weights(run: Run) -> tuple[WeightsRef, str, ScoredTranslations | None]:
+    """Return the weights to export, why they are not simply the last, and any translations that the choice has made."""
+    recipe = run.recipe()
+    checkpoints = run.checkpoints
+    last = WeightsRef(name=run.name, uid=run.manifest.uid, step=run.saved_step())
+    scores = checkpoints.scores() if recipe.checkpoint.export == "best" else {}
+    best_step = next(
+        (step for step in sorted(scores, key=scores.__getitem__) if not checkpoints.find_corruption(step)), None
+    )
+    if best_step is None:
+        return last, "", None
+    best = last.model_copy(update={"step": best_step})
+    if recipe.task == "translation":
+        return _best_or_average(run, best, scores)
+    if best_step == last.step:
+        return last, "", None
+
+    exam = Exam(run, {"all": held_out.kept_by(run)})
+    comparison = compare(*(exam.losses(_load(run, weights, exam.device), "all") for weights in (last, best)))
+    if comparison is None:
+        return best, "it has the best validation score", None
+    losses = f"a validation loss of {comparison.first:.3f}, against {comparison.second:.3f} at step {best_step:,}"
+    # A few documents can prove nothing, so a large difference counts without proof.
+    if comparison.difference.sign() > 0 or comparison.first > (1 + CLEARLY_WORSE) * comparison.second:
+        return best, f"the last step is worse, with {losses}", None
+    return last, f"it is as good as the best within the noise, with {losses}", None
+
+
+def _score_final_model(run: Run, weights: WeightsRef, validation: ScoredTranslations | None) -> None:
+    """Log what is measured once, on the weights that leave: a translator's splits, and the benchmarks in full."""
+    recipe = run.recipe()
+    lacks_benchmarks = run.benchmarks() and weights.step != run.total_steps  # the trainer scores that step in full
+    if recipe.task != "translation" and not lacks_benchmarks:
+        return
+    model = _load(run, weights, default_device(recipe.compute))
+    attempt = run.attempts()[-1].number
+    if lacks_benchmarks:
+        scores = RunBenchmarks(run, recipe, model.objective, 1).evaluate(model.scorer, in_full=True)
+        run.metrics.append(run.last_step, attempt, {f"final/{name}": value for name, value in scores.items()})
+        return
     by_split = {
         "validation": validation or _translate(model, run, "validation"),
         "test": _translate(model, run, "test"),
@@ -42,34 +86,32 @@ def final_model(run: Run) -> TrainedModel:
     translated = {split: scored for split, scored in by_split.items() if scored}
     write_translations(run, translated)
     for split, scored in translated.items():
-        metrics = scored.metrics("test" if split == "test" else "final/val")
-        run.metrics.append(run.total_steps, run.attempts()[-1].number, metrics)
+        run.metrics.append(run.last_step, attempt, scored.metrics("test" if split == "test" else "final/val"))
         log.info("%s: BLEU %.2f, chrF %.2f (%s)", split, *scored.scores.values(), scored.signatures["bleu"])
-    return model
 
 
-def _choose_best_or_average(run: Run) -> tuple[TrainedModel, ScoredTranslations | None]:
-    """Return the better model, and its translations of the validation split if the choice has already made them."""
+def _best_or_average(
+    run: Run, best: WeightsRef, scores: dict[int, float]
+) -> tuple[WeightsRef, str, ScoredTranslations | None]:
+    """Choose between a translator's best checkpoint and the mean of its last ones, by their validation BLEU."""
     recipe = run.recipe()
-    device = default_device(recipe.compute)
-    checkpoints = run.checkpoints
-    scores = {step: score for step, score in checkpoints.scores().items() if not checkpoints.find_corruption(step)}
-    best_step = min(scores, key=scores.__getitem__, default=None)
-    best = TrainedModel.from_run(run, str(best_step or "latest"), device)
-    last_steps = sorted(scores)[-recipe.checkpoint.average :]
+    as_best = (best, "it has the best validation BLEU", None)
+    last_steps = [step for step in sorted(scores) if not run.checkpoints.find_corruption(step)][
+        -recipe.checkpoint.average :
+    ]
     if len(last_steps) < 2:
-        return best, None
+        return as_best
 
-    average = average_checkpoints(run, last_steps, device)
+    average = average_checkpoints(run, last_steps, default_device(recipe.compute))
     objective = average.objective
     assert isinstance(objective, TranslationObjective)
     sets = objective.eval_sets(run.dataset().validation(), run.store, recipe.eval.max_tokens)
     validation = objective.translate_and_score(average.scorer, sets)
     metrics = objective.evaluate_loss(average.scorer, sets) | validation.metrics("val")
-    log.info("the mean of steps %s has a validation BLEU of %.2f", ", ".join(map(str, last_steps)), metrics["val/bleu"])
-    if (objective.checkpoint_score(metrics) or 0) < scores[best.metadata.run.step]:
-        return average, validation
-    return best, None
+    log.info("%s has a validation BLEU of %.2f", average.metadata.run.describe(), metrics["val/bleu"])
+    if (objective.checkpoint_score(metrics) or 0) < scores[best.step]:
+        return average.metadata.run, "its validation BLEU is above that of any one step", validation
+    return as_best
 
 
 @torch.no_grad()
@@ -79,7 +121,7 @@ def average_checkpoints(run: Run, steps: list[int], device: str) -> TrainedModel
     for count, step in enumerate(steps[:-1], 2):
         for name, weights in TrainedModel.from_run(run, str(step), device).parallel.parameters.items():
             average.parallel.parameters[name].lerp_(weights, 1 / count)
-    average.metadata.run.averaged = steps
+        average.metadata.run.averaged = steps
     return average
 
 

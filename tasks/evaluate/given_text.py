@@ -12,17 +12,17 @@ import pyarrow as pa
 from ...errors import InputError
 from ...modeling.common import BYTES_PER_TOKEN
 from ...modeling.data.batch import Array
-from ...modeling.objectives.base import lowest_hashes
 from ...recipes.schema import Recipe
 from ...storage.formats.dataset import InputFile
+from ...storage.formats.shards import lowest_hashes
+from ...storage.run.documents import Document
 from ...storage.workspace import Workspace
 from ..data import clean_output
 from ..data.detect import Detected, detect
 from ..data.jobs import JobRunner
 from ..data.sources import CleanedSource, clean_sources, require_documents
 from ..data.workers import Workers
-from . import held_out
-from .held_out import Document
+from ..runs import held_out
 
 log = logging.getLogger(__name__)
 

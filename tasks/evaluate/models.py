@@ -58,6 +58,8 @@ def history(uid: str, workspace: Workspace) -> History:
             break
         if run.manifest.parent and run.recipe().model.init_from:  # only the parent has a copy of that model
             uid = run.manifest.parent.uid
+        elif earlier := run.manifest.continues or run.manifest.start:
+            uid = earlier.uid
         elif run.has_init_model():
             uid = manifest.require(run.init_model_path, ExportManifest).run.uid
         else:

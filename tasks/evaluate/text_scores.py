@@ -1,4 +1,4 @@
-"""Scoring documents, whatever the model's tokenizer: for `eval --data`, `compare` and the runs of a sweep."""
+"""Scoring documents, whatever the model's tokenizer: for `eval --data`, `compare`, a sweep and the judge."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from ...errors import InputError
 from ...modeling.data.batch import Array
 from ...modeling.inference import TrainedModel
+from ...modeling.objectives.dpo import score_pairs
 from ...modeling.objectives.scorer import ALL_TOKENS, loss_metrics
 from ...modeling.objectives.translation import bleu_chrf
 from ...storage.formats import shards
+from ...storage.run.documents import Document
 from ...storage.run.study import TrialScores
 from ...storage.run.translations import ScoredTranslations
 from ..data import clean_output
@@ -21,8 +24,8 @@ from ..data.read.formats.plain_text import last_boundary
 from ..data.task_formats import TASK_FORMATS
 from ..data.task_formats.base import AssignedBatch, EncodeStats
 from ..data.task_formats.batch_encoder import BatchEncoder
-from . import held_out, intervals
-from .held_out import Document
+from ..runs import held_out
+from . import intervals
 
 _STRETCH_CHARS = 1000
 
@@ -147,6 +150,16 @@ def score(model: TrainedModel, text: ScoredText, *, reverse: bool = False, keep_
     if model.tokenizer.unk not in (None, model.tokenizer.eos):
         unknown_tokens = int((rows["tokens"].chunk(0).flatten().to_numpy() == model.tokenizer.unk).sum())
     return TextScores(nats, sizes, eval_set.target_tokens(), indexes[eval_set.rows], losses.correct, unknown_tokens)
+
+
+@torch.no_grad()
+def preference_margins(model: TrainedModel, text: ScoredText, *, keep_cut: bool) -> Array:
+    """Return by how many nats each pair's chosen reply is likelier than its rejected one; NaN if it is left out."""
+    margins = np.full(len(text.documents), np.nan)
+    if rows := _encode(model, text, reverse=False, keep_cut=keep_cut):
+        chosen, rejected = score_pairs(model.scorer, rows).T
+        margins[rows["line"].to_numpy()] = chosen - rejected
+    return margins
 
 
 def unknown_token_notes(name: str, scores: TextScores) -> list[str]:

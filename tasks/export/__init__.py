@@ -7,10 +7,7 @@ from ...storage.run.folder import Run
 
 
 def merged_model(run: Run) -> Path:
-    """Return the folder of a finished run's model with its adapters merged in.
-
-    The export job makes that folder, and registering the model deletes it. After that, it is made again here.
-    """
+    """Return the folder of a finished run's model with its adapters merged in, for another run to start from."""
     folder = run.fetch_merged()
     if not is_export(folder):
         from ...modeling.inference import TrainedModel

@@ -35,7 +35,10 @@ def scores_of(run: Run, weights: WeightsRef, final: bool) -> dict[str, float]:
         if entry["step"] == weights.step and not weights.averaged:
             prefixes += ["val/", "bench/"]
         scores = {name: value for name, value in entry.items() if name.startswith(tuple(prefixes))} | scores
-    return scores
+    in_full = {
+        name.removeprefix("final/"): scores.pop(name) for name in list(scores) if name.startswith("final/bench/")
+    }
+    return scores | in_full
 
 
 def _usage(metadata: ExportManifest) -> str:
@@ -90,11 +93,10 @@ def record_in(folder: Path) -> str:
 def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
     """Return the scores, data, recipe and versions. `final` marks the final model, which has the test scores."""
     weights = metadata.run
-    steps = f"the mean of steps {weights.averaged}" if weights.averaged else f"step {weights.step:,}"
-    origin = f"The weights are those of {steps} of {run.total_steps:,}."
+    origin = f"The weights are those of {weights.describe()} of {run.total_steps:,}."
     if parent := run.manifest.parent:
         origin += f" The run is a fork of {escape_markdown(parent.name)} at step {parent.step:,}."
-    if earlier := run.manifest.after:
+    if earlier := run.manifest.continues or run.manifest.after:
         origin += f" It starts from the run {escape_markdown(earlier.name)}."
     metrics = scores_of(run, weights, final)
     scores = [[name, f"{value:.4f}"] for name, value in sorted(metrics.items()) if not name.startswith("bench/")]

@@ -88,7 +88,7 @@ class ProgressReporter:
             self._log_entry(entry)
 
     def _latest_attempts(self) -> list[Attempt]:
-        return [*self._run.attempts()[-1:], *self._run.jobs()[-2:]]  # the export may follow the judge at once
+        return [*self._run.attempts()[-1:], *self._run.jobs()[-1:]]
 
     def _log_entry(self, entry: JsonDict) -> None:
         """Show one entry of the metrics or the samples. The training loss is shown only now and then."""

@@ -155,7 +155,7 @@ def run_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop) -> Attemp
     log.info("%s Slurm job %s", "found" if existing_job else "submitted", job_id)
     cancellation = _follow(run, job_id, poll_stop)
 
-    if run.is_finished():
+    if run.has_ended():
         return None
     if run.lease.lost():
         raise Stopped(f"another process has taken over {run.name}, and follows Slurm job {job_id}")

@@ -98,18 +98,18 @@ class Job:
         return _attend(run, attempt, compute, poll_stop, process)
 
 
-JUDGE = Job("judge", "lmkiln.tasks.evaluate.judge:judge")
 EXPORT = Job("export", "lmkiln.tasks.evaluate.final_model:export_final_model")
+JUDGE = Job("judge", EXPORT.function)  # that of a refresh, which is exported only if it is promoted
 SCORE = Job("score", "lmkiln.tasks.studies.common_text:score_trial")  # it exports too, which spares a process
 
 
 def final_jobs(run: Run) -> list[Job]:
-    """Return the jobs that a trained run still needs. The export is last, since it marks the run as finished."""
+    """Return the jobs that a trained run still needs."""
     if lacks_scores(run):
         return [SCORE]
-    if run.is_finished():
+    if run.has_ended():
         return []
-    return [JUDGE, EXPORT] if run.manifest.champion and run.verdict.read() is None else [EXPORT]
+    return [JUDGE if run.manifest.champion else EXPORT]
 
 
 def free_port(host: str = "127.0.0.1") -> int:
@@ -184,7 +184,7 @@ def join(run: Run, node: int, should_stop: Callable[[], bool]) -> None:
     was_running = False
     while not should_stop():
         running = run.exists() and run.lease.holder() is not None
-        if run.is_finished() or (was_running and not running):
+        if run.has_ended() or (was_running and not running):
             return
         was_running = running
         attempt = run.last_attempt() if running else None

@@ -1,19 +1,22 @@
 """`lmkiln gc`: finding and deleting the cached outputs and the leftovers that no run needs."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, Field, computed_field
 
 from ...errors import KilnError
-from ...storage.cache import STAGES, Cache, cache_key_of
+from ...storage import links
+from ...storage.cache import STAGES, Cache
 from ...storage.formats import manifest
 from ...storage.run.folder import Run
+from ...storage.run.study import TEXTS_FOLDER, Study, assigned_text
 from ...storage.workspace import Workspace
 from .. import progress
-from ..data.dedup.stage import ORDER_INPUT
 from ..runs import status
-from ..tracking_record import tracking_lock
+from ..runs.needs import needed_outputs
+from ..tracking_record import TrackingRecord, tracking_lock
 from . import prefect_history
 from .prefect_history import OldHistory
 
@@ -45,48 +48,58 @@ class GcReport(BaseModel):
         return sum(item.bytes for item in self.items)
 
 
-def _needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
-    """Return the locations of each run's shards, and of the outputs that they were made from.
-
-    Those outputs keep the data stage cached for forks, refreshes and reruns.
-    """
-    needed: set[str] = set()
-    for run in workspace.runs():
-        dataset = run.dataset()
-        needed |= {dataset.tokenizer, *dataset.shard_folders()}
-        needed |= {unit.folder for source in dataset.sources.values() for unit in source.units}
-        needed |= {folder for source in dataset.sources.values() for folder in source.refinement.all_folders()}
-        needed |= {packed.folder for packed in (*run.benchmarks().values(), *dataset.decontaminated.values())}
-        recipe = run.located_recipe()
-        if recipe.tokenizer.path:  # which may point into the cache
-            path = recipe.locate(recipe.tokenizer.path).resolve()
-            folder = path.parent if path.is_file() else path
-            if folder.is_relative_to(workspace.root):
-                needed.add(folder.relative_to(workspace.root).as_posix())
-    # A dataset does not name these outputs, so keep each one whose inputs are all kept.
-    inputs = {
-        location: {key for label, key in made.inputs.items() if label != ORDER_INPUT}
-        for location in (*cache.locations("dedup"), *cache.locations("overlap"), *cache.locations("reference"))
-        if (made := cache.manifest(location))
-    }
-    while True:  # some are the inputs of others
-        cache_keys = set(map(cache_key_of, needed))
-        derived = {location for location, keys in inputs.items() if keys <= cache_keys}
-        if derived <= needed:
-            return needed
-        needed |= derived
-
-
 def _cache_garbage(workspace: Workspace) -> dict[str, str]:
     """Return why each unneeded part of the cache can go, by store key."""
     cache = Cache(workspace)
-    needed = _needed_outputs(workspace, cache)
+    needed = needed_outputs(workspace, cache)
     reasons: dict[str, str] = {}
     for stage in STAGES:
         outputs = [location for location in cache.locations(stage) if workspace.store.path(location).is_dir()]
         reasons |= {location: "no run uses it" for location in outputs if location not in needed}
         reasons |= {location: _UNFINISHED for location in cache.leftovers(stage) if location not in needed}
     return reasons | dict.fromkeys(workspace.saved_datasets(), "a file list that `prepare` can write again")
+
+
+def _unused_bases(workspace: Workspace) -> dict[str, str]:
+    """Return why each base that no run fine-tunes can go, by store key."""
+    used = {run.manifest.base_folder for run in workspace.runs()}
+    unused = {key: "no run has this base" for key in workspace.store.list("bases", "[!.]*") if key not in used}
+    return unused | dict.fromkeys(workspace.store.leftovers("bases"), _UNFINISHED)
+
+
+def _unused_studies(workspace: Workspace) -> dict[str, str]:
+    """Return why each study without runs, and each text that no run is scored on, can go, by store key."""
+    store = workspace.store
+    runs = workspace.runs()
+    texts = {f"{TEXTS_FOLDER}/{assigned_text(run).read()}.json" for run in runs if run.manifest.trial}
+    reasons = {key: "no run is scored on it" for key in store.list(TEXTS_FOLDER, "[!.]*") if key not in texts}
+    for study in Study.all(store):
+        has_runs = study.run_names() & {run.name for run in runs} or trials_of(study, runs)
+        if not has_runs and not workspace.flow_lease(study.name).holder():
+            reasons[study.key] = "none of its runs is left"
+    return reasons
+
+
+def trials_of(study: Study, runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.manifest.trial and run.manifest.trial.study == study.name]
+
+
+def _spare_checkpoints(run: Run, champions: set[str]) -> list[str]:
+    """Return the keys of an ended run's checkpoints, but for milestones and the one that a refresh goes on from."""
+    if not run.has_ended() or (run.is_finished() and manifest.check(run.store, f"{run.key}/export")):
+        return []
+    return run.checkpoints.keys_besides([run.as_parent().step] if run.name in champions else [])
+
+
+def _copies(workspace: Workspace) -> dict[Path, Path]:
+    """Map each large file that a finished run or MLflow has a second time to its original."""
+    if not workspace.store.holds_whole_cache:  # a bucket has no links
+        return {}
+    runs = [run for run in workspace.runs() if run.is_finished() and not is_in_use(run)]
+    sent = {record.run_id for run in runs if (record := TrackingRecord.read(run)).version and record.described}
+    artifacts = [folder for folder in workspace.dashboards.mlflow_artifacts.glob("*") if folder.name in sent]
+    own = [run.folder / name for name in ("export", "origin", "tokenizer") for run in runs]
+    return links.find_copies([*sorted(workspace.root.glob("bases/[!.]*")), *own, *artifacts])
 
 
 def is_in_use(run: Run) -> bool:
@@ -98,21 +111,23 @@ def is_in_use(run: Run) -> bool:
         return True
 
 
-def _run_garbage(run: Run) -> dict[str, str] | None:
+def _run_garbage(run: Run, spare_checkpoints: Callable[[Run], list[str]]) -> dict[str, str] | None:
     """Return why each unneeded part of a run can go, by store key; or None if its folder must be left alone."""
     if not run.exists():
         return {run.key: _UNFINISHED} if run.store.never_began(run.key) and not run.lease.holder() else None
     if is_in_use(run):
         return None
     damaged = dict.fromkeys(run.checkpoints.damaged(), "a damaged checkpoint")
+    spare = dict.fromkeys(spare_checkpoints(run), "weights and optimizer state that only a fork would need")
     leftovers = [*run.store.leftovers(f"{run.key}/checkpoints"), *run.store.leftovers(run.key)]
-    return dict.fromkeys(leftovers, _UNFINISHED) | damaged
+    return dict.fromkeys(leftovers, _UNFINISHED) | damaged | spare
 
 
 def find_damage(workspace: Workspace) -> dict[str, str]:
     """Hash every file that a manifest lists, whatever its timestamps say. Return each bad folder's problem, by key."""
     store = workspace.store
     keys = [location for stage in STAGES for location in Cache(workspace).locations(stage)]
+    keys += store.list("bases", "[!.]*")
     for run in workspace.runs():
         keys += [run.key, *store.list(run.key, "checkpoints/step-*")]
         keys += store.list(run.key, "export")
@@ -128,11 +143,18 @@ def find_damage(workspace: Workspace) -> dict[str, str]:
     return problems
 
 
-def collect(workspace: Workspace, *, delete: bool, verify: bool = False, keep_days: int | None = None) -> GcReport:
+def collect(
+    workspace: Workspace,
+    *,
+    delete: bool,
+    verify: bool = False,
+    keep_days: int | None = None,
+    keep_checkpoints: bool = False,
+) -> GcReport:
     """List the workspace's garbage, and Prefect's history from before `keep_days`. With `delete`, delete them."""
     report = GcReport(deleted=delete, damaged=find_damage(workspace) if verify else {})
     if workspace.store.exists("cache"):
-        _collect_files(workspace, report)
+        _collect_files(workspace, report, keep_checkpoints)
         if verify and not report.damaged:
             report.notes.append("every stored file has been hashed again, and none is damaged")
         if any(key.endswith("/export") for key in report.damaged):
@@ -145,13 +167,17 @@ def collect(workspace: Workspace, *, delete: bool, verify: bool = False, keep_da
     return report
 
 
-def _collect_files(workspace: Workspace, report: GcReport) -> None:
+def _collect_files(workspace: Workspace, report: GcReport, keep_checkpoints: bool) -> None:
     """Add the files that can go to the report and, if it says so, delete them. What is in use is left alone.
 
     Damaged outputs in the cache count as garbage too: they are made again when they are needed.
     """
     store = workspace.store
     lists_uploads = True
+    champions = {run.name for name in workspace.refreshed_names() if (run := workspace.champion(name))}
+
+    def spare_checkpoints(run: Run) -> list[str]:
+        return [] if keep_checkpoints else _spare_checkpoints(run, champions)
 
     def clear(folder: str, reasons: dict[str, str]) -> None:
         """Deal with one idle folder at once, before anything can start to write there."""
@@ -173,9 +199,18 @@ def _collect_files(workspace: Workspace, report: GcReport) -> None:
             damaged = {key: problem for key, problem in report.damaged.items() if key.startswith("cache/")}
             dead_users = dict.fromkeys(workspace.dead_cache_users(), _UNFINISHED)
             clear("cache", _cache_garbage(workspace) | damaged | dead_users)
+            clear("bases", _unused_bases(workspace))
+            clear("studies", _unused_studies(workspace))
         for key in store.list("runs", "[!.]*"):
-            if (run_garbage := _run_garbage(Run(store, key))) is not None:
+            if (run_garbage := _run_garbage(Run(store, key), spare_checkpoints)) is not None:
                 clear(key, run_garbage)
+        for copy, original in _copies(workspace).items():
+            reason = f"a copy of {original.relative_to(workspace.root)}, which becomes a link to it"
+            report.items.append(
+                GcItem(path=str(copy.relative_to(workspace.root)), bytes=copy.stat().st_size, reason=reason)
+            )
+            if report.deleted:
+                links.replace_with_link(copy, original)
         if report.deleted:
             workspace.stat_cache.forget_deleted_files()
             workspace.stat_cache.save()

@@ -1,11 +1,10 @@
-"""`lmkiln stop`: asking a run, through its folder, to save and stop."""
+"""`lmkiln stop`: asking a run, or all of a model's work, to save and stop. The requests are files."""
 
 import logging
 import socket
 import time
 
 from ...storage.run.folder import Run
-from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ..launch import slurm
 from ..runs import status
@@ -13,29 +12,37 @@ from ..runs import status
 log = logging.getLogger(__name__)
 
 
-def run_to_stop(name: str, workspace: Workspace) -> Run:
-    """Return the run of that name or, if it has finished, any later stage of its recipe that is running."""
-    run = workspace.existing_run(name)
-    others = workspace.runs() if run.is_finished() else []
-    stages = (other for other in others if other.model_name == f"{run.model_name}.{other.manifest.stage}")
-    return next((stage for stage in stages if status.state(stage) == "running"), run)
+def stop_work(name: str, workspace: Workspace) -> Run | None:
+    """Stop all work on a run or, for a model's name, on its refreshes and later stages too, and on their data.
 
-
-def stop_run(run: Run) -> None:
-    """Return once the run has saved and stopped. No retry follows, until it is started again."""
-    job_id = slurm.queued_job(run)
-    if run.is_finished():
-        log.info("%s has finished", run.name)
-        return
+    Return the run that was stopped, or else the one of that name. There is none while the first data is being prepared.
+    """
+    named = workspace.run(name)
+    flow_lease = workspace.flow_lease(named.name)
+    if not flow_lease.holder():
+        named = workspace.existing_run(name)
     request = {"reason": f"`lmkiln stop` was run on {socket.gethostname()}", "at": time.time()}
-    run.stop_request.write(request)  # also if nothing runs just now: a queued flow run or Slurm job sees it later
-    if job_id:
-        slurm.cancel(job_id)
-    if status.state(run) != "running":
-        log.info("%s is not running", run.name)
-        return
-    log.info("waiting for %s to save and stop", run.name)
-    while status.state(run) == "running":
-        if run.stop_request.read() is None:  # it was only just starting, and took this for an old request
-            run.stop_request.write(request)
-        time.sleep(TIMING.poll)
+    asked: dict[str, Run] = {}
+    was_waiting = False
+    while True:
+        family = workspace.family(named.name) or [named]
+        unfinished = [run for run in family if run.exists() and not run.has_ended()]
+        for run in unfinished:
+            # Also if nothing runs just now: a queued flow run or Slurm job sees it later. One that was only just
+            # starting may have taken the request for an old one, and deleted it.
+            if run.name not in asked or run.stop_request.read() is None:
+                run.stop_request.write(request)
+            if run.name not in asked and (job_id := slurm.queued_job(run)):
+                slurm.cancel(job_id)
+            asked[run.name] = run
+        if has_flow := flow_lease.holder():
+            workspace.flow_stop_request(named.name).write(request)
+        if not (has_flow or any(status.state(run) == "running" for run in unfinished)):
+            break
+        if not was_waiting:
+            log.info("waiting for %s to save and stop", unfinished[-1].name if unfinished else named.name)
+        was_waiting = True
+        time.sleep(workspace.store.poll_seconds)
+    if not was_waiting:
+        log.info("%s %s", named.name, "is not running" if asked else "has finished")
+    return next(reversed(asked.values()), named if named.exists() else None)

@@ -76,7 +76,7 @@ class Check:
         """Return the parts that can stop this run. One that exists has its data, and a finished one trains no more."""
         if self.spec.is_new:
             return Part.ALL
-        if self.spec.run.is_finished():
+        if self.spec.run.has_ended():
             return Part.START
         return Part.ALL & ~Part.DATA & ~Part.DISK
 

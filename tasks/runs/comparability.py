@@ -30,7 +30,7 @@ def _validation_hashes(dataset: Dataset, workspace: Workspace) -> list[int]:
 
 def warnings(spec: RunSpec, dataset: Dataset | None) -> list[str]:
     """Return a warning if the validation text differs from the predecessor's. No dataset means that it may."""
-    if spec.origin.champion or spec.origin.stage:  # these are expected to have text of their own
+    if spec.origin.stage:  # it is expected to have text of its own
         return []
     recipe = spec.recipe
     workspace = spec.workspace

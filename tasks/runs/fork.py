@@ -11,7 +11,7 @@ from ...recipes.model import REGULARISATION_KEYS
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
 from ...storage.formats.dataset import Dataset, MixturePhase, Split
-from ...storage.run.folder import Parent, Provenance, Run
+from ...storage.run.folder import Provenance, Run, Trial
 from ...storage.workspace import Workspace
 from .create import create_run, with_data_of
 from .spec import resolve_new
@@ -35,6 +35,8 @@ class ForkPlan:
     recipe: Recipe
     skip: tuple[int, int] | None
     """The first and the last step whose batches it leaves out."""
+    checkpoint_holder: Run | None = None
+    """The run that has that checkpoint, if the parent is a fork itself, and has pruned it."""
 
     @property
     def new_sources(self) -> list[SourceConfig]:
@@ -60,10 +62,33 @@ def plan_fork(
     if step is None or step not in kept_steps:
         kept = ", ".join(map(str, kept_steps)) or "none yet"
         raise InputError(f"--step must be a checkpoint that {parent.name} has kept: {kept}")
-    parent_recipe = parent.located_recipe()
-    recipe = parent_recipe.with_overrides(overrides).with_values({"name": name})
+    recipe = parent.located_recipe().with_overrides(overrides).with_values({"name": name})
     if Workspace(parent.store).run(name).exists():
         raise InputError(f"there is already a run called {name!r}")
+    return _checked(ForkPlan(parent, step, recipe, skip))
+
+
+def plan_sibling(fork: Run, recipe: Recipe) -> ForkPlan:
+    """Return the plan of a variant of a fork: it has the fork's batches, and branches where that did."""
+    branch = fork.manifest.parent
+    assert branch is not None
+    holders = (
+        run for run in (fork, Workspace(fork.store).find(branch)) if run and branch.step in run.checkpoints.steps()
+    )
+    if (holder := next(holders, None)) is None:
+        raise InputError(
+            f"{fork.name} branches from step {branch.step:,} of {branch.name}, and that checkpoint is gone"
+        )
+    plan = _checked(ForkPlan(fork, branch.step, recipe, None, holder))
+    if plan.new_sources:
+        raise InputError(f"data.sources: {fork.name} has no source {plan.new_sources[0].name!r}; fork with it first")
+    return plan
+
+
+def _checked(plan: ForkPlan) -> ForkPlan:
+    """Return the plan, unless it changes what a fork cannot."""
+    parent, step, recipe, skip = plan.parent, plan.step, plan.recipe, plan.skip
+    parent_recipe = parent.recipe()
     if forbidden := _forbidden_changes(parent_recipe, recipe):
         raise InputError(
             f"a fork goes on from its parent's weights, optimizer and shards, so it cannot change {forbidden[0]}"
@@ -81,7 +106,7 @@ def plan_fork(
         )
     if skip and not step < skip[0] <= skip[1]:
         raise InputError(f"--skip A:B needs {step} < A <= B")
-    return ForkPlan(parent, step, recipe, skip)
+    return plan
 
 
 def _forbidden_changes(parent_recipe: Recipe, recipe: Recipe) -> list[str]:
@@ -148,7 +173,7 @@ def _fork_mixture(fork: ForkPlan, requested: MixturePhase) -> tuple[list[Mixture
     return mixture, remixed
 
 
-def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace) -> Run:
+def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace, trial: Trial | None = None) -> Run:
     """Create the fork's run. `prepared` is the dataset of `fork.data_recipe()`, or None if there are no new sources."""
     parent = fork.parent
     recipe = fork.recipe
@@ -166,6 +191,10 @@ def create_fork(fork: ForkPlan, prepared: Dataset | None, workspace: Workspace) 
         raise InputError(f"the fork would end at step {budget.steps:,}; make it longer with --set train.steps=N")
 
     mixture, remixed = _fork_mixture(fork, budget.phase)
-    branch = Parent(name=parent.name, uid=parent.manifest.uid, step=fork.step)
-    origin = Provenance(parent=branch, base=parent.manifest.base, remixed_at=fork.step if remixed else None)
+    origin = Provenance(
+        parent=(fork.checkpoint_holder or parent).as_parent(fork.step),
+        trial=trial,
+        continues=parent.manifest.continues,
+        remixed_at=fork.step if remixed or parent.manifest.remixed_at == fork.step else None,
+    )
     return create_run(resolve_new(recipe, workspace, origin), dataset, mixture)

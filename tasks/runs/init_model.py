@@ -1,4 +1,4 @@
-"""The model that a run starts from. The run keeps a copy, so that it needs neither the original nor the network."""
+"""The model that a run starts from. It is copied, so that the run needs neither the original nor the network."""
 
 import shutil
 from pathlib import Path
@@ -34,6 +34,8 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
         return None
     if "/" not in name and (run := workspace.run(name)).exists():
         if not run.is_finished():
+            if run.is_declined():
+                raise InputError(f"{key}: {name} was declined, and has kept no weights. Use {run.model_name}@champion")
             raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
         folder = run.fetch_export()
         if pretrained and run.has_adapters():
@@ -113,15 +115,27 @@ def _vocabulary_hash(folder: Path) -> str:
     return files.digest(files.read_json(folder / tokenizer.MODEL_FILE)["model"])
 
 
-def copy_init_model(folder: Path, run: Run, config: ModelConfig) -> BaseModelRef | None:
-    """Copy the model into the run. For a pretrained one, return the reference that the run's manifest keeps."""
+def keep_init_model(folder: Path, run: Run, config: ModelConfig) -> JsonDict:
+    """Store the model that a new run starts from. Return the fields of the run's manifest that name it."""
     if not isinstance(config, PretrainedConfig):
         run.copy_init_model(list(folder.iterdir()))
-        return None
-    run.copy_init_model([path for pattern in base_model.BASE_FILES for path in folder.glob(pattern)])
+        return {}
+    workspace = Workspace(run.store)
+    key = workspace.store_base([path for pattern in base_model.BASE_FILES for path in folder.glob(pattern)])
+    fingerprint = base_model.fingerprint(folder, workspace.stat_cache.sha256)
     commit = folder.name if folder.parent.name == "snapshots" else None  # as the Hub's cache lays out a download
     name = config.path if commit and not Path(config.path).is_absolute() else str(folder.resolve())
     if folder == (earlier := Run.at(folder.parent)).folder / "merged" and earlier.exists():  # it was made for this copy
         shutil.rmtree(folder)
-        name = str(run.fetch_init_model())
-    return BaseModelRef(name=name, commit=commit, fingerprint=base_model.fingerprint(run.fetch_init_model()))
+        name = str(run.store.path(key))
+    return {"base": BaseModelRef(name=name, commit=commit, fingerprint=fingerprint), "base_folder": key}
+
+
+def share_init_model(earlier: Run, run: Run) -> JsonDict:
+    """Like `keep_init_model`, for a run that goes on from another's checkpoint. It needs only a frozen model."""
+    if earlier.manifest.base:
+        key = earlier.manifest.base_folder
+        return {"base_folder": key or Workspace(run.store).store_base(list(earlier.fetch_init_model().iterdir()))}
+    if earlier.recipe().task == "dpo":
+        run.copy_init_model(list(earlier.fetch_init_model().iterdir()))
+    return {}

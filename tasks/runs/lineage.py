@@ -1,8 +1,4 @@
-"""The runs of one registered model: the first and its refreshes, and how each refresh ended.
-
-A refresh continues training the best run so far (the champion) on new files. The result (the challenger) becomes the
-champion only if its validation loss is better.
-"""
+"""The records of a model's refreshes: the verdict on each challenger, and how each night ended."""
 
 import time
 from collections.abc import Iterator
@@ -14,6 +10,8 @@ from pydantic import BaseModel
 from ...errors import KilnError, Stopped
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
+
+_NAMED_FILES = 5
 
 
 class Scores(BaseModel):
@@ -32,12 +30,16 @@ class Gain(BaseModel):
 
 
 class Verdict(BaseModel):
-    """Whether a refresh replaces the champion, and why. It has no scores if it diverged."""
+    """Whether a challenger replaces the champion, and why. It has no scores if it was never scored."""
 
     promoted: bool
     reason: str
     scores: Scores | None = None
     gain: Gain | None = None
+    harmful_files: dict[str, str] = {}
+    """The evidence against each new file that did harm, by name."""
+    is_abandoned: bool = False
+    """Whether it was declined before it had finished, since it was no longer wanted."""
 
     @classmethod
     def read(cls, run: Run) -> Self | None:
@@ -49,40 +51,45 @@ class Verdict(BaseModel):
         run.verdict.write(self.model_dump())
 
 
-class RefreshOutcome(BaseModel):
-    """What a refresh did: the `refresh` field of its `--json` result."""
+class Waiting(BaseModel):
+    """The new text that no champion has learnt yet."""
+
+    waiting_files: list[str] = []
+    waiting_tokens: int = 0
+    needed_tokens: int = 0
+    """How many further tokens must arrive before a refresh trains."""
+
+
+class RefreshOutcome(Waiting):
+    """What a refresh did for one model: the `refresh` field of its `--json` result."""
 
     outcome: Literal["first", "promoted", "declined", "skipped"]
     reason: str
     scores: Scores | None = None
     gain: Gain | None = None
     new_files: list[str] = []
+    """The files that its challenger learnt."""
     declined_files: list[str] = []
+    """All files that are set aside because they do harm. `evidence` says why."""
+    evidence: dict[str, str] = {}
     unreadable_files: dict[str, str] = {}
-
-    @classmethod
-    def of(cls, run: Run) -> Self:
-        """Return the outcome of the refresh that made this run. A run without a verdict is the model's first."""
-        verdict = Verdict.read(run)
-        if verdict is None:
-            return cls(outcome="first", reason="there was no model yet")
-        return cls(
-            outcome="promoted" if verdict.promoted else "declined",
-            new_files=list(run.manifest.new),
-            declined_files=[] if verdict.promoted else list(run.manifest.new),
-            **verdict.model_dump(exclude={"promoted"}),
-        )
+    """All files that are set aside because they cannot be read, each with its error."""
 
     def __str__(self) -> str:
-        line = f"{self.outcome}: {self.reason}"
-        if self.declined_files:
-            line += f". Not tried again until they change: {', '.join(self.declined_files)}"
-        if self.unreadable_files:
-            line += f". Set aside until they change: {'; '.join(self.unreadable_files.values())}"
-        return line
+        sentences = [f"{self.outcome}: {self.reason}"]
+        if self.waiting_tokens:
+            sentences.append(
+                f"Waiting: {self.waiting_tokens:,} tokens in {len(self.waiting_files):,} file(s); "
+                f"training starts after {self.needed_tokens:,} more"
+            )
+        set_aside = [*(f"{name}: {why}" for name, why in self.evidence.items()), *self.unreadable_files.values()]
+        if set_aside:
+            more = [f"and {len(set_aside) - _NAMED_FILES:,} more"] if len(set_aside) > _NAMED_FILES else []
+            sentences.append(f"Set aside until they change: {'; '.join([*set_aside[-_NAMED_FILES:], *more])}")
+        return ". ".join(sentences)
 
 
-class LastRefresh(BaseModel):
+class LastRefresh(Waiting):
     """How a model's last refresh ended, scheduled or not: as a RefreshOutcome says, or as `failed` or `stopped`."""
 
     ended_at: float
@@ -90,27 +97,35 @@ class LastRefresh(BaseModel):
     summary: str
 
 
-def record_outcome(name: str, workspace: Workspace, outcome: str, summary: str) -> None:
-    """Store how a recipe's refresh ended, for `status`."""
-    record = workspace.last_refresh(name)
-    workspace.store.path(record.key).parent.mkdir(parents=True, exist_ok=True)
-    record.write(LastRefresh(ended_at=time.time(), outcome=outcome, summary=summary).model_dump())
+def record_outcome(name: str, workspace: Workspace, outcome: RefreshOutcome) -> None:
+    """Store how a model's refresh ended, for `status`."""
+    last = LastRefresh(ended_at=time.time(), summary=str(outcome), **outcome.model_dump())
+    workspace.last_refresh(name).write(last.model_dump())
+
+
+class WorkIsDue(Exception):
+    """A refresh that was only looking has found work that takes a server. It is no failure."""
 
 
 @contextmanager
-def recording_failure(name: str, workspace: Workspace) -> Iterator[None]:
-    """Store the cause as the outcome of the recipe's refresh, if the block fails or is stopped."""
+def recording_failure(name: str, workspace: Workspace, after: str = "") -> Iterator[None]:
+    """Store the cause as the outcome of the recipe's refresh, if the block fails or is stopped.
+
+    `after` says what the refresh had done by then. What is waiting stays as it was last counted.
+    """
     try:
         yield
+    except WorkIsDue:
+        raise
     except BaseException as error:
         outcome = "failed" if isinstance(error, Exception) and not isinstance(error, Stopped) else "stopped"
+        summary = f"{outcome}: {after}{error or type(error).__name__}"
         with suppress(OSError, KilnError):  # which must not hide the cause
-            record_outcome(name, workspace, outcome, f"{outcome}: {error or type(error).__name__}")
+            record = workspace.last_refresh(name)
+            record.write(record.read({}) | {"ended_at": time.time(), "outcome": outcome, "summary": summary})
         raise
 
 
 def unfinished(name: str, workspace: Workspace) -> Run | None:
-    """Return the model's latest run if it needs resuming; None if it finished or diverged. There must be a run."""
-    latest = workspace.runs_of(name)[-1]
-    diverged = latest.is_declined() and latest.saved_step() < latest.total_steps
-    return None if latest.is_finished() or diverged else latest
+    """Return the model's latest run, if it has work left."""
+    return next((run for run in workspace.runs_of(name)[-1:] if not run.has_ended()), None)

@@ -30,13 +30,13 @@ from ..data.prepare import Prepared
 from ..data.sample import SampleEncoder, take_sample
 from . import comparability, status
 from .check import CHECKPOINT_BYTES, EXPORT_BYTES, Check, free_disk
-from .create import data_warnings
+from .create import REPEATS_ADVICE, data_warnings, is_repeated_often
 from .inspect_batch import SpanReport, describe_spans, locate
 from .resume import changed_inputs
 from .spec import RunSpec, later_stages, resolve
 
 _SAMPLE_SCALE = 0.2  # 200 rows of each source
-_EXPORT_COPIES = 3  # the export, MLflow's copy of it, and one that is being written
+_EXPORT_COPIES = 3  # the export, and two copies of it while it is being registered
 
 T = TypeVar("T")
 IfKnown = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
@@ -143,7 +143,10 @@ def _plan_run(spec: RunSpec, machines: Machines | None) -> PlanReport:
         with suppress(KilnError):  # the data stage reports an unreadable file
             to_clean = text_to_clean(recipe, dry_run, spec.workspace)
             _add_data_stage(report, recipe, data_needs(recipe, dry_run, to_clean))
-            workload = _guessed_workload(recipe, whole_text(dry_run, to_clean), bytes_per_token(recipe, dry_run))
+            text = whole_text(dry_run, to_clean)
+            token_bytes = bytes_per_token(recipe, dry_run)
+            workload = _guessed_workload(recipe, text, token_bytes)
+            report.warnings += _guessed_repeats(recipe, workload, text, token_bytes)
     if not (check.vocab_size or recipe.model.vocab_size or isinstance(recipe.model, PretrainedConfig)):
         assumed = recipe.tokenizer_in_use.vocab_size
         report.warnings.append(f"the tokenizer is not made yet: the sizes suppose {assumed:,} tokens")
@@ -204,6 +207,16 @@ def _guessed_workload(recipe: Recipe, text: dict[str, TextSize], token_bytes: fl
     return Workload(epochs * text_bytes / token_bytes / row_length, row_length)
 
 
+def _guessed_repeats(
+    recipe: Recipe, workload: Workload | None, text: dict[str, TextSize], token_bytes: float
+) -> list[str]:
+    """Return a warning if the run would read its text, whose size is only estimated so far, many times over."""
+    epoch = _guessed_workload(recipe.with_values({"train.epochs": 1}), text, token_bytes)
+    if workload and epoch and is_repeated_often(recipe, epochs := workload.rows / epoch.rows):
+        return [f"the text will be read about {epochs:,.0f} times. {REPEATS_ADVICE}"]
+    return []
+
+
 def _spans(row: JsonDict, tokenizer: TextTokenizer) -> list[SpanReport]:
     """Return the text of a conversation's shard row. A token is learnt if an odd number of span ends are up to it."""
     loss_mask = [bisect_right(row["spans"], position) % 2 == 1 for position in range(len(row["tokens"]))]
@@ -249,7 +262,7 @@ def _add_disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> Non
     """Add `disk` to the report, and warn if a new run may fill it."""
     config = spec.recipe.checkpoint
     milestones = (report.steps or 0) // config.keep_every if config.keep_every else 0
-    checkpoints = config.keep + milestones + 2  # with the best, and one that is being written
+    checkpoints = config.latest_kept + milestones + 2  # with the best, and one that is being written
     needed = checkpoints * CHECKPOINT_BYTES * counts.trainable + _EXPORT_COPIES * EXPORT_BYTES * counts.total
     if report.data_stage:
         needed += int(min(report.data_stage.disk, spec.workspace.store.disk_limit))

@@ -10,6 +10,7 @@ from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, PreparedSource
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
+from ..data.ancestry import Ancestry
 from ..data.benchmarks.report import overlap_sentence
 from ..data.prepare import pack_benchmarks, prepare
 from ..data.sources import FileSubset, SourceSelection
@@ -75,9 +76,15 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
     packed = list(dataset.decontaminated.values())
     selections = {source.name: _selection(dataset.sources[source.name], workspace) for source in recipe.data.sources}
     with workspace.using_cache():
-        remade = prepare(recipe, workspace, workers or Workers(), selections=selections, packed=packed).dataset
-        assert remade is not None
-        for name, source in remade.sources.items():
+        remade = prepare(
+            recipe,
+            workspace,
+            workers or Workers(),
+            selections=selections,
+            packed=packed,
+            ancestry=Ancestry.pinned_by(run),
+        )
+        for name, source in remade.built_dataset.sources.items():
             for location, replacement in _replacements(dataset.sources[name], source).items():
                 if workspace.find_corruption(location):
                     with workspace.store.publish(location) as staging_dir:

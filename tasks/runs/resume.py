@@ -6,6 +6,7 @@ A run pins its input files and its experiment: the recipe's task, seed, data, to
 import json
 import logging
 import shlex
+from typing import Any
 
 from ...errors import InputError, KilnError
 from ...recipes.fields import JsonDict
@@ -42,23 +43,33 @@ def _advice(run: Run, changed: list[str], current: JsonDict) -> str:
     return f"To go on from step {run.saved_step():,} with that: {command}\nTo start again: --set name=NEW"
 
 
-def require_same_experiment(run: Run, recipe: Recipe) -> None:
-    """Refuse a run that is damaged or renamed, and a recipe in which the user has changed the run's experiment."""
-    require_intact(run)
-    resolved = run.recipe().experiment()  # as stored, with each `auto` replaced by its value
-    original = resolved | run.manifest.given  # as the user gave it, plus any key that is newer than the run
+def changed_keys(recipe: Recipe, given: JsonDict, written: list[str], resolved: JsonDict) -> dict[str, Any]:
+    """Return the earlier value of each key in which the user has changed an experiment.
+
+    `given` has the earlier experiment as the user gave it, `written` the keys that were written out, and `resolved`
+    the value that each `auto` became.
+    """
+    original = resolved | given  # with any key that is newer than the run
     current = recipe.experiment()
 
     def has_changed(key: str) -> bool:
         """Writing out the value that an `auto` resolved to is no change. Adding or removing a key always is."""
         if current.get(key) == original.get(key):
             return False
-        return current.get(key) != resolved.get(key) or (key in original) != (key in current)
+        return current.get(key) != resolved.get(key, original.get(key)) or (key in original) != (key in current)
 
     # A key that neither recipe writes out has not changed, even if its default has.
-    written = dict.fromkeys([*run.manifest.written, *recipe.experiment(only_written=True)])
-    if changed := list(filter(has_changed, written)):
-        lines = "".join(f"\n  {key}: {original.get(key)!r} -> {current.get(key)!r}" for key in changed[:12])
+    keys = dict.fromkeys([*written, *recipe.experiment(only_written=True)])
+    return {key: original.get(key) for key in keys if has_changed(key)}
+
+
+def require_same_experiment(run: Run, recipe: Recipe) -> None:
+    """Refuse a run that is damaged or renamed, and a recipe in which the user has changed the run's experiment."""
+    require_intact(run)
+    if earlier := changed_keys(recipe, run.manifest.given, run.manifest.written, run.recipe().experiment()):
+        current = recipe.experiment()
+        changed = list(earlier)
+        lines = "".join(f"\n  {key}: {earlier[key]!r} -> {current.get(key)!r}" for key in changed[:12])
         raise InputError(
             f"the run {run.name!r} was started with another recipe:{lines}\n{_advice(run, changed, current)}"
         )

@@ -14,7 +14,7 @@ from ...errors import InputError, KilnError
 from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import EXPERIMENT, Recipe
-from ...storage.run.folder import Parent, Provenance, Run
+from ...storage.run.folder import Provenance, Run
 from ...storage.workspace import Workspace
 from .init_model import find_init_model, inherited_values
 from .resume import require_intact, require_same_experiment
@@ -56,7 +56,8 @@ def load_recipe(recipe: str | PathLike[str] | Recipe | JsonDict, overrides: Sequ
     run = ws.run(path.resolve().parent.name if path.is_file() else str(recipe))
     if run.exists() and (not path.is_file() or path.resolve() == run.recipe_file.resolve()):
         require_intact(run)
-        return run.located_recipe().with_overrides(overrides)
+        later = {} if path.is_file() else {"then": run.later_stages.read([])}  # a name stands for the whole chain
+        return run.located_recipe().with_values(later).with_overrides(overrides)
     return Recipe.load(path, overrides)
 
 
@@ -75,7 +76,7 @@ def resolve(recipe: Recipe, workspace: Workspace, origin: Provenance | None = No
 def resolve_new(recipe: Recipe, workspace: Workspace, origin: Provenance | None = None) -> RunSpec:
     """Return the spec of a new run of the recipe, whatever has its name now."""
     spec = RunSpec(recipe, recipe, workspace.run(recipe.name), workspace, is_new=True, origin=origin or Provenance())
-    if spec.origin.parent:  # a fork's recipe is its parent's stored one, which leaves nothing out
+    if spec.origin.parent or spec.origin.continues:  # its model is another run's stored one, which leaves nothing out
         return spec
     try:
         if init_dir := find_init_model(recipe, workspace, weights=False):
@@ -85,28 +86,41 @@ def resolve_new(recipe: Recipe, workspace: Workspace, origin: Provenance | None 
     return spec
 
 
+def fork_named_by(recipe: Recipe, workspace: Workspace) -> Run | None:
+    """Return the fork that a study's recipe stands for, if it has a fork's name. A refresh's run is refused."""
+    run = workspace.run(recipe.name)
+    if run.exists() and run.manifest.continues and not run.manifest.parent:
+        raise InputError(
+            f"{run.name} is a refresh that went on from {run.manifest.continues.name}; give the recipe's file"
+        )
+    return run if run.exists() and run.manifest.parent else None
+
+
 def resolve_stored(run: Run, recipe: Recipe) -> RunSpec:
     """Return the spec of a run that exists: its stored experiment, and the recipe's other sections."""
     stored = run.recipe()
     pinned = {section: getattr(stored, section) for section in ("name", *EXPERIMENT)}
-    if "promote" not in recipe.refresh.model_fields_set:  # a refresh is judged by the rule that it began under
+    # Unless the user says otherwise, a run ends by the rules that it began under.
+    if "promote" not in recipe.refresh.model_fields_set:
         pinned["refresh.promote"] = stored.refresh.promote
+    pinned |= {
+        f"checkpoint.{key}": getattr(stored.checkpoint, key)
+        for key in {"export", "keep"} - recipe.checkpoint.model_fields_set
+    }
     resolved = recipe.with_values(pinned | {"then": []})
     if recipe.folder == run.folder.resolve():  # `Recipe.load` of the run's own file, whose paths start at the user's
         resolved = resolved.moved_to(run.located_recipe().folder)
     return RunSpec(recipe, resolved, run, Workspace(run.store), is_new=False)
 
 
-def later_stages(first: RunSpec, first_run: Run | None = None) -> Iterator[RunSpec]:
-    """Yield the specs of the recipe's `then`. After a refresh, they start from its `first_run`.
+def later_stages(first: RunSpec) -> Iterator[RunSpec]:
+    """Yield the specs of the recipe's `then`.
 
     Each is resolved when it is asked for. A caller that trains one before it asks for the next gets no placeholder.
     """
-    generation = first_run.manifest.generation if first_run else 1
-    earlier = replace(first, run=first_run) if first_run else first
-    for stage, recipe in zip(first.given.then, first.given.later_stages(earlier.run.name, generation), strict=True):
-        origin = Provenance(stage=stage.name, model_name=f"{first.given.name}.{stage.name}", generation=generation)
-        earlier = _resolve_stage(recipe, origin, earlier)
+    earlier = first
+    for stage, recipe in zip(first.given.then, first.given.later_stages(), strict=True):
+        earlier = _resolve_stage(recipe, Provenance(stage=stage.name, model_name=recipe.name), earlier)
         yield earlier
 
 
@@ -125,7 +139,7 @@ def _resolve_stage(recipe: Recipe, origin: Provenance, earlier: RunSpec) -> RunS
         )
         return replace(spec, problem=problem)
     if earlier.run.is_finished():
-        origin.after = Parent(name=earlier.run.name, uid=earlier.run.manifest.uid, step=earlier.run.total_steps)
+        origin.after = earlier.run.as_parent()
         return resolve_new(recipe, workspace, origin)
     spec = resolve_new(_placeholder(recipe, earlier), workspace, origin)
     return replace(spec, given=recipe, is_placeholder=True)

@@ -14,7 +14,8 @@ from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ..progress import Eta
 from ..tracking_record import TrackingRecord
-from .lineage import LastRefresh, RefreshOutcome
+from .exported import Exported
+from .lineage import LastRefresh, RefreshOutcome, Verdict
 
 RunState = Literal["running", "finished", "failed", "stopped"]
 
@@ -46,7 +47,9 @@ class RunStatus(BaseModel):
     task: str
     state: RunState
     message: str
-    """Why it failed or stopped."""
+    """Why it failed or stopped, or was declined."""
+    declined: bool
+    """Whether it is a refresh that was not promoted."""
     champion: bool
     """Whether it is the best run so far of its registered model."""
     last_refresh: LastRefresh | None
@@ -67,6 +70,7 @@ class RunStatus(BaseModel):
     mlflow_run_id: str | None
     model_version: int | None
     export: str | None
+    exported: Exported | None
     location: str
     """The run's folder, or its URL in a bucket."""
 
@@ -79,13 +83,15 @@ def outcome(run: Run) -> RunState:
         record = attempt.read()
         if record.ended in FAILURES or record.gave_up:
             return "failed"
-    return "stopped"
+    return "finished" if run.is_declined() else "stopped"
 
 
 def _cause(run: Run) -> str:
     """Return why a run that is not running has failed or stopped; nothing if it finished."""
     if run.is_finished():
         return TrackingRecord.read(run).failure or ""
+    if (verdict := Verdict.read(run)) and not verdict.promoted:
+        return f"declined: {verdict.reason}"
     attempt = run.last_launch()
     if attempt is None:
         return "it has not started yet"
@@ -97,7 +103,7 @@ def _cause(run: Run) -> str:
 
 def state(run: Run) -> RunState:
     """Return `running` if an unfinished run has a lease holder or a live rank, and else its `outcome`."""
-    if not run.is_finished():
+    if not run.has_ended():
         attempt = run.last_launch()
         ranks = attempt.ranks() if attempt and attempt.is_current() else []
         if run.lease.holder() or any(rank.is_alive(TIMING.rank_fresh) for rank in ranks):
@@ -143,23 +149,39 @@ def _eta_seconds(run: Run, attempt_number: int) -> float | None:
 
 
 def describe(run: Run) -> RunStatus:
+    return describe_all([run])[0]
+
+
+def describe_all(runs: list[Run]) -> list[RunStatus]:
+    """Return the statuses of some runs. Finding a champion reads all of a model's runs, so it is done once."""
+    models = {run.model_name: Workspace(run.store) for run in runs}
+    champions = {champion.name for name, workspace in models.items() if (champion := workspace.champion(name))}
+    refreshes = {name: workspace.last_refresh(name).read() for name, workspace in models.items()}
+    return [_describe(run, run.name in champions, refreshes[run.model_name]) for run in runs]
+
+
+def _describe(run: Run, is_champion: bool, last_refresh: LastRefresh | None) -> RunStatus:
     """Return the run's whole status. `step` is the live step of a running run, and else the last one saved."""
     run_state = state(run)
     attempts = run.attempts()
     tracked = TrackingRecord.read(run)
     running = run_state == "running"
     statuses = [_describe_attempt(run, attempt, running and attempt is attempts[-1]) for attempt in attempts]
-    step = run.total_steps if run.is_finished() else run.saved_step()
-    workspace = Workspace(run.store)
-    champion = workspace.champion(run.model_name)
+    is_finished = run.is_finished()
+    step = (
+        run.last_step
+        if is_finished
+        else max([run.saved_step(), *(own.to_step for own in statuses if run.is_declined())])
+    )
     live_attempt = statuses[-1] if running and statuses else None
     return RunStatus(
         name=run.name,
         task=run.manifest.given["task"],
         state=run_state,
         message="" if running else _cause(run),
-        champion=champion is not None and champion.name == run.name,
-        last_refresh=workspace.last_refresh(run.model_name).read(),
+        declined=run.is_declined(),
+        champion=is_champion,
+        last_refresh=last_refresh,
         step=live_attempt.to_step if live_attempt else step,
         steps=run.total_steps,
         eta_seconds=_eta_seconds(run, live_attempt.number) if live_attempt else None,
@@ -172,7 +194,8 @@ def describe(run: Run) -> RunStatus:
         samples=next(run.samples.backwards(), {}).get("samples", []),
         mlflow_run_id=tracked.run_id,
         model_version=tracked.version,
-        export=str(run.export_path) if run.is_finished() else None,
+        export=str(run.export_path) if is_finished else None,
+        exported=Exported.read(run) if is_finished else None,
         location=run.location,
     )
 
@@ -188,13 +211,19 @@ class RunResult(RunStatus):
         return cls(**dict(describe(runs[-1])), earlier=list(map(describe, runs[:-1])))
 
 
-class RefreshResult(RunStatus):
-    """The result of `lmkiln refresh`: the status of the new run or, if none was started, of the champion."""
+class RefreshedStage(RunStatus):
+    """What a refresh did for one model, with the status of its new run or, if none was started, of its champion."""
 
     refresh: RefreshOutcome
-    then: list[RunStatus]
-    """The later stages, which start from the champion."""
+
+
+class RefreshResult(RefreshedStage):
+    """The result of `lmkiln refresh`, which is that of the first stage."""
+
+    then: list[RefreshedStage]
+    """The same for each later stage."""
 
     @classmethod
-    def of(cls, run: Run, outcome: RefreshOutcome, later_runs: list[Run]) -> Self:
-        return cls(**dict(describe(run)), refresh=outcome, then=list(map(describe, later_runs)))
+    def of(cls, results: list[tuple[Run, RefreshOutcome]]) -> Self:
+        first, *later = (dict(describe(run), refresh=outcome) for run, outcome in results)
+        return cls(**first, then=[RefreshedStage(**stage) for stage in later])

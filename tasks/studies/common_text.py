@@ -8,16 +8,16 @@ from ...recipes.schema import Recipe
 from ...storage import files
 from ...storage.formats.dataset import Dataset
 from ...storage.formats.tokenizer import TextTokenizer
+from ...storage.run.documents import Document
 from ...storage.run.folder import Run
-from ...storage.run.study import TrialScores, assigned_text
+from ...storage.run.study import TEXTS_FOLDER, TrialScores, assigned_text
 from ...storage.store import JsonRecord, Store
 from ...storage.workspace import Workspace
-from ..evaluate import held_out, text_scores
+from ..evaluate import text_scores
 from ..evaluate.final_model import export_final_model
-from ..evaluate.held_out import Document
 from ..evaluate.text_scores import ScoredText
+from ..runs import held_out
 
-_FOLDER = "studies/texts"
 _MIN_SHARE = 0.05  # a common text below this share of the smallest validation text is hardly a fair sample
 _ADVICE = "Add a source with `split: validation` to the recipe, and sweep over none of its keys"
 
@@ -62,7 +62,7 @@ def _held_out(recipe: Recipe, dataset: Dataset, workspace: Workspace, max_tokens
 
 
 def _text_record(digest: str, store: Store) -> JsonRecord:
-    return JsonRecord(store, f"{_FOLDER}/{digest}.json")
+    return JsonRecord(store, f"{TEXTS_FOLDER}/{digest}.json")
 
 
 def assign(text: ScoredText, runs: Sequence[Run], store: Store) -> None:
@@ -70,7 +70,7 @@ def assign(text: ScoredText, runs: Sequence[Run], store: Store) -> None:
     digest = digest_of(text)
     record = _text_record(digest, store)
     if not store.exists(record.key):
-        store.path(_FOLDER).mkdir(parents=True, exist_ok=True)
+        store.path(TEXTS_FOLDER).mkdir(parents=True, exist_ok=True)
         record.write({"documents": text.documents, "are_whole": text.are_whole})
     for run in runs:
         if assigned_text(run).read() != digest:

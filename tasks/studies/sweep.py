@@ -21,7 +21,8 @@ from ...storage.run.study import Ranked, Study, SweepReport, SweptRun, TrialScor
 from ...storage.workspace import Workspace
 from ..evaluate import intervals
 from ..runs import create, status
-from ..runs.spec import resolve_new
+from ..runs.fork import create_fork, plan_sibling
+from ..runs.spec import fork_named_by, resolve_new
 from ..tracking import charts
 from . import common_text
 from .trials import TrialRun, find_or_create
@@ -105,6 +106,8 @@ class Sweep:
     def __init__(self, recipe: Recipe, over: Sequence[str], seeds: int, workspace: Workspace) -> None:
         self.settings = grid(recipe, over, seeds)
         self.specs = [resolve_new(setting.recipe, workspace) for setting in self.settings]
+        self.fork = fork_named_by(recipe, workspace)
+        """The fork that is swept, if it is one. All runs then branch where it does, on its data."""
         keys = sorted(self.settings[0].values)
         self.study = Study.named(workspace.store, recipe.name, "sweep", files.digest([recipe.name, keys])[:10])
         self._title = f"{recipe.name}: sweep over {', '.join(keys)}"
@@ -156,7 +159,11 @@ class Sweep:
         best = ranked[0]
         if best.failure:
             raise KilnError(f"no setting has finished with all of its seeds. The first: {best.failure}")
-        _write_recipe(next(setting.recipe for setting in self.settings if setting.values == best.setting), Path(output))
+        best_recipe = _renamed(next(setting.recipe for setting in self.settings if setting.values == best.setting))
+        _require_replaceable(Path(output))
+        if self.fork and not self._workspace.run(best_recipe.name).exists():  # or the recipe would start from scratch
+            create_fork(plan_sibling(self.fork, best_recipe), None, self._workspace)
+        files.write_text(Path(output), f"{_HEADING}\n{syntax.dump(best_recipe.written())}")
         report = SweepReport(
             name=self._recipe.name,
             runs=runs,
@@ -200,13 +207,11 @@ def _failure(
     return None
 
 
-def _write_recipe(recipe: Recipe, output: Path) -> None:
-    """Write the best recipe under a name of its own, since its name may be taken by a run with other settings."""
-    _require_replaceable(output)
+def _renamed(recipe: Recipe) -> Recipe:
+    """Return the best recipe under a name of its own, since its name may be taken by a run with other settings."""
     stem = recipe.name.encode()[:190].decode(errors="ignore")
     suffix = files.digest(recipe.experiment(only_written=True))[:4]
-    tree = recipe.with_values({"name": f"{stem}-best-{suffix}"}).written()
-    files.write_text(output, f"{_HEADING}\n{syntax.dump(tree)}")
+    return recipe.with_values({"name": f"{stem}-best-{suffix}"})
 
 
 def rank(scored: Sequence[tuple[JsonDict, Array]], sizes: Array, failed: Sequence[Ranked] = ()) -> list[Ranked]:

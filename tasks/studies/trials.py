@@ -13,8 +13,9 @@ from ...storage.run.study import Study, experiment_id
 from ...storage.workspace import Workspace
 from ..launch.supervisor import final_jobs
 from ..runs.create import create_run
+from ..runs.fork import create_fork, plan_sibling
 from ..runs.init_model import find_init_model
-from ..runs.spec import RunSpec, resolve_new, resolve_stored
+from ..runs.spec import RunSpec, fork_named_by, resolve_new, resolve_stored
 
 _MAX_NAME_BYTES = 150
 
@@ -49,26 +50,39 @@ class TrialRun:
         return f"{self.label} finished" + (f", at {score:.3f} bits per byte on its validation text" if score else "")
 
 
-def _what_decides_the_weights(recipe: Recipe, workspace: Workspace) -> JsonDict:
-    """Return the experiment, what else of the recipe changes a result, and the hashes of any starting weights."""
+def _what_decides_the_weights(recipe: Recipe) -> JsonDict:
+    """Return the experiment, and what else of the recipe changes a result."""
     written = flatten(recipe.written())
-    prefixes = ("compute.", "eval.") if recipe.train.minutes else ("compute.precision", "checkpoint.average")
+    prefixes = (
+        ("compute.", "eval.")
+        if recipe.train.minutes
+        else ("compute.precision", "checkpoint.average", "checkpoint.export")
+    )
     settings = recipe.experiment(only_written=True) | {"defaults": defaults.VERSION}
-    settings |= {key: value for key, value in written.items() if key.startswith(prefixes)}
-    if init_dir := find_init_model(recipe, workspace):
-        settings["weights"] = [workspace.stat_cache.sha256(path) for path in sorted(init_dir.glob("*.safetensors"))]
-    return settings
+    return settings | {key: value for key, value in written.items() if key.startswith(prefixes)}
+
+
+def _starting_weights(recipe: Recipe, workspace: Workspace) -> JsonDict:
+    """Return the hashes of the weights that a recipe starts from, if there are any."""
+    init_dir = find_init_model(recipe, workspace)
+    paths = sorted(init_dir.glob("*.safetensors")) if init_dir else []
+    return {"weights": list(map(workspace.stat_cache.sha256, paths))} if paths else {}
 
 
 def find_or_create(
     recipe: Recipe, label: str, dataset: Dataset, study: Study, workspace: Workspace, varied: JsonDict | None = None
 ) -> TrialRun:
     """Return the run of this experiment. `varied` has any settings outside the experiment that set it apart."""
-    identity = experiment_id(_what_decides_the_weights(recipe, workspace) | (varied or {}), dataset)
+    fork = fork_named_by(recipe, workspace)
+    start = {"fork": fork.manifest.uid} if fork else _starting_weights(recipe, workspace)
+    identity = experiment_id(_what_decides_the_weights(recipe) | start | (varied or {}), dataset)
     candidates = (Run(workspace.store, key) for key in workspace.store.list("runs", f"[!.]*-{identity}"))
     run = next((run for run in candidates if run.exists()), None)
     stem = re.sub(r"[^\w.=]+", "-", f"{recipe.name} {label}").lstrip(".-").encode()[:_MAX_NAME_BYTES]
     name = run.name if run else f"{stem.decode(errors='ignore')}-{identity}"
     recipe = recipe.with_values({"name": name, "checkpoint.keep": 1})
-    run = run or create_run(resolve_new(recipe, workspace, Provenance(trial=Trial(study=study.name))), dataset)
+    trial = Trial(study=study.name)
+    if run is None and fork:
+        run = create_fork(plan_sibling(fork, recipe), None, workspace, trial)
+    run = run or create_run(resolve_new(recipe, workspace, Provenance(trial=trial)), dataset)
     return TrialRun(resolve_stored(run, recipe), label)

@@ -9,7 +9,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlparse
 
 from filelock import FileLock
 from mlflow import MlflowClient
@@ -45,6 +45,12 @@ def local_uri(workspace: Workspace) -> str:
 
 def artifact_root(workspace: Workspace) -> str:
     return workspace.dashboards.mlflow_artifacts.as_uri()
+
+
+def local_artifacts(client: MlflowClient, run_id: str, workspace: Workspace) -> Path | None:
+    """Return the folder of an MLflow run's artifacts, if that is in the workspace."""
+    uri = str(client.get_run(run_id).info.artifact_uri)
+    return Path(unquote(urlparse(uri).path)) if uri.startswith(f"{artifact_root(workspace)}/") else None
 
 
 def connect(workspace: Workspace) -> MlflowClient:

@@ -9,6 +9,27 @@ import mlflow.models
 import mlflow.pyfunc
 
 
+def _load_adapters(folder: str, base: str, config: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Return peft's model of the adapters over their base, which is held as it was in training."""
+    import peft
+    import torch
+    import transformers
+
+    if config["quantize"]:
+        options["dtype"] = torch.float32
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        )
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(base, **options)
+    for module in model.modules():  # bitsandbytes would repack the weights for a CPU kernel that rounds more
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    if config["vocab_size"] > model.get_input_embeddings().num_embeddings:  # the adapters hold the new tokens' rows
+        model.resize_token_embeddings(config["vocab_size"], mean_resizing=False)
+    model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return peft.PeftModel.from_pretrained(model, folder)
+
+
 class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,misc]
     """An MLflow pyfunc model that maps prompts to their continuations, replies or translations."""
 
@@ -28,8 +49,13 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
             return
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
         dtype = "auto" if torch.cuda.is_available() else torch.float32  # half precision is slow on most CPUs
-        self.model: Any = getattr(transformers, metadata["architecture"]).from_pretrained(folder, dtype=dtype)
-        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        if "base" in context.artifacts:
+            options = {"dtype": dtype, "device_map": {"": device}}
+            self.model: Any = _load_adapters(folder, context.artifacts["base"], metadata["model"], options)
+        else:
+            model = getattr(transformers, metadata["architecture"]).from_pretrained(folder, dtype=dtype)
+            self.model = model.to(device)
 
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow would enforce hints
         """Return a text for each prompt of a list, or of a DataFrame's first column. `params` steer the sampling."""
@@ -55,7 +81,7 @@ class TextGenerator(mlflow.pyfunc.PythonModel):  # type: ignore[name-defined,mis
             params = {key: params[key] for key in ("max_new_tokens", "repetition_penalty")}
         tokens = self._as_batch(ids)
         output = self.model.generate(
-            tokens, attention_mask=tokens.new_ones(1, len(ids)), do_sample=not greedy, **params
+            input_ids=tokens, attention_mask=tokens.new_ones(1, len(ids)), do_sample=not greedy, **params
         )
         # Some decoders drop a text's first space, so decode prompt and output together, and cut off the prompt.
         full_text = self.tokenizer.decode(output[0], skip_special_tokens=True)

@@ -15,16 +15,18 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from ...recipes.training import SamplingConfig
+from ...storage import files
 from ...storage.formats import manifest
 from ...storage.formats.export import NATIVE, ExportManifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..export import merged_model, model_card
+from ..export import model_card
 from ..runs.lineage import Verdict
+from ..tracking_record import promoted_at
 from . import mlflow_store
 
 CHAMPION = "champion"
-"""The alias of the version to use: the first, until a refresh beats it."""
+"""The alias of the version to use: the first, until a refresh or `lmkiln promote` replaces it."""
 _MAX_DESCRIPTION_CHARS = 5000
 _MAIN_SCORE = re.compile(r"\w+/\w+|final/.*|bench/.*/(accuracy|accuracy_norm|stderr)")
 
@@ -52,11 +54,10 @@ def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
         source = f"{info.artifact_uri}/model"
         description = _description(run, scores)
         number = client.create_model_version(name, source, mlflow_run_id, tags, description=description).version
-    shutil.rmtree(run.fetch_merged(), ignore_errors=True)
     champion = Workspace(run.store).champion(name)
     # A first run that is sent late must not take the alias from a version that somebody has chosen since.
     alias_is_free = CHAMPION not in client.get_registered_model(name).aliases
-    if champion and champion.name == run.name and (verdict or run.manifest.stage or alias_is_free):
+    if champion and champion.name == run.name and (verdict or run.manifest.stage or promoted_at(run) or alias_is_free):
         client.set_registered_model_alias(name, CHAMPION, number)
     return int(number)
 
@@ -92,11 +93,12 @@ def _list_among_models(client: MlflowClient, run: Run, info: RunInfo, scores: di
 
 
 def _log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
-    """Package the export as a pyfunc model, and upload it as the MLflow run's artifact `model`."""
+    """Package the export, with the base of any adapters, as a pyfunc model: the MLflow run's artifact `model`."""
     defaults = SamplingConfig().model_dump(exclude={"seed"})
     params = [ParamSpec(key, "long" if isinstance(value, int) else "double", value) for key, value in defaults.items()]
     text_schema = Schema([ColSpec("string")])
     export_dir = run.fetch_export()
+    artifacts = {"export": export_dir}
     packages = ["mlflow", "torch", "transformers"]
     code_paths = None
     with (
@@ -104,19 +106,22 @@ def _log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
         warnings.catch_warnings(record=True),  # MLflow's advice on signatures overrides any filter
     ):
         if run.has_adapters():
-            export_dir = merged_model(run)
+            artifacts["base"] = run.fetch_init_model()
+            packages += ["peft", "bitsandbytes"] if getattr(run.recipe().model, "quantize", None) else ["peft"]
         elif manifest.require(export_dir, ExportManifest).architecture == NATIVE:  # transformers cannot load it
             packages += ["pyarrow", "pydantic", "PyYAML", "safetensors", "tokenizers"]
             code_paths = [_copy_inference_code(Path(staging_dir, "lmkiln"))]
         mlflow.pyfunc.save_model(
             f"{staging_dir}/model",
             python_model=str(Path(__file__).with_name("pyfunc_model.py")),
-            artifacts={"export": export_dir.as_uri()},
+            artifacts={name: folder.as_uri() for name, folder in artifacts.items()},
             code_paths=code_paths,
             signature=ModelSignature(text_schema, text_schema, ParamSchema(params)),
             pip_requirements=[f"{package}=={version(package).split('+')[0]}" for package in packages],
         )
-        with mlflow_store.uploading(export_dir):
+        with mlflow_store.uploading(Path(staging_dir)):
+            if earlier := mlflow_store.local_artifacts(client, mlflow_run_id, Workspace(run.store)):
+                files.remove(earlier / "model")  # its files may be links, and MLflow writes in place
             client.log_artifacts(mlflow_run_id, f"{staging_dir}/model", "model")
 
 

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from mlflow.entities import Metric
 
 from ...recipes.fields import JsonDict
-from ...storage import files
+from ...storage import files, links
 from ...storage.formats.jsonl_log import STAMP_KEYS, Sample
 from ...storage.run.folder import Run
 from ...storage.run.study import Study, TrialScores
 from ...storage.run.translations import fetch_translations, read_test_signatures
 from ...storage.workspace import Workspace
-from ..tracking_record import TrackingRecord
+from ..runs.lineage import Verdict
+from ..tracking_record import TrackingRecord, promoted_at
 from . import mlflow_run, mlflow_store, registry, studies
 
 _MLFLOW_STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
@@ -91,9 +92,24 @@ class Sender:
         TrackingRecord.update(self._run, state=state)
 
     def send_model(self) -> Iterator[None]:
-        if TrackingRecord.read(self._run).version is None:
+        sent = TrackingRecord.read(self._run)
+        chosen_at = promoted_at(self._run)
+        if sent.version is None or chosen_at not in (None, sent.promoted_at):
             version = registry.register(self._client, self._run, self._run_id)
-            TrackingRecord.update(self._run, version=version, failure=None)
+            TrackingRecord.update(self._run, version=version, promoted_at=chosen_at, failure=None)
+            yield
+
+    def link_copies(self) -> Iterator[None]:
+        """Where the artifacts are in the workspace, store each large file once. Nothing writes to them later."""
+        run = self._run
+        sent = TrackingRecord.read(run)
+        if sent.described and not sent.links_copies and (sent.version or run.manifest.trial or not run.is_finished()):
+            folder = mlflow_store.local_artifacts(self._client, self._run_id, self._workspace)
+            originals = [run.folder / "tokenizer", run.export_path, run.init_model_path]
+            for copy, original in links.find_copies([*originals, folder] if folder else []).items():
+                if folder and copy.is_relative_to(folder):
+                    links.replace_with_link(copy, original)
+            TrackingRecord.update(run, links_copies=True)
             yield
 
     def send_forecast(self) -> Iterator[None]:
@@ -120,13 +136,17 @@ class Sender:
             TrackingRecord.update(run, translations=True)
 
     def send_metrics(self) -> Iterator[None]:
-        """Send the summary of the attempts, and the metrics that lie beyond the recorded offset of the log.
+        """Send any verdict, the summary of the attempts, and the metrics beyond the recorded offset of the log.
 
         MLflow ignores an exact repeat and keeps any other. So a step that was trained twice sends only its first
         value, and the timestamps are the log's.
         """
         run, client, run_id = self._run, self._client, self._run_id
         sent = TrackingRecord.read(run)
+        if not sent.has_verdict and (verdict := Verdict.read(run)):
+            client.set_tag(run_id, "lmkiln.promoted", str(verdict.promoted))
+            client.set_tag(run_id, "lmkiln.reason", verdict.reason)
+            TrackingRecord.update(run, has_verdict=True)
         endings = (f"{attempt.number}: {attempt.read().ended or 'running'}" for attempt in run.attempts()[-100:])
         if (attempts := "; ".join(endings)) != sent.attempts:
             client.set_tag(run_id, "lmkiln.attempts", attempts)

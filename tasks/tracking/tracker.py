@@ -18,7 +18,7 @@ from ...storage.workspace import Workspace
 from .. import environment
 from ..data.read.retries import is_transient
 from ..runs import status
-from ..tracking_record import TrackingRecord, is_store_shared, tracking_lock
+from ..tracking_record import TrackingRecord, is_store_shared, promoted_at, tracking_lock
 from . import databases, links
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ _BUSY_CODES = ("TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED", "REQUEST_LIMIT_E
 def is_sent(run: Run) -> bool:
     """Whether MLflow has all of the run, and its present state."""
     sent = TrackingRecord.read(run)
-    return sent.metrics == run.metrics.size() and sent.state == status.state(run) and not sent.behind
+    has_alias = promoted_at(run) in (None, sent.promoted_at)
+    return sent.metrics == run.metrics.size() and sent.state == status.state(run) and has_alias and not sent.behind
 
 
 def catch_up(runs: list[Run], workspace: Workspace) -> None:
@@ -110,6 +111,8 @@ class Tracker:
         parts = {"the metrics": sender.send_metrics, "the artifacts": sender.send_artifacts}
         if state != "running" and self._has_model():  # first, since a backlog of metrics may take minutes
             parts = {"the model": sender.send_model, **parts, "its forecast": sender.send_forecast}
+        if state != "running" and self._run.has_ended():
+            parts["the links to its files"] = sender.link_copies
         behind = []
         for part, send in parts.items():
             try:

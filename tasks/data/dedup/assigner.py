@@ -137,8 +137,8 @@ class Assigner:
         for band in range(minhash.BANDS):
             self._drop_repeats({block: partial(read, band) for block, read in readers.items()}, NEAR_DUPLICATE)
 
-    def hold_out(self) -> float:
-        """Assign rows to validation and test. Return the validation share."""
+    def hold_out(self) -> dict[int, float]:
+        """Assign rows to validation and test. Return the share of each."""
         data = self._data
         summaries = {source.name: SourceSummary.of(self._training_rows(source)) for source in data.training_sources}
         new_sources = {name: summary for name, summary in summaries.items() if name not in self._earlier}
@@ -172,7 +172,7 @@ class Assigner:
         # Filtered rows took no part in the first search for copies, and some of them are held out now.
         if data.dedup != "none" and self._task_format.holds_out_unfiltered:
             self.drop_duplicates(among=(VALIDATION, TEST))
-        return share
+        return {VALIDATION: share, TEST: test_share}
 
     def _training_rows(self, source: SourceConfig) -> Iterator[tuple[Rows, Mask]]:
         """Yield the rows of each of a source's blocks, and which of them are in training so far."""

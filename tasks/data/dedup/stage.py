@@ -14,18 +14,22 @@ from ....recipes.schema import Recipe
 from ....storage import files
 from ....storage.cache import Job, Output, keys_of
 from ....storage.formats.dataset import PreparedSource
+from ..ancestry import Ancestry
 from ..benchmarks import search
 from ..task_formats import TASK_FORMATS
 from ..workers import Workers
 from . import results
 from .assigner import Assigner
+from .inherited import InheritedSplits
 from .table import Table
-from .units import ASSIGNMENTS_FILE, DedupedUnit, DedupInput, UnitCounts
+from .units import ASSIGNMENTS_FILE, VALIDATION, DedupedUnit, DedupInput, UnitCounts
 
 VERSION = 2
 
 ORDER_INPUT = "the order of the files"
 """The label of the job's one input that is not a clean output's cache key."""
+FOR_REFRESH = "being for a refresh"
+"""The setting that marks the job of a refresh."""
 
 
 class DedupCounts(TypedDict):
@@ -43,6 +47,7 @@ def job(
     recipe: Recipe,
     units: list[DedupInput],
     earlier: dict[str, PreparedSource],
+    ancestry: Ancestry,
     benchmarks: list[list[str]],
     workers: Workers,
 ) -> Job[DedupCounts]:
@@ -71,7 +76,11 @@ def job(
             for name, source in earlier.items()
         ]
         settings["the text that an earlier run held out"] = files.digest(held_out)[:12]
-    make = partial(_make, recipe, units, earlier, workers)
+    if ancestry.runs:
+        settings["the splits of the runs that it descends from"] = ancestry.digest()
+    if ancestry.is_refresh:
+        settings[FOR_REFRESH] = True
+    make = partial(_make, recipe, units, earlier, ancestry, workers)
     return Job("dedup", VERSION, recipe.name, "all sources", inputs, settings, make)
 
 
@@ -82,7 +91,12 @@ def deduped_units(output: Output[DedupCounts], units: list[DedupInput]) -> list[
 
 
 def _make(
-    recipe: Recipe, units: list[DedupInput], earlier: dict[str, PreparedSource], workers: Workers, out: Path
+    recipe: Recipe,
+    units: list[DedupInput],
+    earlier: dict[str, PreparedSource],
+    ancestry: Ancestry,
+    workers: Workers,
+    out: Path,
 ) -> DedupCounts:
     """Assign every row: apply `max_documents`, drop copies, hold some out, then drop near copies and overlap.
 
@@ -94,11 +108,16 @@ def _make(
     names = [source.name for source in data.sources]
     table = Table(units, names, scratch_dir)
     assigner = Assigner(recipe, table, earlier, workers)
+    inherited = InheritedSplits(recipe, table, ancestry) if ancestry.runs else None
+    if inherited:
+        inherited.separate_new_from_old()
     if recipe.task != "translation":
         assigner.drop_copies_of_given()
     if data.dedup != "none":
         assigner.drop_duplicates()
-    share = assigner.hold_out()
+    shares = assigner.hold_out()
+    if inherited:
+        inherited.keep_splits(shares)
     if data.dedup == "near":
         assigner.drop_near_duplicates()
     overlap = assigner.find_overlap() if recipe.task == "translation" else {}
@@ -106,4 +125,4 @@ def _make(
     counts = results.write(table, recipe, out)
     shutil.rmtree(scratch_dir)
     stretches = [names.index(name) for name in assigner.closing_stretches]
-    return {"validation_share": share, "overlap": overlap, "closing_stretches": stretches, "units": counts}
+    return {"validation_share": shares[VALIDATION], "overlap": overlap, "closing_stretches": stretches, "units": counts}

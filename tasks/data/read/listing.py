@@ -104,11 +104,14 @@ def _why_unreadable(name: str, error: Exception) -> str:
     return f"{name} cannot be read: {problem or type(error).__name__}"
 
 
-def list_source(source: SourceConfig, folder: Path, workspace: Workspace) -> Listing:
-    """List a source's files by name, with paths relative to `folder`. A pattern that matches nothing is an error."""
+def list_source(source: SourceConfig, folder: Path, workspace: Workspace, *, may_be_empty: bool = False) -> Listing:
+    """List a source's files by name, with paths relative to `folder`.
+
+    A pattern that matches nothing is an error. With `may_be_empty`, a local one is not, if its folder is there.
+    """
     if source.is_aligned_files:
         # The files that the two patterns match are paired in the order of their names.
-        finder = _FileFinder(source.replace(format="text"), folder, workspace)
+        finder = _FileFinder(source.replace(format="text"), folder, workspace, may_be_empty)
         sources, targets = finder.find([str(source.source)]), finder.find([str(source.target)])
         if len(sources) != len(targets):
             raise finder.error(f"`source` matches {len(sources)} files and `target` {len(targets)}")
@@ -120,7 +123,7 @@ def list_source(source: SourceConfig, folder: Path, workspace: Workspace) -> Lis
         defaults = {key: value for key, value in dataset.source_defaults.items() if getattr(source, key) == "auto"}
         listing = Listing(source.replace(**defaults), urls, dataset.commit, hub_versions=dataset.files)
     else:
-        finder = _FileFinder(source, folder, workspace)
+        finder = _FileFinder(source, folder, workspace, may_be_empty)
         urls = finder.find(source.files)
         notes = finder.notes + dataset_folders.describe_held_out_names(urls, source.split)
         listing = Listing(source, urls, notes=notes)
@@ -141,6 +144,7 @@ class _FileFinder:
     source: SourceConfig
     recipe_dir: Path
     workspace: Workspace
+    may_be_empty: bool = False
     notes: list[str] = field(default_factory=list)
 
     def find(self, patterns: list[str]) -> dict[str, str]:
@@ -182,6 +186,9 @@ class _FileFinder:
             paths = list(self._glob(self.recipe_dir, str(Path(pattern).expanduser())))
         if not paths:
             nearest = next(folder for folder in (location, *location.parents) if folder.is_dir())
+            below = location.relative_to(nearest).parts
+            if self.may_be_empty and (not below or glob.has_magic(below[0])):
+                return []
             contents = _describe_contents(nearest, (path.name for path in nearest.iterdir()))
             raise self.error(f"no file matches {pattern}; {contents}")
         return paths

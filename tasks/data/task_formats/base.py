@@ -195,6 +195,10 @@ class TaskFormat:
         """Return the texts in an example's stored form, as the tokenizer should learn them."""
         return [stored]
 
+    def mismatched(self, stored: list[str], recipe: Recipe) -> tuple[list[str], list[str]] | None:
+        """Return some examples, and each one's answer after the prompt of the next; or None if they have no prompts."""
+        return None
+
     def holdout_target(self, examples: int, text_bytes: int) -> float:
         """Return the share of the examples that `data.validation: auto` aims to hold out: about 2 MB."""
         return 2_000_000 / max(1, text_bytes)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from ....modeling.chat.conversation import Conversation
 from ....recipes.fields import JsonDict
+from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
 from ....storage.formats import shards
 from ....storage.formats.tokenizer import TextTokenizer
@@ -49,6 +50,10 @@ class DPOFormat(SFTFormat):
     def plain_texts(self, stored: str) -> list[str]:
         chosen, rejected = orjson.loads(stored)
         return list(dict.fromkeys(super().plain_texts(chosen) + super().plain_texts(rejected)))
+
+    def mismatched(self, stored: list[str], recipe: Recipe) -> tuple[list[str], list[str]]:
+        """A preference is mismatched when its two replies have changed places."""
+        return stored, [dump_json(orjson.loads(pair)[::-1]) for pair in stored]
 
     def shard_schema(self, vocab_size: int) -> pa.Schema:
         """The columns of `sft` hold the chosen side, and two more the rejected one."""

@@ -101,6 +101,24 @@ class SFTFormat(StructuredFormat):
     def plain_texts(self, stored: str) -> list[str]:
         return _texts(load_conversation(stored))
 
+    def mismatched(self, stored: list[str], recipe: Recipe) -> tuple[list[str], list[str]]:
+        """Only each conversation's last reply is learnt, so that both forms have the same targets."""
+        prompts = []
+        replies = []
+        for conversation in map(load_conversation, stored):
+            turns = conversation.turns
+            last = max(index for index, turn in enumerate(turns) if turn.learnt and turn.is_reply)
+            prompts.append(
+                conversation._replace(turns=[turn._replace(learnt=not turn.is_reply) for turn in turns[:last]])
+            )
+            replies.append(turns[last])
+
+        def with_replies(starts: list[Conversation]) -> list[str]:
+            pairs = zip(starts, replies, strict=True)
+            return [dump_conversation(start._replace(turns=[*start.turns, reply])) for start, reply in pairs]
+
+        return with_replies(prompts), with_replies(prompts[1:] + prompts[:1])
+
     def cache_settings(self, stage: str, source: SourceConfig, recipe: Recipe) -> JsonDict:
         packing = {"task": recipe.task, "context": recipe.model.context, "loss_on": recipe.data.loss_on}
         settings: dict[str, JsonDict] = {"clean": {"task": recipe.task}, "dedup": {}, "pack": packing}

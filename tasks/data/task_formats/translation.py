@@ -84,6 +84,12 @@ class TranslationFormat(StructuredFormat):
     def plain_texts(self, stored: str) -> list[str]:
         return [text for _, text in orjson.loads(stored)]
 
+    def mismatched(self, stored: list[str], recipe: Recipe) -> tuple[list[str], list[str]]:
+        pairs = [orjson.loads(example) for example in stored]
+        neighbours = zip(pairs, pairs[1:] + pairs[:1], strict=True)
+        swapped = ([own[0], other[1]] if recipe.data.reverse else [other[0], own[1]] for own, other in neighbours)
+        return stored, list(map(dump_json, swapped))
+
     def drop_reason(self, example: Example, source: SourceConfig) -> str | None:
         if not all(example.texts):
             return "empty"

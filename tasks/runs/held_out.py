@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from typing import NamedTuple
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,11 @@ from xxhash import xxh3_64_intdigest
 
 from ...modeling.common import BYTES_PER_TOKEN
 from ...modeling.data.batch import Array
-from ...modeling.objectives.base import lowest_hashes, select_rows
 from ...recipes.fields import JsonDict
 from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset, InputFile, PreparedSource, Split
 from ...storage.formats.tokenizer import TextTokenizer
+from ...storage.run.documents import Document
 from ...storage.run.folder import Run
 from ...storage.store import Store
 from ...storage.workspace import Workspace
@@ -28,15 +28,8 @@ from ..data.sources import existing_outputs
 
 log = logging.getLogger(__name__)
 
-
-class Document(NamedTuple):
-    """A document or a chunk of one, a conversation or a pair, as the clean stage stores it."""
-
-    text: str
-    hash: int
-    file: int
-    line: int
-    """The line at which the document starts. All chunks of one document have the same."""
+_FEW_EXAMPLES = 30
+_FEW_TOKENS = 2000
 
 
 def plain_text_files(files: Sequence[InputFile]) -> set[int]:
@@ -77,7 +70,7 @@ def sample_of(
         if not split.tokens:
             continue
         source = dataset.sources[name]
-        rows = select_rows(split, workspace.store, max_tokens)
+        rows = shards.select_rows(split, workspace.store, max_tokens)
         lines = dict(zip(rows["hash"].to_pylist(), document_lines(rows, source).tolist(), strict=True))
         documents = [document for row in rows.to_pylist() if (document := _decoded(row, tokenizer))]
         lacking = np.array(list(lines.keys() - {document.hash for document in documents}), np.uint64)
@@ -94,6 +87,34 @@ def held_out_by(run: Run, max_tokens: int) -> Iterator[Document]:
     which = "test" if any(source.test.tokens for source in dataset.sources.values()) else "validation"
     splits = {name: source.splits[which] for name, source in dataset.sources.items()}
     return sample_of(splits, dataset, TextTokenizer(run.fetch_tokenizer()), Workspace(run.store), max_tokens)
+
+
+def text_to_keep(
+    dataset: Dataset, tokenizer_dir: Path, workspace: Workspace, max_tokens: int, champion: Run | None = None
+) -> list[Document]:
+    """Return a sample of a dataset's validation text, and of all that its champion has kept of earlier files."""
+    own = sample_of(dataset.validation(), dataset, TextTokenizer(tokenizer_dir), workspace, max_tokens)
+    return fair_sample([[*own, *(kept_by(champion) if champion else ())]], max_tokens)
+
+
+def kept_by(run: Run) -> list[Document]:
+    """Return the text by which a run's model is judged. A run that has kept none takes what the cache has."""
+    if (kept := run.held_out.read()) is not None:
+        return kept
+    dataset = run.dataset()
+    for source in dataset.sources.values():
+        source.validation.shards = shards.existing(source.validation.shards, run.store)
+    return text_to_keep(dataset, run.fetch_tokenizer(), Workspace(run.store), run.recipe().eval.max_tokens)
+
+
+def scarcity(task: str, dataset: Dataset) -> str | None:
+    """Say how little validation text there is, if that is some, but too little for a score to be trusted."""
+    shards_held_out = [shard for split in dataset.validation().values() for shard in split.shards]
+    rows = sum(shard.documents for shard in shards_held_out)
+    tokens = sum(shard.tokens for shard in shards_held_out)
+    if task == "lm":
+        return f"only {tokens:,} tokens are held out" if 0 < tokens < _FEW_TOKENS else None
+    return f"only {rows} example(s) are held out" if 0 < rows < _FEW_EXAMPLES else None
 
 
 def distinct(documents: Iterable[Document]) -> list[Document]:
@@ -113,7 +134,8 @@ def fair_sample(groups: Sequence[Sequence[Document]], max_tokens: int) -> list[D
     sample: list[Document] = []
     for group in groups:
         sizes = np.array([len(document.text.encode()) for document in group])
-        sample += (group[i] for i in lowest_hashes(_hashes(group), sizes, BYTES_PER_TOKEN * max_tokens // len(groups)))
+        lowest = shards.lowest_hashes(_hashes(group), sizes, BYTES_PER_TOKEN * max_tokens // len(groups))
+        sample += (group[index] for index in lowest)
     return sorted(distinct(sample), key=lambda document: document.hash)
 
 
