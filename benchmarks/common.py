@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import random
 import subprocess
 import sys
 import time
@@ -25,6 +26,32 @@ def corpus(name):
 def documents(name):
     with gzip.open(corpus(name), "rt", encoding="utf-8") as file:
         return [json.loads(line)["text"] for line in file]
+
+
+def pages(name):
+    """The corpus in pieces of about 3 kB that end with a paragraph, shuffled."""
+    pieces = []
+    for text in documents(name):
+        start = 0
+        while (stop := text.find("\n", start + 2500)) > 0:
+            pieces.append(text[start:stop].strip())
+            start = stop
+    random.Random(0).shuffle(pieces)
+    return iter(dict.fromkeys(pieces))
+
+
+def take(pieces, size):
+    taken = []
+    while size > 0:
+        taken.append(next(pieces))
+        size -= len(taken[-1].encode())
+    return taken
+
+
+def disk_bytes(*folders):
+    """The size of the files in these folders. A file with several names counts once."""
+    stats = (path.stat() for folder in folders for path in folder.rglob("*") if path.is_file())
+    return sum({stat.st_ino: stat.st_size for stat in stats}.values())
 
 
 def write_jsonl(path, texts):

@@ -22,7 +22,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from common import LMKILN, documents, last_json, write_jsonl, write_recipe
+from common import LMKILN, disk_bytes, last_json, pages, take, write_jsonl, write_recipe
 
 CASES = {  # the corpus, its first bytes, and the model's width, layers, vocabulary, context and batch size
     "en": ("en-novels.jsonl.gz", 2_000_000, 64, 3, 2048, 128, 16),
@@ -34,26 +34,6 @@ GARBAGE_NIGHTS = (8, 24)
 HALF_WRITTEN_NIGHT = 12
 MOVING_NIGHT = 17
 TEST_BYTES = 400_000
-
-
-def pages(name):
-    """The corpus in pieces of about 3 kB that end with a paragraph, shuffled."""
-    pieces = []
-    for text in documents(name):
-        start = 0
-        while (stop := text.find("\n", start + 2500)) > 0:
-            pieces.append(text[start:stop].strip())
-            start = stop
-    random.Random(0).shuffle(pieces)
-    return iter(dict.fromkeys(pieces))
-
-
-def take(pieces, size):
-    taken = []
-    while size > 0:
-        taken.append(next(pieces))
-        size -= len(taken[-1].encode())
-    return taken
 
 
 def garbage(night, like):
@@ -112,12 +92,6 @@ def lmkiln(folder, *arguments):
 
 def bits_per_byte(folder, run):
     return lmkiln(folder, "eval", run, "--data", "test.jsonl")["metrics"]["val/bits_per_byte"]
-
-
-def disk_bytes(*folders):
-    """The size of the files in these folders. A file with several names counts once."""
-    stats = (path.stat() for folder in folders for path in folder.rglob("*") if path.is_file())
-    return sum({stat.st_ino: stat.st_size for stat in stats}.values())
 
 
 def kill_once(folder, seconds):

@@ -236,23 +236,15 @@ class _ModelRefresh:
             least = least_tokens(self._recipe, challenger.pace_of(champion).tokens)
             needed = least - untried_tokens(text, found.contents, tried)
             goes_on = not changes and challenger.can_go_on(self._recipe, champion)
+            obstacle = None if goes_on else _obstacle_to_training_anew(found)
             if needed > 0 and (tried or not changes):
                 obstacle = _why_waiting(found, text, tried, changes)
-            else:
-                obstacle = None if goes_on else self._obstacle_to_training_anew(found)
             if obstacle:
                 self._note_waiting(text.tokens, max(0, needed))
                 if self._outcome.outcome == "skipped":
                     self._outcome.reason = obstacle
                 return None
             return self._create(found, dataset if goes_on else None, text, changes)
-
-    def _obstacle_to_training_anew(self, found: NewFiles) -> str | None:
-        """Say why a run on today's files would lack text that the champion has learnt, if it would."""
-        learnt = {file.name for source in found.champion.dataset().sources.values() for file in source.files}
-        if lacking := sorted(learnt & found.left_out.keys()):
-            return f"a new run needs all of its files, and {lacking[0]} cannot be used as it is now"
-        return None if found.whole_sources else "there are no files to train on"
 
     def _is_left_out(self, name: str, content: str) -> bool:
         return name in self._being_written or self._pool.is_set_aside(name, content)
@@ -332,3 +324,11 @@ def _why_waiting(found: NewFiles, text: NewText, tried: list[Run], changes: list
     if text.total:
         return "there is too little new text so far"
     return "the new files hold no new text to train on" if found.contents else "there is nothing new"
+
+
+def _obstacle_to_training_anew(found: NewFiles) -> str | None:
+    """Say why a run on today's files would lack text that the champion has learnt, if it would."""
+    learnt = {file.name for source in found.champion.dataset().sources.values() for file in source.files}
+    if lacking := sorted(learnt & found.left_out.keys()):
+        return f"a new run needs all of its files, and {lacking[0]} cannot be used as it is now"
+    return None if found.whole_sources else "there are no files to train on"

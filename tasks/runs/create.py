@@ -64,7 +64,7 @@ def _write_run(
     model = resolve_model(spec.recipe, dataset.vocab_size)
     if branch := spec.origin.parent or spec.origin.continues:
         earlier = _copy_checkpoint(spec, branch)
-        origin |= earlier.manifest.model_dump(include={"base", "start"}, exclude_none=True)
+        origin |= earlier.manifest.model_dump(include={"base", "start"}, exclude_unset=True)
         origin |= share_init_model(earlier, run)
         tokenizer_dir = earlier.fetch_tokenizer()
     else:

@@ -225,5 +225,5 @@ class RefreshResult(RefreshedStage):
 
     @classmethod
     def of(cls, results: list[tuple[Run, RefreshOutcome]]) -> Self:
-        first, *later = (dict(describe(run), refresh=outcome) for run, outcome in results)
-        return cls(**first, then=[RefreshedStage(**stage) for stage in later])
+        first, *later = (RefreshedStage(**dict(describe(run)), refresh=outcome) for run, outcome in results)
+        return cls(**dict(first), then=later)

@@ -193,7 +193,7 @@ def test_verify_finds_rot_that_no_timestamp_shows_and_delete_lists_first(project
     key = str(shard.parent.relative_to(home.root))
     assert home.find_corruption(key) is None
     assert command_json(tmp_path, "gc", "--verify", status=1)["damaged"] == {key: "train.arrow is damaged"}
-    command(tmp_path, "gc", "--verify", "--yes")
+    command(tmp_path, "gc", "--verify", "--yes", "--keep-checkpoints")
     assert not shard.exists()
     assert command_json(tmp_path, "eval", "tiny")["metrics"]["val/loss"] == pytest.approx(
         project[1]["metrics"]["val/loss"]

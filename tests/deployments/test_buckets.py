@@ -101,7 +101,7 @@ def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_i
 
     garbage = write_jsonl(tmp_path / "garbage/z.jsonl", [f"QXZ#{number}%&" * 40 for number in range(300)])
     s3.copy_folder(garbage.parent, cloud.server, f"{cloud.prefix}-texts")
-    forgetful = {"parameters": {"overrides": ["refresh.replay=0", "refresh.tolerance=0"]}}
+    forgetful = {"parameters": {"overrides": ["refresh={replay: 0, tolerance: 0, screen: false}"]}}
     stack.api(f"deployments/{deployed['refresh']['id']}/create_flow_run", forgetful)
     wait_for(lambda: len(notices) == 2, 240)
     assert (notices[1]["subject"], "refresh.tolerance" in notices[1]["body"]) == ("lmkiln: far-2 was declined", True)

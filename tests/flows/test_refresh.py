@@ -1,21 +1,24 @@
 import gzip
 import random
-import zipfile
 
 import pytest
 
-from lmkiln import Recipe
 from lmkiln.errors import BadFile
-from lmkiln.modeling.inference import TrainedModel
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.data.prepare import prepare
-from lmkiln.tasks.export.huggingface import export
-from lmkiln.tasks.runs import refresh
-from lmkiln.tasks.runs.create import create_run
-from lmkiln.tasks.runs.spec import resolve_new
 from lmkiln.tasks.tracking import mlflow_store
-from support import command, command_json, finish, new_run, prose, ranks_in_training, start, write_jsonl, write_recipe
-from support.training import train
+from support import (
+    command,
+    command_json,
+    finish,
+    later_stages,
+    new_run,
+    prose,
+    ranks_in_training,
+    start,
+    wait_for,
+    write_jsonl,
+    write_recipe,
+)
 
 SOURCES = [{"name": "s", "files": "corpus"}]
 SCORING = {"every": 999, "max_tokens": 5000}  # enough text for a gain to be significant
@@ -32,13 +35,13 @@ def test_refreshes_promote_skip_and_decline(tmp_path, prefect):
     write_recipe(tmp_path, SOURCES, train={"steps": 150}, eval=SCORING, checkpoint={"every": 999})
     home = Workspace(tmp_path / "workspace")
 
-    def refreshed():
-        result = command_json(tmp_path, "refresh")
+    def refreshed(*flags):
+        result = command_json(tmp_path, "refresh", *flags)
         champion = mlflow_store.connect(home).get_model_version_by_alias("tiny", "champion")
         return result["name"], result["refresh"]["outcome"], int(champion.version), result["refresh"]["declined_files"]
 
     assert refreshed() == ("tiny", "first", 1, [])
-    write_jsonl(tmp_path / "corpus/a.jsonl", prose(400, 1))
+    write_jsonl(tmp_path / "corpus/a.jsonl", prose(100, 1))
     stopped = start(tmp_path, "refresh")
     ranks_in_training(home.run("tiny-2"), 1)
     stopped.terminate()
@@ -49,66 +52,13 @@ def test_refreshes_promote_skip_and_decline(tmp_path, prefect):
     (tmp_path / "corpus/z.jsonl").rename(tmp_path / "aside")
     assert refreshed() == ("tiny-2", "skipped", 2, [])
     (tmp_path / "aside").rename(tmp_path / "corpus/z.jsonl")
-    assert refreshed() == ("tiny-3", "declined", 2, ["corpus/z.jsonl"])
+    assert refreshed() == ("tiny-2", "declined", 2, ["corpus/z.jsonl"])
     assert refreshed() == ("tiny-2", "skipped", 2, ["corpus/z.jsonl"])
-    write_jsonl(tmp_path / "corpus/z.jsonl", garbage(1))
-    assert refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home).new_files == ["corpus/z.jsonl"]
+    assert refreshed("--retry") == ("tiny-2", "declined", 2, ["corpus/z.jsonl"])
 
-
-def test_of_an_archive_that_grew_only_the_added_text_is_new(tmp_path):
-    def write_archive(count):
-        with zipfile.ZipFile(tmp_path / "texts.zip", "w") as archive:
-            archive.write(write_jsonl(tmp_path / "a.jsonl", prose(count)), "a.jsonl")
-
-    write_archive(100)
-    first = new_run(tmp_path, [{"name": "s", "files": "texts.zip", "format": "jsonl"}], train={"steps": 1})
-    train(first)
-    export(TrainedModel.from_run(first), first.fetch_export())
-    write_archive(130)
-    home = Workspace(first.store.root)
-    plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home)
-    new = prepare(plan.recipe, home, selections=plan.selections).dataset.sources["s new"]
-    assert new.train.documents + new.validation.documents == 30
-
-
-def test_a_refresh_prepares_only_what_is_new_and_earlier_text_wins(tmp_path):
-    write_jsonl(tmp_path / "corpus/m.jsonl", prose(100))
-    write_jsonl(tmp_path / "corpus/n.jsonl", prose(100, 5))
-    first = new_run(tmp_path, SOURCES)
-    train(first)
-    export(TrainedModel.from_run(first), first.fetch_export())
-    write_jsonl(tmp_path / "corpus/a.jsonl", prose(30) + prose(50, 1))
-    write_jsonl(tmp_path / "corpus/m.jsonl", prose(120))  # appended to
-    (tmp_path / "corpus/n.jsonl").unlink()
-
-    home = Workspace(first.store.root)
-    plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home)
-    prepared = prepare(plan.recipe, home, selections=plan.selections)
-    made = {stage.name for stage in prepared.stages if stage.stage in ("clean", "pack") and not stage.cached}
-    assert made == {"s new: corpus/a.jsonl", "s new: corpus/m.jsonl"}
-    old, new = prepared.dataset.sources.values()
-    assert (old.read, old.dropped, new.read, new.dropped) == (100, {}, 200, {"duplicate": 130})
-
-    run = refresh.create_refresh(plan, prepared.dataset, home)
-    assert [source.weight for source in run.mixture()[0].sources] == pytest.approx([0.3, 0.7])
-    assert 0 <= run.total_steps * 8 * 16 - new.train.tokens / 0.7 < 8 * 16
-    assert (run.fetch_tokenizer() / "tokenizer.json").read_bytes() == (
-        first.fetch_tokenizer() / "tokenizer.json"
-    ).read_bytes()
-
-
-def test_a_deleted_small_file_or_a_new_filter_changes_the_replay_and_makes_nothing_new(tmp_path):
-    for number in range(40):
-        write_jsonl(tmp_path / f"corpus/{number}.jsonl", prose(5, number))
-    first = new_run(tmp_path, SOURCES, train={"steps": 1})
-    train(first)
-    export(TrainedModel.from_run(first), first.fetch_export())
-    (tmp_path / "corpus/7.jsonl").unlink()
-    home = Workspace(first.store.root)
-    for overrides, dropped in (([], set()), (["data.sources.s.min_chars=330"], {"too short"})):
-        plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml", overrides), home)
-        (source,) = prepare(plan.recipe, home, selections=plan.selections).dataset.sources.values()
-        assert (plan.new_files, source.read, set(source.dropped)) == ([], 195, dropped)
+    assert command_json(tmp_path, "promote", "tiny")["champion"] == "tiny"
+    assert refreshed() == ("tiny", "skipped", 1, ["corpus/z.jsonl"])
+    assert "Waiting: " in command(tmp_path, "status").stdout
 
 
 @pytest.mark.slow
@@ -118,7 +68,7 @@ def test_a_corrupt_file_is_set_aside_and_status_tells_how_each_night_went(tmp_pa
     write_recipe(tmp_path, SOURCES, name=name, train={"steps": 30}, eval=SCORING, checkpoint={"every": 999})
     command(tmp_path, "refresh")
     (tmp_path / "corpus/cut.jsonl.gz").write_bytes(b"\x1f\x8b\x08")
-    write_jsonl(tmp_path / "corpus/good.jsonl", prose(300, 1))
+    write_jsonl(tmp_path / "corpus/good.jsonl", prose(60, 1))
     result = command_json(tmp_path, "refresh")
     outcome = result["refresh"]
     assert (result["name"], outcome["outcome"], outcome["new_files"]) == (
@@ -141,8 +91,8 @@ def test_a_corrupt_file_is_set_aside_and_status_tells_how_each_night_went(tmp_pa
     assert (last["outcome"], "no file matches corpus" in last["summary"]) == ("failed", True)
     (tmp_path / "unmounted").rename(tmp_path / "corpus")
     (tmp_path / "corpus/cut.jsonl.gz").write_bytes(gzip.compress(b'"Mended."\n'))
-    plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), Workspace(tmp_path / "workspace"))
-    assert (plan.new_files, plan.unreadable_files) == (["corpus/cut.jsonl.gz"], {})
+    outcome = command_json(tmp_path, "refresh")["refresh"]
+    assert (outcome["waiting_files"], outcome["unreadable_files"]) == (["corpus/cut.jsonl.gz"], {})
 
 
 def test_of_a_group_of_small_files_the_corrupt_one_is_named(tmp_path):
@@ -155,18 +105,38 @@ def test_of_a_group_of_small_files_the_corrupt_one_is_named(tmp_path):
     assert caught.value.name == "corpus/corrupt.jsonl"
 
 
-def test_a_refresh_of_a_recipe_that_inherits_its_shape_takes_its_share_of_that_shapes_rate(tmp_path):
-    write_jsonl(tmp_path / "corpus/m.jsonl", prose(100))
-    recipe = {"name": "next", "data": {"sources": SOURCES}, "model": {"init_from": "tiny"}, "train": {"steps": 1}}
-    recipe = Recipe.checked(recipe, (), tmp_path, origin="test")
-    run = new_run(tmp_path, SOURCES, train={"steps": 1})
-    home = Workspace(run.store.root)
-    for name in ("tiny", "next"):
-        if name == "next":
-            create_run(resolve_new(recipe, home), run.dataset())
-        train(home.run(name))
-        export(TrainedModel.from_run(home.run(name)), home.run(name).fetch_export())
-    write_jsonl(tmp_path / "corpus/a.jsonl", prose(50, 1))
-    plan = refresh.plan_refresh(recipe, home)
-    run = refresh.create_refresh(plan, prepare(plan.recipe, home, selections=plan.selections).dataset, home)
-    assert run.recipe().train.optimizer.lr == pytest.approx(0.3 * home.run("next").recipe().train.optimizer.lr)
+@pytest.mark.slow
+def test_a_name_stands_for_all_of_a_models_work(tmp_path, prefect):
+    write_jsonl(tmp_path / "corpus/m.jsonl", prose(200))
+    (chat, _) = later_stages(tmp_path)
+    gate = tmp_path / "gate"
+    (tmp_path / "rules.py").write_text(
+        f"import os, time\ndef wait(text):\n    open({f'{gate}-reached'!r}, 'w').close()\n"
+        f"    while not os.path.exists({str(gate)!r}):\n        time.sleep(0.05)\n"
+    )
+    chat["data"]["sources"][0]["filters"] = ["rules:wait"]
+    write_recipe(tmp_path, SOURCES, then=[chat], eval=SCORING, checkpoint={"every": 999})
+    home = Workspace(tmp_path / "workspace")
+
+    preparing = start(tmp_path, "run")
+    wait_for((tmp_path / "gate-reached").exists, 240)
+    stopping = start(tmp_path, "stop", "tiny")
+    wait_for(home.flow_stop_request("tiny").read)
+    gate.touch()
+    finish(stopping)
+    finish(preparing, 75)
+    assert (home.run("tiny").is_finished(), home.run("tiny.chat").exists()) == (True, False)
+    assert command_json(tmp_path, "run", "tiny")["name"] == "tiny.chat"
+
+    write_jsonl(tmp_path / "corpus/a.jsonl", prose(80, 1))
+    refreshing = start(tmp_path, "refresh")
+    ranks_in_training(home.run("tiny-2"), 1)
+    stopped = command_json(tmp_path, "stop", "tiny")
+    finish(refreshing, 75)
+    assert (stopped["name"], stopped["state"], home.last_refresh("tiny").read()["outcome"]) == (
+        "tiny-2",
+        "stopped",
+        "stopped",
+    )
+    resumed = command_json(tmp_path, "run", "tiny")
+    assert (resumed["name"], resumed["champion"]) == ("tiny-2", True)

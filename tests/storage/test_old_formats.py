@@ -18,8 +18,9 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.runs import restore, status
 from lmkiln.tasks.runs.inspect_batch import inspect_batch
 from lmkiln.tasks.tracking import mlflow_store
-from support import ROOT, command_json, journal, resumed, s3
+from support import ROOT, command_json, journal, prose, resumed, s3, write_jsonl
 from support.frozen import FIRST, LAST, expected, unpack_last
+from support.nights import refresh
 from support.training import train
 
 TASKS = ["lm", "sft", "translation"]
@@ -119,6 +120,8 @@ def test_a_key_that_is_newer_than_a_run_neither_moves_nor_blocks_it(first, task)
     for load in (run.located_recipe, lambda: lmkiln.Recipe.load(run.recipe_file), lambda: lmkiln.Recipe.load(own_file)):
         run.write_recipe(resumed(run, load()))
         assert (run.recipe().train.optimizer.embedding_decay, run.recipe().refresh.promote) == (0, "lower")
+        assert (run.recipe().train.patience, run.recipe().checkpoint.keep != "auto") == (None, True)
+        assert run.recipe().checkpoint.export == ("best" if task == "translation" else "last")
     with pytest.raises(InputError, match=r"embedding_decay: 0\.0 -> 'auto'"):
         resumed(run, lmkiln.Recipe.load(own_file, ["train.optimizer.embedding_decay=auto"]))
 
@@ -185,16 +188,17 @@ def test_its_runs_read_as_they_did_and_resume_to_the_same_weights(originals, sha
         assert_resumed_as_then(shared.machine().run(name), ending)
 
 
-def test_its_cache_is_still_valid_and_a_refresh_has_nothing_to_do(originals, shared, last):
+def test_its_cache_is_still_valid_and_the_garbage_that_it_declined_stays_out(originals, shared, last):
     fill(shared, originals / kind_of(shared))
     env = shared.env("only")
     for name in ("half", "helper"):
         stages = command_json(last.root, "prepare", f"{name}.yaml", env=env)["stages"]
         assert stages
         assert [stage for stage in stages if not stage["cached"]] == []
-    result = command_json(last.root, "refresh", "news.yaml", env=env)
-    assert (result["name"], result["refresh"]["outcome"]) == ("news-2", "skipped")
-    assert result["refresh"]["declined_files"] == ["news/wednesday.jsonl"]
+    for outcome in ("declined", "skipped"):  # the first night looks at the file again, and finds it to be noise
+        result = command_json(last.root, "refresh", "news.yaml", env=env)
+        assert (result["name"], result["refresh"]["outcome"]) == ("news-2", outcome)
+        assert result["refresh"]["declined_files"] == ["news/wednesday.jsonl"]
 
 
 @pytest.mark.slow
@@ -318,3 +322,25 @@ def test_after_a_kill_at_any_write_a_run_reads_the_same_and_the_next_writer_ends
         fill(shared, tmp_path / "left", f"runs/{left}")
         assert as_read(shared.machine().run(left)) == before
         assert states_while_upgrading(shared, left, monkeypatch)[-1] == states[-1]
+
+
+def test_refreshes_go_on_from_its_champion_and_delete_nothing_that_it_stored(last):
+    def stored():
+        folders = [
+            *last.root.glob("cache/*/[!.]*"),
+            *last.root.glob("runs/*/checkpoints/*"),
+            *last.root.glob("runs/*/*"),
+        ]
+        return {folder for folder in folders if not folder.name.startswith(".")}
+
+    before = stored()
+    for path in (last.root / "news").iterdir():
+        path.unlink()
+    champion = "news-2"
+    for night in (1, 2):
+        write_jsonl(last.root / f"news/{night}.jsonl", prose(200, seed=50 + night))
+        run, outcome = refresh(last.root, "refresh={keep: 1, promote: lower}", recipe="news.yaml", workspace=last)
+        assert (outcome.outcome, run.manifest.continues.name) == ("promoted", champion)
+        champion = run.name
+    assert before <= stored()
+    assert last.run("news-4").checkpoints.steps() == []

@@ -19,10 +19,10 @@ from lmkiln.tasks.evaluate.compare import compare
 from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.manage import delete, gc
-from lmkiln.tasks.runs import fork, refresh, status
+from lmkiln.tasks.runs import fork, status
 from lmkiln.tasks.runs.inspect_batch import inspect_batch
 from lmkiln.tasks.runs.restore import restore_shards
-from support import journal, new_run, prose, quiz, write_jsonl, write_recipe
+from support import journal, new_run, nights, prose, quiz, write_jsonl, write_recipe
 from support.families import FAMILIES, write_base
 from support.training import same_weights, train, weights
 
@@ -175,10 +175,7 @@ def test_forks_refreshes_deletion_and_gc_work_from_any_machine(shared):
     assert same_weights(weights(train_on(shared.machine(), "twin")), weights(parent))
 
     write_jsonl(shared.folder / "corpus/b.jsonl", prose(120, 1))
-    workspace = shared.machine()
-    plan = refresh.plan_refresh(Recipe.load(shared.folder / "recipe.yaml"), workspace)
-    dataset = prepare(plan.recipe, workspace, selections=plan.selections).dataset
-    assert refresh.create_refresh(plan, dataset, workspace).name == "tiny-2"
+    assert nights.challenger(shared.folder, workspace=shared.machine()).name == "tiny-2"
     challenger = train_on(shared.machine(), "tiny-2", stop_at=3)
     assert next(challenger.metrics.read())[0]["step"] == 0  # the champion's score, so it has the champion's weights
 
@@ -189,6 +186,8 @@ def test_forks_refreshes_deletion_and_gc_work_from_any_machine(shared):
     assert gc.collect(shared.machine(), delete=True, verify=True).damaged == {}
     workspace = shared.machine()
     assert delete.delete_run(workspace.run("tiny-2"), workspace, delete=True).bytes > 10**5
+    assert gc.collect(shared.machine(), delete=False).items == []  # its text is still waiting
+    workspace.pool("tiny").delete()
     freed = gc.collect(shared.machine(), delete=True).items
     assert {item.path.split("/")[1] for item in freed if item.bytes} == {"clean", "dedup", "pack", "tokenizer"}
     workspace = shared.machine()

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from lmkiln import Recipe
 from lmkiln.errors import KilnError
 from lmkiln.modeling.train.trainer import Diverged
@@ -35,10 +37,26 @@ class PlainWork(night.Work):
             export_final_model(spec.run)
 
 
-def refresh_all(folder, *overrides, workspace=None, work=PlainWork):
+class Untrained(Exception):
+    """Carries the run that a refresh was about to train."""
+
+
+class CreatingOnly(PlainWork):
+    def train(self, spec):
+        raise Untrained(spec.run)
+
+
+def challenger(folder, *overrides, **options):
+    """The run that a night creates, before its first step."""
+    with pytest.raises(Untrained) as caught:
+        refresh(folder, *overrides, work=CreatingOnly, **options)
+    return caught.value.args[0]
+
+
+def refresh_all(folder, *overrides, recipe="recipe.yaml", workspace=None, work=PlainWork):
     """One night for `folder/recipe.yaml`. Returns each stage's run and outcome."""
-    recipe = Recipe.load(Path(folder, "recipe.yaml"), overrides)
-    return list(night.refresh_stages(recipe, work(workspace or Workspace(Path(folder, "workspace")))))
+    loaded = Recipe.load(Path(folder, recipe), overrides)
+    return list(night.refresh_stages(loaded, work(workspace or Workspace(Path(folder, "workspace")))))
 
 
 def refresh(folder, *overrides, **options):

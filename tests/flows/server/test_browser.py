@@ -113,7 +113,7 @@ def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp
             page.wait_for_timeout(3000)  # for the graph
             page.screenshot(path=Path(pictures, "prefect.png"))
             page.set_viewport_size({"width": 1280, "height": 720})
-        write_jsonl(tmp_path / "corpus/b.jsonl", prose(300, 1))
+        write_jsonl(tmp_path / "corpus/b.jsonl", prose(100, 1))
         assert command_json(tmp_path, "refresh")["refresh"]["outcome"] == "promoted"
         bug = sabotage(tmp_path / "site", "from lmkiln.modeling.nn import layers\nlayers.FeedForward.forward = None")
         command(tmp_path, "run", "--set", "name=broken", status=1, env=bug)

@@ -19,8 +19,7 @@ from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.nn import loss
 from lmkiln.modeling.objectives.translation import bleu_chrf
 from lmkiln.storage.run.translations import read_test_signatures
-from lmkiln.tasks.evaluate.final_model import average_checkpoints, final_model
-from lmkiln.tasks.export.huggingface import export
+from lmkiln.tasks.evaluate.final_model import average_checkpoints, export_final_model
 from support import COLUMNS, LMKILN, corpus, journal, new_run, pairs, write_jsonl
 from support.training import train, trainer, weights
 
@@ -42,7 +41,7 @@ def run(tmp_path_factory):
     }
     run = new_run(folder, sources, task="translation", train={"steps": 200}, eval={"every": 50}, **settings)
     train(run)
-    export(final_model(run), run.fetch_export())
+    export_final_model(run)
     return run
 
 

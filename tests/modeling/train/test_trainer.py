@@ -156,7 +156,10 @@ def test_a_save_that_finds_no_room_deletes_nothing(tmp_path):
 def test_the_latest_the_best_and_milestones_stay_and_a_moved_workspace_resumes(tmp_path):
     texts = [f"{text} {'zq' * n}" for n, text in enumerate(prose(4, sentences=2))]
     source = [{"name": "s", "files": str(write_jsonl(tmp_path / "few.jsonl", texts))}]
-    sections = {"train": {"steps": 90, "optimizer": {"kind": "adamw", "lr": 0.02}}, "data": {"validation": "auto"}}
+    sections = {
+        "train": {"steps": 90, "patience": None, "optimizer": {"kind": "adamw", "lr": 0.02}},
+        "data": {"validation": "auto"},
+    }
     run = new_run(tmp_path, source, checkpoint={"keep": 2, "keep_every": 42}, **sections)
     train(run, stop_at=33)
     moved = (tmp_path / "workspace").rename(tmp_path / "moved here")

@@ -5,16 +5,14 @@ import shutil
 
 import pytest
 
-from lmkiln import Recipe
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data import pack, report
-from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.read import work_units
 from lmkiln.tasks.data.read.formats import plain_text
 from lmkiln.tasks.export.huggingface import export
-from lmkiln.tasks.runs import refresh, restore
-from support import Prepared, new_run, pairs, prose, write_jsonl
+from lmkiln.tasks.runs import restore
+from support import Prepared, new_run, nights, pairs, prose, write_jsonl
 from support.training import train
 
 BOOKS = [{"name": "books", "files": "books"}]
@@ -87,15 +85,13 @@ def test_the_report_gives_the_share_that_was_really_held_out(tmp_path):
 def test_refreshes_keep_the_closing_stretch_where_it_was(tmp_path):
     write_jsonl(tmp_path / "books/m.jsonl", [book(0)])
     run = new_run(tmp_path, BOOKS, train={"steps": 1})
-    home = Workspace(run.store.root)
     held_out = set()
     for seed in (1, 2):
         train(run, stop_at=1)
         export(TrainedModel.from_run(run), run.fetch_export())
         held_out |= {chunk for source in run.dataset().sources.values() for chunk in source.held_out_chunks}
         write_jsonl(tmp_path / f"books/{seed}.jsonl", [book(seed)])
-        plan = refresh.plan_refresh(Recipe.load(tmp_path / "recipe.yaml"), home)
-        run = refresh.create_refresh(plan, prepare(plan.recipe, home, selections=plan.selections).dataset, home)
+        run = nights.challenger(tmp_path)
         old, new = run.dataset().sources.values()
         assert (set(old.held_out_chunks), len(held_out), new.closing_stretch) == (held_out, seed, True)
 

@@ -10,7 +10,6 @@ from lmkiln.storage.formats.tokenizer import TextTokenizer
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.manage.stop import run_to_stop
 from lmkiln.tasks.runs.create import create_run
 from lmkiln.tasks.runs.plan import plan
 from lmkiln.tasks.runs.spec import later_stages as later_specs
@@ -88,10 +87,6 @@ def test_the_chat_tokens_are_there_from_the_start_and_a_changed_stage_leaves_the
     assert "train.beta: 0.1 -> 0.5" in problem
     assert "then.polite.name=NEW" in problem
     assert resumed(first, changed.with_overrides(["then=[]"])).tokenizer == first.recipe().tokenizer
-    with chat.lease.hold():
-        (chat.fetch_export() / "manifest.json").rename(chat.fetch_export() / "aside")
-        assert run_to_stop("tiny", workspace).name == "tiny.chat"
-    assert run_to_stop("tiny", workspace).name == "tiny"
     chat.delete()
     assert "did not start from the run that is now" in plan(changed, workspace).problems[-1]
 

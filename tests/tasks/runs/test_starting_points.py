@@ -18,7 +18,7 @@ from lmkiln.storage.formats.export import BaseModelRef
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.export import model_card
+from lmkiln.tasks.export import merged_model, model_card
 from lmkiln.tasks.export.huggingface import export
 from lmkiln.tasks.runs.plan import plan
 from support import created, journal, new_run, prose, resumed, write_jsonl, write_recipe
@@ -98,7 +98,7 @@ def test_merged_adapters_keep_the_bases_precision_and_each_card_is_right_and_run
     base.save_pretrained(folder)
     run = finished(tmp_path, name="my_model", model=PRETRAINED | {"path": "my_base", "lora": {"rank": 4}})
     export(lmkiln.load(run.fetch_export()), tmp_path / "merged", merge=True)
-    for merged in (tmp_path / "merged", run.fetch_merged()):
+    for merged in (tmp_path / "merged", merged_model(run)):
         assert {tensor.dtype for tensor in load_file(merged / "model.safetensors").values()} == {torch.bfloat16}
     adapters = sum(tensor.numel() for tensor in load_file(run.fetch_export() / "adapter_model.safetensors").values())
     summaries = {

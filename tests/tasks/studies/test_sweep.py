@@ -11,11 +11,15 @@ from lmkiln.modeling.train.trainer import Diverged
 from lmkiln.recipes.training import ComputeConfig
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
-from lmkiln.tasks.studies import slots, sweep
+from lmkiln.tasks.manage import gc
+from lmkiln.tasks.manage.delete import delete_study
+from lmkiln.tasks.runs.fork import create_fork, plan_fork
+from lmkiln.tasks.runs.spec import load_recipe, resolve
+from lmkiln.tasks.studies import common_text, slots, sweep
 from lmkiln.tasks.studies.common_text import score_trial, text_of
-from support import prose, write_jsonl, write_recipe
+from support import new_run, prose, write_jsonl, write_recipe
 from support.families import write_base
-from support.training import train
+from support.training import same_weights, train, weights
 
 QUICK = {"train": {"steps": 4}, "checkpoint": {"every": 99}}
 
@@ -170,3 +174,32 @@ def test_each_run_gets_gpus_of_its_own_among_the_visible_ones(monkeypatch, runs,
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     computes = [ComputeConfig(**compute)] * runs
     assert slots.share_gpus(computes, named_machines("4xH100", 1), lambda own: own.ranks >= least).slots == expected
+
+
+def test_a_sweep_of_a_fork_branches_where_the_fork_does_and_can_be_deleted(tmp_path):
+    parent = new_run(tmp_path, checkpoint={"keep_every": 10})
+    train(parent)
+    workspace = Workspace(parent.store)
+    fork = create_fork(
+        plan_fork(parent, "branch", 10, ["train.steps=16", "checkpoint={keep: 1}"], (12, 13)), None, workspace
+    )
+    train(fork)
+    fork.checkpoints.prune(1, None)
+    rate = fork.recipe().train.optimizer.lr
+    planned = sweep.Sweep(load_recipe("branch", [], workspace), [f"train.optimizer.lr={rate},{rate / 9}"], 1, workspace)
+    trials = planned.create_trials([fork.dataset()] * 2)
+    for trial in trials:
+        assert train(trial.run).heartbeat.record.resumed_from == 10
+        common_text.score_trial(trial.run)
+    assert [same_weights(weights(trial.run), weights(fork)) for trial in trials] == [True, False]
+    best = Recipe.load(planned.conclude({}, str(tmp_path / "best.yaml")).recipe)
+    assert resolve(best, workspace).is_resumed
+    assert workspace.run(best.name).saved_step() == 10
+
+    workspace.run(best.name).delete()
+    delete_study(planned.study, workspace, delete=True)
+    gc.collect(workspace, delete=True)
+    assert (
+        [run.name for run in workspace.runs()],
+        [path for path in workspace.root.glob("studies/**/*") if path.is_file()],
+    ) == (["branch", "tiny"], [])

@@ -60,7 +60,7 @@ def test_a_run_with_a_crash_a_move_and_repeated_sends_is_one_whole_run_in_mlflow
     for name in ("train/loss", "speed/tokens_per_second", "system/peak_memory_megabytes", "val/Mes données (été)/loss"):
         history = client.get_metric_history(run_id, metric_name(name))
         assert sorted((metric.step, metric.value) for metric in history) == sorted(journal(run, name).items()) != []
-    assert (found.data.params["model.width"], found.data.params["checkpoint.keep"]) == ("32", "3")
+    assert (found.data.params["model.width"], found.data.params["checkpoint.keep"]) == ("32", "auto")
     assert found.data.tags["now.checkpoint.keep"] == "7"
     assert json.loads(found.inputs.dataset_inputs[0].dataset.profile)["read"] == 100
     assert {a.path for a in client.list_artifacts(run_id)} == {"data", "model", "recipe.yaml", "samples", "tokenizer"}

@@ -13,7 +13,8 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.refine.classifier import LinearModel
 from lmkiln.tasks.manage import gc
-from lmkiln.tasks.runs import refresh, restore
+from lmkiln.tasks.refresh.new_files import find_new_files
+from lmkiln.tasks.runs import restore
 from lmkiln.tasks.runs.check import Part, check
 from lmkiln.tasks.runs.spec import resolve_new
 from support import new_run, prose, read_back, write_jsonl, write_recipe
@@ -110,7 +111,6 @@ def test_a_run_keeps_what_it_learnt_for_repairs_and_refreshes(heap):
     assert restore.data_is_intact(run.dataset(), workspace)
 
     write_jsonl(heap / "heap/c.jsonl", [f"Sign in\n{text}" for text in (*prose(1, seed=7), *spam(1, seed=7))])
-    workspace.champion = lambda name: run
-    plan = refresh.plan_refresh(run.located_recipe(), workspace)
-    new = prepare(plan.recipe, workspace, selections=plan.selections).dataset.sources["s" + refresh.NEW_SUFFIX]
+    plan = find_new_files(run.located_recipe(), run, lambda *_: False, workspace)
+    new = prepare(plan.recipe, workspace, selections=plan.selections).dataset.sources["s new"]
     assert (new.edits, new.dropped, new.train.documents) == ({"lines removed, boilerplate": 2}, {"classifier": 1}, 1)
