@@ -94,6 +94,12 @@ def bits_per_byte(folder, run):
     return lmkiln(folder, "eval", run, "--data", "test.jsonl")["metrics"]["val/bits_per_byte"]
 
 
+def other_bytes(workspace):
+    """The size of the runs and the cache, less the exports and the checkpoints."""
+    models = [*workspace.glob("runs/*/export"), *workspace.glob("runs/*/checkpoints")]
+    return disk_bytes(workspace / "runs", workspace / "cache") - disk_bytes(*models)
+
+
 def kill_once(folder, seconds):
     """Start a refresh, and after so many seconds kill it with all that it has started."""
     process = subprocess.Popen([LMKILN, "refresh"], cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -109,7 +115,7 @@ def kill_once(folder, seconds):
 
 
 def live_through(month, folder, kill_within=None):
-    """Run the first night and all others. Return their results, and the disk's bytes after the first."""
+    """Run the first night and all others. Return their results."""
     month.begin(folder)
     dice = random.Random(0)
     results = []
@@ -124,13 +130,11 @@ def live_through(month, folder, kill_within=None):
             f"night {night:2}: {result['seconds']:4.1f} s  {result['name']} {outcome['outcome']}: {outcome['reason']}",
             flush=True,
         )
-        results.append(result)
-        if not night:
-            first_disk = disk_bytes(folder / "workspace/runs", folder / "workspace/cache")
-    return results, first_disk
+        results.append(result | {"other bytes": other_bytes(folder / "workspace")})
+    return results
 
 
-def report(month, folder, anew_folder, results, first_disk):
+def report(month, folder, anew_folder, results):
     month.begin(anew_folder, with_all_nights=True)
     anew = lmkiln(anew_folder, "run")
     anew_score = bits_per_byte(anew_folder, "news")
@@ -138,11 +142,11 @@ def report(month, folder, anew_folder, results, first_disk):
     champions = {run["name"]: bits_per_byte(folder, run["name"]) for run in runs if not run["declined"]}
     first, *_, last = champions.values()
     promotions = [result["refresh"] for result in results if result["refresh"]["outcome"] == "promoted"]
-    workspace = folder / "workspace"
-    refreshes = [workspace / "runs" / run["name"] for run in runs[1:]]
-    models = disk_bytes(*(run / name for run in refreshes for name in ("export", "checkpoints")))
-    new_bytes = sum(len("".join(texts).encode()) for texts in month.added.values())
-    grown = disk_bytes(workspace / "runs", workspace / "cache") - first_disk
+
+    def growth(until):
+        new_bytes = sum(len("".join(texts).encode()) for night, texts in month.added.items() if night <= until)
+        return round((results[until]["other bytes"] - results[0]["other bytes"]) / new_bytes, 2)
+
     return {
         "champions' bits per byte": {name: round(score, 4) for name, score in champions.items()},
         "trained anew": round(anew_score, 4),
@@ -151,7 +155,7 @@ def report(month, folder, anew_folder, results, first_disk):
         "declined runs": sum(run["declined"] for run in runs),
         "garbage learnt": [name for outcome in promotions for name in outcome["new_files"] if "garbage" in name],
         "runs with checkpoints": [run["name"] for run in runs if run["checkpoints"]],
-        "bytes": {"new text": new_bytes, "first": first_disk, "growth": grown, "new exports and checkpoints": models},
+        "other growth, in times the new text": {"before the move": growth(MOVING_NIGHT - 1), "in all": growth(NIGHTS)},
     }
 
 
@@ -166,10 +170,10 @@ def main():
     args = parser.parse_args()
     month = Month(*CASES[args.case])
     root = Path(tempfile.mkdtemp(prefix="month-"))
-    results, first_disk = live_through(month, root / "month")
-    summary = report(month, root / "month", root / "anew", results, first_disk)
+    results = live_through(month, root / "month")
+    summary = report(month, root / "month", root / "anew", results)
     if args.kill:
-        killed, _ = live_through(month, root / "killed", [result["seconds"] for result in results])
+        killed = live_through(month, root / "killed", [result["seconds"] for result in results])
         summary["nights killed"] = sum(result["killed"] for result in killed)
         summary["same champion"] = champion_weights(root / "killed") == champion_weights(root / "month")
     print(json.dumps(summary, indent=1))

@@ -40,9 +40,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, stack.stack(Path(scratch)) as servers:
         os.environ.update(servers.environment)
         folder = Path(scratch, "project")
-        write_recipe(
-            folder, {"name": "model", "data": {"sources": [{"name": "s", "files": "inbox", **columns}]}} | sections
-        )
+        source = {"name": "s", "files": "inbox", **columns}
+        write_recipe(folder, {"name": "model", "data": {"sources": [source]}} | sections)
 
         def lmkiln(*arguments):
             return last_json([LMKILN, *arguments, "--json"], cwd=folder)

@@ -100,8 +100,14 @@ def _add_validation(
         raise InputError(f"{report.name} has no validation text here; give --data or --benchmark")
     if run is None:
         raise InputError(f"the run that made this model is not in {workspace.location}; give text to score with --data")
+    max_tokens = max_tokens or run.recipe().eval.max_tokens
+    if held_out.has_lost_its_shards(run):
+        text = ScoredText.of(held_out.fair_sample([held_out.kept_by(run)], max_tokens), model.metadata.task)
+        scores = text_scores.score(model, text, reverse=run.recipe().data.reverse, keep_cut=True)
+        report.metrics |= scores.metrics("val", scores.bytes > 0)
+        return
     restore_shards(run, workspace)
-    sets = model.objective.eval_sets(run.dataset().validation(), run.store, max_tokens or run.recipe().eval.max_tokens)
+    sets = model.objective.eval_sets(run.dataset().validation(), run.store, max_tokens)
     if not sets:
         raise InputError(f"{run.name} held out no text; give some to score with --data")
     report.metrics |= model.objective.evaluate(model.scorer, sets)

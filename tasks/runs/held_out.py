@@ -81,8 +81,15 @@ def sample_of(
         yield from (document._replace(line=lines[document.hash]) for document in documents)
 
 
+def has_lost_its_shards(run: Run) -> bool:
+    """Whether a run is retired, and some of its data has left the cache since."""
+    return run.retirement.read() is not None and not Workspace(run.store).are_intact(run.dataset().shard_folders())
+
+
 def held_out_by(run: Run, max_tokens: int) -> Iterator[Document]:
     """Yield a sample of what a run holds out: its test split or, lacking one, its validation split."""
+    if has_lost_its_shards(run):
+        return iter(fair_sample([kept_by(run)], max_tokens))
     dataset = run.dataset()
     which = "test" if any(source.test.tokens for source in dataset.sources.values()) else "validation"
     splits = {name: source.splits[which] for name, source in dataset.sources.items()}

@@ -9,13 +9,14 @@ import zipfile
 import pytest
 import torch
 
-from lmkiln import Recipe
+from lmkiln import Recipe, load
 from lmkiln.errors import InputError
 from lmkiln.modeling.objectives.lm import LMObjective
 from lmkiln.storage.formats import shards
 from lmkiln.storage.formats.tokenizer import TextTokenizer
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data import clean
+from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.manage.delete import delete_run
 from lmkiln.tasks.manage.promote import promote
@@ -358,6 +359,10 @@ def test_the_disk_stays_bounded_and_a_retired_champion_can_come_back(shared):
     assert len(workspace.store.list("cache/clean", "[!.]*")) == 2
     freed = gc.collect(workspace, delete=False, keep_checkpoints=True).items
     assert {item.path.split("/")[1] for item in freed if item.path.startswith("cache")} <= {"dedup"}
+
+    first, last = (evaluate(load(name, workspace.root), workspace).metrics["val/loss"] for name in ("tiny", "tiny-5"))
+    assert last < first == pytest.approx(status.describe(runs[0]).exported.metrics["val/loss"], rel=0.01)
+    assert held_out.distinct(held_out.held_out_by(runs[0], 10**6)) == held_out.kept_by(runs[0])
 
     promote(workspace.run("tiny-2"), workspace)
     add(folder, "more", prose(20, 9))
