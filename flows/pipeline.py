@@ -162,6 +162,8 @@ def pipeline(
         if not spec.is_new and (then := given.written().get("then")) and then != spec.run.later_stages.read():
             spec.run.later_stages.write(then)
         runs = [_train_run(stage, train_deployment) for stage in chain([spec], later_stages(spec))]
+        if verdict := lineage.Verdict.read(spec.run):  # this has finished what a refresh began
+            lineage.record_outcome(spec.run.model_name, ws, night.outcome_of(spec.run, verdict, spec.recipe))
         return RunResult.of(runs).model_dump(mode="json")
 
 
@@ -186,7 +188,7 @@ def refresh(
             ws.make_exports_durable(ws.family(given.name))
         catch_up(ws.family(given.name), ws)
         for run, outcome in night.refresh_stages(given, _FlowWork(ws, parts, train_deployment)):
-            log.info("%s", f"{run.model_name}: {outcome}" if given.then else outcome)
+            get_run_logger().info("%s", f"{run.model_name}: {outcome}" if given.then else outcome)
             publish("refresh", run.model_name, "Refresh", report.escape_markdown(str(outcome)))
             events.announce_refresh(run.name, outcome)
             results.append((run, outcome))

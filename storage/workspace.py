@@ -143,7 +143,10 @@ class Workspace:
     def next_generation(self, model_name: str) -> int:
         """Return the number of a model's next run."""
         generations = [run.manifest.generation for run in self.runs_of(model_name)]
-        return 1 + max([*generations, self.promotion(model_name).read({}).get("generation", 0)])
+        # These records name generations too, whose runs may have been deleted.
+        generations.append(self.promotion(model_name).read({}).get("generation", 0))
+        generations.append(self.pool(model_name).read({}).get("judged_until", 0))
+        return 1 + max(generations)
 
     def family(self, name: str) -> list[Run]:
         """Return the runs of a recipe's model and of its later stages, oldest first."""
@@ -179,6 +182,8 @@ class Workspace:
             return named
         if name.endswith(_CHAMPION_SUFFIX) and self.runs_of(name.removesuffix(_CHAMPION_SUFFIX)):
             raise InputError(f"there is no {name} yet, since none of that model's runs has finished")
+        if champion := self.champion(name):
+            raise InputError(f"the run {name!r} is gone. That model's champion is {champion.name}, or {name}@champion")
         known = ", ".join(run.name for run in self.runs()) or "none"
         raise InputError(f"there is no run called {name!r} in {self.location} (runs there: {known})")
 

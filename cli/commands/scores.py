@@ -62,6 +62,8 @@ def format_scores(report: EvalReport) -> str:
 def _setting(value: object) -> str:
     if value is None:
         return "-"
+    if isinstance(value, float):
+        value = float(f"{value:.12g}")
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 44 else f"…{text[-43:]}"
 

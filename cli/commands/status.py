@@ -105,9 +105,17 @@ def format_run_status(status: RunStatus) -> str:
     return "\n".join(lines)
 
 
+def _scores(status: RunStatus) -> str:
+    """Return the latest scores or, if an earlier step was exported, those of that step."""
+    exported = status.exported
+    if exported and exported.step != status.step:
+        return f"step {exported.step:,} is exported: {main_metrics(exported.metrics)}"
+    return main_metrics(status.metrics)
+
+
 def _format_run_table(statuses: list[RunStatus], refreshes: dict[str, LastRefresh], workspace: str) -> str:
     """Return a table with a line for each run; then why any has failed, and how each model's last refresh ended."""
-    rows = [[status.name, _state(status), _step_and_eta(status), main_metrics(status.metrics)] for status in statuses]
+    rows = [[status.name, _state(status), _step_and_eta(status), _scores(status)] for status in statuses]
     runs = table([["run", "state", "step", "latest"], *rows]) if rows else f"There are no runs in {workspace}"
     notes = [f"{status.name} failed: {status.message}" for status in statuses if status.state == "failed"]
     notes += [f"last refresh of {name}: {_last_refresh(last)}" for name, last in refreshes.items()]

@@ -13,9 +13,8 @@ _LONG_RUN_STEPS = 1200  # a shorter run gains from a higher rate
 _MAX_BOOST = 2
 _PATIENCE = 3
 _MOST_PLAIN_EPOCHS = 2  # up to here, regularising gains nothing
-_MIN_DECAY_STEPS = (
-    12  # with a shorter time, a step would decay the embedding, whose rate is ten times Muon's, past zero
-)
+_MIN_DECAY_STEPS = 12
+"""With a shorter time, one step would decay the embedding, whose rate is up to ten times Muon's, past zero."""
 
 
 def muon_lr(width: int) -> float:

@@ -98,7 +98,7 @@ class Checkpoints:
         choices = {"latest": max(steps, default=None), "best": self.best()} | {str(step): step for step in steps}
         step = choices.get(which)
         if step is None:
-            kept = ", ".join(map(str, steps)) or "none yet"
+            kept = ", ".join(map(str, steps)) or "none"
             raise InputError(f"{self.folder.parent.name} has no checkpoint {which!r} (steps kept: {kept})")
         if corruption := self.find_corruption(step):
             raise InputError(f"{self.fetch(step)}: {corruption}. Choose another with --checkpoint")

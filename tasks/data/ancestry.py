@@ -37,6 +37,11 @@ def _with_earlier_starts(run: Run | None, workspace: Workspace) -> Iterator[Run]
     """Yield a run, the run that it started from, and so on, as far as the workspace has them."""
     while run:
         yield run
+        # The champions that it went on from may have text that it has not. The retired ones are many, and have none.
+        continued = workspace.find(run.manifest.continues)
+        while continued and continued.retirement.read() is None:
+            yield continued
+            continued = workspace.find(continued.manifest.continues)
         if reference := run.manifest.start or run.manifest.after:
             run = workspace.find(reference)
         elif run.has_init_model() and is_export(run.init_model_path):
@@ -65,11 +70,12 @@ class Ancestry:
         runs = map(Workspace(run.store).run, run.dataset().ancestors)
         return cls([ancestor for ancestor in runs if ancestor.exists()], run.manifest.champion is not None)
 
-    def shards(self, *splits: str, nearest_only: bool = False) -> list[Shard]:
-        """Return the shards of these splits that the cache still has."""
+    def shards(self, *splits: str, champions_only: bool = False) -> list[Shard]:
+        """Return the shards of these splits that the cache still has: of all ancestors, or of the first one's model."""
         by_path = {
             shard.path: shard
-            for run in (self.runs[:1] if nearest_only else self.runs)
+            for run in self.runs
+            if not champions_only or run.model_name == self.runs[0].model_name
             for source in run.dataset().sources.values()
             for split in splits
             for shard in source.splits[split].shards

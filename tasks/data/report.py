@@ -66,9 +66,10 @@ def remarks(name: str, source: PreparedSource) -> list[str]:
     if chunks := ", ".join(f"{count:,} {reason}" for reason, count in source.dropped_chunks.items()):
         lines.append(f"chunks dropped from long documents that stay: {chunks}")
     if source.closing_stretch:
+        counted = ". Its document counts under train" if source.train.documents else ""
         lines.append(
             "too few documents to hold out whole ones, so a closing stretch is held out "
-            f"({source.validation.tokens:,} tokens). Its document counts under train"
+            f"({source.validation.tokens:,} tokens){counted}"
         )
     lines += [f"warning: {warning}" for warning in source.warnings]
     return [f"{name}: {line}" for line in lines]

@@ -15,7 +15,7 @@ from ...storage.run.study import TEXTS_FOLDER, Study, assigned_text
 from ...storage.workspace import Workspace
 from .. import progress
 from ..runs import status
-from ..runs.needs import needed_outputs
+from ..runs.needs import needed_bases, needed_outputs
 from ..tracking_record import TrackingRecord, tracking_lock
 from . import prefect_history
 from .prefect_history import OldHistory
@@ -62,7 +62,7 @@ def _cache_garbage(workspace: Workspace) -> dict[str, str]:
 
 def _unused_bases(workspace: Workspace) -> dict[str, str]:
     """Return why each base that no run fine-tunes can go, by store key."""
-    used = {run.manifest.base_folder for run in workspace.runs()}
+    used = needed_bases(workspace)
     unused = {key: "no run has this base" for key in workspace.store.list("bases", "[!.]*") if key not in used}
     return unused | dict.fromkeys(workspace.store.leftovers("bases"), _UNFINISHED)
 
@@ -118,7 +118,7 @@ def _run_garbage(run: Run, spare_checkpoints: Callable[[Run], list[str]]) -> dic
     if is_in_use(run):
         return None
     damaged = dict.fromkeys(run.checkpoints.damaged(), "a damaged checkpoint")
-    spare = dict.fromkeys(spare_checkpoints(run), "weights and optimizer state that only a fork would need")
+    spare = dict.fromkeys(spare_checkpoints(run), "training state that only a fork or a first refresh would need")
     leftovers = [*run.store.leftovers(f"{run.key}/checkpoints"), *run.store.leftovers(run.key)]
     return dict.fromkeys(leftovers, _UNFINISHED) | damaged | spare
 

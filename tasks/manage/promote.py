@@ -6,8 +6,10 @@ from pydantic import BaseModel
 
 from ...errors import InputError
 from ...storage.formats import manifest
+from ...storage.lease import LeaseHeld
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
+from ..runs import lineage
 from ..tracking.tracker import catch_up, is_sent
 from ..tracking_record import TrackingRecord
 
@@ -36,7 +38,10 @@ def promote(run: Run, workspace: Workspace) -> Promotion:
     if corruption := manifest.verify(run.store, f"{run.key}/export"):
         raise InputError(f"{run.location}/export: {corruption}")
     workspace.store.check_writable()
-    with workspace.flow_lease(run.recipe_name).hold():
+    flow_lease = workspace.flow_lease(run.recipe_name)
+    if flow_lease.holder():
+        raise LeaseHeld(f"{run.recipe_name} is being trained or refreshed; wait for that, or `lmkiln stop` it")
+    with flow_lease.hold():
         family = workspace.family(run.recipe_name)
         chain = [run]
         while follower := _latest_after(chain[-1], family):
@@ -56,7 +61,8 @@ def _latest_after(earlier: Run, family: list[Run]) -> Run | None:
 def _make_champion(run: Run, workspace: Workspace) -> Promotion:
     name = run.model_name
     replaced = workspace.champion(name)
-    run.retirement.delete()  # so that the cache keeps what is left of its data
+    if overtaken := lineage.unfinished(name, workspace):
+        lineage.abandon(overtaken, f"{run.name} was promoted")
     generation = workspace.next_generation(name) - 1
     workspace.promotion(name).write({"uid": run.manifest.uid, "generation": generation, "at": time.time()})
     runs = workspace.runs_of(name)

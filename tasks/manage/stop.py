@@ -19,13 +19,13 @@ def stop_work(name: str, workspace: Workspace) -> Run | None:
     """
     named = workspace.run(name)
     flow_lease = workspace.flow_lease(named.name)
-    if not flow_lease.holder():
+    if not (flow_lease.holder() or workspace.runs_of(name)):
         named = workspace.existing_run(name)
     request = {"reason": f"`lmkiln stop` was run on {socket.gethostname()}", "at": time.time()}
     asked: dict[str, Run] = {}
     was_waiting = False
     while True:
-        family = workspace.family(named.name) or [named]
+        family = workspace.family(named.name) or workspace.runs_of(named.name) or [named]
         unfinished = [run for run in family if run.exists() and not run.has_ended()]
         for run in unfinished:
             # Also if nothing runs just now: a queued flow run or Slurm job sees it later. One that was only just
@@ -45,4 +45,4 @@ def stop_work(name: str, workspace: Workspace) -> Run | None:
         time.sleep(workspace.store.poll_seconds)
     if not was_waiting:
         log.info("%s %s", named.name, "is not running" if asked else "has finished")
-    return next(reversed(asked.values()), named if named.exists() else None)
+    return next(reversed(asked.values()), named if named.exists() else workspace.champion(name))

@@ -1,5 +1,6 @@
 """Creating a challenger: a run that goes on from the champion, or one that trains anew on all the data."""
 
+import logging
 import math
 import re
 from itertools import count
@@ -16,6 +17,8 @@ from ...storage.workspace import Workspace
 from ..runs.resume import changed_keys
 from ..runs.spec import RunSpec, resolve_new
 from .new_files import NewFiles
+
+log = logging.getLogger(__name__)
 
 _LR_SHARE_OF_EQUAL_LENGTH = 0.5
 """The `auto` rate of a refresh that reads as much text as the champion has. It goes with the root of that share."""
@@ -67,11 +70,11 @@ def pace_of(champion: Run) -> Pace:
     recipe = champion.recipe()
     dataset = champion.dataset()
     tokens = sum(shard.tokens for shard in dataset.training_shards())
-    lr = float(recipe.train.optimizer.lr)
-    if champion.manifest.champion and not challenge:  # a refresh that has recorded no pace: one epoch, at its share
-        return Pace(tokens=tokens, epochs=1, lr=lr / float(recipe.refresh.lr_share))
+    if champion.manifest.champion and not challenge:  # a refresh that has recorded no pace read one epoch
+        first = Workspace(champion.store).runs_of(champion.model_name)[0]
+        return Pace(tokens=tokens, epochs=1, lr=float(first.recipe().train.optimizer.lr))
     epochs = mean_epochs(recipe, dataset, champion.as_parent().step)
-    return Pace(tokens=math.ceil(tokens * min(1, epochs)), epochs=max(1, epochs), lr=lr)
+    return Pace(tokens=math.ceil(tokens * min(1, epochs)), epochs=max(1, epochs), lr=float(recipe.train.optimizer.lr))
 
 
 def can_go_on(recipe: Recipe, champion: Run) -> bool:
@@ -157,5 +160,7 @@ def going_on(found: NewFiles, dataset: Dataset, name: str, origin: Provenance) -
     origin.challenge.pace = pace.model_copy(update={"tokens": pace.tokens + sum(origin.challenge.new_tokens.values())})
     if has_checkpoint:
         origin.continues = champion.as_parent()
+    else:
+        log.warning("the checkpoint of %s is gone, so %s starts with a fresh optimizer", champion.name, name)
     used = dataset.model_copy(update={"sources": {source.name: dataset.sources[source.name] for source in sources}})
     return resolve_new(recipe.with_values(values), Workspace(champion.store), origin), used

@@ -25,6 +25,7 @@ class NewText:
 
     tokens: dict[str, int]
     samples: dict[str, list[Document]]
+    is_any_held_out: bool = False
 
     @property
     def total(self) -> int:
@@ -53,4 +54,4 @@ class NewText:
             outputs = existing_outputs(part, part_name, JobRunner(workspace, None))
             for document in read_clean(outputs, np.concatenate(sampled)):
                 samples[names[document.file]].append(document)
-        return cls(dict(sorted(tokens.items())), dict(samples))
+        return cls(dict(sorted(tokens.items())), dict(samples), any(part.validation.tokens for part in parts.values()))

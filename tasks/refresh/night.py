@@ -17,6 +17,7 @@ from ..runs import held_out, lineage
 from ..runs.check import Part, check, check_stages
 from ..runs.create import create_run
 from ..runs.lineage import RefreshOutcome, Verdict, WorkIsDue
+from ..runs.restore import restore_shards
 from ..runs.spec import RunSpec, resolve, resolve_new, resolve_stored
 from . import challenger, retention
 from .new_files import NewFiles, find_new_files
@@ -87,6 +88,22 @@ def refresh_stages(recipe: Recipe, work: Work) -> Iterator[tuple[Run, RefreshOut
         done += f"{stage.name}: {outcome.outcome}; "
 
 
+def outcome_of(run: Run, verdict: Verdict, recipe: Recipe) -> RefreshOutcome:
+    """Return a challenger's verdict as an outcome. The text of one that is declined goes on waiting."""
+    outcome = RefreshOutcome(
+        outcome="promoted" if verdict.promoted else "declined",
+        new_files=list(run.manifest.new),
+        **verdict.model_dump(include={"reason", "scores", "gain"}),
+    )
+    challenge = run.manifest.challenge
+    if challenge and challenge.changes:
+        outcome.reason = f"it was trained anew, since {', '.join(challenge.changes)} changed; {outcome.reason}"
+    if challenge and run.manifest.champion and not verdict.promoted:
+        learnt_tokens = challenger.pace_of(Workspace(run.store).run(run.manifest.champion)).tokens
+        outcome.note_waiting(challenge.new_tokens, least_tokens(recipe, learnt_tokens))
+    return outcome
+
+
 class _ModelRefresh:
     """The refresh of one model. A later stage starts from `earlier`, the champion of the stage before."""
 
@@ -99,7 +116,7 @@ class _ModelRefresh:
         start_key = "model.path" if isinstance(recipe.model, PretrainedConfig) else "model.init_from"
         self._recipe = recipe.with_values({start_key: earlier.name}) if earlier else recipe
         self._pool = Pool(recipe.name, work.workspace)
-        self._being_written: set[str] = set()
+        self._failed_tonight: set[str] = set()
         self._present: set[str] | None = None  # the names of the sources' files, once they are listed
         self._outcome = RefreshOutcome(outcome="skipped", reason="there is nothing new")
 
@@ -124,23 +141,19 @@ class _ModelRefresh:
         return origin
 
     def _resumable(self) -> Run | None:
-        """Return the model's unfinished run. One that the recipe or a `lmkiln promote` has overtaken is declined."""
+        """Return the model's unfinished run. One that cannot go on as it began is abandoned, and its text waits."""
         run = lineage.unfinished(self._name, self._workspace)
         if run is None:
             return None
-        champion = self._workspace.champion(self._name)
         if changes := challenger.recipe_changes(self._recipe, run):
-            reason = f"{', '.join(changes)} changed before it had finished"
-        elif run.manifest.champion != (champion and champion.name):
-            reason = "its champion was replaced before it had finished"
-        else:
-            return run
-        self._decline(run, Verdict(promoted=False, reason=reason, is_abandoned=True))
-        return None
-
-    def _decline(self, run: Run, verdict: Verdict) -> None:
-        with run.lease.hold():
-            verdict.write(run)
+            lineage.abandon(run, f"{', '.join(changes)} changed")
+            return None
+        try:
+            restore_shards(run, self._workspace)
+        except InputError:
+            lineage.abandon(run, "its data was lost")
+            return None
+        return run
 
     def _train_first(self) -> Run:
         """Train the run that makes the first champion."""
@@ -164,7 +177,9 @@ class _ModelRefresh:
         while run := run or self._create_if_due():
             verdict = self._train(run)
             self._pool.take_verdicts()
-            self._conclude(run, verdict)
+            self._outcome = outcome_of(run, verdict, self._recipe)
+            if verdict.promoted:
+                self._pool.hold([])
             if not verdict.harmful_files:
                 return run
             last, run = run, None
@@ -178,31 +193,11 @@ class _ModelRefresh:
             if attempt is None or attempt.read().ended != "diverged":
                 raise
             # Decline it, or every later refresh would resume it and diverge on the same files.
-            self._decline(run, Verdict(promoted=False, reason=f"it diverged: {attempt.ending().message}"))
+            with run.lease.hold():
+                Verdict(promoted=False, reason=f"it diverged: {attempt.ending().message}").write(run)
         verdict = Verdict.read(run)
         assert verdict is not None
         return verdict
-
-    def _conclude(self, run: Run, verdict: Verdict) -> None:
-        """Take a challenger's verdict as the outcome. The text of one that is declined goes on waiting."""
-        self._outcome = outcome = RefreshOutcome(
-            outcome="promoted" if verdict.promoted else "declined",
-            new_files=list(run.manifest.new),
-            **verdict.model_dump(include={"reason", "scores", "gain"}),
-        )
-        challenge = run.manifest.challenge
-        if challenge and challenge.changes:
-            outcome.reason = f"it was trained anew, since {', '.join(challenge.changes)} changed; {outcome.reason}"
-        if verdict.promoted:
-            self._pool.hold([])
-        elif challenge and run.manifest.champion:
-            learnt_tokens = challenger.pace_of(self._workspace.run(run.manifest.champion)).tokens
-            self._note_waiting(challenge.new_tokens, least_tokens(self._recipe, learnt_tokens))
-
-    def _note_waiting(self, tokens: dict[str, int], needed: int) -> None:
-        self._outcome.waiting_files = list(tokens)
-        self._outcome.waiting_tokens = sum(tokens.values())
-        self._outcome.needed_tokens = needed if tokens else 0
 
     def _files_gone_unlearnt(self) -> list[str]:
         """Return the files that were waiting at the last refresh, and that the sources no longer have."""
@@ -240,14 +235,18 @@ class _ModelRefresh:
             if needed > 0 and (tried or not changes):
                 obstacle = _why_waiting(found, text, tried, changes)
             if obstacle:
-                self._note_waiting(text.tokens, max(0, needed))
+                self._outcome.note_waiting(text.tokens, max(0, needed))
                 if self._outcome.outcome == "skipped":
                     self._outcome.reason = obstacle
                 return None
-            return self._create(found, dataset if goes_on else None, text, changes)
+            try:
+                return self._create(found, dataset if goes_on else None, text, changes)
+            except FileChanged as error:
+                self._outcome.reason = f"{error.name} is still being written"
+                return None
 
     def _is_left_out(self, name: str, content: str) -> bool:
-        return name in self._being_written or self._pool.is_set_aside(name, content)
+        return name in self._failed_tonight or self._pool.is_set_aside(name, content)
 
     def _prepare_new_text(self, champion: Run) -> tuple[NewFiles, Dataset | None, NewText]:
         """Prepare the old and the new part of each source, again and again until no new file must be set aside."""
@@ -263,9 +262,9 @@ class _ModelRefresh:
             except BadFile as error:
                 if error.name not in found.contents:
                     raise
+                self._failed_tonight.add(error.name)  # by name, since a file that grows has a new hash each time
                 if isinstance(error, FileChanged):
                     log.warning("%s is still being written, and waits for the next refresh", error.name)
-                    self._being_written.add(error.name)
                 else:
                     self._pool.set_aside({error.name: str(error)}, found.contents, is_unreadable=True)
                 continue
@@ -296,6 +295,7 @@ class _ModelRefresh:
         name = challenger.next_name(self._name, max(2, origin.generation), self._workspace)
         if parts:
             spec, dataset = challenger.going_on(found, parts, name, origin)
+            self._work.check(spec)
         else:
             sources = [own for own in recipe.data.sources if own.name in found.whole_sources or own.split != "train"]
             spec = resolve_new(recipe.with_values({"name": name, "data.sources": sources}), self._workspace, origin)
@@ -320,8 +320,9 @@ def _require_judgeable(recipe: Recipe, champion: Run) -> None:
 
 def _why_waiting(found: NewFiles, text: NewText, tried: list[Run], changes: list[str]) -> str:
     if tried and (text.total or changes):
-        return f"too little is new since {tried[-1].name} was tried"
-    if text.total:
+        differs = f"; the recipe still differs from the champion's in {', '.join(changes)}" if changes else ""
+        return f"too little is new since {tried[-1].name} was tried{differs}"
+    if text.total or text.is_any_held_out:
         return "there is too little new text so far"
     return "the new files hold no new text to train on" if found.contents else "there is nothing new"
 

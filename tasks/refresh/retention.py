@@ -7,10 +7,12 @@ from contextlib import suppress
 
 from ...storage import upgrade
 from ...storage.cache import Cache
+from ...storage.formats import manifest
+from ...storage.formats.manifest import Manifest
 from ...storage.lease import LeaseHeld
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..runs.needs import needed_outputs, outputs_of
+from ..runs.needs import needed_bases, needed_outputs, outputs_of
 from .pool import Pool
 
 
@@ -23,7 +25,10 @@ def thin_checkpoints(run: Run) -> None:
 
 def _retire(run: Run) -> None:
     """Delete what only further training would need, and mark the run as retired."""
-    keys = [*run.checkpoints.keys_besides([]), f"{run.key}/origin", run.new_text.key]
+    checkpoints = run.checkpoints.keys_besides([])
+    keys = [*checkpoints, run.new_text.key]
+    if len(checkpoints) == len(run.checkpoints.steps()):  # or a fork of a milestone may need it
+        keys.append(f"{run.key}/origin")
     if run.is_declined():
         keys.append(run.held_out.key)
     run.delete_parts(keys)
@@ -39,7 +44,8 @@ def clear_away(model_name: str, keep: int, pool: Pool, workspace: Workspace) -> 
     kept = {run.name for run in champions[-keep:]}
     for run in runs:
         if run.name not in kept and run.manifest.may_retire and run.retirement.read() is None:
-            pool.update(superseded_outputs=sorted({*pool.record.superseded_outputs, *outputs_of(run, workspace)}))
+            released = outputs_of(run, workspace) | set(filter(None, [run.manifest.base_folder]))
+            pool.update(superseded_outputs=sorted({*pool.record.superseded_outputs, *released}))
             with suppress(LeaseHeld):  # the next night tries again
                 _retire(run)
     if pool.record.superseded_outputs:
@@ -48,16 +54,15 @@ def clear_away(model_name: str, keep: int, pool: Pool, workspace: Workspace) -> 
 
 def _delete_unused(pool: Pool, workspace: Workspace) -> None:
     """Delete the superseded outputs that nothing needs, unless another process is preparing data."""
-    cache = Cache(workspace)
     with workspace.excluding_cache_users() as cache_is_idle:
         if not cache_is_idle:
             return
-        for location in set(pool.record.superseded_outputs) - needed_outputs(workspace, cache):
-            made = cache.manifest(location)
-            if (
-                made and made.format_version == upgrade.FORMAT_VERSION
-            ):  # what an earlier release stored goes only by `gc`
-                workspace.store.delete(location)
+        needed = needed_outputs(workspace, Cache(workspace)) | needed_bases(workspace)
+        for key in set(pool.record.superseded_outputs) - needed:
+            made = manifest.read(manifest.fetch(workspace.store, key), Manifest)
+            # What an earlier release stored goes only by `gc`.
+            if made and made.format_version == upgrade.FORMAT_VERSION:
+                workspace.store.delete(key)
         workspace.stat_cache.forget_deleted_files()
         workspace.stat_cache.save()
     pool.update(superseded_outputs=[])

@@ -60,7 +60,7 @@ def plan_fork(
     """Apply the overrides to the parent's recipe, and check all that can be checked before any data is prepared."""
     kept_steps = parent.checkpoints.steps()
     if step is None or step not in kept_steps:
-        kept = ", ".join(map(str, kept_steps)) or "none yet"
+        kept = ", ".join(map(str, kept_steps)) or "none"
         raise InputError(f"--step must be a checkpoint that {parent.name} has kept: {kept}")
     recipe = parent.located_recipe().with_overrides(overrides).with_values({"name": name})
     if Workspace(parent.store).run(name).exists():

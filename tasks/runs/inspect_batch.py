@@ -15,6 +15,7 @@ from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.folder import Run
 from ...storage.store import Store
 from ..data import clean_output
+from .held_out import has_lost_its_shards
 
 
 class SpanReport(BaseModel):
@@ -87,6 +88,10 @@ def inspect_batch(run: Run, step: int) -> BatchReport:
     """Rebuild a step's global batch from the run's shards. The step need not have been trained yet."""
     if not 1 <= step <= run.total_steps:
         raise InputError(f"{run.name} has the steps 1 to {run.total_steps:,}")
+    if has_lost_its_shards(run):
+        raise InputError(
+            f"{run.name} was {'declined' if run.is_declined() else 'replaced'}, and its data is cleared away"
+        )
     recipe = run.recipe()
     tokenizer = TextTokenizer(run.fetch_tokenizer())
     dataset = run.dataset()

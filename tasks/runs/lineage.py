@@ -59,6 +59,12 @@ class Waiting(BaseModel):
     needed_tokens: int = 0
     """How many further tokens must arrive before a refresh trains."""
 
+    def note_waiting(self, tokens: dict[str, int], needed: int) -> None:
+        """Take the tokens that each file has waiting."""
+        self.waiting_files = list(tokens)
+        self.waiting_tokens = sum(tokens.values())
+        self.needed_tokens = needed if tokens else 0
+
 
 class RefreshOutcome(Waiting):
     """What a refresh did for one model: the `refresh` field of its `--json` result."""
@@ -129,3 +135,9 @@ def recording_failure(name: str, workspace: Workspace, after: str = "") -> Itera
 def unfinished(name: str, workspace: Workspace) -> Run | None:
     """Return the model's latest run, if it has work left."""
     return next((run for run in workspace.runs_of(name)[-1:] if not run.has_ended()), None)
+
+
+def abandon(run: Run, cause: str) -> None:
+    """Decline a run that has not finished, and is no longer wanted."""
+    with run.lease.hold():
+        Verdict(promoted=False, reason=f"{cause} before it had finished", is_abandoned=True).write(run)

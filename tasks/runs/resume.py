@@ -12,6 +12,7 @@ from ...errors import InputError, KilnError
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...storage.formats import manifest
+from ...storage.formats.dataset import NEW_SUFFIX
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..data.read.listing import list_source
@@ -34,6 +35,8 @@ def require_intact(run: Run) -> None:
 
 def _advice(run: Run, changed: list[str], current: JsonDict) -> str:
     """Return the way out after a change of the experiment: a fork, where one can keep what has been trained."""
+    if Workspace(run.store).last_refresh(run.model_name).read():
+        return "`lmkiln refresh` trains this recipe anew, and keeps the better model. For a model of its own, rename it"
     if stage := run.manifest.stage:
         return f"Undo that, or use --set then.{stage}.name=NEW, or `lmkiln delete` that run. The stages before it stay"
     if not run.saved_step() or not all(key.startswith(_FORKABLE_PREFIXES) for key in changed):
@@ -80,7 +83,10 @@ def changed_inputs(run: Run, recipe: Recipe) -> list[str]:
     changes = []
     workspace = Workspace(run.store)
     dataset = run.dataset()
-    for source in recipe.data.sources:
+    pinned_files: dict[str, dict[str, str]] = {}  # the old and the new part of a refresh's source are of one listing
+    for name, part in dataset.sources.items():
+        pinned_files.setdefault(name.removesuffix(NEW_SUFFIX), {}).update({own.name: own.content for own in part.files})
+    for name, source in {source.name.removesuffix(NEW_SUFFIX): source for source in recipe.data.sources}.items():
         pinned = dataset.sources[source.name]
         try:
             listing = list_source(source, recipe.folder, workspace)
@@ -89,12 +95,12 @@ def changed_inputs(run: Run, recipe: Recipe) -> list[str]:
                     changes.append(f"{source.hub.path} has a new commit")
                 continue
             if source.max_documents:  # files beyond the last one that was read play no part
-                listing = listing.only({name for name in listing.urls if name <= pinned.files[-1].name})
+                listing = listing.only({own for own in listing.urls if own <= pinned.files[-1].name})
             current_files = {file.name: file.content for file in listing.files(workspace)}
         except KilnError as error:
             changes.append(str(error))
             continue
-        changes += _describe_file_changes({file.name: file.content for file in pinned.files}, current_files)
+        changes += _describe_file_changes(pinned_files[name], current_files)
     return changes
 
 

@@ -133,9 +133,11 @@ def _resolve_stage(recipe: Recipe, origin: Provenance, earlier: RunSpec) -> RunS
         after = run.manifest.after
         if after and earlier.run.exists() and after.uid == earlier.run.manifest.uid:
             return spec
+        advice = f"`lmkiln delete` it, or use --set then.{origin.stage}.name=NEW"
+        if workspace.last_refresh(recipe.name).read():
+            advice = "`lmkiln refresh` goes on with this chain"
         problem = InputError(
-            f"the run {run.name!r} did not start from the run that is now {earlier.run.name!r}. "
-            f"`lmkiln delete` it, or use --set then.{origin.stage}.name=NEW"
+            f"the run {run.name!r} did not start from the run that is now {earlier.run.name!r}. {advice}"
         )
         return replace(spec, problem=problem)
     if earlier.run.is_finished():

@@ -139,4 +139,4 @@ def test_a_name_stands_for_all_of_a_models_work(tmp_path, prefect):
         "stopped",
     )
     resumed = command_json(tmp_path, "run", "tiny")
-    assert (resumed["name"], resumed["champion"]) == ("tiny-2", True)
+    assert (resumed["name"], resumed["champion"], resumed["last_refresh"]["outcome"]) == ("tiny-2", True, "promoted")

@@ -44,11 +44,11 @@ class InheritedSplits:
                 self._files.write(batch["file"].to_numpy(), *spans)
                 self._lines.write(batch["line"].to_numpy(), *spans)
 
-    def _known(self, picks: Mapping[range, Mask | Indexes], *splits: str, nearest_only: bool = False) -> Hashes:
+    def _known(self, picks: Mapping[range, Mask | Indexes], *splits: str, champions_only: bool = False) -> Hashes:
         """Return the hashes of those picked rows that the ancestors had in these splits. It reads each shard once."""
         hashes = _joined(self._table.hashes.read(block)[pick] for block, pick in picks.items())
         return hashes[
-            shards.among_hashes(hashes, self._ancestry.shards(*splits, nearest_only=nearest_only), self._store)
+            shards.among_hashes(hashes, self._ancestry.shards(*splits, champions_only=champions_only), self._store)
         ]
 
     def separate_new_from_old(self) -> None:
@@ -62,7 +62,7 @@ class InheritedSplits:
             return
         new_files = _joined(np.unique(self._files.read(block)) for block in new_blocks)
         in_new_files = {block: np.isin(self._files.read(block), new_files) for block in self._blocks}
-        seen = self._known(in_new_files, "train", "validation", "test", nearest_only=True)
+        seen = self._known(in_new_files, "train", "validation", "test", champions_only=True)
         for block, in_new_file in in_new_files.items():
             is_misplaced = np.isin(table.hashes.read(block), seen) == (block in new_blocks)
             table.assignments.write(

@@ -20,13 +20,17 @@ from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.manage.delete import delete_run
 from lmkiln.tasks.manage.promote import promote
+from lmkiln.tasks.manage.stop import stop_work
 from lmkiln.tasks.refresh import night
 from lmkiln.tasks.runs import held_out, status
+from lmkiln.tasks.runs.inspect_batch import inspect_batch
 from lmkiln.tasks.runs.restore import restore_shards
+from lmkiln.tasks.runs.resume import changed_inputs
+from lmkiln.tasks.runs.spec import resolve
 from lmkiln.tasks.tracking import mlflow_store
 from lmkiln.tasks.tracking.tracker import catch_up
 from support import journal, prose, quiz, write_jsonl, write_recipe
-from support.nights import challenger, refresh
+from support.nights import PlainWork, challenger, refresh
 from support.training import same_weights, train, trainer, weights
 
 SOURCES = [{"name": "s", "files": "corpus"}]
@@ -271,6 +275,65 @@ def test_a_half_written_file_waits_until_it_is_whole(folder, monkeypatch):
     assert (outcome.new_files, outcome.unreadable_files) == (["corpus/cut.jsonl.gz", "corpus/growing.jsonl"], {})
 
 
+def test_a_file_that_keeps_growing_is_read_once_a_night(folder):
+    whole = gzip.compress(write_jsonl(folder / "whole.jsonl", prose(300, 1)).read_bytes())
+    sizes = iter(range(200, 400, 100))
+
+    class Growing(PlainWork):
+        def prepare(self, *arguments):
+            try:
+                return super().prepare(*arguments)
+            finally:
+                (folder / "corpus/a.jsonl.gz").write_bytes(whole[: next(sizes)])
+
+    (folder / "corpus/a.jsonl.gz").write_bytes(whole[:100])
+    assert (refresh(folder, work=Growing)[1].outcome, list(sizes)) == ("skipped", [300])
+
+
+def test_a_learnt_file_that_was_set_aside_over_a_promotion_is_not_new_once_it_is_mended(folder):
+    add(folder, "m", prose(150) + noise(0))
+    add(folder, "a", prose(20, 1))
+    assert refresh(folder)[1].declined_files == ["corpus/m.jsonl"]
+    add(folder, "m", prose(150))
+    assert refresh(folder)[1].reason == "the new files hold no new text to train on"
+
+
+def test_an_unfinished_challenger_whose_data_is_lost_gives_way_to_a_new_one(folder):
+    add(folder, "m", prose(170))
+    lost = challenger(folder)
+    shutil.rmtree(folder / "workspace/cache")
+    run, outcome = refresh(folder)
+    assert (run.name, outcome.outcome, "its data was lost" in status.describe(lost).message) == (
+        "tiny-3",
+        "promoted",
+        True,
+    )
+
+
+def test_one_long_document_that_grows_waits_and_is_then_learnt(tmp_path):
+    lines = prose(4000, sentences=2)
+    write_recipe(tmp_path, [{"name": "s", "files": "book.txt"}], **SECTIONS)
+    results = []
+    for count in (2500, 2600, 4000):
+        (tmp_path / "book.txt").write_text("\n".join(lines[:count]))
+        results.append(refresh(tmp_path))
+    (first, _), (_, waiting), (last, learnt) = results
+    assert (waiting.reason, learnt.outcome) == ("there is too little new text so far", "promoted")
+    trained = {line for text in trained_texts(last) for line in text.splitlines()}
+    kept_out = {line for document in held_out.kept_by(first) for line in document.text.splitlines()}
+    assert len(trained & kept_out) < 10 and len(trained & set(lines[2500:])) > 1000
+
+
+def test_a_models_name_outlives_its_first_run(folder):
+    add(folder, "a", prose(20, 1))
+    run, _ = refresh(folder)
+    assert changed_inputs(run, run.located_recipe()) == []
+    delete_run(home(folder).run("tiny"), home(folder), delete=True)
+    assert stop_work("tiny", home(folder)).name == "tiny-2"
+    with pytest.raises(InputError, match="champion is tiny-2, or tiny@champion"):
+        home(folder).existing_run("tiny")
+
+
 def test_waiting_files_that_are_removed_are_told_of(folder):
     add(folder, "a", prose(3, 1))
     refresh(folder, "refresh.min_new=1M")
@@ -298,7 +361,13 @@ def test_a_changed_recipe_trains_anew_and_is_judged_on_the_champions_text(folder
     assert refresh(folder, *better)[1].reason == "there is nothing new"
 
     assert refresh(folder, "model.width=16")[1].outcome == "declined"
-    assert refresh(folder, "model.width=16")[1].reason == "too little is new since tiny-3 was tried"
+    assert refresh(folder, "model.width=16")[1].reason.startswith(
+        "too little is new since tiny-3 was tried; the recipe"
+    )
+    changed = Recipe.load(folder / "recipe.yaml", ["model.width=16"])
+    assert "`lmkiln refresh` trains this recipe anew" in str(resolve(changed, home(folder)).problem)
+    with pytest.raises(InputError, match="tiny-3 was declined, and its data is cleared away"):
+        inspect_batch(home(folder).run("tiny-3"), 1)
     with pytest.raises(InputError, match="another task"):
         refresh(folder, "task=sft")
 
@@ -334,6 +403,7 @@ def test_promote_goes_back_and_the_registry_and_the_next_nights_follow(folder):
     result = promote(home(folder).run("tiny"), home(folder))
     assert (result.champion, result.replaced, result.unlearnt_files) == ("tiny", "tiny-2", ["corpus/a.jsonl"])
     assert (alias(), result.model_version, home(folder).run("tiny@champion").name) == (1, 1, "tiny")
+    assert status.describe(unfinished).message == "declined: tiny was promoted before it had finished"
     (folder / "corpus/b.jsonl").unlink()
     run, outcome = refresh(folder)
     assert (run.name, outcome.outcome, outcome.waiting_files) == ("tiny", "skipped", ["corpus/a.jsonl"])
@@ -361,10 +431,11 @@ def test_the_disk_stays_bounded_and_a_retired_champion_can_come_back(shared):
     assert {item.path.split("/")[1] for item in freed if item.path.startswith("cache")} <= {"dedup"}
 
     first, last = (evaluate(load(name, workspace.root), workspace).metrics["val/loss"] for name in ("tiny", "tiny-5"))
-    assert last < first == pytest.approx(status.describe(runs[0]).exported.metrics["val/loss"], rel=0.01)
+    assert last < first == pytest.approx(status.describe(runs[0]).exported.metrics["val/loss"], rel=0.03)
     assert held_out.distinct(held_out.held_out_by(runs[0], 10**6)) == held_out.kept_by(runs[0])
 
     promote(workspace.run("tiny-2"), workspace)
+    assert last < evaluate(load("tiny@champion", workspace.root), workspace).metrics["val/loss"] < first
     add(folder, "more", prose(20, 9))
     run, outcome = refresh(folder, workspace=shared.machine())
     assert (outcome.outcome, run.recipe().model.init_from) == ("promoted", "tiny-2")

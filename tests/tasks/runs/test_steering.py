@@ -99,8 +99,8 @@ def test_a_loss_that_stays_high_is_rolled_back_a_bounded_number_of_times_even_ac
 
 @pytest.mark.parametrize("keep", [1, 9])
 def test_a_stop_shortly_before_a_spike_does_not_move_the_rollback(tmp_path, keep):
-    clean, guard = clean_run(tmp_path, 120, every=60, keep=keep), "train.guard={patience: 5, rollbacks: 1}"
-    run, stopped = (poisoned(clean, name, 60, range(81, 116), guard) for name in "ab")
+    clean, guard = clean_run(tmp_path, 120, every=60, keep=9), "train.guard={patience: 5, rollbacks: 1}"
+    run, stopped = (poisoned(clean, name, 60, range(81, 116), guard, f"checkpoint.keep={keep}") for name in "ab")
     train(run)
     for step in (71, 74, 77):
         train(stopped, stop_at=step)
