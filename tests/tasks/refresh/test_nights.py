@@ -366,6 +366,7 @@ def test_a_changed_recipe_trains_anew_and_is_judged_on_the_champions_text(folder
     )
     changed = Recipe.load(folder / "recipe.yaml", ["model.width=16"])
     assert "`lmkiln refresh` trains this recipe anew" in str(resolve(changed, home(folder)).problem)
+    shutil.rmtree(folder / "workspace/cache")
     with pytest.raises(InputError, match="tiny-3 was declined, and its data is cleared away"):
         inspect_batch(home(folder).run("tiny-3"), 1)
     with pytest.raises(InputError, match="another task"):
