@@ -39,7 +39,7 @@ class PoolRecord(BaseModel):
     judged_until: int = 0
     """The last generation whose harmful files have been set aside."""
     retried_at: int = 0
-    """The last generation at the time of a `--retry`. The text of the runs up to it counts as never tried."""
+    """The last generation at the time of a `--retry`. The text of the declined runs up to it counts as never tried."""
     outputs: list[str] = []
     """The cached outputs that hold the waiting text."""
     superseded_outputs: list[str] = []
@@ -105,15 +105,15 @@ class Pool:
 
         One that was declined for harmful files, or abandoned, says nothing against the rest of its text.
         """
-        since = max(champion.manifest.generation, self.record.retried_at)
         return [
             run
             for run in self._workspace.runs_of(self._name)
-            if run.manifest.generation > since
+            if run.manifest.generation > champion.manifest.generation
             and (challenge := run.manifest.challenge)
             and challenge.rules == rules
             and (verdict := Verdict.read(run))
             and not (verdict.harmful_files or verdict.is_abandoned)
+            and (verdict.promoted or run.manifest.generation > self.record.retried_at)
         ]
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from ...modeling.data.budget import Budget, mean_epochs
 from ...modeling.optim import defaults
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
@@ -69,12 +70,22 @@ def _starting_weights(recipe: Recipe, workspace: Workspace) -> JsonDict:
     return {"weights": list(map(workspace.stat_cache.sha256, paths))} if paths else {}
 
 
+def _regularisation(recipe: Recipe, dataset: Dataset, workspace: Workspace) -> JsonDict:
+    """Return the decay and the dropout that `auto` stands for, if the run would repeat its text."""
+    steps = Budget(recipe, dataset, workspace).steps if recipe.task == "lm" else 0
+    values = defaults.regularisation(recipe, steps, mean_epochs(recipe, dataset, steps))
+    return {"regularisation": values} if values else {}
+
+
 def find_or_create(
     recipe: Recipe, label: str, dataset: Dataset, study: Study, workspace: Workspace, varied: JsonDict | None = None
 ) -> TrialRun:
     """Return the run of this experiment. `varied` has any settings outside the experiment that set it apart."""
     fork = fork_named_by(recipe, workspace)
-    start = {"fork": fork.manifest.uid} if fork else _starting_weights(recipe, workspace)
+    if fork:
+        start = {"fork": fork.manifest.uid}
+    else:
+        start = _starting_weights(recipe, workspace) | _regularisation(recipe, dataset, workspace)
     identity = experiment_id(_what_decides_the_weights(recipe) | start | (varied or {}), dataset)
     candidates = (Run(workspace.store, key) for key in workspace.store.list("runs", f"[!.]*-{identity}"))
     run = next((run for run in candidates if run.exists()), None)

@@ -104,7 +104,7 @@ def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_i
     forgetful = {"parameters": {"overrides": ["refresh={replay: 0, tolerance: 0, screen: false}"]}}
     stack.api(f"deployments/{deployed['refresh']['id']}/create_flow_run", forgetful)
     wait_for(lambda: len(notices) == 2, 240)
-    assert (notices[1]["subject"], "refresh.tolerance" in notices[1]["body"]) == ("lmkiln: far-2 was declined", True)
+    assert (notices[1]["subject"], "a gain of -" in notices[1]["body"]) == ("lmkiln: far-2 was declined", True)
 
     stack.api(f"deployments/{deployed['prepare']['id']}/create_flow_run", {"parameters": {"overrides": ["seed=x"]}})
     wait_for(lambda: len(notices) == 3, 120)

@@ -151,4 +151,4 @@ def test_runs_in_every_state_are_in_sight_and_the_links_work_after_a_restart(tmp
         expect(page.get_by_role("link", name="first-2", exact=True).first).to_be_visible()
         page.goto(f"{urls['mlflow']}/#/models/first/versions/2")
         expect(page.get_by_text("champion").first).to_be_visible()
-        expect(page.get_by_text(f"val/bits_per_byte {score:.3f}")).to_be_visible()
+        expect(page.get_by_text(f"val/bits_per_byte {score:.3f}", exact=True)).to_be_visible()
