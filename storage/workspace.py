@@ -135,6 +135,8 @@ class Workspace:
     def champion(self, model_name: str) -> Run | None:
         """Return the run of a model that is in use: the one that a refresh or `lmkiln promote` promoted last."""
         runs = [run for run in reversed(self.runs_of(model_name)) if not run.manifest.trial]
+        if not runs:  # the name may not even be a valid key
+            return None
         promotion = self.promotion(model_name).read({})
         chosen = next((run for run in runs if run.manifest.uid == promotion.get("uid")), None)
         since = (run for run in runs if chosen is None or run.manifest.generation > promotion["generation"])
