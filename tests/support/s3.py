@@ -67,7 +67,8 @@ def _serving(command, port, folder):
             with suppress(BotoCoreError, ClientError):
                 client(url).create_bucket(Bucket=BUCKET)
             with suppress(BotoCoreError, ClientError):
-                client(url).put_object(Bucket=BUCKET, Key="ready", Body=b"1")
+                for _ in range(2):  # a new SeaweedFS takes one write, and holds back the next for its warm-up of 15 s
+                    client(url).put_object(Bucket=BUCKET, Key="ready", Body=b"1")
                 break
             assert server.poll() is None and time.monotonic() < deadline, (folder / "s3.log").read_text()[-3000:]
             time.sleep(0.2)
