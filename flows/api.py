@@ -57,8 +57,9 @@ def run(
     ws = Workspace(workspace)
     spec = resolve(load_recipe(recipe, overrides, ws), ws)
     stages = check_stages(spec)
-    left_by_refresh = [own for own in ws.family(spec.run.name) if own.manifest.generation > 1 and not own.has_ended()]
-    if not (left_by_refresh and isinstance(recipe, str) and recipe == spec.run.name):
+    family = ws.family(spec.run.name) if recipe == spec.run.name else []
+    left_by_refresh = [own for own in family if own.manifest.generation > 1 and not own.has_ended()]
+    if not left_by_refresh:
         return _run_stages(stages)
     if not all(stage.run.has_ended() for stage in stages):
         _run_stages(stages)

@@ -154,7 +154,7 @@ class EvalConfig(Section):
     """Validation and samples during training. Both also follow the last step."""
 
     every: Count | Auto = "auto"
-    """Steps between evaluations. `auto` is 200, or an epoch if that is less; for `translation`, a tenth of the run."""
+    """Steps between evaluations. `auto` is 200, or [suits the run](training.md#the-best-checkpoint)."""
     beam: Annotated[Count, Field(le=256)] = 4
     """For `translation`: hypotheses kept for each sentence. 1 is greedy."""
     max_tokens: Count = 250_000

@@ -45,7 +45,7 @@ class DashboardFiles:
         self.ui_lock = root / ".ui.lock"
 
 
-class _ModelRecord(JsonRecord):
+class _LooseRecord(JsonRecord):
     """A record whose folder is made when it is first written."""
 
     def write(self, value: Any, *, durable: bool = True) -> None:
@@ -192,8 +192,7 @@ class Workspace:
     def save_dataset(self, dataset: Dataset) -> str:
         """Store a dataset's record under its hash, and return that hash for `load_dataset`."""
         digest = _digest(dataset)
-        self.store.path("cache/datasets").mkdir(parents=True, exist_ok=True)
-        JsonRecord(self.store, f"cache/datasets/{digest}.json").write(dataset.model_dump())
+        _LooseRecord(self.store, f"cache/datasets/{digest}.json").write(dataset.model_dump())
         return digest
 
     def load_dataset(self, digest: str) -> Dataset | None:
@@ -214,7 +213,7 @@ class Workspace:
 
     def _model_record(self, model_name: str, name: str) -> JsonRecord:
         """Return a record that belongs to a model, and to none of its runs. Write it under the `flow_lease`."""
-        return _ModelRecord(self.store, f"flows/{model_name}/{name}.json")
+        return _LooseRecord(self.store, f"flows/{model_name}/{name}.json")
 
     def last_refresh(self, model_name: str) -> JsonRecord:
         """Return the record of how a model's last refresh ended."""
@@ -238,5 +237,4 @@ class Workspace:
 
     def flow_restarts(self, flow_run_id: str) -> JsonRecord:
         """Return the record of how often a deployed flow run came back without progress."""
-        self.store.path("flows").mkdir(parents=True, exist_ok=True)
-        return JsonRecord(self.store, f"flows/{flow_run_id}.json")
+        return _LooseRecord(self.store, f"flows/{flow_run_id}.json")

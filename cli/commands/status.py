@@ -4,7 +4,7 @@ import time
 from argparse import Namespace
 from collections.abc import Mapping
 
-from ...storage.formats.export import WeightsRef
+from ...storage.formats.export import describe_steps
 from ...storage.workspace import Workspace
 from ...tasks.data.benchmarks.report import overlap_sentences
 from ...tasks.progress import format_duration
@@ -40,7 +40,7 @@ def main_metrics(metrics: Mapping[str, float]) -> str:
 
 def describe_export(exported: Exported) -> str:
     """Return which weights a run has exported, their scores, and why those."""
-    weights = WeightsRef(name="", uid="", step=exported.step, averaged=exported.averaged).describe()
+    weights = describe_steps(exported.step, exported.averaged)
     scores = main_metrics(exported.metrics)
     return weights + (f" ({scores})" if scores else "") + (f": {exported.reason}" if exported.reason else "")
 

@@ -6,6 +6,8 @@ from .benchmark import PackedBenchmark
 
 NEW_SUFFIX = " new"
 """In a refresh, it ends the name of the source that holds another one's new text."""
+_FEW_EXAMPLES = 30
+_FEW_TOKENS = 2000
 
 
 def file_id(content_hash: str) -> int:
@@ -179,6 +181,15 @@ class Dataset(BaseModel):
     """The benchmarks of `data.decontaminate`, by name."""
     ancestors: list[str] = Field(default=[], exclude_if=lambda names: not names)
     """The earlier runs whose splits this one keeps to, nearest first."""
+
+    def scarcity(self, task: str) -> str | None:
+        """Say how little validation text there is, if that is some, but too little for a score to be trusted."""
+        held_out = [shard for split in self.validation().values() for shard in split.shards]
+        rows = sum(shard.documents for shard in held_out)
+        tokens = sum(shard.tokens for shard in held_out)
+        if task == "lm":
+            return f"only {tokens:,} tokens are held out" if 0 < tokens < _FEW_TOKENS else None
+        return f"only {rows} example(s) are held out" if 0 < rows < _FEW_EXAMPLES else None
 
     def validation(self) -> dict[str, Split]:
         """Return each source's validation split."""

@@ -20,6 +20,10 @@ class BaseModelRef(Record):
     """A hash of its weights."""
 
 
+def describe_steps(step: int, averaged: list[int] | None) -> str:
+    return f"the mean of steps {', '.join(map(str, averaged))}" if averaged else f"step {step:,}"
+
+
 class WeightsRef(Record):
     """The run and the step that a model's weights come from."""
 
@@ -30,7 +34,7 @@ class WeightsRef(Record):
     """The steps, if the weights are an average of several checkpoints."""
 
     def describe(self) -> str:
-        return f"the mean of steps {', '.join(map(str, self.averaged))}" if self.averaged else f"step {self.step:,}"
+        return describe_steps(self.step, self.averaged)
 
 
 class ExportManifest(Manifest):

@@ -45,9 +45,10 @@ def _choose_weights(run: Run) -> tuple[WeightsRef, str, ScoredTranslations | Non
     checkpoints = run.checkpoints
     last = WeightsRef(name=run.name, uid=run.manifest.uid, step=run.saved_step())
     scores = checkpoints.scores() if recipe.checkpoint.export == "best" else {}
-    best_step = next(
-        (step for step in sorted(scores, key=scores.__getitem__) if not checkpoints.find_corruption(step)), None
-    )
+    ranked = sorted(scores, key=scores.__getitem__)
+    if recipe.task != "translation" and ranked[:1] == [last.step]:  # as in most runs; loading it will hash it
+        return last, "", None
+    best_step = next((step for step in ranked if not checkpoints.find_corruption(step)), None)
     if best_step is None:
         return last, "", None
     best = last.model_copy(update={"step": best_step})
@@ -96,9 +97,8 @@ def _best_or_average(
     """Choose between a translator's best checkpoint and the mean of its last ones, by their validation BLEU."""
     recipe = run.recipe()
     as_best = (best, "it has the best validation BLEU", None)
-    last_steps = [step for step in sorted(scores) if not run.checkpoints.find_corruption(step)][
-        -recipe.checkpoint.average :
-    ]
+    intact = [step for step in sorted(scores) if not run.checkpoints.find_corruption(step)]
+    last_steps = intact[-recipe.checkpoint.average :]
     if len(last_steps) < 2:
         return as_best
 

@@ -149,7 +149,7 @@ def data_warnings(recipe: Recipe, dataset: Dataset, budget: Budget) -> list[str]
             messages.append(f"source {name!r} will never be drawn: its weight is too small")
     if recipe.train.optimizer.kind == "auto" and recipe.optimizer_kind == "muon" and defaults.peak_lr(recipe) < 2e-3:
         messages.append("Muon's usual rate is 0.02; for so low a one, set train.optimizer.kind: adamw")
-    if scarcity := held_out.scarcity(recipe.task, dataset):
+    if scarcity := dataset.scarcity(recipe.task):
         messages.append(f"{scarcity}, so the validation scores are rough; raise data.validation")
     holds_out_a_share = recipe.data.validation and all(source.split != "validation" for source in recipe.data.sources)
     for config in recipe.data.sources:

@@ -8,7 +8,6 @@ from ...storage.formats import manifest
 from ...storage.formats.export import ExportManifest, WeightsRef
 from ...storage.run.folder import Run
 from ..export import model_card
-from . import held_out
 
 _RECORD = "exported.json"
 
@@ -29,7 +28,7 @@ class Exported(BaseModel):
     @classmethod
     def of(cls, run: Run, weights: WeightsRef, reason: str = "") -> Self:
         metrics = model_card.scores_of(run, weights, final=True)
-        caveat = held_out.scarcity(run.manifest.given.get("task", "lm"), run.dataset()) or ""
+        caveat = run.dataset().scarcity(run.manifest.given.get("task", "lm")) or ""
         return cls(step=weights.step, averaged=weights.averaged, metrics=metrics, reason=reason, caveat=caveat)
 
     @classmethod

@@ -28,9 +28,6 @@ from ..data.sources import existing_outputs
 
 log = logging.getLogger(__name__)
 
-_FEW_EXAMPLES = 30
-_FEW_TOKENS = 2000
-
 
 def plain_text_files(files: Sequence[InputFile]) -> set[int]:
     """Return the ids of the files in which each chunk of a long document has a line of its own."""
@@ -112,16 +109,6 @@ def kept_by(run: Run) -> list[Document]:
     for source in dataset.sources.values():
         source.validation.shards = shards.existing(source.validation.shards, run.store)
     return text_to_keep(dataset, run.fetch_tokenizer(), Workspace(run.store), run.recipe().eval.max_tokens)
-
-
-def scarcity(task: str, dataset: Dataset) -> str | None:
-    """Say how little validation text there is, if that is some, but too little for a score to be trusted."""
-    shards_held_out = [shard for split in dataset.validation().values() for shard in split.shards]
-    rows = sum(shard.documents for shard in shards_held_out)
-    tokens = sum(shard.tokens for shard in shards_held_out)
-    if task == "lm":
-        return f"only {tokens:,} tokens are held out" if 0 < tokens < _FEW_TOKENS else None
-    return f"only {rows} example(s) are held out" if 0 < rows < _FEW_EXAMPLES else None
 
 
 def distinct(documents: Iterable[Document]) -> list[Document]:

@@ -21,6 +21,7 @@ from ...storage.formats.export import NATIVE, ExportManifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..export import model_card
+from ..runs.exported import Exported
 from ..runs.lineage import Verdict
 from ..tracking_record import promoted_at
 from . import mlflow_store
@@ -44,7 +45,7 @@ def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        scores = model_card.scores_of(run, manifest.require(run.fetch_export(), ExportManifest).run, final=True)
+        scores = Exported.read(run).metrics
         scores = {metric: value for metric, value in scores.items() if _MAIN_SCORE.fullmatch(metric)}
         tags = {"lmkiln.run": run.name} | {metric: f"{value:.4f}" for metric, value in scores.items()}
         if verdict:

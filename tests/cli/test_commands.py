@@ -135,6 +135,13 @@ def test_help_imports_no_library():
     assert not {"pydantic", "numpy", "torch", "prefect", "rich"} & set(loaded)
 
 
+def test_status_and_stop_import_no_array_library():
+    code = "import sys, lmkiln.cli.commands.running; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "lmkiln.cli.commands.status" in loaded
+    assert not {"numpy", "pyarrow"} & set(loaded)
+
+
 def test_two_prepares_at_once_agree_and_neither_imports_torch(tmp_path, prefect):
     write_recipe(tmp_path)
     both = [start(tmp_path, "prepare", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"}) for _ in range(2)]

@@ -119,12 +119,14 @@ class InheritedSplits:
         table = self._table
         texts = (document.text for document in self._ancestry.kept_documents if self._is_plain_text)
         held_out_lines = {line for text in texts for line in text.splitlines() if len(line) >= _MIN_LINE_CHARS}
+        if not held_out_lines:
+            return np.empty(0, np.intp)
         is_chunk = table.column("is_inherited_chunk", bool)
         for block in table.all_blocks:
             is_chunk.write(table.rows(block).is_chunk, block)
         found = []
         for unit, unit_spans in zip(table.inputs, table.spans, strict=True):
-            if not (held_out_lines and any(is_chunk.read(*spans).any() for spans in unit_spans)):
+            if not any(is_chunk.read(*spans).any() for spans in unit_spans):
                 continue
             for batch, spans in zip(clean_output.read_batches(unit.cleaned, "text"), unit_spans, strict=True):
                 chunks = is_chunk.read(*spans)
