@@ -104,10 +104,10 @@ def _train_and_export(spec: RunSpec, tracker: Tracker, poll_stop: PollStop) -> N
     run = spec.run
     try:
         with tracker.in_background():
-            # A Slurm job does the final jobs too, so even a trained run goes there.
+            # A Slurm job does the final job too, so even a trained run goes there.
             if not run.has_ended() and (not run.is_trained() or spec.recipe.compute.slurm or slurm.queued_job(run)):
                 train_model(spec, poll_stop)
-            for job in supervisor.final_jobs(run):
+            if job := supervisor.final_job(run):
                 run_final_job.with_options(name=job.name)(job, spec, poll_stop)
     except Exception:
         if not run.lease.lost():
@@ -122,7 +122,7 @@ def train_and_register(spec: RunSpec) -> None:
     # MLflow keeps its link to the flow run that did the training.
     tracker = Tracker(run, spec.workspace, None if run.has_ended() else artifacts.flow_run_link())
     with artifacts.linking_to_mlflow(run, spec.workspace, log.info):
-        if supervisor.final_jobs(run):
+        if supervisor.final_job(run):
             _check_stop_request(run)
             with _polling_for_stops(run) as poll_stop:
                 _train_and_export(spec, tracker, poll_stop)

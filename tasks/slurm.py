@@ -25,14 +25,15 @@ def _on_each_node() -> list[str]:
 
 
 def _work_left(run: Run, compute: ComputeConfig) -> Iterator[supervisor.Work]:
-    """Yield the training and, once that has been done, the final jobs that the run then needs."""
+    """Yield the training and, once that has been done, the final job that the run then needs."""
     if not run.is_trained():
         yield partial(supervisor.run_attempt, prefix=_on_each_node() if compute.nodes > 1 else [])
-    yield from (job.run_attempt for job in supervisor.final_jobs(run))
+    if job := supervisor.final_job(run):
+        yield job.run_attempt
 
 
 def _train_and_export(run: Run, poll_stop: PollStop) -> None:
-    """Supervise the training and then the final jobs. The flow reports how they ended, from their records."""
+    """Supervise the training and then the final job. The flow reports how they ended, from their records."""
     compute = run.recipe().compute
     supervisor.settle_last_attempt(run, compute, lambda: None)
     last = run.last_launch()

@@ -121,6 +121,7 @@ def average_checkpoints(run: Run, steps: list[int], device: str) -> TrainedModel
     for count, step in enumerate(steps[:-1], 2):
         for name, weights in TrainedModel.from_run(run, str(step), device).parallel.parameters.items():
             average.parallel.parameters[name].lerp_(weights, 1 / count)
+    if len(steps) > 1:
         average.metadata.run.averaged = steps
     return average
 

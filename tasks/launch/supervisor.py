@@ -103,13 +103,13 @@ JUDGE = Job("judge", EXPORT.function)  # that of a refresh, which is exported on
 SCORE = Job("score", "lmkiln.tasks.studies.common_text:score_trial")  # it exports too, which spares a process
 
 
-def final_jobs(run: Run) -> list[Job]:
-    """Return the jobs that a trained run still needs."""
+def final_job(run: Run) -> Job | None:
+    """Return the job that a trained run still needs, if any."""
     if lacks_scores(run):
-        return [SCORE]
+        return SCORE
     if run.has_ended():
-        return []
-    return [JUDGE if run.manifest.champion else EXPORT]
+        return None
+    return JUDGE if run.manifest.champion else EXPORT
 
 
 def free_port(host: str = "127.0.0.1") -> int:

@@ -12,7 +12,7 @@ from ...storage.formats.dataset import Dataset
 from ...storage.run.folder import Provenance, Run, Trial
 from ...storage.run.study import Study, experiment_id
 from ...storage.workspace import Workspace
-from ..launch.supervisor import final_jobs
+from ..launch.supervisor import final_job
 from ..runs.create import create_run
 from ..runs.fork import create_fork, plan_sibling
 from ..runs.init_model import find_init_model
@@ -39,7 +39,7 @@ class TrialRun:
         return ending.reason if ending and ending.cause == "diverged" else None
 
     def has_work_left(self) -> bool:
-        return bool(final_jobs(self.run)) and not self.divergence()
+        return final_job(self.run) is not None and not self.divergence()
 
     def share_done(self) -> float:
         attempt = self.run.last_attempt()
