@@ -7,13 +7,18 @@ from .version import __version__ as __version__
 
 if typing.TYPE_CHECKING:
     from .flows.api import prepare, run
-    from .modeling.inference import load
     from .recipes.schema import Recipe
+    from .tasks.runs.named_model import load
 
 __all__ = ["Recipe", "load", "prepare", "run"]
 
 # Prefect and torch take seconds to import, so each name loads on first use.
-_MODULES = {"Recipe": ".recipes.schema", "load": ".modeling.inference", "prepare": ".flows.api", "run": ".flows.api"}
+_MODULES = {
+    "Recipe": ".recipes.schema",
+    "load": ".tasks.runs.named_model",
+    "prepare": ".flows.api",
+    "run": ".flows.api",
+}
 
 
 def __dir__() -> list[str]:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from common import LMKILN, ROOT, corpus, peer_python, timed
 
-from lmkiln.modeling.hf.base_model import max_positions
+from lmkiln.storage.formats.interface import max_positions
 
 ASKED = {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_choice": "choices", "doc_to_target": "answer"}
 TASKS = {  # what differs from the harness's own task of that name, whose files have the Hub's columns

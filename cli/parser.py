@@ -54,7 +54,7 @@ def _add_run(command: ArgumentParser) -> None:
 
 
 def _add_model(command: ArgumentParser) -> None:
-    command.add_argument("run", metavar="RUN", help="a run's name, NAME@champion, or a model's folder")
+    command.add_argument("run", metavar="MODEL", help="a run's name, NAME@champion, a model's folder, or a Hub name")
     command.add_argument("--checkpoint", metavar="WHICH", help="latest, best, or a step; default: the export, if any")
     command.add_argument("--base", metavar="DIR", help="the base of exported adapters, if it has moved")
     command.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
@@ -66,7 +66,7 @@ def _add_precision(command: ArgumentParser) -> None:
 
 def _add_sampling(command: ArgumentParser) -> None:
     command.add_argument("--system", metavar="TEXT", help="a system message, for a model trained on conversations")
-    sampling = command.add_argument_group("sampling", "The defaults are those of eval.sampling in a recipe.")
+    sampling = command.add_argument_group("sampling", "The defaults are the model's own, or those of eval.sampling.")
     sampling.add_argument("--max-new-tokens", type=_positive_int, metavar="N", help="chat goes on to the context's end")
     sampling.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
     sampling.add_argument("--top-k", type=int, metavar="K", help="0 for all")
@@ -154,7 +154,7 @@ def build_parser() -> ArgumentParser:
     export.add_argument("folder", metavar="DIR")
     export.add_argument("--merge", action="store_true", help="add the adapters into their base, for a whole model")
     export.add_argument("--format", choices=("transformers", "gguf"), default="transformers", help="gguf merges too")
-    export.add_argument("--dtype", choices=(*_PRECISIONS, "q8_0"), help="default: as trained, or fp16 for gguf")
+    export.add_argument("--dtype", choices=(*_PRECISIONS, "q8_0"), help="default: one that loses nothing")
     export.add_argument("--push", metavar="REPO", help="also upload it to this repository on the Hub, such as me/model")
     export.add_argument("--public", action="store_true", help="let everyone see that repository")
 

@@ -8,10 +8,10 @@ from tokenizers.decoders import DecodeStream
 from ..errors import InputError
 from ..recipes.fields import JsonDict
 from .chat.conversation import Conversation, Turn
-from .chat.template import ChatTemplate
 from .generate.sampling import Decoder
-from .inference import TrainedModel, check_prompt, sampling_config
+from .inference import TrainedModel, check_prompt
 from .objectives.base import ShouldContinue, never_stop
+from .objectives.causal import CausalObjective
 
 _REPLY_SHARE = 0.25  # the share of the context that is kept free for a reply
 _KEPT_SHARE = 0.5  # a full context is cut to this share. Each cut loses the cache, so it makes room for several turns
@@ -21,13 +21,13 @@ class ChatSession:
     """The turns so far. When they no longer fit the context, the model stops seeing the oldest."""
 
     def __init__(self, model: TrainedModel, system: str | None, sampling: JsonDict) -> None:
-        if model.metadata.task not in ("sft", "dpo"):
+        if not (isinstance(model.objective, CausalObjective) and model.interface.chat_template):
             raise InputError(f"{model.metadata.run.name} was not trained on conversations; use `lmkiln generate`")
         self._model = model
-        self._context = model.config.context
-        self._sampling = sampling_config({"max_new_tokens": self._context} | sampling)
-        self._template = ChatTemplate(model.tokenizer)
-        self._decoder = Decoder(model.parallel)
+        self._context = model.interface.context
+        self._sampling = model.sampling({"max_new_tokens": model.config.context} | sampling)
+        self._template = model.objective.template
+        self._decoder = Decoder(model.parallel, model.interface, model.tokenizer.vocab_size)
         self._system = [] if system is None else [Turn("system", system)]
         self._exchanges: list[Turn] = []
         self._first_seen = 0  # the index of the oldest turn that the model still sees
@@ -70,9 +70,8 @@ class ChatSession:
         sampling = self._sampling.replace(max_new_tokens=room, seed=seed)
         tokenizer = self._model.tokenizer
         stream = DecodeStream(skip_special_tokens=False)  # it holds back the first bytes of a character
-        stop_ids = self._template.stop_ids
         pieces = []
-        for token in self._decoder.sample(prompt, sampling, tokenizer.vocab_size, stop_ids, should_continue):
+        for token in self._decoder.sample(prompt, sampling, should_continue):
             pieces.append(stream.step(tokenizer.backend, token) or "")
             yield pieces[-1]
         if len(pieces) == room:

@@ -1,9 +1,7 @@
-"""A trained model, ready for use: what `lmkiln.load` returns."""
+"""A trained model, ready for use: what `lmkiln.load` returns, and what a registered model runs."""
 
 import copy
 import json
-import logging
-import os
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -21,37 +19,36 @@ from ..recipes.model import ModelConfig, PretrainedConfig
 from ..recipes.training import ComputeConfig, Precision, SamplingConfig
 from ..storage.formats import manifest, pretrained_tokenizer, tokenizer
 from ..storage.formats.dataset import Split
-from ..storage.formats.export import ExportManifest, WeightsRef, is_export
+from ..storage.formats.export import CARD, ExportManifest, WeightsRef, is_export
+from ..storage.formats.interface import Interface, max_positions
 from ..storage.formats.tokenizer import TextTokenizer
 from ..storage.run.attempts import ExecutionConfig
 from ..storage.run.checkpoints import CheckpointManifest
 from ..storage.run.folder import Run
 from ..storage.store import Store
-from ..storage.workspace import Workspace
 from .chat import messages
 from .chat.conversation import Conversation, Message
+from .common import derive_seed
 from .distributed import checkpoint as checkpoint_io
 from .distributed.context import DistContext
 from .distributed.machines import gpu_has_bf16
 from .distributed.parallel_model import DTYPES, ParallelModel
 from .hf import base_model, convert
-from .hf.base_model import is_transformers_model, max_positions
 from .models import build_model
 from .models.loading import Loading
-from .objectives.base import never_stop
+from .objectives.base import Objective, Response, never_stop
 from .objectives.benchmark import Answers, Benchmark
 from .objectives.registry import OBJECTIVES
 from .objectives.scorer import Scorer
 from .objectives.translation import SEARCH_BATCH_SIZE, TranslationObjective
-
-log = logging.getLogger(__name__)
 
 _MAX_FOREIGN_CONTEXT = 4096  # for a model that lmkiln did not train; longer windows are costly to score
 _SCORED_TOKENS = 4096  # in one forward pass
 Tools = Sequence[JsonDict] | None
 
 
-def _read_prompt(prompt: Any, tools: Tools) -> Conversation:
+def read_prompt(prompt: Any, tools: Tools) -> Conversation:
+    """Return a user's message, or a list of turns, as a conversation."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     try:
         return Conversation(
@@ -60,13 +57,6 @@ def _read_prompt(prompt: Any, tools: Tools) -> Conversation:
         )
     except messages.Malformed as error:
         raise InputError(f"give a text, or a list of turns with `role` and `content`: {error}") from None
-
-
-def sampling_config(settings: JsonDict) -> SamplingConfig:
-    try:
-        return SamplingConfig(**settings)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
 
 
 def check_prompt(prompt: object) -> None:
@@ -86,13 +76,13 @@ class TrainedModel:
         self.metadata = metadata
         self.tokenizer_dir = tokenizer_dir
         self.base_dir = base_dir
-        self.run: Run | None = None  # set if the weights come from a checkpoint
+        self.run: Run | None = None  # set if the weights come from its checkpoint or its export
         self._original: TrainedModel | None = None
         self.config: ModelConfig = TypeAdapter(ModelConfig).validate_python(metadata.model)
         self.tokenizer = TextTokenizer(tokenizer_dir)
-        self.objective = OBJECTIVES[metadata.task](self.config, self.tokenizer, metadata.start_token, metadata.beam)
+        self.objective = self._objective_for(metadata.task)
         dist = DistContext(torch.device(device))
-        model = build_model(self.config, base_dir, Loading(dist.device, DTYPES[precision], "inference"))
+        model = build_model(self.config, base_dir, Loading(dist.device, DTYPES[precision], "inference", tokenizer_dir))
         if not isinstance(self.config, PretrainedConfig):
             model.to(DTYPES[precision])  # while it has no memory, so that autocast need make no copy of the weights
         one_rank = ExecutionConfig(
@@ -100,6 +90,14 @@ class TrainedModel:
         )
         self.parallel = ParallelModel(model.eval(), dist, one_rank)
         self.scorer = Scorer(self.parallel, max(1, _SCORED_TOKENS // self.config.context), never_stop)
+
+    def _objective_for(self, task: str) -> Objective:
+        inherited = Interface.read(self.base_dir)
+        return OBJECTIVES[task](self.config, self.tokenizer, self.metadata.start_token, self.metadata.beam, inherited)
+
+    @property
+    def interface(self) -> Interface:
+        return self.objective.interface
 
     @classmethod
     def from_run(
@@ -130,6 +128,7 @@ class TrainedModel:
             start_token=OBJECTIVES[recipe.task].find_start_token(recipe, TextTokenizer(run.fetch_tokenizer())),
             beam=recipe.eval.beam,
             base=run.manifest.base,
+            system_prompt=run.manifest.system_prompt,
         )
         model = cls(metadata, run.fetch_tokenizer(), run.fetch_init_model(), device, precision)
         model.run = run
@@ -140,7 +139,7 @@ class TrainedModel:
         cls, folder: Path, device: str = "cpu", precision: Precision = "fp32", base: Path | None = None
     ) -> "TrainedModel":
         """Verify and load an exported folder. `base` is the folder of the adapters' base model, if that has moved."""
-        if corruption := manifest.find_corruption(folder):
+        if corruption := manifest.find_corruption(folder, editable=CARD):
             is_in_run = Run.at(folder.absolute().parent).exists()
             advice = ". To make it again, delete that folder and `lmkiln run` the run" if is_in_run else ""
             raise InputError(f"{folder}: {corruption}{advice}")
@@ -185,7 +184,7 @@ class TrainedModel:
         other = copy.copy(self)
         other._original = self  # keeps it alive, since it may own the tokenizer's temporary folder
         other.metadata = self.metadata.model_copy(update={"task": task})
-        other.objective = OBJECTIVES[task](self.config, self.tokenizer, self.metadata.start_token, self.metadata.beam)
+        other.objective = self._objective_for(task)
         return other
 
     def encode(self, text: str) -> list[int]:
@@ -213,19 +212,34 @@ class TrainedModel:
         self, prompt: Sequence[str | Sequence[Message]], *, tools: Tools = None, **sampling: Any
     ) -> list[str]: ...
 
-    @torch.no_grad()
     def generate(self, prompt: Any, *, tools: Tools = None, **sampling: Any) -> str | list[str]:
         """Return what follows a text, or the reply to a message or to a list of turns. A list of those gives a list.
 
         `tools` are the JSON schemas of the functions that a chat model may call. The other keywords are the keys of
-        the recipe's `eval.sampling`.
+        the recipe's `eval.sampling`. Each prompt of a list gets random numbers of its own, which follow from the seed.
         """
         if isinstance(prompt, list | tuple) and not any(isinstance(item, dict) for item in prompt):
-            return [self.generate(item, tools=tools, **sampling) for item in prompt]
-        if tools or not isinstance(prompt, str):
-            prompt = _read_prompt(prompt, tools)
-        check_prompt(prompt)
-        return self.objective.respond(self.parallel, prompt, sampling_config(sampling), never_stop)
+            return [response.text for response in self.respond(prompt, tools, sampling)]
+        return self.respond([prompt], tools, sampling)[0].text
+
+    def sampling(self, settings: JsonDict) -> SamplingConfig:
+        """Return these settings, with the model's own defaults for the others, and lmkiln's for what is left."""
+        try:
+            return SamplingConfig(**self.interface.sampling | settings)
+        except ValidationError as error:
+            raise InputError(explain(error)) from None
+
+    @torch.no_grad()
+    def respond(self, prompts: Sequence[Any], tools: Tools, settings: JsonDict) -> list[Response]:
+        """Return the response to each text or list of turns, with its tokens."""
+        sampling = self.sampling(settings)
+        responses = []
+        for row, given in enumerate(prompts):
+            prompt = read_prompt(given, tools) if tools or not isinstance(given, str) else given
+            check_prompt(prompt)
+            seeded = sampling.replace(seed=derive_seed(sampling.seed, row)) if row else sampling
+            responses.append(self.objective.respond(self.parallel, prompt, seeded, never_stop))
+        return responses
 
     def translate(
         self, lines: Sequence[str], *, beam: int | None = None, batch_size: int = SEARCH_BATCH_SIZE
@@ -253,47 +267,17 @@ def default_device(compute: ComputeConfig) -> str:
     return "cuda" if compute.device != "cpu" and torch.cuda.is_available() else "cpu"
 
 
-def load(
-    run: str | os.PathLike[str],
-    workspace: str | os.PathLike[str] | None = None,
-    *,
-    checkpoint: str | int | None = None,
-    device: str | None = None,
-    precision: Precision | None = None,
-    base: str | os.PathLike[str] | None = None,
-) -> TrainedModel:
-    """Load an export, a transformers folder, or a run by its name: at its `latest` checkpoint, `best`, or a step.
+def placement(device: str | None, precision: Precision | None, folder: Path | None = None) -> tuple[str, Precision]:
+    """Return the device and the precision for inference: by default a GPU, and bf16 if that has it.
 
-    A finished run gives its export, unless a checkpoint is named. `base` is the folder with the base model of
-    exported adapters, if it has moved. The `precision` is by default bf16 on a GPU that has it, and else fp32.
+    The export in `folder` stays in fp32 if bf16 was found to round away what it has learnt.
     """
     device = device or default_device(ComputeConfig())
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise InputError(f"torch {torch.__version__} finds no GPU here")
-    precision = precision or ("bf16" if device.startswith("cuda") and gpu_has_bf16() else "fp32")
+    fidelity = manifest.require(folder, ExportManifest).fidelity if folder and is_export(folder) else None
+    may_round = device.startswith("cuda") and gpu_has_bf16() and not (fidelity and fidelity.too_narrow)
+    precision = precision or ("bf16" if may_round else "fp32")
     if precision not in DTYPES:
         raise InputError(f"precision: give one of {', '.join(DTYPES)}")
-    if "://" in str(run):
-        raise InputError("a model is not named by a URL: give its run's name, and the bucket as the workspace")
-    folder = Path(run)
-    runs = Workspace(workspace)
-    names_a_run = str(run) == folder.name and runs.run(str(run)).exists()
-    if not names_a_run and folder.is_dir():
-        owner = Run.at(folder.resolve().parent)
-        owner.store.fetch(f"{owner.key}/{folder.name}")  # a bucket's working copy may hold only the manifest
-        is_foreign = is_transformers_model(folder) and not (folder / manifest.NAME).exists()
-        if not is_foreign and not is_export(folder):
-            raise InputError(f"{run} is neither a run's name nor an export: it has no valid {manifest.NAME} of one")
-        if checkpoint is not None:
-            raise InputError(f"{run} is an export, which has no checkpoints to choose from; name the run")
-        if is_foreign:
-            return TrainedModel.from_transformers(folder, device, precision)
-        return TrainedModel.from_export(folder, device, precision, Path(base) if base else None)
-    named = runs.existing_run(str(run))
-    if named.is_declined() and not (named.is_finished() or named.checkpoints.steps()):
-        raise InputError(f"{named.name} was declined, and has kept no weights. Use {named.model_name}@champion")
-    if (champion := runs.champion(named.model_name)) and champion.name != named.name:
-        log.warning("%s is not the champion. That is %s, or %s@champion", named.name, champion.name, named.model_name)
-    if checkpoint is None and named.is_finished():
-        return TrainedModel.from_export(named.fetch_export(), device, precision)
-    return TrainedModel.from_run(named, "latest" if checkpoint is None else str(checkpoint), device, precision)
+    return device, precision

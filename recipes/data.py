@@ -1,5 +1,6 @@
 """The `data` and `tokenizer` sections."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -66,9 +67,24 @@ class TokenizerConfig(Section):
     eos: str | None = None
     """For `pretrained`: the end token, where the tokenizer's files name none."""
     add_tokens: list[Annotated[str, Field(min_length=1)]] = []  # noqa: RUF012
-    """Further special tokens."""
+    """[Further tokens](data.md#added-tokens): ordinary ones, but for those like `<|this|>` or in `chat_template`."""
     chat_template: str | None = None
     """For conversations: a Jinja template in place of the tokenizer's own, or `builtin` for lmkiln's."""
+
+    @property
+    def markers(self) -> list[str]:
+        """The added tokens that are special: a chat template writes them, and a text that spells one stays text."""
+        template = self.chat_template or ""
+        return [
+            token
+            for token in self.add_tokens
+            if re.fullmatch(r"<\|.*\|>", token) or (token in template and not token.strip().isalnum())
+        ]
+
+    @property
+    def words(self) -> list[str]:
+        """The added tokens that are ordinary."""
+        return [token for token in dict.fromkeys(self.add_tokens) if token not in self.markers]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -17,6 +17,7 @@ from . import files, links
 from .bucket.store import open_store
 from .formats import manifest
 from .formats.dataset import Dataset
+from .formats.export import WeightsRef
 from .formats.manifest import Manifest
 from .lease import Lease
 from .run.folder import Parent, Run
@@ -155,7 +156,7 @@ class Workspace:
         runs = (run for run in self.runs(name) if run.recipe_name == name)
         return sorted(runs, key=lambda run: run.manifest.created)
 
-    def find(self, reference: Parent | None) -> Run | None:
+    def find(self, reference: Parent | WeightsRef | None) -> Run | None:
         """Return the run that a reference names, unless it has been deleted, or another has taken its name."""
         run = self.run(reference.name) if reference else None
         return run if reference and run and run.exists() and run.manifest.uid == reference.uid else None

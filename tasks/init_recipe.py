@@ -13,7 +13,6 @@ from pydantic import BaseModel, Field
 from ..errors import InputError
 from ..modeling.chat.rendering import ToolsLeftOut
 from ..modeling.chat.template import BUILTIN
-from ..modeling.hf.base_model import max_positions
 from ..modeling.optim import sizing
 from ..recipes import syntax
 from ..recipes.fields import JsonDict
@@ -22,6 +21,7 @@ from ..recipes.schema import Recipe
 from ..recipes.tasks import TASKS
 from ..recipes.training import ComputeConfig
 from ..storage import files
+from ..storage.formats.interface import max_positions
 from ..storage.workspace import Workspace
 from .data.detect import Detected, detect, source_name
 from .data.read.streams import is_remote

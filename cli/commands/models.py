@@ -13,16 +13,17 @@ from typing import TextIO
 from ...errors import InputError, Interrupted
 from ...modeling.chat import messages
 from ...modeling.chat_session import ChatSession
-from ...modeling.inference import TrainedModel, load
+from ...modeling.inference import TrainedModel
 from ...recipes.fields import JsonDict
 from ...recipes.training import SamplingConfig
 from ...storage.workspace import Workspace
 from ...tasks.export import huggingface
+from ...tasks.runs.named_model import load
 from ..output import Show, log, printable
 
 
 def _load_model(args: Namespace, device: str | None = None) -> TrainedModel:
-    """Return the model that RUN names: a run, or an exported folder."""
+    """Return the model that MODEL names."""
     options = {"checkpoint": args.checkpoint, "base": args.base, "precision": getattr(args, "precision", None)}
     return load(args.run, args.workspace, device=device or args.device, **options)
 
@@ -146,12 +147,18 @@ def export(args: Namespace, show: Show) -> None:
     if args.format == "gguf":
         from ...tasks.export import gguf  # this imports transformers
 
-        paths = gguf.export(model, folder, args.dtype or "fp16")
+        paths, fidelity = gguf.export(model, folder, args.dtype)
     else:
-        huggingface.export(model, folder, merge=args.merge, dtype=args.dtype)
-        paths = sorted(folder.iterdir())
+        written = huggingface.export(model, folder, merge=args.merge, dtype=args.dtype, for_upload=bool(repo))
+        assert written.fidelity is not None
+        paths, fidelity = huggingface.files_in(folder), written.fidelity
     weights = model.metadata.run
-    args.context = {"export": str(folder), "files": list(map(str, paths)), **weights.model_dump(exclude_unset=True)}
-    text = f"{weights.name} at step {weights.step:,} is in {paths[0] if args.format == 'gguf' else folder}"
-    url = repo.upload(paths, f"{weights.name} at step {weights.step}") if repo else None
-    show(args.context | {"url": url}, f"{text}, and at {url}" if url else text)
+    args.context = {"export": str(folder), "files": list(map(str, paths.values()))}
+    args.context |= weights.model_dump(exclude_unset=True) | {"check": fidelity.model_dump() | {"kept": fidelity.kept}}
+    what = f"{weights.name} at step {weights.step:,}" if weights.uid else weights.name
+    text = f"{what} is in {next(iter(paths.values())) if args.format == 'gguf' else folder}"
+    url = repo.upload(paths, what) if repo else None
+    text += f", and at {url}" if url else ""
+    if fidelity.kept is not None:
+        text += f"\nIn {fidelity.dtype}, it keeps {fidelity.kept:.1%} of what was learnt"
+    show(args.context | {"url": url}, text)

@@ -13,7 +13,7 @@ from ...tasks.evaluate import compare as comparing
 from ...tasks.evaluate.benchmarks import BenchmarkOptions
 from ...tasks.evaluate.compare import CompareReport, Comparison
 from ...tasks.evaluate.evaluate import EvalReport, evaluate
-from ...tasks.evaluate.models import load_model
+from ...tasks.runs.named_model import load
 from ..output import Show, benchmark_table, table
 
 
@@ -25,7 +25,7 @@ def eval(args: Namespace, show: Show) -> None:
     """Score a model on its validation split, or on the given files and benchmarks."""
     workspace = Workspace(args.workspace)
     options = {key: getattr(args, key) for key in ("checkpoint", "base", "device", "precision")}
-    model = load_model(args.run, workspace, **options)
+    model = load(args.run, args.workspace, **options)
     answers_file = Path(args.answers) if args.answers else None
     report = evaluate(model, workspace, args.data, args.max_tokens, _benchmark_options(args), answers_file)
     show(report, format_scores(report))
@@ -34,8 +34,8 @@ def eval(args: Namespace, show: Show) -> None:
 def compare(args: Namespace, show: Show) -> None:
     """Show what differs between models, and which is better."""
     workspace = Workspace(args.workspace)
-    load = partial(load_model, workspace=workspace, device=args.device, precision=args.precision)
-    report = comparing.compare(args.models, load, workspace, args.data, _benchmark_options(args), args.max_tokens)
+    loader = partial(load, workspace=args.workspace, device=args.device, precision=args.precision)
+    report = comparing.compare(args.models, loader, workspace, args.data, _benchmark_options(args), args.max_tokens)
     show(report, format_comparison(report))
 
 

@@ -19,6 +19,8 @@ from ...recipes.fields import JsonDict
 from .conversation import Conversation, Message, Turn
 
 FieldKind = Literal["text", "reasoning", "call"]
+TEMPLATE_DAY = date(2025, 1, 1)
+"""What a template is told of today. It is fixed, or the same recipe would give other shards tomorrow."""
 
 # A marker is a field's number between two Unicode noncharacters. One with no number stands before the spelling of a
 # special token. A template may escape them, as JSON or `repr` does.
@@ -100,8 +102,7 @@ class Renderer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        # A fixed day, or the same recipe would give other shards tomorrow.
-        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": date(2025, 1, 1).strftime}
+        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": TEMPLATE_DAY.strftime}
         environment.globals |= {f"{role}_token": token for role, token in special_tokens.items()}
         # `{% generation %}` is transformers' own tag. The markers do its job here, so it becomes a no-op.
         plain_jinja = re.sub(r"(\{%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)

@@ -17,7 +17,8 @@ from ..models.base import TrainableModel
 from ..models.seq2seq import sinusoidal_positions
 
 WEIGHTS_FILE = "model.safetensors"
-_TRAINING_ONLY_FILE = "training.safetensors"  # the MoE routers' noise weights; transformers has no such parameter
+# The MoE routers' noise weights, which transformers lacks. vLLM would take them for the model's under the usual ending.
+_TRAINING_ONLY_FILE = "training.tensors"
 _MODEL_TYPES = {"Llama": "llama", "Qwen3": "qwen3", "Mixtral": "mixtral", "Qwen3Moe": "qwen3_moe"}
 _DENSE_NAMES = {
     "embedding": ["model.embed_tokens"],
@@ -198,7 +199,8 @@ def save(folder: Path, model: TrainableModel, token_ids: Mapping[str, int | None
 def load_weights(folder: Path, model: ParallelModel) -> None:
     """Fill this rank's shards of the model from a folder that `save` wrote."""
     for name, parameter in model.parameters.items():
-        path = folder / (_TRAINING_ONLY_FILE if name.endswith(".noise") else WEIGHTS_FILE)
+        # Format 1 has `training.safetensors`.
+        path = next(folder.glob("training.*tensors")) if name.endswith(".noise") else folder / WEIGHTS_FILE
         with safe_open(path, framework="pt") as file:
             parts = [file.get_tensor(stored) for stored in _hf_names(name, model.model.config)]
         model.shard(name).copy_from_full(torch.cat(parts).view(parameter.shape))

@@ -51,7 +51,7 @@ def read_base_into_shards(model: HFCausalLM, folder: Path, parallel: ParallelMod
         if name in unrounded and unrounded[name].shape == parameter.shape:
             parameter.data = unrounded[name]
     tables = {layer.weight for layer in (stored.get_input_embeddings(), stored.get_output_embeddings())}
-    new_ids = model.new_ids
+    new_ids = model.new_tokens.ids
     for name, parameter in model.named_parameters():
         if frozen_only and name in parallel.parameters:
             continue
@@ -66,11 +66,11 @@ def read_base_into_shards(model: HFCausalLM, folder: Path, parallel: ParallelMod
         shard.tensor[: len(rows)] = rows
         if weight not in tables:  # an embedding may be read twice
             _release(weight)
-        elif new_ids:  # the added tokens start as the mean embedding
-            own_ids = slice(max(0, new_ids.start - shard.first_row), max(0, new_ids.stop - shard.first_row))
-            new_rows = shard.tensor[own_ids] if name in model.unread_weights else shard.tensor
-            if len(new_rows):
-                new_rows[:] = weight[: new_ids.start].mean(0, dtype=torch.float32)
+        elif new_ids:  # the shard is of a whole table, or else of peft's own rows for the added tokens
+            offset = (new_ids.start if name in model.unread_weights else 0) - shard.first_row
+            for row, values in enumerate(model.new_tokens.first_rows(weight), offset):
+                if 0 <= row < len(shard.tensor):
+                    shard.tensor[row] = values
     persistent = stored.state_dict()
     for name, buffer in model.base.named_buffers():
         if name in persistent:

@@ -1,5 +1,6 @@
 """What the trainer, the optimizer and the parallel wrappers know of a model."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -60,6 +61,8 @@ class TrainableModel(nn.Module):
     activation_checkpointing = False
     scores_trees = False
     """Whether the rows of a Scoring may branch."""
+    short_context: float = math.inf
+    """A longer sequence has all its positions rotated in another way, as under LongRoPE."""
     use_flash = False
     compiles_loss = False
     label_smoothing = 0.0

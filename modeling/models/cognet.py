@@ -3,6 +3,8 @@
 In the shapes, C is the number of channels and W their width.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -168,7 +170,7 @@ class CogNet(TrainableModel):
             x, stats = self._run_block(block, x)
             block_stats.append(stats)
         if scoring:
-            return scoring.scores(self.norm(x), self.embedding)
+            return scoring.scores(self.norm(x), partial(F.linear, weight=self.embedding), len(self.embedding))
         if targets is None:
             return F.linear(self.norm(x), self.embedding).float()
         totals = (torch.stack(block_stats).mean(0) * (targets != IGNORE_INDEX)[..., None]).sum((0, 1))  # (5,)

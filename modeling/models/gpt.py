@@ -1,6 +1,7 @@
 """The decoder-only transformer (`kind: gpt`), dense or with a mixture of experts."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -98,7 +99,7 @@ class GPT(TrainableModel):
         x = self.norm(x[:, -1:] if caches else x)
         head = self.embedding if self.head is None else self.head
         if scoring:
-            return scoring.scores(x, head)
+            return scoring.scores(x, partial(F.linear, weight=head), len(head))
         if targets is None:
             return F.linear(x, head).float()
         sums = self._loss(x, head, targets)

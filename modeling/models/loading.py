@@ -1,14 +1,17 @@
 """Loading a pretrained model through transformers, and fitting it to a run: new tokens, LoRA and frozen towers."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import nn
+from tokenizers import Tokenizer
+from torch import Tensor, nn
 
 from ...errors import InputError
 from ...recipes.model import PretrainedConfig
+from ...storage.formats.tokenizer import MODEL_FILE
+
+Purpose = Literal["training", "shards", "inference"]
 
 
 class Loading(NamedTuple):
@@ -17,8 +20,10 @@ class Loading(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     """The type of the computation, and of the weights that are not trained."""
-    purpose: Literal["training", "shards", "inference"]
+    purpose: Purpose
     """For `shards`, all but four-bit weights stay on the meta device, to be read once they are sharded."""
+    tokenizer_dir: Path | None = None
+    """The run's tokenizer, whose added words start from their pieces."""
 
 
 def read_pretrained(folder: Path, config: PretrainedConfig, **options: Any) -> Any:
@@ -55,7 +60,7 @@ def load_hf_model(folder: Path, config: PretrainedConfig, loading: Loading | Non
     if loading is None:
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(hf_config)
-    device, dtype, purpose = loading
+    device, dtype, purpose, _ = loading
     # Trained weights are fp32. So is a base that is quantised, so that its four bits do not depend on the precision.
     is_fp32 = config.quantize or not (config.lora or purpose == "inference")
     options: dict[str, Any] = {"dtype": torch.float32 if is_fp32 else dtype}
@@ -75,20 +80,39 @@ def load_hf_model(folder: Path, config: PretrainedConfig, loading: Loading | Non
     return model
 
 
-def add_token_rows(model: Any, folder: Path, config: PretrainedConfig) -> range:
-    """Give the tokens that the run adds to the base's vocabulary the mean embedding, and return their ids."""
+class NewTokens(NamedTuple):
+    """The tokens that a run adds to its base's vocabulary."""
+
+    ids: range
+    pieces: dict[int, list[int]]
+    """For each ordinary one, the base's tokens that spell it."""
+
+    def first_rows(self, table: Tensor) -> Tensor:
+        """Return their starting rows (N, D) of an embedding (V, D): the mean of a token's pieces, or else of all."""
+        mean = table[: self.ids.start].mean(0, dtype=torch.float32)
+        pieces = map(self.pieces.get, self.ids)
+        return torch.stack([table[own].mean(0, dtype=torch.float32) if own else mean for own in pieces])
+
+
+def add_token_rows(model: Any, folder: Path, config: PretrainedConfig, tokenizer_dir: Path | None) -> NewTokens:
+    """Give the embedding and the head a row for each token that the run's tokenizer has beyond the base's."""
     base_vocab_size = embedding_rows = model.get_input_embeddings().num_embeddings
-    if (folder / "tokenizer.json").exists():  # an embedding is often padded beyond its tokenizer
-        tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-        added_ends = (token["id"] + 1 for token in tokenizer["added_tokens"])
-        base_vocab_size = max([len(tokenizer["model"]["vocab"]), *added_ends])
-    new_ids = range(min(base_vocab_size, embedding_rows), config.vocab_size or 0)
-    if new_ids.stop > embedding_rows:
-        model.resize_token_embeddings(new_ids.stop, mean_resizing=False)
-    if new_ids:
+    pieces = {}
+    if (folder / MODEL_FILE).exists():
+        base = Tokenizer.from_file(str(folder / MODEL_FILE))
+        base_vocab_size = base.get_vocab_size()  # an embedding is often padded beyond its tokenizer
+        if tokenizer_dir and (config.vocab_size or 0) > base_vocab_size:
+            base.no_padding()
+            added = Tokenizer.from_file(str(tokenizer_dir / MODEL_FILE)).get_added_tokens_decoder()
+            words = {token_id: token.content for token_id, token in added.items() if not token.special}
+            pieces = {token_id: base.encode(word, add_special_tokens=False).ids for token_id, word in words.items()}
+    new = NewTokens(range(min(base_vocab_size, embedding_rows), config.vocab_size or 0), pieces)
+    if new.ids.stop > embedding_rows:
+        model.resize_token_embeddings(new.ids.stop, mean_resizing=False)
+    if new.ids:
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-            table.weight.data[new_ids.start : new_ids.stop] = table.weight.data[: new_ids.start].mean(0)
-    return new_ids
+            table.weight.data[new.ids.start : new.ids.stop] = new.first_rows(table.weight.data)
+    return new
 
 
 def add_lora(model: Any, config: PretrainedConfig, new_ids: range) -> Any:
@@ -97,15 +121,14 @@ def add_lora(model: Any, config: PretrainedConfig, new_ids: range) -> Any:
 
     assert config.lora is not None
     names = {module: name for name, module in model.named_modules()}
-    linear_names = {
-        name for module, name in names.items() if isinstance(module, nn.Linear) or "Conv1D" in type(module).__name__
-    }
-    for target in config.lora.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in linear_names):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in linear_names}))
-            raise InputError(f"model.lora.targets: {config.path} has no map called {target!r}; it has {known}")
+    _require_known_targets(model, config)
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
+    if new_ids and any(_is_named(names[head], target) for target in config.lora.targets):
+        raise InputError(
+            f"model.lora.targets: peft cannot both adapt {names[head]} and train its rows for the {len(new_ids)} added "
+            "token(s), which a chat template's roles may be; leave it out"
+        )
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
     lora_config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -115,11 +138,32 @@ def add_lora(model: Any, config: PretrainedConfig, new_ids: range) -> Any:
         target_modules=config.lora.targets or "all-linear",
         trainable_token_indices={names[table]: list(new_ids) for table in tables} if new_ids else None,
     )
-    peft_model = peft.get_peft_model(model, lora_config)
+    try:
+        peft_model = peft.get_peft_model(model, lora_config)
+    except ValueError as error:
+        raise InputError(f"model.lora: peft cannot adapt {config.path} so: {error}") from None
     for parameter in peft_model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return peft_model
+
+
+def _is_named(module_name: str, target: str) -> bool:
+    return f".{module_name}".endswith(f".{target}")
+
+
+def _require_known_targets(model: Any, config: PretrainedConfig) -> None:
+    """Refuse a target that names no linear map. peft would pass over it, as long as another one does."""
+    assert config.lora is not None
+    modules = model.named_modules()
+    known = {name for name, module in modules if isinstance(module, nn.Linear) or "Conv1D" in type(module).__name__}
+    if any(name.endswith(".experts.gate_up_proj") for name, _ in model.named_parameters()):
+        # transformers stacks the experts into two weights. peft finds those by the names that the model's files have.
+        known |= {"w1", "w2", "w3"} if model.config.model_type == "mixtral" else {"gate_proj", "up_proj", "down_proj"}
+    for target in config.lora.targets:
+        if not any(_is_named(name, target) for name in known):
+            listed = ", ".join(sorted({name.rpartition(".")[2] for name in known}))
+            raise InputError(f"model.lora.targets: {config.path} has no map called {target!r}; it has {listed}")
 
 
 def freeze_all_but_text(model: Any) -> None:

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...errors import InputError
@@ -17,12 +16,13 @@ from ..nn.loss import LossSums, chunked_loss_bytes
 from ..nn.scoring import Scoring, TokenScores
 from .base import FlopCosts, ParameterCounts, ParameterRole, TrainableModel
 from .loading import Loading, add_lora, add_token_rows, freeze_all_but_text, load_hf_model
+from .long_rope import LongRopeByRow
 
 PLAIN_HEADS = frozenset(
-    {"gemma", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo", "olmo2", "phi3"}
-    | {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3"}
+    {"gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "olmo", "olmo2"}
+    | {"phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "smollm3"}
 )
-"""The model types whose logits are just the head's product, unless their configuration caps them."""
+"""The model types whose logits are just their head's output, capped if their configuration says so."""
 
 
 class _CacheHolder:
@@ -46,19 +46,27 @@ class HFCausalLM(TrainableModel):
         positions = getattr(self._hf_config, "max_position_embeddings", None) or config.context
         if config.context > positions:
             raise InputError(f"model.context: {config.path} has {positions:,} positions; set it to at most that")
-        self.new_ids = add_token_rows(model, folder, config)
+        self.new_tokens = add_token_rows(model, folder, config, loading.tokenizer_dir if loading else None)
         base_names = {parameter: name for name, parameter in model.named_parameters() if parameter.is_meta}
-        self.inner = add_lora(model, config, self.new_ids) if config.lora else model
+        self.inner = add_lora(model, config, self.new_tokens.ids) if config.lora else model
         self.unread_weights = {name: base_names[p] for name, p in self.named_parameters() if p in base_names}
         """For each weight of the base that was left on the meta device, its name there."""
         freeze_all_but_text(model)
+        self._has_plain_head = model.config.model_type in PLAIN_HEADS
+        # transformers caps the logits of Gemma's text models, and not of those with an image tower.
+        self._logit_cap: float | None = getattr(model.config, "final_logit_softcapping", None)
         head = model.get_output_embeddings()
-        is_plain = model.config.model_type in PLAIN_HEADS
-        self._caps_logits = bool(getattr(self._hf_config, "final_logit_softcapping", None))
-        self._has_plain_head = is_plain and not self._caps_logits and type(head) is nn.Linear and head.bias is None
-        # A tree's mask replaces the model's own mask, and would switch off a sliding window.
-        window = getattr(self._hf_config, "sliding_window", None) or config.context
-        self.scores_trees = is_plain and self._hf_config._attn_implementation == "sdpa" and window >= config.context
+        is_bare_matrix = type(head) is nn.Linear and head.bias is None and not self._logit_cap
+        self._fuses_loss = self._has_plain_head and is_bare_matrix
+        # A tree's mask replaces the model's own, and so would switch off a sliding window. A recurrence ignores it.
+        window = getattr(self._hf_config, "sliding_window", None) or math.inf
+        is_recurrent = "linear_attention" in (getattr(self._hf_config, "layer_types", None) or ())
+        attends_plainly = self._has_plain_head and not is_recurrent and self._hf_config._attn_implementation == "sdpa"
+        self.scores_trees = attends_plainly and window >= config.context
+        self._keeps_whole_cache = attends_plainly and window >= positions
+        self._long_rope = LongRopeByRow.attach(model)
+        if self._long_rope:
+            self.short_context = self._long_rope.short_context
         self.train()
 
     @property
@@ -89,28 +97,47 @@ class HFCausalLM(TrainableModel):
         """Return LossSums if given `targets` (B, T), else the logits (B, T, V) of `tokens` (B, T)."""
         if scoring:
             return self._score(tokens, scoring)
-        if targets is not None and self._has_plain_head:
-            hidden = self.base.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+        if targets is None:
+            return self._logits(tokens, caches)
+        is_target = targets != IGNORE_INDEX
+        places = torch.arange(tokens.numel(), device=tokens.device)
+        if self._fuses_loss:
+            with self._rotated_by_row(tokens, places * is_target.flatten(), None):
+                hidden = self.base.base_model(input_ids=tokens, use_cache=False).last_hidden_state
             return self._loss(hidden, self.base.get_output_embeddings().weight, targets)
-        output = self.inner(input_ids=tokens, use_cache=bool(caches), **(caches.arguments if caches else {}))
+        scoring = Scoring(places * is_target.flatten(), places, targets.flatten().clamp(min=0))
+        losses = -self._score(tokens, scoring).log_probs * is_target.flatten()
+        return {"loss": losses.sum()} | ({} if torch.is_grad_enabled() else {"token_losses": losses})
+
+    def _logits(self, tokens: Tensor, caches: _CacheHolder | None) -> Tensor:
+        """Return the logits (B, T, V). With `caches`, a known model gives only the last position's, (B, 1, V)."""
+        options: dict[str, Any] = {"use_cache": bool(caches), **(caches.arguments if caches else {})}
+        if caches and self._has_plain_head:
+            options["logits_to_keep"] = 1
+        output = self.inner(input_ids=tokens, **options)
         if caches:
             name = "cache" if "cache" in output else "past_key_values"  # transformers 5.17 has only the second
             caches.arguments = {name: output.get(name)}
         logits: Tensor = output.logits.float()
-        if targets is None:
-            return logits
-        losses = partial(F.nll_loss, logits.flatten(0, 1).log_softmax(-1), targets.flatten(), ignore_index=IGNORE_INDEX)
-        sums = {"loss": losses(reduction="sum")}
-        return sums if torch.is_grad_enabled() else sums | {"token_losses": losses(reduction="none")}
+        return logits
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        """Return the logits (C, V) of `hidden` (C, D), through any adapters on the output layer."""
+        logits: Tensor = self.base.get_output_embeddings()(hidden)
+        return torch.tanh(logits / self._logit_cap) * self._logit_cap if self._logit_cap else logits
+
+    def _rotated_by_row(self, tokens: Tensor, places: Tensor, positions: Tensor | None) -> AbstractContextManager[None]:
+        return self._long_rope.rows_ending_at(tokens.shape, places, positions) if self._long_rope else nullcontext()
 
     def _score(self, tokens: Tensor, scoring: Scoring) -> TokenScores:
         inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": False}
         if scoring.positions is not None:
             inputs |= {"position_ids": scoring.positions, "attention_mask": scoring.attention_mask()}
-        if not self._has_plain_head:
-            return scoring.scores(self.inner(**inputs).logits, None)
-        hidden = self.base.base_model(**inputs).last_hidden_state
-        return scoring.scores(hidden, self.base.get_output_embeddings().weight)
+        with self._rotated_by_row(tokens, scoring.places, scoring.positions):
+            if not self._has_plain_head:
+                return scoring.scores(self.inner(**inputs).logits, nn.Identity(), self._hf_config.vocab_size)
+            hidden = self.base.base_model(**inputs).last_hidden_state
+        return scoring.scores(hidden, self._head, self._hf_config.vocab_size)
 
     def new_caches(self) -> _CacheHolder | None:
         """A recurrent model keeps its state under other names, so it gets none and is fed the whole text each time."""
@@ -118,9 +145,9 @@ class HFCausalLM(TrainableModel):
 
     def drop_cached(self, caches: _CacheHolder, count: int) -> bool:
         """Only a plain model can. The cache of a sliding window has lost the positions that would come back."""
-        if self.scores_trees:
+        if self._keeps_whole_cache:
             next(iter(caches.arguments.values())).crop(-count)
-        return self.scores_trees
+        return self._keeps_whole_cache
 
     def get_blocks(self) -> Iterable[nn.Module]:
         """Return the text model's outermost blocks. FSDP fails on an image tower's blocks, which never run."""
@@ -169,8 +196,7 @@ class HFCausalLM(TrainableModel):
         head_shape = (self._hf_config.vocab_size, self.widths()[0])
         if self._has_plain_head:
             return chunked_loss_bytes(tokens, head_shape, itemsize, device_type, trains_head=not self.config.lora)
-        capped = itemsize if self._caps_logits else 0
-        return (12 + capped) * tokens * int(head_shape[0])  # the log-probabilities and two gradients are fp32
+        return 12 * tokens * int(head_shape[0])  # the full logits, a copy of them and their gradient
 
     def parameter_counts(self) -> ParameterCounts:
         """A byte of a four-bit weight counts as two parameters."""
@@ -208,4 +234,9 @@ class HFCausalLM(TrainableModel):
                 layer = plain.get_submodule(name.rpartition(".")[0])
                 values = values if isinstance(layer, nn.Linear) else values.T  # GPT-2's Conv1D stores the transpose
             plain.get_parameter(name).data.copy_(values)
-        return plain.inner.merge_and_unload()
+        head = plain.base.get_output_embeddings()
+        if hasattr(head, "lora_A") and head.weight is plain.base.get_input_embeddings().weight:
+            # The adapter changes the output layer alone, so that can no longer be the embedding.
+            head.base_layer.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+            plain.base.config.tie_word_embeddings = plain.base.config.get_text_config().tie_word_embeddings = False
+        return plain.inner.merge_and_unload().eval()

@@ -1,10 +1,10 @@
 """The log-probabilities of chosen tokens, with the output layer run only where they are predicted."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -43,12 +43,12 @@ class Scoring(NamedTuple):
         queries = torch.arange(self.subtree_ends.shape[1], device=self.subtree_ends.device)[:, None]
         return (queries < self.subtree_ends[:, None, None, :]).tril()
 
-    def scores(self, hidden: Tensor, head: Tensor | None) -> TokenScores:
-        """Score the targets from `hidden` (B, T, D) and the `head` (V, D). Without a head, `hidden` is the logits."""
+    def scores(self, hidden: Tensor, head: Callable[[Tensor], Tensor], vocab_size: int) -> TokenScores:
+        """Score the targets from `hidden` (B, T, D). `head` turns some of its rows (C, D) into logits (C, V)."""
         hidden = hidden.flatten(0, 1)
         log_probs = torch.zeros(len(self.targets), device=hidden.device)
         likeliest = torch.empty_like(self.places)
-        chunk_size = chunk_rows(hidden.shape[1] if head is None else len(head), hidden.device.type)
+        chunk_size = chunk_rows(vocab_size, hidden.device.type)
         score_chunk = self._score_chunk
         if torch.is_grad_enabled() and len(self.places) > chunk_size:  # or all chunks' logits would be kept
             score_chunk = partial(checkpoint, score_chunk, use_reentrant=False)
@@ -58,9 +58,9 @@ class Scoring(NamedTuple):
             log_probs = torch.where(self.picks >= start, picked, log_probs)  # later chunks overwrite their own
         return TokenScores(log_probs, likeliest[self.picks] == self.targets)
 
-    def _score_chunk(self, x: Tensor, head: Tensor | None, start: int) -> tuple[Tensor, Tensor]:
+    def _score_chunk(self, x: Tensor, head: Callable[[Tensor], Tensor], start: int) -> tuple[Tensor, Tensor]:
         """Return the targets' log-probabilities (N,), and the argmax (C,), given `x` (C, D) from place `start` on."""
-        logits = (x if head is None else F.linear(x, head)).float()
+        logits = head(x).float()
         likeliest = logits.argmax(-1)
         log_probs = logits.log_softmax(-1) if logits.requires_grad else torch.log_softmax(logits, -1, out=logits)
         return log_probs[(self.picks - start).clamp(0, len(x) - 1), self.targets], likeliest

@@ -1,18 +1,19 @@
 """The base class of the objectives: what the trainer, evaluation and export need to know of a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from torch import Tensor
 
+from ...errors import InputError
 from ...recipes.model import ModelConfig
 from ...recipes.schema import Recipe
 from ...recipes.training import EvalConfig, SamplingConfig
 from ...storage.formats import shards
 from ...storage.formats.dataset import MixturePhase, Split
+from ...storage.formats.interface import Interface
 from ...storage.formats.jsonl_log import Sample
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
@@ -42,34 +43,34 @@ class FrozenModel:
     """What that gave for each example, by its hash."""
 
 
-@dataclass(frozen=True)
-class ExportSettings:
-    """What an export must say, so that transformers uses the model as lmkiln does."""
+class Response(NamedTuple):
+    """A model's continuation, reply or translation. A translation has only its text."""
 
-    prefix_ids: list[int] = field(default_factory=list)
-    """The tokens that the exported tokenizer puts before each text."""
-    suffix_ids: list[int] = field(default_factory=list)
-    """The tokens that it puts after each text."""
-    token_ids: dict[str, int] = field(default_factory=dict)
-    """Further special ids, for both `config.json` and `generation_config.json`."""
-    generation: dict[str, int | list[int]] = field(default_factory=dict)
-    """Further entries of `generation_config.json`."""
+    text: str
+    prompt_ids: Sequence[int] = ()
+    ids: Sequence[int] = ()
+    """The new tokens, without the one that it stopped at."""
+    has_stopped: bool = True
+    """False if it was cut off."""
 
 
 class Objective:
-    """A task, as the model sees it. A subclass gives at least `dataset`, `make_eval_set` and `respond`."""
+    """A task, as the model sees it. A subclass gives `interface`, `dataset`, `make_eval_set` and `respond`."""
 
     continues_prompt = False
     """Whether a response is the continuation of its prompt, and not an answer to it."""
     reports_accuracy = False
     """Whether the model's sums have `correct`, for `val/accuracy`."""
 
-    def __init__(self, config: ModelConfig, tokenizer: TextTokenizer, start_token: int, beam: int) -> None:
+    def __init__(
+        self, config: ModelConfig, tokenizer: TextTokenizer, start_token: int, beam: int, inherited: Interface
+    ) -> None:
+        """`inherited` is the interface of the model that the run starts from."""
         self.config = config
         self.tokenizer = tokenizer
         self.start_token = start_token
         self.beam = beam
-        self.stop_ids = [tokenizer.eos]
+        self.inherited = inherited
         self.frozen_models: dict[str, FrozenModel] = {}
         """The models that the loss needs, by their roles. The `reference` is the model that the run starts from."""
 
@@ -84,8 +85,13 @@ class Objective:
         return (tokenizer.encode(sources[0].separator) or [tokenizer.eos])[-1]
 
     @property
+    def interface(self) -> Interface:
+        """How the model is to be talked to, once it has learnt this task."""
+        raise NotImplementedError
+
+    @property
     def prompts_have_bos(self) -> bool:
-        """Whether a benchmark's prompt begins with the start token, as the texts did that the model learnt from."""
+        """Whether a plain prompt begins with the start token, as the texts did that the model learnt from."""
         has_bos = self.tokenizer.bos != self.tokenizer.eos or bool(self.tokenizer.start_ids("auto"))
         return has_bos and self.start_token == self.tokenizer.bos
 
@@ -103,8 +109,8 @@ class Objective:
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue
-    ) -> str:
-        """Return the model's continuation, reply or translation. A prompt of the wrong type is an InputError."""
+    ) -> Response:
+        """Return the model's response. A prompt that it cannot take is an InputError."""
         raise NotImplementedError
 
     def configure(self, model: TrainableModel, recipe: Recipe) -> None:
@@ -150,9 +156,12 @@ class Objective:
     def samples(self, scorer: Scorer, config: EvalConfig) -> list[Sample]:
         """Respond to each of `eval.prompts`. Only a model that continues text gets an empty prompt."""
         gap = "" if self.continues_prompt else "\n"
-        respond = partial(self.respond, scorer.model, sampling=config.sampling, should_continue=scorer.should_continue)
-        prompts = [prompt for prompt in config.prompts if prompt or self.continues_prompt]
-        return [{"prompt": prompt, "gap": gap, "text": respond(prompt)} for prompt in prompts]
-
-    def export_settings(self) -> ExportSettings:
-        return ExportSettings(generation={"eos_token_id": self.stop_ids} if len(self.stop_ids) > 1 else {})
+        samples: list[Sample] = []
+        for prompt in config.prompts:
+            if prompt or self.continues_prompt:
+                try:
+                    text = self.respond(scorer.model, prompt, config.sampling, scorer.should_continue).text
+                except InputError as error:  # a sample is not worth stopping a run for
+                    text = f"(no sample: {error})"
+                samples.append({"prompt": prompt, "gap": gap, "text": text})
+        return samples

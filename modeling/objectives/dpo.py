@@ -15,6 +15,7 @@ from torch import Tensor
 from ...recipes.model import ModelConfig
 from ...recipes.schema import Recipe
 from ...storage.formats.dataset import MixturePhase
+from ...storage.formats.interface import Interface
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.store import Store
 from ..common import IGNORE_INDEX, shared_length
@@ -140,8 +141,10 @@ class DPOObjective(SFTObjective):
     _beta = 0.0
     _sft_weight = 0.0
 
-    def __init__(self, config: ModelConfig, tokenizer: TextTokenizer, start_token: int, beam: int) -> None:
-        super().__init__(config, tokenizer, start_token, beam)
+    def __init__(
+        self, config: ModelConfig, tokenizer: TextTokenizer, start_token: int, beam: int, inherited: Interface
+    ) -> None:
+        super().__init__(config, tokenizer, start_token, beam, inherited)
         self._reference = self.frozen_models["reference"] = FrozenModel(score_pairs)
 
     def configure(self, model: TrainableModel, recipe: Recipe) -> None:

@@ -1,6 +1,9 @@
 """From a task's name to its objective."""
 
+from pathlib import Path
+
 from ...recipes.schema import Recipe
+from ...storage.formats.interface import Interface
 from ...storage.formats.tokenizer import TextTokenizer
 from .base import Objective
 from .dpo import DPOObjective
@@ -16,6 +19,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def build_objective(recipe: Recipe, tokenizer: TextTokenizer) -> Objective:
+def build_objective(recipe: Recipe, tokenizer: TextTokenizer, init_dir: Path | None = None) -> Objective:
+    """Return a run's objective. To generate, it needs the folder of any model that the run starts from."""
     objective = OBJECTIVES[recipe.task]
-    return objective(recipe.model, tokenizer, objective.find_start_token(recipe, tokenizer), recipe.eval.beam)
+    start_token = objective.find_start_token(recipe, tokenizer)
+    return objective(recipe.model, tokenizer, start_token, recipe.eval.beam, Interface.read(init_dir))

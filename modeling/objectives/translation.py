@@ -11,6 +11,7 @@ from ...errors import InputError
 from ...recipes.schema import Recipe
 from ...recipes.training import SamplingConfig
 from ...storage.formats.dataset import MixturePhase
+from ...storage.formats.interface import Interface
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.translations import ScoredTranslations
 from ...storage.store import Store
@@ -20,7 +21,7 @@ from ..data.translation import TranslationDataset, batch_boundaries, collate
 from ..distributed.parallel_model import ParallelModel
 from ..generate.beam_search import beam_search
 from ..models.base import TrainableModel
-from .base import ExportSettings, Objective, ShouldContinue
+from .base import Objective, Response, ShouldContinue
 from .scorer import EvalSet, Scorer
 
 SEARCH_BATCH_SIZE = 64
@@ -64,6 +65,13 @@ class TranslationObjective(Objective):
     def find_start_token(cls, recipe: Recipe, tokenizer: TextTokenizer) -> int:
         """Return the decoder's first input."""
         return tokenizer.eos if tokenizer.bos is None else tokenizer.bos
+
+    @property
+    def interface(self) -> Interface:
+        eos = self.tokenizer.eos
+        search = {"num_beams": self.beam, "max_length": self.config.context + 1}
+        token_ids = {"decoder_start_token_id": self.start_token, "forced_eos_token_id": eos}
+        return Interface(self.config.context, suffix_ids=[eos], stop_ids=[eos], generation=token_ids | search)
 
     def configure(self, model: TrainableModel, recipe: Recipe) -> None:
         model.label_smoothing = recipe.train.label_smoothing
@@ -133,15 +141,8 @@ class TranslationObjective(Objective):
 
     def respond(
         self, model: ParallelModel, prompt: Any, sampling: SamplingConfig, should_continue: ShouldContinue
-    ) -> str:
+    ) -> Response:
         if not isinstance(prompt, str):
             raise InputError("this model translates; give it a text")
         source = self.tokenizer.encode(prompt.strip())
-        return self.translate(Scorer(model, 1, should_continue), [source], self.beam, batch_size=1)[0]
-
-    def export_settings(self) -> ExportSettings:
-        return ExportSettings(
-            suffix_ids=[self.tokenizer.eos],
-            token_ids={"decoder_start_token_id": self.start_token, "forced_eos_token_id": self.tokenizer.eos},
-            generation={"num_beams": self.beam, "max_length": self.config.context + 1},
-        )
+        return Response(self.translate(Scorer(model, 1, should_continue), [source], self.beam, batch_size=1)[0])

@@ -27,7 +27,7 @@ from ..distributed.parallel_model import DTYPES, ParallelModel, TensorShard
 from ..hf import convert
 from ..hf.sharded_base import read_base_into_shards
 from ..models import build_model
-from ..models.loading import Loading
+from ..models.loading import Loading, Purpose
 from ..models.pretrained import HFCausalLM
 from ..nn.loss import LossSums
 from ..objectives.benchmark import RunBenchmarks
@@ -68,7 +68,7 @@ class Trainer:
 
         self.step = dist.from_rank_0(self._find_resume_step() if dist.rank == 0 else 0)
         saved = manifest.require(run.checkpoints.fetch(self.step), CheckpointManifest) if self.step else None
-        self.objective = build_objective(recipe, TextTokenizer(run.fetch_tokenizer()))
+        self.objective = build_objective(recipe, TextTokenizer(run.fetch_tokenizer()), run.fetch_init_model())
         self._follow(recipe)
         self.execution, self.model = self._build_model()
         self.optimizer = self._new_optimizer()
@@ -353,9 +353,8 @@ class Trainer:
         execution = self.dist.from_rank_0(hardware.resolve_execution(recipe, these_machines(recipe.compute), memory))
         hardware.configure_torch(recipe.compute, execution)
         hardware.configure_allocator(execution.strategy)
-        loading = Loading(
-            self.dist.device, DTYPES[execution.precision], "shards" if execution.shards > 1 else "training"
-        )
+        purpose: Purpose = "shards" if execution.shards > 1 else "training"
+        loading = Loading(self.dist.device, DTYPES[execution.precision], purpose, self.run.fetch_tokenizer())
         model = build_model(recipe.model, base_dir, loading)
         model.set_activation_checkpointing(recipe.compute.activation_checkpointing)
         self.objective.configure(model, recipe)

@@ -8,6 +8,9 @@ from .manifest import Manifest, Record
 
 NATIVE = "lmkiln"
 """The architecture of a model that no transformers class can express. Its weights keep lmkiln's names."""
+CARD = "README.md"
+BASE_FOLDER = "base"
+"""Where exported adapters have their base, if it comes with them."""
 
 
 class BaseModelRef(Record):
@@ -18,6 +21,13 @@ class BaseModelRef(Record):
     commit: str | None
     fingerprint: str
     """A hash of its weights."""
+    run: str | None = None
+    """The run that made it, if lmkiln did."""
+
+    @property
+    def public_name(self) -> str:
+        """Its name, without any folders of this machine."""
+        return self.name if self.commit else self.run or Path(self.name).name
 
 
 def describe_steps(step: int, averaged: list[int] | None) -> str:
@@ -37,6 +47,29 @@ class WeightsRef(Record):
         return describe_steps(self.step, self.averaged)
 
 
+class Fidelity(Record):
+    """How an export, once loaded again, compares with the trained model.
+
+    `learnt` and `deviation` are mean absolute differences of a token's log-probability, in nats.
+    """
+
+    dtype: str
+    tokens: int
+    is_held_out: bool
+    """Whether those tokens are of the run's held-out text, and not of a built-in one."""
+    learnt: float | None
+    """Between the trained model and the one that its run started from; None if that is not known."""
+    deviation: float
+    """Between the export and the trained model."""
+    too_narrow: dict[str, float] = {}  # noqa: RUF012
+    """Each type that was tried and passed over, with the share that it kept."""
+
+    @property
+    def kept(self) -> float | None:
+        """The share of what was learnt that the export has. Noise counts as a loss, so this is a cautious figure."""
+        return max(0.0, 1 - self.deviation / self.learnt) if self.learnt else None
+
+
 class ExportManifest(Manifest):
     """Describes a trained model. A model that is loaded from a checkpoint has one too, in memory."""
 
@@ -51,8 +84,9 @@ class ExportManifest(Manifest):
     base: BaseModelRef | None
     architecture: str = ""
     """The class that loads the folder."""
-    logit_difference: float | None = None
-    """How far the reloaded export's logits were from the model's."""
+    system_prompt: str | None = None
+    """The one that all of its training conversations had, if there is one."""
+    fidelity: Fidelity | None = None
 
     @property
     def has_adapters(self) -> bool:

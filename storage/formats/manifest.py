@@ -104,11 +104,11 @@ def require(folder: Path, manifest_type: type[M], stat_cache: StatCache | None =
     return manifest
 
 
-def find_corruption(folder: Path, stat_cache: StatCache | None = None) -> str | None:
+def find_corruption(folder: Path, stat_cache: StatCache | None = None, *, editable: str = "") -> str | None:
     """Check the folder against its manifest. Describe the first problem, or return None if it is intact.
 
     By default every file is hashed. Given a `stat_cache`, timestamps are trusted: a file that nothing has touched
-    since the manifest was written is not read at all.
+    since the manifest was written is not read at all. `editable` names a file that its user may change.
     """
     manifest = read(folder, Manifest, stat_cache)
     if manifest is None:
@@ -118,6 +118,8 @@ def find_corruption(folder: Path, stat_cache: StatCache | None = None) -> str | 
     sha256 = stat_cache.sha256 if stat_cache else files.sha256
     for name, entry in manifest.files.items():
         path = folder / name
+        if name == editable:
+            continue
         if not path.is_file():
             return f"{name} is missing"
         stat = path.stat()

@@ -9,7 +9,7 @@ from ...errors import InputError
 from ...recipes.data import TokenizerConfig
 from ...recipes.fields import JsonDict
 from .. import files
-from .tokenizer import CONFIG_FILE, MODEL_FILE, SPECIAL_TOKENS
+from .tokenizer import CONFIG_FILE, MODEL_FILE, SPECIAL_TOKENS, add_words
 
 _SPECIAL_TOKEN_FILES = (CONFIG_FILE, "special_tokens_map.json", "config.json")  # an earlier one wins
 _TEMPLATE_FILE = "chat_template.jinja"
@@ -72,5 +72,8 @@ def load(config: TokenizerConfig, paths: dict[str, Path]) -> tuple[Tokenizer, di
             f"tokenizer.eos: name the token of {config.path} that ends a document; it must be in its vocabulary"
         )
     special_tokens["eos"] = end
-    backend.add_special_tokens([*special_tokens.values(), *config.add_tokens])
+    # A token that is special already keeps its settings, such as the white space that it takes in.
+    known = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    backend.add_special_tokens([token for token in (*special_tokens.values(), *config.markers) if token not in known])
+    add_words(backend, config.words)
     return backend, special_tokens

@@ -1,12 +1,14 @@
 """A tokenizer folder: `tokenizer.json`, and a `tokenizer_config.json` that names the special tokens."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 
 from ...errors import InputError
+from ...recipes.fields import JsonDict
 from .. import files
 
 MODEL_FILE = "tokenizer.json"
@@ -39,6 +41,10 @@ class TextTokenizer:
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
 
+    @cached_property
+    def special_spellings(self) -> list[str]:
+        return [token.content for token in self.backend.get_added_tokens_decoder().values() if token.special]
+
     def max_chars(self, tokens: int) -> int:
         """Return how many characters this many tokens can cover at most."""
         return tokens * self._longest_token
@@ -66,8 +72,30 @@ def adds_token(backend: Tokenizer, token: str | None) -> bool:
     return token is not None and backend.encode("a").tokens[:1] == [token]
 
 
-def save(folder: Path, backend: Tokenizer, special_tokens: dict[str, str], chat_template: str | None = None) -> None:
-    """Write a tokenizer folder that both TextTokenizer and transformers load."""
+def add_words(backend: Tokenizer, words: list[str]) -> None:
+    """Give each of these texts an ordinary token, which it gets wherever it stands. One that has a token keeps it."""
+    for word in words:
+        known_id = backend.token_to_id(word)
+        if known_id is None and len(backend.encode(word, add_special_tokens=False)) == 1:
+            continue
+        if known_id is not None and backend.decode([known_id], False) != word:
+            raise InputError(f"tokenizer.add_tokens: the vocabulary already spells another token as {word!r}")
+        backend.add_tokens([AddedToken(word, normalized=False)])
+        if backend.decoder and backend.decoder.decode([word]).strip() != word.strip():
+            # A byte-level decoder takes a letter such as `ä` for one byte, so the word is first spelt in its bytes.
+            ((in_bytes, _),) = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(word)
+            whole_token = Regex(rf"\A{re.escape(word)}\z")
+            backend.decoder = decoders.Sequence([decoders.Replace(whole_token, in_bytes), backend.decoder])
+
+
+def save(
+    folder: Path,
+    backend: Tokenizer,
+    special_tokens: dict[str, str],
+    chat_template: str | None = None,
+    settings: JsonDict | None = None,
+) -> None:
+    """Write a tokenizer folder that both TextTokenizer and transformers load. `settings` are for transformers."""
     backend.save(str(folder / MODEL_FILE))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -75,6 +103,7 @@ def save(folder: Path, backend: Tokenizer, special_tokens: dict[str, str], chat_
         "split_special_tokens": chat_template is None,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
+        **(settings or {}),
     }
     if chat_template:
         config["chat_template"] = chat_template

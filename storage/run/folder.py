@@ -119,6 +119,8 @@ class RunManifest(Manifest, Provenance):
     """The keys that the user's recipe wrote out."""
     folder: str = ""
     """The folder of the user's recipe file; relative to the workspace, if it lies inside."""
+    system_prompt: str | None = None
+    """The one that all of its conversations have, as far as a look at each source's first ones shows."""
     may_retire: bool = False
     """Whether a refresh may delete its checkpoints and data. A run of a release that never did so keeps them."""
 
@@ -213,10 +215,6 @@ class Run:
     def export_path(self) -> Path:
         """The export's folder, with only its manifest downloaded."""
         return manifest.fetch(self.store, f"{self.key}/export")
-
-    def fetch_merged(self) -> Path:
-        """Return the folder of the adapters merged into their base. It exists until a run has taken it as its base."""
-        return self._fetch("merged")
 
     def exists(self) -> bool:
         return self.store.exists(f"{self.key}/{manifest.NAME}")

@@ -63,7 +63,7 @@ def _training_config(recipe: Recipe) -> TokenizerConfig:
     config = recipe.tokenizer_in_use
     if recipe.task_spec.is_chat:
         return _with_chat_template(config, config.chat_template, bos=recipe.data.bos is True)
-    return config
+    return config.replace(chat_template=None) if config.chat_template == chat_template.BUILTIN else config
 
 
 def _with_chat_template(
@@ -85,7 +85,8 @@ def _with_chat_template(
 def _cache_settings(config: TokenizerConfig, *keys: str) -> JsonDict:
     """Return `kind` and these keys, with `add_tokens` and `chat_template` where they are set."""
     added = config.model_dump(include={"add_tokens", "chat_template"}, exclude_defaults=True)
-    return config.model_dump(include={"kind", *keys}) | added
+    words = {"words": config.words} if config.words else {}
+    return config.model_dump(include={"kind", *keys}) | added | words
 
 
 def sample(units: list[DedupedUnit], size: int) -> Iterator[str]:
@@ -107,9 +108,11 @@ def train(recipe: Recipe, documents: Iterable[str], out: Path) -> TokenizerCount
     """Train the recipe's tokenizer on examples in their stored form, and save it in `out`."""
     config = _training_config(recipe)
     texts = (text for document in documents for text in TASK_FORMATS[recipe.task].plain_texts(document))
-    special_tokens = list(dict.fromkeys([*SPECIAL_TOKENS.values(), *config.add_tokens]))
+    special_tokens = list(dict.fromkeys([*SPECIAL_TOKENS.values(), *config.markers]))
     train_backend = _train_bpe if config.kind == "bpe" else _train_characters
-    return _save(out, train_backend(texts, config.vocab_size, special_tokens), SPECIAL_TOKENS, config.chat_template)
+    backend = train_backend(texts, config.vocab_size - len(config.words), special_tokens)
+    tokenizer.add_words(backend, config.words)
+    return _save(out, backend, SPECIAL_TOKENS, config.chat_template)
 
 
 def _train_bpe(texts: Iterator[str], size: int, special_tokens: list[str]) -> Tokenizer:
@@ -179,6 +182,8 @@ def pretrained_job(recipe: Recipe, workspace: Workspace) -> Job[TokenizerCounts]
             bos = bos or tokenizer.adds_token(backend, special_tokens.get("bos"))
         # `init_from` needs the same vocabulary, so there the roles are spelt out in ordinary tokens.
         config = _with_chat_template(config, template, bos=bos, add_roles=not recipe.model.init_from)
+    elif recipe.task == "lm" and config.chat_template in (None, chat_template.BUILTIN):  # kept, for later stages too
+        config = config.replace(chat_template=pretrained_tokenizer.read_chat_template(paths))
     inputs = {name: files.sha256(path) for name, path in paths.items()}
     make = partial(_import_pretrained, config, paths)
     return Job("tokenizer", VERSION, "pretrained", "tokenizer", inputs, _cache_settings(config, "eos"), make)

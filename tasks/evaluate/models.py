@@ -1,38 +1,16 @@
-"""The models that `eval` and `compare` name: loading them, the runs that they come from, and how those differ."""
+"""The models that `eval` and `compare` name: the runs that they come from, and how those differ."""
 
 from collections.abc import Sequence
-from difflib import get_close_matches
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import InputError
-from ...modeling.hf import base_model
-from ...modeling.inference import TrainedModel, load
 from ...recipes.fields import JsonDict
 from ...recipes.schema import EXPERIMENT
 from ...recipes.syntax import flatten
 from ...storage import files
-from ...storage.formats import manifest, pretrained_tokenizer, shards
+from ...storage.formats import manifest, shards
 from ...storage.formats.export import ExportManifest
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..data.read import hub
-
-
-def load_model(name: str, workspace: Workspace, **options: Any) -> TrainedModel:
-    """Load a run, a folder, or a model of the Hub, which is downloaded. The options are those of `load`."""
-    runs = [run.name for run in workspace.runs()]
-    is_own = "/" not in name and (get_close_matches(name, runs) or "@" in name)  # a typo is not sent to the Hub
-    place: str | Path = name
-    if not (is_own or "://" in name or Path(name).exists()):
-        try:
-            place = hub.find_or_download("model", name, Path(), [*base_model.BASE_FILES, *pretrained_tokenizer.FILES])
-        except InputError as error:
-            raise InputError(f"{error}. Runs in {workspace.location}: {', '.join(runs) or 'none'}") from None
-    model = load(place, workspace.location, **options)
-    if not model.metadata.run.uid:
-        model.metadata.run.name = name
-    return model
 
 
 def run_of(uid: str, workspace: Workspace) -> Run | None:

@@ -113,7 +113,7 @@ def _in_stretches(documents: Sequence[Document]) -> list[Document]:
 def _encode(model: TrainedModel, text: ScoredText, *, reverse: bool, keep_cut: bool) -> pa.Table | None:
     """Tokenize the documents as the pack stage does. A row's `line` is its document's index."""
     context = model.config.context
-    has_bos = bool(model.objective.export_settings().prefix_ids)
+    has_bos = bool(model.interface.prefix_ids)
     settings = {"bos": has_bos, "eos": text.are_whole, "separator": ""}
     settings |= {"context": context, "loss_on": "replies", "reverse": reverse}
     cleaned = [

@@ -1,148 +1,68 @@
 """Export to the Hugging Face format: a folder that transformers loads without lmkiln."""
 
+import logging
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import processors
 from torch import Tensor
 
 from ...errors import InputError, KilnError
+from ...modeling.chat.rendering import TEMPLATE_DAY
 from ...modeling.distributed.parallel_model import DTYPES
-from ...modeling.hf import convert
+from ...modeling.hf import base_model, convert
 from ...modeling.hf.sharded_base import base_dtype
-from ...modeling.inference import TrainedModel
+from ...modeling.inference import TrainedModel, read_prompt
 from ...modeling.models.pretrained import HFCausalLM
+from ...modeling.objectives.causal import CausalObjective
 from ...recipes.fields import JsonDict
-from ...recipes.model import Seq2SeqConfig
 from ...storage import files
-from ...storage.formats import manifest, tokenizer
-from ...storage.formats.export import NATIVE, ExportManifest, is_export
+from ...storage.formats import manifest
+from ...storage.formats.export import BASE_FOLDER, CARD, NATIVE, ExportManifest, Fidelity, is_export
+from ...storage.formats.interface import GENERATION_FILE, text_config
 from . import model_card
+from .fidelity import FidelityCheck
+from .usage import Usage
 
-_PROBE_TEXT = "It's a test:  naïve x² = 3.14, مرحبا\n\n    return 你好"
-_LOGIT_TOLERANCE = 1e-4  # relative to the largest logit
+log = logging.getLogger(__name__)
+
 _ADAPTER_ARCHITECTURE = "PeftModelForCausalLM"
-_GENERATION_CONFIG = "generation_config.json"
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def export(model: TrainedModel, folder: Path, *, merge: bool = False, dtype: str | None = None) -> None:
+def export(
+    model: TrainedModel,
+    folder: Path,
+    *,
+    merge: bool = False,
+    dtype: str | None = None,
+    for_upload: bool = False,
+    check: FidelityCheck | None = None,
+) -> ExportManifest:
     """Write the weights, the tokenizer and a model card. `merge` adds LoRA adapters into the base's weights.
 
-    The folder appears only after it has been reloaded, and has given the same token ids and logits as the model.
-    With a `dtype`, the model's own weights are rounded to it, unless they are merged first.
+    The folder appears only after it has been loaded as its users will load it, and compared with the model.
+    `for_upload` leaves this machine's paths out of every file.
     """
     _require_replaceable(folder)
-    metadata = model.metadata
-    if not metadata.run.uid:
-        raise InputError(f"{metadata.run.name} is a transformers folder already")
-    if merge and not metadata.has_adapters:
-        raise InputError(f"--merge: {metadata.run.name} has no adapters")
-    module = model.parallel.model
-    if dtype and not merge:  # round the model itself, so that the export can be compared with it
-        _cast(_exported_parameters(model), DTYPES[dtype])
-        _cast(_exported_parameters(model), torch.float32)
-    expected = model.logits(*_probe_inputs(model))
+    if merge and not model.metadata.has_adapters:
+        raise InputError(f"--merge: {model.metadata.run.name} has no adapters")
+    check = check or FidelityCheck(model)
     with files.atomic_dir(folder) as staging_dir:
-        counts = module.parameter_counts()
-        if merge:
-            architecture, counts.total, expected = _save_merged(model, staging_dir, expected, dtype)
-        else:
-            architecture = _save_weights(model, staging_dir, DTYPES[dtype or "fp32"])
-        generation = _special_token_ids(model) | model.objective.export_settings().generation
-        files.write_json(staging_dir / _GENERATION_CONFIG, generation)
-        _save_tokenizer(model, staging_dir)
-        is_full_pretrained = isinstance(module, HFCausalLM) and architecture != _ADAPTER_ARCHITECTURE
-        exported = _new_manifest(metadata, architecture, is_full_pretrained)
-        card = model_card.heading(exported, counts.total, counts.trainable)
-        if model.run:
-            card += model_card.record(model.run, metadata, final=folder == model.run.export_path)
-        else:  # the model was loaded from an export
-            card += model_card.record_in(model.tokenizer_dir)
-        files.write_text(staging_dir / model_card.NAME, card)
-        for weights_file in staging_dir.glob("*.safetensors"):  # safetensors makes them private to their owner
-            weights_file.chmod((staging_dir / _GENERATION_CONFIG).stat().st_mode)
-        manifest.write(staging_dir, exported)
-        manifest.amend(staging_dir, logit_difference=_check_reloaded(model, staging_dir, architecture, expected))
+        writer = _Writer(model, staging_dir, folder, merge=merge, for_upload=for_upload)
+        fidelity = check.narrowest([dtype] if dtype else _default_dtypes(model, merge), partial(writer.attempt, check))
+        return writer.finish(fidelity)
 
 
-def _special_token_ids(model: TrainedModel) -> JsonDict:
-    own = model.tokenizer
-    ids = {"bos_token_id": own.bos, "eos_token_id": own.eos, "pad_token_id": own.pad}
-    return {**ids, **model.objective.export_settings().token_ids}
-
-
-def _exported_parameters(model: TrainedModel) -> list[Tensor]:
-    """Return the adapters of a model that has some, and else all its parameters."""
-    return [p for p in model.parallel.model.parameters() if p.requires_grad or not model.metadata.has_adapters]
-
-
-def _new_manifest(metadata: ExportManifest, architecture: str, is_full_pretrained: bool) -> ExportManifest:
-    """Return the new folder's manifest. `metadata` may be another export's, whose files must not be copied.
-
-    A pretrained model that is saved in full has no adapters and no quantisation any more.
-    """
-    return ExportManifest(
-        run=metadata.run,
-        task=metadata.task,
-        model=metadata.model | ({"lora": None, "quantize": None} if is_full_pretrained else {}),
-        start_token=metadata.start_token,
-        beam=metadata.beam,
-        base=metadata.base,
-        architecture=architecture,
-    )
-
-
-def require_fits_fp16(weight: Tensor) -> None:
-    if weight.half().isinf().any():
-        raise InputError("--dtype: some weights are too large for fp16; take bf16")
-
-
-def _cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
-    """Change the parameters' type in place. A module's `to` would round its rotary frequencies too."""
-    for parameter in parameters:
-        parameter.data = parameter.data.to(dtype)
-        if dtype == torch.float16:
-            require_fits_fp16(parameter)
-
-
-@torch.no_grad()
-def _save_merged(model: TrainedModel, folder: Path, expected: Tensor, dtype: str | None) -> tuple[str, int, Tensor]:
-    """Save the base with the adapters added in; by default in the precision in which the base is stored.
-
-    Return its class's name, its number of parameters, and the logits (T, V) that the rounded weights give.
-    """
-    module = model.parallel.model
-    assert isinstance(module, HFCausalLM) and model.base_dir is not None
-    merged = module.merge_adapters(model.base_dir).eval()
-    tokens, _ = _probe_inputs(model)
-    _require_close(model, expected, merged(torch.tensor([tokens])).logits[0])
-    _cast(merged.parameters(), DTYPES[dtype] if dtype else base_dtype(model.base_dir))
-    merged.save_pretrained(folder)
-    _cast(merged.parameters(), torch.float32)
-    return type(merged).__name__, merged.num_parameters(), merged(torch.tensor([tokens])).logits[0]
-
-
-def _save_weights(model: TrainedModel, folder: Path, dtype: torch.dtype) -> str:
-    """Save the model's adapters, or else all its weights. Return the name of the class that loads them."""
-    module = model.parallel.model
-    if not isinstance(module, HFCausalLM):
-        convert.save(folder, module, _special_token_ids(model), dtype)
-        return convert.architecture(model.config)
-    _cast(_exported_parameters(model), dtype)
-    if module.config.lora:
-        base = model.metadata.base
-        assert base is not None
-        lora_config = module.inner.peft_config["default"]
-        lora_config.base_model_name_or_path = base.name
-        lora_config.revision = base.commit
-        module.inner.save_pretrained(folder, save_embedding_layers=False)
-    else:
-        module.inner.save_pretrained(folder)
-    _cast(_exported_parameters(model), torch.float32)
-    return _ADAPTER_ARCHITECTURE if module.config.lora else type(module.inner).__name__
+def _default_dtypes(model: TrainedModel, merge: bool) -> list[str]:
+    """Return the types to try, the narrowest first. Trained weights are fp32, and a base has a type of its own."""
+    if model.base_dir and (merge or not model.metadata.run.uid):
+        return list(dict.fromkeys([_DTYPE_NAMES[base_dtype(model.base_dir)], "fp32"]))
+    return ["fp32"]
 
 
 def _require_replaceable(folder: Path) -> None:
@@ -152,58 +72,158 @@ def _require_replaceable(folder: Path) -> None:
     if folder.resolve() in (Path.cwd(), *Path.cwd().parents):
         raise InputError(f"{folder} holds the working directory, and an export replaces its folder; give another")
     exported_names = {manifest.NAME, *manifest.require(folder, ExportManifest).files} if is_export(folder) else set()
-    if other_names := sorted(path.name for path in folder.glob("*") if path.name not in exported_names):
-        raise InputError(f"{folder} already holds {other_names[0]}; give a new or empty folder")
+    names = (str(path.relative_to(folder)) for path in folder.rglob("*") if path != folder / BASE_FOLDER)
+    if other_name := next((name for name in names if name not in exported_names), None):
+        raise InputError(f"{folder} already holds {other_name}; give a new or empty folder")
 
 
-def _save_tokenizer(model: TrainedModel, folder: Path) -> None:
-    """Save the tokenizer, with a post-processor that adds just the special tokens that training put around a text."""
-    backend = tokenizer.TextTokenizer(model.tokenizer_dir).backend  # a copy, so that the model's stays as it is
-    settings = model.objective.export_settings()
-    prefix = [(backend.id_to_token(token_id), token_id) for token_id in settings.prefix_ids]
-    suffix = [(backend.id_to_token(token_id), token_id) for token_id in settings.suffix_ids]
-    template = [*(token for token, _ in prefix), "$A", *(token for token, _ in suffix)]
-    backend.post_processor = processors.TemplateProcessing(template, special_tokens=prefix + suffix)
-    backend.save(str(folder / tokenizer.MODEL_FILE))
-    shutil.copyfile(model.tokenizer_dir / tokenizer.CONFIG_FILE, folder / tokenizer.CONFIG_FILE)
+def files_in(folder: Path) -> dict[str, Path]:
+    """Return an export's files, by their names inside it."""
+    return {str(path.relative_to(folder)): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def _probe_inputs(model: TrainedModel) -> tuple[list[int], list[int] | None]:
-    """Return the fixed random ids on which an export must give the model's logits, and those for an encoder."""
-    rng = torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.tokenizer.vocab_size, (min(model.config.context, 256),), generator=rng).tolist()
-    return tokens, tokens[::-1] if isinstance(model.config, Seq2SeqConfig) else None
+def require_fits_fp16(weight: Tensor) -> None:
+    if weight.half().isinf().any():
+        raise InputError("--dtype: some weights are too large for fp16; take bf16")
 
 
-@torch.no_grad()
-def _check_reloaded(model: TrainedModel, folder: Path, architecture: str, expected: Tensor) -> float:
-    """Reload the export, and return how far its logits are from `expected`. Raise if they or its token ids differ."""
-    tokens, source = _probe_inputs(model)
-    if architecture in (NATIVE, _ADAPTER_ARCHITECTURE):
-        reloaded = TrainedModel.from_export(folder, base=model.base_dir)
-        return _require_close(model, expected, reloaded.logits(tokens))
-    import transformers
-
-    settings = model.objective.export_settings()
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(_PROBE_TEXT)["input_ids"]
-    if ids != settings.prefix_ids + model.encode(_PROBE_TEXT) + settings.suffix_ids:
-        raise KilnError("transformers gives other ids than lmkiln for the exported tokenizer")
-
-    transformers.logging.disable_progress_bar()
-    auto_class: Any = transformers.AutoModelForSeq2SeqLM if source else transformers.AutoModelForCausalLM
-    theirs = auto_class.from_pretrained(folder, dtype=torch.float32)
-    if source:
-        output = theirs(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([tokens]))
-    else:
-        output = theirs(input_ids=torch.tensor([tokens]))
-    return _require_close(model, expected, output.logits[0])
+@contextmanager
+def _rounded(parameters: Iterable[Tensor], dtype: torch.dtype) -> Iterator[None]:
+    """Give the parameters another type for a while. A module's `to` would round its rotary frequencies too."""
+    originals = [(parameter, parameter.data) for parameter in parameters]
+    try:
+        for parameter, values in originals:
+            if dtype == torch.float16:
+                require_fits_fp16(values)
+            parameter.data = values.to(dtype)
+        yield
+    finally:
+        for parameter, values in originals:
+            parameter.data = values
 
 
-def _require_close(model: TrainedModel, expected: Tensor, actual: Tensor) -> float:
-    """Return the difference between two sets of logits (T, V). Raise if it is more than rounding explains."""
-    differences = (expected - actual).abs().amax(-1)  # (T,)
-    # Rounding can tip a router's choice between two experts that are all but level, so an MoE gets the median.
-    difference = float(differences.median() if getattr(model.config, "moe", None) else differences.max())
-    if not difference <= _LOGIT_TOLERANCE * max(1.0, float(expected.abs().max())):  # NaN fails too
-        raise KilnError(f"the export's logits differ from the model's by {difference:.2g}")
-    return difference
+def transformers_logits(model: Any, tokens: list[int], source: list[int] | None) -> Tensor:
+    """Return the logits (T, V) of a model that transformers has loaded."""
+    rows = {"input_ids": tokens} if source is None else {"input_ids": source, "decoder_input_ids": tokens}
+    logits: Tensor = model(**{name: torch.tensor([row], device=model.device) for name, row in rows.items()}).logits
+    return logits[0]
+
+
+class _Writer:
+    """Fills the staging folder of one export."""
+
+    def __init__(self, model: TrainedModel, staging_dir: Path, folder: Path, *, merge: bool, for_upload: bool) -> None:
+        self._model = model
+        self._staging_dir = staging_dir
+        self._merge = merge
+        self._counts = model.parallel.model.parameter_counts()
+        metadata = model.metadata
+        self._is_runs_own = model.run is not None and folder == model.run.export_path
+        keeps_adapters = metadata.has_adapters and not merge
+        base = metadata.base
+        # A base that a run made exists nowhere but in its workspace, so it goes along.
+        self._has_base = bool(keeps_adapters and base and base.run and not base.commit and not self._is_runs_own)
+        settings: JsonDict = metadata.model | ({"lora": None, "quantize": None} if merge else {})
+        if base and self._has_base:
+            base = base.model_copy(update={"name": str(folder / BASE_FOLDER)})
+        if for_upload and "path" in settings:
+            base = base and base.model_copy(update={"name": base.public_name})
+            settings["path"] = base.name if base else Path(settings["path"]).name
+        kept = {key: getattr(metadata, key) for key in ("run", "task", "start_token", "beam", "system_prompt")}
+        self._metadata = ExportManifest(**kept, model=settings, base=base)
+
+    @property
+    def _usage(self) -> Usage:
+        module = self._model.parallel.model
+        grown_rows = None
+        if self._metadata.has_adapters and self._model.base_dir:
+            assert isinstance(module, HFCausalLM)
+            base_rows = text_config(self._model.base_dir).get("vocab_size", 0)
+            grown_rows = module.new_tokens.ids.stop if module.new_tokens.ids.stop > base_rows else None
+        return Usage(self._metadata, self._model.interface, self._has_base, grown_rows)
+
+    def attempt(self, check: FidelityCheck, dtype: str) -> Fidelity:
+        """Write the model in this type, and load it again: as its card says, and as lmkiln and the registry do."""
+        model = self._model
+        folder = self._staging_dir
+        for path in folder.iterdir():
+            files.remove(path)
+        self._metadata.architecture = self._save_weights(DTYPES[dtype])
+        model.interface.write(model.tokenizer_dir, folder)
+        manifest.write(folder, self._metadata)
+
+        def as_lmkiln_does() -> Any:
+            return TrainedModel.from_export(folder, base=model.base_dir).logits
+
+        def as_the_card_says() -> Any:
+            tokenizer, theirs = self._usage.load(folder, model.base_dir)
+            self._require_same_tokens(tokenizer, theirs, check.texts)
+            return partial(transformers_logits, theirs)
+
+        ways = [as_lmkiln_does] if self._metadata.architecture == NATIVE else [as_the_card_says, as_lmkiln_does]
+        return check.measure(dtype, (load() for load in ways))
+
+    def finish(self, fidelity: Fidelity) -> ExportManifest:
+        """Add the card, any base that goes along, and the manifest."""
+        model = self._model
+        folder = self._staging_dir
+        self._metadata.fidelity = fidelity
+        base = self._metadata.base
+        if self._has_base and model.base_dir:
+            (folder / BASE_FOLDER).mkdir()
+            for path in base_model.files_of(model.base_dir):
+                shutil.copyfile(path, folder / BASE_FOLDER / path.name)
+        elif base and self._metadata.has_adapters and not (base.commit or self._is_runs_own):
+            log.warning("the adapters need their base, %s, wherever they go; --merge writes a whole model", base.name)
+        final = self._is_runs_own or bool(model.metadata.architecture)
+        files.write_text(folder / CARD, model_card.for_transformers(model, self._usage, self._counts, final=final))
+        for weights_file in folder.glob("*tensors"):  # safetensors makes them private to their owner
+            weights_file.chmod((folder / GENERATION_FILE).stat().st_mode)
+        (folder / manifest.NAME).unlink()
+        self._metadata.files = {name: manifest.file_entry(path) for name, path in files_in(folder).items()}
+        manifest.write(folder, self._metadata)
+        return self._metadata
+
+    def _save_weights(self, dtype: torch.dtype) -> str:
+        """Save the adapters, or else all the weights. Return the name of the class that loads them."""
+        model = self._model
+        module = model.parallel.model
+        if not isinstance(module, HFCausalLM):
+            own = model.tokenizer
+            token_ids = {"bos_token_id": own.bos, "eos_token_id": own.eos, "pad_token_id": own.pad}
+            token_ids |= {key: value for key, value in model.interface.generation.items() if key.endswith("_token_id")}
+            with _rounded(module.parameters(), dtype):
+                convert.save(self._staging_dir, module, token_ids, dtype)
+            return convert.architecture(model.config)
+        if base := self._metadata.base if self._metadata.has_adapters else None:
+            lora_config = module.inner.peft_config["default"]
+            lora_config.base_model_name_or_path = base.name
+            lora_config.revision = base.commit
+            with _rounded((parameter for parameter in module.parameters() if parameter.requires_grad), dtype):
+                module.inner.save_pretrained(self._staging_dir, save_embedding_layers=False)
+            return _ADAPTER_ARCHITECTURE
+        assert model.base_dir is not None
+        whole = module.merge_adapters(model.base_dir) if self._merge else module.inner
+        self._counts.total = whole.num_parameters()
+        whole.generation_config = type(whole.generation_config)()  # transformers loads some that it will not save
+        with _rounded(whole.parameters(), dtype):
+            whole.save_pretrained(self._staging_dir)
+        return type(whole).__name__
+
+    def _require_same_tokens(self, tokenizer: Any, theirs: Any, texts: list[str]) -> None:
+        """Raise unless transformers gives lmkiln's ids for the texts and the card's conversation, and stops alike."""
+        model = self._model
+        interface = model.interface
+        for text in texts:
+            spells_a_special_token = any(token in text for token in model.tokenizer.special_spellings)
+            expected = interface.prefix_ids + model.encode(text) + interface.suffix_ids
+            if not spells_a_special_token and tokenizer(text, verbose=False)["input_ids"] != expected:
+                raise KilnError(f"transformers gives other ids than lmkiln for the text {text[:60]!r}")
+        if (turns := self._usage.turns) and isinstance(model.objective, CausalObjective):
+            options = {"add_generation_prompt": True, "return_dict": False, "strftime_now": TEMPLATE_DAY.strftime}
+            spells_a_special_token = any(token in str(turns) for token in model.tokenizer.special_spellings)
+            expected = model.objective.encode_prompt(read_prompt(turns, None))
+            if not spells_a_special_token and tokenizer.apply_chat_template(turns, **options) != expected:
+                raise KilnError("transformers gives other ids than lmkiln for a conversation")
+        if torch.tensor(theirs.generation_config.eos_token_id).flatten().tolist() != interface.stop_ids:
+            raise KilnError("transformers would stop at other tokens than lmkiln")

@@ -1,30 +1,37 @@
-"""The model card of an export: its scores, its data, its recipe and the versions that made it."""
+"""The model card of an export: an example, its check, its scores, its data, and what its recipe set.
+
+It may be uploaded, so it holds no path of this machine, and of the training text only a system prompt that all had.
+"""
 
 import json
 import platform
+import re
 import shlex
 from importlib.metadata import version
-from pathlib import Path
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
-from ...storage.formats.export import NATIVE, ExportManifest, WeightsRef
+from ...recipes.syntax import flatten
+from ...storage import files
+from ...storage.formats.dataset import Dataset
+from ...storage.formats.export import BASE_FOLDER, CARD, NATIVE, ExportManifest, Fidelity, WeightsRef
 from ...storage.run.folder import Run
 from ...version import __version__
 from ..data.benchmarks import report as benchmark_report
 from ..data.report import escape_markdown, markdown_table, sentences
+from .usage import Usage
 
-NAME = "README.md"
+if TYPE_CHECKING:
+    from ...modeling.inference import TrainedModel
+    from ...modeling.models.base import ParameterCounts
+
 GGUF_TAGS = "tags: [lmkiln, gguf]"
-_SCORES = "\n## Scores\n"
+AFTER_THE_DATA = re.compile(r"\n## (?:Settings|Recipe)\n")  # a card of format 1 has the second
 _PACKAGES = ("torch", "transformers", "tokenizers", "peft", "sacrebleu")
-_EXAMPLE = """{imports}
-
-folder = "path/to/this/folder"
-tokenizer = AutoTokenizer.from_pretrained(folder)
-model = {model_class}.from_pretrained(folder)
-{inputs}
-print(tokenizer.decode(model.generate(**inputs, max_new_tokens=40)[0], skip_special_tokens=True))"""
-_CHAT_INPUTS = """turns = [{"role": "user", "content": "Some text"}]
-inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")"""
+_PATH_KEY = re.compile(r".*\.(files|source|target|like|init_from)|(model|tokenizer)\.path")
+_ALWAYS_SHOWN = ("train.steps", "train.optimizer.kind", "train.optimizer.lr")
+_MAX_VALUE_CHARS = 80
 
 
 def scores_of(run: Run, weights: WeightsRef, final: bool) -> dict[str, float]:
@@ -41,22 +48,9 @@ def scores_of(run: Run, weights: WeightsRef, final: bool) -> dict[str, float]:
     return scores | in_full
 
 
-def _usage(metadata: ExportManifest) -> str:
-    """Return a Python example that uses the export."""
-    if metadata.architecture == NATIVE:
-        return 'import lmkiln\n\nmodel = lmkiln.load("path/to/this/folder")\nprint(model.generate("Some text"))'
-    if metadata.has_adapters:
-        model_class = "AutoPeftModelForCausalLM"
-        imports = f"from peft import {model_class}\nfrom transformers import AutoTokenizer"
-    else:
-        model_class = "AutoModelForSeq2SeqLM" if metadata.task == "translation" else "AutoModelForCausalLM"
-        imports = f"from transformers import {model_class}, AutoTokenizer"
-    inputs = _CHAT_INPUTS if metadata.task in ("sft", "dpo") else 'inputs = tokenizer("Some text", return_tensors="pt")'
-    return _EXAMPLE.format(imports=imports, model_class=model_class, inputs=inputs)
-
-
-def heading(metadata: ExportManifest, parameter_count: int, trained_count: int) -> str:
-    """Return the part of the card that depends on the export's form: the Hub's metadata, a summary and an example."""
+def for_transformers(model: "TrainedModel", usage: Usage, counts: "ParameterCounts", *, final: bool) -> str:
+    """Return the card of a folder for transformers. `final` marks a run's final model, which has the test scores."""
+    metadata = usage.metadata
     fields = {"tags": "[lmkiln]"}
     if metadata.architecture != NATIVE:
         fields["library_name"] = "peft" if metadata.has_adapters else "transformers"
@@ -65,34 +59,82 @@ def heading(metadata: ExportManifest, parameter_count: int, trained_count: int) 
     if base and base.commit:  # the Hub refuses a card whose base is a local path
         fields["base_model"] = json.dumps(base.name)
     if metadata.has_adapters:
-        summary = f"LoRA adapters of {trained_count:,} parameters, over a base of {parameter_count - trained_count:,},"
+        frozen = counts.total - counts.trainable
+        summary = f"LoRA adapters of {counts.trainable:,} parameters, over a base of {frozen:,},"
     else:
-        summary = f"A model of {parameter_count:,} parameters"
-    summary += f" for the task `{metadata.task}`."
-    if base:
-        summary += f" It started from {escape_markdown(base.name)}."
+        summary = f"A model of {counts.total:,} parameters"
+    summary += f" for the task `{metadata.task}`. It reads up to {usage.interface.context:,} tokens"
+    if metadata.run.uid and usage.interface.context != metadata.model["context"]:
+        summary += f", and was tuned on up to {metadata.model['context']:,}"
+    summary += f". It started from {escape_markdown(base.public_name)}." if base else "."
+    if base and metadata.has_adapters and not base.commit:
+        summary += f" That base is in `{BASE_FOLDER}/`." if usage.has_base else _how_to_get_the_base(metadata)
     front_matter = "\n".join(["---", *(f"{key}: {value}" for key, value in fields.items()), "---"])
-    example = f"```python\n{_usage(metadata)}\n```"
-    return "\n\n".join([front_matter, f"# {escape_markdown(metadata.run.name)}", summary, "## Usage", example, ""])
+    assert metadata.fidelity is not None
+    title = PurePosixPath(metadata.run.name).name
+    sections = [front_matter, f"# {escape_markdown(title)}", summary]
+    sections += ["## Usage", f"```python\n{usage.example()}\n```"]
+    sections += ["## Check", _check("It was loaded as above", metadata.fidelity)]
+    return "\n\n".join([*sections, _record(model, final)])
 
 
-def for_gguf(card: str, file_name: str, *, is_chat: bool) -> str:
-    """Return an export's card with the Hub's metadata and the example of a GGUF file."""
+def _how_to_get_the_base(metadata: ExportManifest) -> str:
+    return " That base is not on the Hub, and the adapters need it. `lmkiln export` " + (
+        "writes a copy of them that has it." if metadata.base and metadata.base.run else "with `--merge` includes it."
+    )
+
+
+def for_gguf(card: str, file_name: str, usage: Usage, fidelity: Fidelity, llama_cpp: str) -> str:
+    """Return an export's card with the example and the check of a GGUF file. `llama_cpp` says what that made of it."""
     card = card.replace("tags: [lmkiln]", GGUF_TAGS, 1).replace("library_name: transformers", "library_name: gguf", 1)
     start, _, rest = card.partition("\n## Usage\n")
-    command = ["llama-cli", "-m", file_name] if is_chat else ["llama-completion", "-m", file_name, "-p", "Some text"]
-    return f"{start}\n## Usage\n\n    {shlex.join(command)}\n{rest[rest.index(_SCORES) :]}"
+    command = ["llama-completion", "-m", file_name, "-p", "Some text", "-no-cnv"]
+    if usage.turns:
+        system = usage.metadata.system_prompt
+        command = ["llama-cli", "-m", file_name, *(["--system-prompt", system] if system else [])]
+    example = "\n".join(f"    {line}" for line in shlex.join(command).splitlines())
+    check = f"{_check('Its weights were loaded into transformers as they are stored', fidelity)} {llama_cpp}"
+    return f"{start}\n## Usage\n\n{example}\n\n## Check\n\n{check}\n{_from_the_scores_on(rest)}"
 
 
-def record_in(folder: Path) -> str:
-    """Return the part of an earlier export's card that `record` wrote."""
-    card = (folder / NAME).read_text(encoding="utf-8")
-    return card[card.index(_SCORES) + 1 :]
+def _check(loaded: str, fidelity: Fidelity) -> str:
+    """Return the result of the export's check, in sentences."""
+    text = "held-out tokens" if fidelity.is_held_out else "tokens of a built-in text"
+    result = (
+        f"{loaded}, in {fidelity.dtype}, and compared with the trained model on {fidelity.tokens:,} {text}. "
+        f"A token's log-probability differs by {fidelity.deviation:.2g} nats on average"
+    )
+    if fidelity.kept is None:
+        return f"{result}."
+    result += (
+        f", where training moved it by {fidelity.learnt:.2g}. So **it keeps {fidelity.kept:.1%}** of what was learnt."
+    )
+    return result + "".join(f" In {dtype} it would keep {kept:.0%}." for dtype, kept in fidelity.too_narrow.items())
 
 
-def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
-    """Return the scores, data, recipe and versions. `final` marks the final model, which has the test scores."""
-    weights = metadata.run
+def _from_the_scores_on(card: str) -> str:
+    _, heading, rest = card.partition("\n## Scores\n")
+    return heading + rest
+
+
+def _record(model: "TrainedModel", final: bool) -> str:
+    """Return the scores, data, settings and versions: from the model's run, or else from the card that it came with."""
+    if model.run is None:
+        earlier = (files.read_bytes(model.tokenizer_dir / CARD) or b"").decode(errors="replace")
+        return _from_the_scores_on(earlier).partition("\n## Recipe\n")[0].lstrip()
+    run = model.run
+    benchmarks = run.benchmarks()
+    dataset = run.dataset().model_copy(update={"benchmarks": benchmarks})
+    versions = [["Python", platform.python_version()], ["lmkiln", __version__]]
+    versions += [[name, version(name)] for name in _PACKAGES]
+    sections = ["## Scores", *_scores(run, model.metadata.run, final)]
+    sections += ["## Data", *map(escape_markdown, sentences(_without_quotations(dataset)))]
+    sections += ["## Settings", markdown_table(("key", "value"), _settings(run))]
+    sections += ["## Versions", markdown_table(("package", "version"), versions)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _scores(run: Run, weights: WeightsRef, final: bool) -> list[str]:
     origin = f"The weights are those of {weights.describe()} of {run.total_steps:,}."
     if parent := run.manifest.parent:
         origin += f" The run is a fork of {escape_markdown(parent.name)} at step {parent.step:,}."
@@ -100,22 +142,41 @@ def record(run: Run, metadata: ExportManifest, *, final: bool) -> str:
         origin += f" It starts from the run {escape_markdown(earlier.name)}."
     metrics = scores_of(run, weights, final)
     scores = [[name, f"{value:.4f}"] for name, value in sorted(metrics.items()) if not name.startswith("bench/")]
-    benchmarks = run.benchmarks()
-    question_counts = {name: packed.questions for name, packed in benchmarks.items()}
-    sections = ["## Scores", origin]
+    question_counts = {name: packed.questions for name, packed in run.benchmarks().items()}
+    paragraphs = [origin]
     if scores:
-        sections.append(markdown_table(("metric", "value"), scores))
+        paragraphs.append(markdown_table(("metric", "value"), scores))
     if rows := benchmark_report.table_rows(metrics, question_counts):
-        sections += [markdown_table(benchmark_report.HEADINGS, rows), benchmark_report.LEGEND]
-    if not metrics:
-        sections.append("These weights were not evaluated.")
+        paragraphs += [markdown_table(benchmark_report.HEADINGS, rows), benchmark_report.LEGEND]
+    return paragraphs if metrics else [*paragraphs, "These weights were not evaluated."]
 
-    dataset = run.dataset().model_copy(update={"benchmarks": benchmarks})
-    sections += ["## Data", *map(escape_markdown, sentences(dataset))]
-    # The recipe is indented, since its text could close a fenced block.
-    recipe_lines = run.recipe_file.read_text(encoding="utf-8").splitlines()
-    sections += ["## Recipe", "\n".join(f"    {line}" for line in recipe_lines)]
-    versions = [["Python", platform.python_version()], ["lmkiln", __version__]]
-    versions += [[name, version(name)] for name in _PACKAGES]
-    sections += ["## Versions", markdown_table(("package", "version"), versions)]
-    return "\n\n".join(sections) + "\n"
+
+def _without_quotations(dataset: Dataset) -> Dataset:
+    """Return a copy without the warnings and examples, which name files and quote their text."""
+    dataset = dataset.model_copy(deep=True)
+    for source in dataset.sources.values():
+        source.warnings = []
+    for packed in dataset.benchmarks.values():
+        if packed.overlap:
+            packed.overlap.examples = []
+    return dataset
+
+
+def _settings(run: Run) -> list[list[str]]:
+    """Return the keys that the recipe set, and the length and the optimizer that the run had."""
+    resolved = flatten(run.recipe().model_dump(mode="json"))
+    rows = []
+    for key, value in resolved.items():
+        if key in run.manifest.written or key in _ALWAYS_SHOWN:
+            if key == "model.path" and run.manifest.base:
+                value = run.manifest.base.public_name
+            elif _PATH_KEY.fullmatch(key) and value:
+                value = ", ".join(map(_last_name, value if isinstance(value, list) else [value]))
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            rows.append([key, text if len(text) <= _MAX_VALUE_CHARS else f"{text[:_MAX_VALUE_CHARS]}…"])
+    return rows
+
+
+def _last_name(path: str) -> str:
+    """Return the last part of a path, or of a URL without its query."""
+    return PurePosixPath(urlsplit(path).path if "://" in path else path).name

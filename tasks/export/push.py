@@ -12,7 +12,7 @@ from ..data.read.retries import http_status
 
 _LOG_IN = "set HF_TOKEN to a token that may write, or run `hf auth login`"
 # The files of an earlier upload that transformers might load in place of the new weights.
-_WEIGHTS = re.compile(r"(adapter_)?model[\w-]*\.safetensors(\.index\.json)?|adapter_config\.json")
+_WEIGHTS = re.compile(r"(base/)?((adapter_)?model[\w-]*|training)\.safetensors(\.index\.json)?|adapter_config\.json")
 
 
 class Repo:
@@ -46,14 +46,14 @@ class Repo:
                 raise InputError(f"--push: {error}") from None
             raise KilnError(f"--push {self._name}: {str(error).strip()}. The same command tries again") from None
 
-    def upload(self, paths: list[Path], message: str) -> str:
-        """Add the files in one commit, so that an interrupted upload changes nothing. Return the repository's URL."""
-        names = {path.name for path in paths}
+    def upload(self, paths: dict[str, Path], message: str) -> str:
+        """Add the files under these names, in one commit, so that a cut upload changes nothing. Return the URL."""
+        names = set(paths)
         with self._explaining():
             url = self._api.create_repo(self._name, private=not self._public, exist_ok=True)
             has_weights = any(name.endswith(".safetensors") for name in names)
             others = set(self._api.list_repo_files(self._name)) - names if has_weights else set()
             deletions = [CommitOperationDelete(name) for name in others if _WEIGHTS.fullmatch(name)]
-            additions = [CommitOperationAdd(path.name, path) for path in paths]
+            additions = [CommitOperationAdd(name, path) for name, path in paths.items()]
             self._api.create_commit(self._name, [*deletions, *additions], commit_message=message)
         return str(url)

@@ -16,6 +16,7 @@ from ...storage.formats.export import ExportManifest
 from ...storage.run.documents import Document
 from ...storage.run.folder import Parent, Run, RunManifest
 from ..data.ancestry import starting_run
+from ..data.system_prompt import shared_system_prompt
 from . import comparability, held_out
 from .init_model import check_init_model, find_init_model, keep_init_model, share_init_model
 from .resume import require_same_experiment
@@ -64,11 +65,12 @@ def _write_run(
     model = resolve_model(spec.recipe, dataset.vocab_size)
     if branch := spec.origin.parent or spec.origin.continues:
         earlier = _copy_checkpoint(spec, branch)
-        origin |= earlier.manifest.model_dump(include={"base", "start"}, exclude_unset=True)
+        origin |= earlier.manifest.model_dump(include={"base", "start", "system_prompt"}, exclude_unset=True)
         origin |= share_init_model(earlier, run)
         tokenizer_dir = earlier.fetch_tokenizer()
     else:
         tokenizer_dir = workspace.store.fetch(dataset.tokenizer)
+        origin["system_prompt"] = shared_system_prompt(spec.recipe.task, dataset, workspace)
         if init_dir := find_init_model(spec.recipe, workspace):
             check_init_model(init_dir, model, tokenizer_dir)
             origin |= keep_init_model(init_dir, run, model)

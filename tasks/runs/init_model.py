@@ -11,11 +11,12 @@ from ...recipes.schema import Recipe
 from ...recipes.syntax import flatten
 from ...storage import files
 from ...storage.formats import manifest, tokenizer
-from ...storage.formats.export import BaseModelRef, ExportManifest, is_export
+from ...storage.formats.export import BASE_FOLDER, CARD, BaseModelRef, ExportManifest, is_export
+from ...storage.formats.interface import max_positions
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..data.read import hub
-from ..export import merged_model
+from ..export import is_merged_model, merged_model
+from .named_model import find_model
 
 _FREE_KEYS = REGULARISATION_KEYS | FRESH_START_KEYS
 """The keys of `model` in which a run may differ from its `init_from`."""
@@ -24,7 +25,7 @@ _FREE_KEYS = REGULARISATION_KEYS | FRESH_START_KEYS
 def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = True) -> Path | None:
     """Return the folder that `model.init_from` or `model.path` names, or None for a run that starts from scratch.
 
-    A Hub model is downloaded; without `weights`, only its configuration and tokenizer are. A run's adapters are merged.
+    A Hub model is downloaded; without `weights`, only its configuration and tokenizer are. Adapters are merged.
     """
     config = recipe.model
     pretrained = isinstance(config, PretrainedConfig)
@@ -32,26 +33,36 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
     name = config.path if isinstance(config, PretrainedConfig) else config.init_from
     if name is None:
         return None
-    if "/" not in name and (run := workspace.run(name)).exists():
-        if not run.is_finished():
-            if run.is_declined():
-                raise InputError(f"{key}: {name} was declined, and has kept no weights. Use {run.model_name}@champion")
-            raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
-        folder = run.fetch_export()
-        if pretrained and run.has_adapters():
-            folder = merged_model(run) if weights else run.fetch_init_model()
-    elif pretrained:
-        patterns = [pattern for pattern in base_model.BASE_FILES if weights or "safetensors" not in pattern]
-        folder = hub.find_or_download(key, name, recipe.folder, patterns)
-    else:
-        folder = recipe.locate(name)
+    found = find_model(name, workspace, recipe.folder, key, weights=weights)
+    if isinstance(found, Run) and not found.is_finished():
+        if found.is_declined():
+            raise InputError(f"{key}: {name} was declined, and has kept no weights. Use {found.model_name}@champion")
+        raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
+    folder = found.fetch_export() if isinstance(found, Run) else found
     if not pretrained and not is_export(folder):
         raise InputError(f"{key}: {name} is neither a finished run nor an exported folder")
-    if (folder / base_model.ADAPTER_CONFIG).exists():
-        raise InputError(f"{key}: {name} holds adapters; make a whole model of them with `lmkiln export --merge`")
-    if pretrained and (weights or folder.parent.name != "snapshots") and not any(folder.glob("model*.safetensors")):
+    if pretrained and is_export(folder) and (exported := manifest.require(folder, ExportManifest)).has_adapters:
+        assert exported.base is not None
+        if weights:
+            return merged_model(folder, workspace)
+        return found.fetch_init_model() if isinstance(found, Run) else _base_without_weights(folder, exported.base)
+    if (folder / base_model.ADAPTER_CONFIG).exists() and not is_export(folder):
+        raise InputError(f"{key}: {name} holds adapters that lmkiln did not make; merge them into their base with peft")
+    if pretrained and (weights or not _is_from_hub(folder)) and not any(folder.glob(base_model.WEIGHTS)):
         raise InputError(f"{key}: {name} has no model.safetensors, and lmkiln loads no pickles")
     return folder
+
+
+def _is_from_hub(folder: Path) -> bool:
+    """Whether the folder is a download in the Hub's cache, which names it after its commit."""
+    return folder.parent.name == "snapshots"
+
+
+def _base_without_weights(adapters_dir: Path, base: BaseModelRef) -> Path:
+    """Return a folder with the configuration of exported adapters' base."""
+    if (adapters_dir / BASE_FOLDER).is_dir():
+        return adapters_dir / BASE_FOLDER
+    return base_model.find_base(adapters_dir, base, None)
 
 
 def inherited_values(recipe: Recipe, folder: Path) -> JsonDict:
@@ -65,14 +76,12 @@ def inherited_values(recipe: Recipe, folder: Path) -> JsonDict:
     if recipe.data.bos == "auto" and "bos" in recipe.task_spec.keys and _was_trained_with_bos(folder):
         values["data.bos"] = True
     if isinstance(recipe.model, PretrainedConfig):
-        context = min(recipe.model.context, base_model.max_positions(folder) or recipe.model.context)
+        context = min(recipe.model.context, max_positions(folder) or recipe.model.context)
         return values | {"model.context": written.get("context", context)}
     base = manifest.require(folder, ExportManifest).model
     if base["kind"] != written.get("kind", base["kind"]) or base["kind"] == "pretrained":
         return {}  # `check_init_model` refuses it
-    values["model"] = _shape(base) | written
-    if base.get("moe") and written.get("moe", {}) is not None:
-        values["model.moe"] = _shape(base["moe"], "moe.") | written.get("moe", {})
+    values["model"] = on_shape_of(base, written)
     if recipe.tokenizer.path is None:
         kept = recipe.tokenizer.model_dump(include={"add_tokens", "chat_template"}, exclude_unset=True)
         values["tokenizer"] = kept | {"kind": "pretrained", "path": recipe.model.init_from}
@@ -84,6 +93,14 @@ def _was_trained_with_bos(folder: Path) -> bool:
     return is_export(folder) and bool(tokenizer.TextTokenizer(folder).start_ids("auto"))
 
 
+def on_shape_of(earlier: JsonDict, written: JsonDict) -> JsonDict:
+    """Return the `model` section of a run that starts from another's weights, given what each of the two has set."""
+    model = _shape(earlier) | written
+    if earlier.get("moe") and written.get("moe", {}) is not None:
+        model["moe"] = _shape(earlier["moe"], "moe.") | written.get("moe", {})
+    return model
+
+
 def _shape(section: JsonDict, prefix: str = "") -> JsonDict:
     """Return the keys of an export's `model` section, or of its `moe`, that a run inherits."""
     return {key: value for key, value in section.items() if key == "context" or prefix + key not in _FREE_KEYS}
@@ -93,7 +110,7 @@ def check_init_model(folder: Path, config: ModelConfig, tokenizer_dir: Path) -> 
     """Refuse an `init_from` export that is damaged, or whose architecture or vocabulary is not the new run's."""
     if isinstance(config, PretrainedConfig):
         return
-    if corruption := manifest.find_corruption(folder):
+    if corruption := manifest.find_corruption(folder, editable=CARD):
         raise InputError(f"model.init_from: {folder}: {corruption}")
     exported = flatten(manifest.require(folder, ExportManifest).model)
     if exported["kind"] == "pretrained":
@@ -121,14 +138,15 @@ def keep_init_model(folder: Path, run: Run, config: ModelConfig) -> JsonDict:
         run.copy_init_model(list(folder.iterdir()))
         return {}
     workspace = Workspace(run.store)
-    key = workspace.store_base([path for pattern in base_model.BASE_FILES for path in folder.glob(pattern)])
+    key = workspace.store_base(base_model.files_of(folder))
     fingerprint = base_model.fingerprint(folder, workspace.stat_cache.sha256)
-    commit = folder.name if folder.parent.name == "snapshots" else None  # as the Hub's cache lays out a download
-    name = config.path if commit and not Path(config.path).is_absolute() else str(folder.resolve())
-    if folder == (earlier := Run.at(folder.parent)).folder / "merged" and earlier.exists():  # it was made for this copy
+    commit = folder.name if _is_from_hub(folder) and not Path(config.path).is_absolute() else None
+    name = config.path if commit else str(folder.resolve())
+    made_by = manifest.require(folder, ExportManifest).run.name if is_export(folder) else None
+    if is_merged_model(folder, workspace):  # it was made for this copy
         shutil.rmtree(folder)
         name = str(run.store.path(key))
-    return {"base": BaseModelRef(name=name, commit=commit, fingerprint=fingerprint), "base_folder": key}
+    return {"base": BaseModelRef(name=name, commit=commit, fingerprint=fingerprint, run=made_by), "base_folder": key}
 
 
 def share_init_model(earlier: Run, run: Run) -> JsonDict:

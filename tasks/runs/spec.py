@@ -16,7 +16,7 @@ from ...recipes.model import PretrainedConfig
 from ...recipes.schema import EXPERIMENT, Recipe
 from ...storage.run.folder import Provenance, Run
 from ...storage.workspace import Workspace
-from .init_model import find_init_model, inherited_values
+from .init_model import find_init_model, inherited_values, on_shape_of
 from .resume import require_intact, require_same_experiment
 
 
@@ -153,7 +153,7 @@ def _placeholder(stage: Recipe, earlier: RunSpec) -> Recipe:
     if isinstance(start, PretrainedConfig):
         model = stage.model.written() | {"path": start.path}
     else:
-        model = start.written() | stage.model.written() | {"init_from": start.init_from}
+        model = on_shape_of(start.written(), stage.model.written()) | {"init_from": start.init_from}
         if earlier.is_resumed:  # its stored size is that of its own tokenizer, and the placeholder's may be larger
             model["vocab_size"] = earlier.given.model.vocab_size
     values = {"model": model, "tokenizer": earlier.recipe.tokenizer, "train.optimizer.kind": stage.optimizer_kind}

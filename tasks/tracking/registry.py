@@ -1,23 +1,24 @@
 """MLflow's model registry: a finished run's export becomes a version of a registered model."""
 
 import re
-import shutil
 import tempfile
 import warnings
 from importlib.metadata import version
 from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import mlflow
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, RunInfo
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.types import ParamSchema, ParamSpec
 
+from ...recipes.model import PretrainedConfig
 from ...recipes.training import SamplingConfig
 from ...storage import files
-from ...storage.formats import manifest
-from ...storage.formats.export import NATIVE, ExportManifest
+from ...storage.formats.export import CARD
+from ...storage.formats.interface import Interface
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..export import model_card
@@ -29,6 +30,10 @@ from . import mlflow_store
 CHAMPION = "champion"
 """The alias of the version to use: the first, until a refresh or `lmkiln promote` replaces it."""
 _MAX_DESCRIPTION_CHARS = 5000
+_INFERENCE_PACKAGES = (
+    *("mlflow", "torch", "numpy", "pyarrow", "pydantic", "PyYAML", "safetensors", "tokenizers"),
+    *("filelock", "jinja2", "tenacity"),
+)
 _MAIN_SCORE = re.compile(r"\w+/\w+|final/.*|bench/.*/(accuracy|accuracy_norm|stderr)")
 
 
@@ -64,10 +69,10 @@ def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
 
 
 def _description(run: Run, scores: dict[str, float]) -> str:
-    """Return the main scores, for the list of versions, and then the model card up to its recipe."""
+    """Return the main scores, for the list of versions, and then the model card up to its settings."""
     headline = ", ".join(f"{name} {scores[name]:.3f}" for name in ("test/bleu", "val/bits_per_byte") if name in scores)
-    card = (run.fetch_export() / model_card.NAME).read_text(encoding="utf-8")
-    body = card.partition("\n---\n")[2].partition("\n## Recipe\n")[0]
+    card = (run.fetch_export() / CARD).read_text(encoding="utf-8")
+    body = model_card.AFTER_THE_DATA.split(card.partition("\n---\n")[2])[0]
     return f"{headline}\n{body}".strip()[:_MAX_DESCRIPTION_CHARS]
 
 
@@ -93,31 +98,35 @@ def _list_among_models(client: MlflowClient, run: Run, info: RunInfo, scores: di
     client.finalize_logged_model(model.model_id, "READY")
 
 
+def _parameters(export_dir: Path) -> ParamSchema:
+    """Return what a request may set, with the model's own defaults."""
+    defaults = SamplingConfig(**Interface.read(export_dir).sampling).model_dump() | {"max_tokens": 0}
+    numbers = [ParamSpec(key, "long" if isinstance(own, int) else "double", own) for key, own in defaults.items()]
+    return ParamSchema([*numbers, ParamSpec("system", "string", ""), ParamSpec("stop", "string", [], (-1,))])
+
+
 def _log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
     """Package the export, with the base of any adapters, as a pyfunc model: the MLflow run's artifact `model`."""
-    defaults = SamplingConfig().model_dump(exclude={"seed"})
-    params = [ParamSpec(key, "long" if isinstance(value, int) else "double", value) for key, value in defaults.items()]
-    text_schema = Schema([ColSpec("string")])
     export_dir = run.fetch_export()
+    config = run.recipe().model
     artifacts = {"export": export_dir}
-    packages = ["mlflow", "torch", "transformers"]
-    code_paths = None
+    packages = list(_INFERENCE_PACKAGES)
+    if isinstance(config, PretrainedConfig):
+        packages += ["transformers", "accelerate"]
+        if config.lora:
+            artifacts["base"] = run.fetch_init_model()
+            packages += ["peft", "bitsandbytes"] if config.quantize else ["peft"]
     with (
         tempfile.TemporaryDirectory(dir=run.folder, prefix=".model-") as staging_dir,
         warnings.catch_warnings(record=True),  # MLflow's advice on signatures overrides any filter
     ):
-        if run.has_adapters():
-            artifacts["base"] = run.fetch_init_model()
-            packages += ["peft", "bitsandbytes"] if getattr(run.recipe().model, "quantize", None) else ["peft"]
-        elif manifest.require(export_dir, ExportManifest).architecture == NATIVE:  # transformers cannot load it
-            packages += ["pyarrow", "pydantic", "PyYAML", "safetensors", "tokenizers"]
-            code_paths = [_copy_inference_code(Path(staging_dir, "lmkiln"))]
+        artifacts["code"] = _pack_inference_code(Path(staging_dir))
         mlflow.pyfunc.save_model(
             f"{staging_dir}/model",
             python_model=str(Path(__file__).with_name("pyfunc_model.py")),
-            artifacts={name: folder.as_uri() for name, folder in artifacts.items()},
-            code_paths=code_paths,
-            signature=ModelSignature(text_schema, text_schema, ParamSchema(params)),
+            artifacts={name: path.as_uri() for name, path in artifacts.items()},
+            # With a schema for the input, MLflow would make a table of a conversation, with a row for each turn.
+            signature=ModelSignature(params=_parameters(export_dir)),
             pip_requirements=[f"{package}=={version(package).split('+')[0]}" for package in packages],
         )
         with mlflow_store.uploading(Path(staging_dir)):
@@ -126,11 +135,17 @@ def _log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
             client.log_artifacts(mlflow_run_id, f"{staging_dir}/model", "model")
 
 
-def _copy_inference_code(folder: Path) -> str:
-    """Copy as much of this package as `lmkiln.load` needs into `folder`, and return that path."""
+def _pack_inference_code(folder: Path) -> Path:
+    """Zip as much of this package as inference needs, and return the archive's path.
+
+    The copy is named after its content, so that it can be imported beside lmkiln, and beside another model's copy.
+    """
     package_dir = Path(__file__).parents[2]
-    for name in ("modeling", "storage", "recipes"):
-        shutil.copytree(package_dir / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("__init__.py", "errors.py", "version.py"):
-        shutil.copyfile(package_dir / name, folder / name)
-    return str(folder)
+    paths = [package_dir / "errors.py", package_dir / "version.py"]
+    paths += sorted(path for name in ("modeling", "storage", "recipes") for path in (package_dir / name).rglob("*.py"))
+    name = f"lmkiln_{files.digest(list(map(files.sha256, paths)))[:12]}"
+    with ZipFile(folder / f"{name}.zip", "w", ZIP_DEFLATED, strict_timestamps=False) as archive:
+        archive.writestr(f"{name}/__init__.py", "")
+        for path in paths:
+            archive.write(path, f"{name}/{path.relative_to(package_dir)}")
+    return folder / f"{name}.zip"

@@ -45,11 +45,10 @@ def overlap_sentence(name: str, packed: PackedBenchmark) -> str:
     elif not packed.overlap.questions:
         finding = f"none of {questions} is in the training text"
     else:
-        first = packed.overlap.examples[0]
+        such_as = "".join(f" such as {own.file}:{own.line} ({own.text[:70]!r})" for own in packed.overlap.examples[:1])
         finding = (
             f"{packed.overlap.questions:,} of {questions} share a passage with the training text, in "
-            f"{packed.overlap.documents:,} document(s) such as {first.file}:{first.line} ({first.text[:70]!r}). "
-            "data.decontaminate would drop those"
+            f"{packed.overlap.documents:,} document(s){such_as}. data.decontaminate would drop those"
         )
     unsought = f"; {packed.too_short:,} question(s) are too short to look for" if packed.too_short else ""
     return f"{name}: {finding}{unsought}"

@@ -61,7 +61,7 @@ def find_or_download(recipe_key: str, path: str, folder: Path, patterns: list[st
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    download = partial(snapshot_download, path, allow_patterns=patterns, ignore_patterns="*/*.safetensors")
+    download = partial(snapshot_download, path, allow_patterns=patterns, ignore_patterns="model*/*")
     has_weights = any("safetensors" in pattern for pattern in patterns)
     try:
         with nullcontext() if has_weights else disable_progress_bars():

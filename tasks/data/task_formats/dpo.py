@@ -51,6 +51,9 @@ class DPOFormat(SFTFormat):
         chosen, rejected = orjson.loads(stored)
         return list(dict.fromkeys(super().plain_texts(chosen) + super().plain_texts(rejected)))
 
+    def system_prompt(self, stored: str) -> str | None:
+        return super().system_prompt(orjson.loads(stored)[0])
+
     def mismatched(self, stored: list[str], recipe: Recipe) -> tuple[list[str], list[str]]:
         """A preference is mismatched when its two replies have changed places."""
         return stored, [dump_json(orjson.loads(pair)[::-1]) for pair in stored]

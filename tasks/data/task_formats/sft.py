@@ -101,6 +101,11 @@ class SFTFormat(StructuredFormat):
     def plain_texts(self, stored: str) -> list[str]:
         return _texts(load_conversation(stored))
 
+    def system_prompt(self, stored: str) -> str | None:
+        """Return the system message with which an example begins, if it has one."""
+        first = load_conversation(stored).turns[0]
+        return first.text if first.role == "system" else None
+
     def mismatched(self, stored: list[str], recipe: Recipe) -> tuple[list[str], list[str]]:
         """Only each conversation's last reply is learnt, so that both forms have the same targets."""
         prompts = []

@@ -2,11 +2,7 @@
 
 import gzip
 import json
-import shutil
-import subprocess
-from contextlib import contextmanager, suppress
 
-import httpx
 import pytest
 import torch
 import transformers
@@ -14,9 +10,9 @@ import transformers
 from lmkiln.errors import InputError
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.tasks.export import gguf, huggingface
-from lmkiln.tasks.launch.supervisor import free_port
-from support import ROOT, corpus, needs, new_run, wait_for, write_jsonl
+from support import ROOT, corpus, new_run, write_jsonl
 from support.families import ADAMW, PRETRAINED, write_base
+from support.llama_cpp import gguf_file, llama_server
 from support.training import train
 
 PROMPT = "The potter carried a blue jug"
@@ -29,30 +25,6 @@ MODELS = {
     "mixtral": {"model": {"context": 64, "qk_norm": False, "moe": {"experts": 4}}},
     "merged": {"task": "sft", "model": PRETRAINED | {"lora": {"rank": 4}}, "train": ADAMW},
 }
-
-
-@contextmanager
-def llama_server(path):
-    """Yield a function that posts JSON to it."""
-    needs(shutil.which("llama-server"), "llama.cpp is not installed")
-    port = free_port()
-    options = ["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--parallel", "1", "--offline"]
-    exact = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--ctx-size", "256"]
-    with path.with_suffix(".log").open("w") as log:
-        server = subprocess.Popen(["llama-server", "-m", path, *options, *exact], stdout=log, stderr=log)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
-
-            def is_up():
-                assert server.poll() is None, path.with_suffix(".log").read_text()[-2000:]
-                with suppress(httpx.TransportError):
-                    return client.get("/health").is_success
-
-            wait_for(is_up)
-            yield lambda route, **body: client.post(route, json=body).raise_for_status().json()
-    finally:
-        server.kill()
-        server.wait()
 
 
 def greedy(post, ids, count):
@@ -76,7 +48,7 @@ def test_llama_cpp_continues_as_transformers_does(tmp_path, name):
     ids = model.encode(PROMPT)
     expected = theirs.generate(torch.tensor([ids]), max_new_tokens=24, do_sample=False)[0]
     log_probs = theirs(expected[None]).logits[0, len(ids) - 1 : -1].log_softmax(-1).amax(-1)
-    with llama_server(gguf.export(model, tmp_path / "out", "fp32")[0]) as post:
+    with llama_server(gguf_file(model, tmp_path / "out", "fp32")) as post:
         reply = greedy(post, ids, 24)
         assert reply["tokens"] == expected[len(ids) :].tolist()
         assert reply["completion_probabilities"][0]["logprob"] == pytest.approx(log_probs[0].item(), abs=1e-3)
@@ -101,7 +73,7 @@ def test_llama_cpp_tokenizes_alike_and_loads_the_smaller_types(tmp_path):
     expected = model.logits(ids)[-1].log_softmax(-1).max().item()
     sizes = {}
     for dtype in ("fp16", "bf16", "q8_0"):
-        path, _ = gguf.export(model, tmp_path / "out", dtype)
+        path = gguf_file(model, tmp_path / "out", dtype)
         sizes[dtype] = path.stat().st_size
         with llama_server(path) as post:
             assert greedy(post, ids, 1)["completion_probabilities"][0]["logprob"] == pytest.approx(expected, abs=0.05)

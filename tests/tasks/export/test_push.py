@@ -29,7 +29,7 @@ def written(folder, **contents):
     paths = [folder / name.replace("__", ".") for name in contents]
     for path, content in zip(paths, contents.values(), strict=True):
         path.write_bytes(content)
-    return paths
+    return {path.name: path for path in paths}
 
 
 @pytest.mark.slow
@@ -59,7 +59,9 @@ def test_a_cut_upload_changes_nothing_and_the_next_one_replaces_the_weights(hub,
     assert hub.repos["me/model"]["files"] == before
     hub.cuts = 1
     Repo("me/model", public=False).upload(paths, "step 1")
-    assert hub.repos["me/model"]["files"] == {"notes.txt": b"mine"} | {path.name: path.read_bytes() for path in paths}
+    assert hub.repos["me/model"]["files"] == {"notes.txt": b"mine"} | {
+        name: own.read_bytes() for name, own in paths.items()
+    }
 
 
 def test_nothing_becomes_public_unless_that_is_asked_for(hub, tmp_path):
