@@ -10,7 +10,14 @@ import numpy as np
 
 from ...errors import KilnError
 from ...recipes.schema import Recipe
-from ...storage.formats.benchmark import FILE, Question, in_sample_order, read_questions
+from ...storage.formats.benchmark import (
+    FILE,
+    Question,
+    in_sample_order,
+    most_shots,
+    read_questions,
+    require_enough_questions,
+)
 from ...storage.run.folder import Run
 from ..common import derive_seed
 from ..data.batch import Array
@@ -78,20 +85,24 @@ class Benchmark:
     shots: int = 0
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        require_enough_questions(self.name, self.questions, self.shots)
+
     def sample(self, count: int | None) -> list[int]:
         """Return the indexes of `count` questions, or of all. A larger sample begins with any smaller one."""
         return list(range(len(self.questions))) if count is None else in_sample_order(self.questions)[:count]
 
     def _prompted(self, index: int) -> list[tuple[str, str]]:
-        """Return a question's options, with the shots before each context."""
+        """Return a question's options, with the shots before each context. No shot is a copy of the question."""
         preamble = ""
         if self.shots:
             rng = np.random.RandomState(derive_seed(self.seed, index) % 2**32)  # its stream never changes
-            others: dict[int, Question] = {}
-            while len(others) < self.shots:
-                if (other := rng.randint(len(self.questions))) != index:
-                    others[other] = self.questions[other]
-            preamble = "".join("".join(shot.options[shot.answer]) + "\n\n" for shot in others.values())
+            shots: list[str] = []
+            while len(shots) < self.shots:
+                shot = self.questions[rng.randint(len(self.questions))].as_shot
+                if shot != self.questions[index].as_shot and shot not in shots:
+                    shots.append(shot)
+            preamble = "".join(shot + "\n\n" for shot in shots)
         return [(preamble + context, continuation) for context, continuation in self.questions[index].options]
 
     def encode(self, indexes: Sequence[int], objective: Objective) -> list[list[Request]]:
@@ -161,7 +172,10 @@ class RunBenchmarks:
             path = self._run.store.fetch(f"{packed.folder}/{FILE}")
             if not path.exists():
                 raise KilnError(f"the questions of {name} are gone from the cache; run again, and they are read anew")
-            benchmarks.append(Benchmark(name, read_questions(path), packed.config["shots"], packed.config["seed"]))
+            questions = read_questions(path)
+            # An older run may have counted copies towards its shots. It goes on with fewer, and its metrics say so.
+            shots = min(packed.config["shots"], most_shots(questions))
+            benchmarks.append(Benchmark(name, questions, shots, packed.config["seed"]))
         return benchmarks
 
     def __bool__(self) -> bool:

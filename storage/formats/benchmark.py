@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from ...errors import InputError
 from ...recipes.fields import JsonDict
 
 FILE = "questions.jsonl"
@@ -23,6 +24,11 @@ class Question(NamedTuple):
     """The index of the right option."""
     passages: list[str]
     """The question's own words, without the prompt's, to look for in the training text."""
+
+    @property
+    def as_shot(self) -> str:
+        """The question with its right answer. Copies share this text, whatever their other choices and their order."""
+        return "".join(self.options[self.answer])
 
 
 class OverlapExample(BaseModel):
@@ -71,6 +77,17 @@ def read_questions(path: Path) -> list[Question]:
     with path.open("rb") as file:
         rows = map(json.loads, file)
         return [Question(line, list(map(tuple, options)), *rest) for line, options, *rest in rows]
+
+
+def most_shots(questions: list[Question]) -> int:
+    """Return how many shots each question can have, if none is a copy of it or of another shot."""
+    return len({question.as_shot for question in questions}) - 1
+
+
+def require_enough_questions(name: str, questions: list[Question], shots: int) -> None:
+    """Raise an InputError if the benchmark has too few distinct questions to give each one so many shots."""
+    if shots and shots > (most := most_shots(questions)):
+        raise InputError(f"{name} has {most + 1:,} distinct question(s), too few for {shots} shots")
 
 
 def in_sample_order(questions: list[Question]) -> list[int]:

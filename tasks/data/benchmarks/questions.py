@@ -1,7 +1,7 @@
 """The benchmark stage: read a benchmark's files, and store its questions."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypedDict
@@ -11,7 +11,7 @@ from ....recipes.benchmarks import BenchmarkConfig
 from ....recipes.source import SourceConfig
 from ....storage import files
 from ....storage.cache import Job, Output
-from ....storage.formats.benchmark import Question, write_questions
+from ....storage.formats.benchmark import Question, read_questions, require_enough_questions, write_questions
 from ....storage.workspace import Workspace
 from ..read import readers
 from ..read.listing import list_source
@@ -54,11 +54,12 @@ def job(config: BenchmarkConfig, folder: Path, workspace: Workspace) -> Job[Ques
     return Job("benchmark", VERSION, config.name, f"benchmark {config.name}", digests, settings, make, 0, is_local)
 
 
-def require_scorable(counts: QuestionCounts, config: BenchmarkConfig) -> None:
+def require_scorable(counts: QuestionCounts, fetch_file: Callable[[], Path], config: BenchmarkConfig) -> None:
+    """Raise an InputError unless the questions can be scored. Their file is fetched only if there are shots."""
     if counts["unscorable"]:
         raise InputError(counts["unscorable"])
-    if config.shots >= counts["questions"]:
-        raise InputError(f"{config.name} has {counts['questions']:,} question(s), too few for {config.shots} shots")
+    if config.shots:
+        require_enough_questions(config.name, read_questions(fetch_file()), config.shots)
 
 
 def _rows(source: SourceConfig, inputs: list[FileSlice]) -> Iterator[tuple[str, Row]]:

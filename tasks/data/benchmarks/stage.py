@@ -23,11 +23,12 @@ def load_questions(config: BenchmarkConfig, folder: Path, workspace: Workspace) 
     """Return the questions to score, from the cache or else from their files in `folder`. Nothing is stored."""
     output = Cache(workspace).lookup(questions.job(config, folder, workspace))
     if output.cached:
-        questions.require_scorable(output.counts, config)
+        questions.require_scorable(output.counts, output.fetcher(benchmark.FILE), config)
         return benchmark.read_questions(output.fetch(benchmark.FILE))
     with tempfile.TemporaryDirectory() as out:
-        questions.require_scorable(output.job.make(Path(out)), config)
-        return benchmark.read_questions(Path(out, benchmark.FILE))
+        path = Path(out, benchmark.FILE)
+        questions.require_scorable(output.job.make(Path(out)), lambda: path, config)
+        return benchmark.read_questions(path)
 
 
 class BenchmarkSet:
@@ -56,7 +57,7 @@ class BenchmarkSet:
     def require_scorable(self) -> None:
         for config, output in zip(self._configs, self.outputs, strict=True):
             if output.cached:
-                questions.require_scorable(output.counts, config)
+                questions.require_scorable(output.counts, output.fetcher(benchmark.FILE), config)
 
     def search(self, units: list[CleanOutput], benchmarks: list[QuestionsOutput] | None = None) -> list[SearchOutput]:
         """Search each unit for the questions of these benchmarks; by default, of the whole set."""

@@ -1,12 +1,14 @@
 """Benchmarks' scores, against one plain forward pass for each choice."""
 
 import math
+import re
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from lmkiln.errors import InputError
 from lmkiln.modeling.data.prefix_tree import Request, collate, grow_trees
 from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.nn import loss
@@ -129,6 +131,44 @@ def test_shots_are_other_questions_with_their_answers_and_follow_the_seed(tmp_pa
         assert (asked, len(set(shots))) == (f"Q{number}: no", 3)
         assert set(shots) <= {f"Q{n}: A{n}" for n in range(6) if n != number}
     assert prompts(benchmark) == prompts(replace(benchmark)) != prompts(replace(benchmark, seed=1))
+
+
+def shots_of(benchmark):
+    """For each question, the numbers in its shots' answers."""
+    contexts = (benchmark._prompted(index)[0][0] for index in range(len(benchmark.questions)))
+    return ["".join(re.findall(r"A(\d)", context)) for context in contexts]
+
+
+def numbered(number, wrong=" no"):
+    return Question(number, [(f"Q{number}:", wrong), (f"Q{number}:", f" A{number}")], 1, [])
+
+
+def test_the_shots_of_a_benchmark_without_copies_never_change():
+    benchmark = Benchmark("b", list(map(numbered, range(6))), shots=3)
+    assert shots_of(benchmark) == ["234", "352", "530", "145", "350", "234"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_shot_is_a_copy_of_its_question_or_of_another_shot(seed):
+    shuffled = Question(9, numbered(0).options[::-1], 0, [])
+    questions = [numbered(0), numbered(0), shuffled, numbered(0, wrong=" never"), numbered(1), numbered(2)]
+    shots = shots_of(Benchmark("b", questions, shots=2, seed=seed))
+    assert ["".join(sorted(own)) for own in shots] == ["12", "12", "12", "12", "02", "01"]
+    with pytest.raises(InputError, match=r"b has 3 distinct question\(s\), too few for 3 shots"):
+        Benchmark("b", questions, shots=3)
+
+
+def test_too_few_distinct_questions_refuse_a_new_run_and_leave_a_stored_one_fewer_shots(tmp_path):
+    write_jsonl(tmp_path / "quiz.jsonl", quiz(2) * 3)
+    entry = {"name": "quiz", "files": "quiz.jsonl"}
+    with pytest.raises(InputError, match=r"quiz has 2 distinct question\(s\), too few for 2 shots"):
+        new_run(tmp_path, eval={"benchmarks": [entry | {"shots": 2}]})
+    run = new_run(tmp_path, eval={"benchmarks": [entry]}, train={"steps": 1})
+    packed = run.benchmarks()
+    packed["quiz"].config["shots"] = 2
+    run.write_benchmarks(packed)
+    train(run)
+    assert journal(run, "bench/quiz/shots") == {1: 1}
 
 
 def test_training_scores_a_fixed_part_then_all_and_changes_no_weight(tmp_path):
