@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypedDict
@@ -10,8 +11,8 @@ from ....errors import InputError
 from ....recipes.benchmarks import BenchmarkConfig
 from ....recipes.source import SourceConfig
 from ....storage import files
-from ....storage.cache import Job, Output
-from ....storage.formats.benchmark import Question, read_questions, require_enough_questions, write_questions
+from ....storage.cache import Cache, Job, Output
+from ....storage.formats.benchmark import FILE, Question, read_questions, require_enough_questions, write_questions
 from ....storage.workspace import Workspace
 from ..read import readers
 from ..read.listing import list_source
@@ -23,7 +24,7 @@ from . import shapes
 from .letters import RUN_LETTERS, can_be_found, count_letters
 from .shapes import Parsed
 
-VERSION = 1
+VERSION = 2
 MAX_QUESTIONS = 500_000
 MAX_CHARS = 50_000_000
 
@@ -51,7 +52,22 @@ def job(config: BenchmarkConfig, folder: Path, workspace: Workspace) -> Job[Ques
         settings["name"] = config.name
     make = partial(_make, listing.source, inputs)
     is_local = not all(is_remote(file.url) for file in inputs)
-    return Job("benchmark", VERSION, config.name, f"benchmark {config.name}", digests, settings, make, 0, is_local)
+    latest = Job("benchmark", VERSION, config.name, f"benchmark {config.name}", digests, settings, make, 0, is_local)
+    # Version 2 changed only the white space before a choice. Questions that it leaves alone keep their cache key,
+    # by which runs know that their scores are comparable, and which spares a new search of the training text.
+    first = replace(latest, version=1)
+    is_built_in = not (config.files or config.hub)
+    return first if is_built_in or _is_cached_with_single_spaces(first, workspace) else latest
+
+
+def _is_cached_with_single_spaces(job: Job[QuestionCounts], workspace: Workspace) -> bool:
+    """Whether the cache has the job's questions, and no option has further white space beside its joining space."""
+    output = Cache(workspace).lookup(job)
+    return output.cached and not any(
+        context.endswith((" ", "\t")) or continuation[1:2].isspace()
+        for question in read_questions(output.fetch(FILE))
+        for context, continuation in question.options
+    )
 
 
 def require_scorable(counts: QuestionCounts, fetch_file: Callable[[], Path], config: BenchmarkConfig) -> None:

@@ -87,17 +87,35 @@ def _answer(row: Row, choices: list[str]) -> dict[str, int]:
     return readings
 
 
+def _joined(context: str, choice: str) -> tuple[str, str]:
+    """Return an option with one space before the choice, unless the row has a line break or an indentation there."""
+    words = choice.lstrip(" ")
+    starts_a_line = context.rstrip(" \t").endswith("\n")
+    if words[0].isspace() or (starts_a_line and words != choice):
+        return context, choice
+    if starts_a_line and not context.endswith("\n"):  # a choice is measured without its first character
+        return context[:-1], context[-1] + choice
+    return context.rstrip(" "), f" {words}"
+
+
 def _after(context: str, choices: Iterable[str]) -> list[tuple[str, str]]:
+    """Return the options of one of lmkiln's own shapes."""
+    return [_joined(context, choice) for choice in choices]
+
+
+def _as_in_harness(context: str, choices: Iterable[str]) -> list[tuple[str, str]]:
+    """Return the options of one of the Hub's shapes. The harness adds a space, even beside another."""
     return [(context, f" {choice}") for choice in choices]
 
 
-def _asked(question: str, choices: list[str], readings: dict[str, int]) -> Parsed:
-    return Parsed(_after(f"Question: {question}\nAnswer:", choices), question, readings)
+def _prompt(question: str) -> str:
+    return f"Question: {question}\nAnswer:"
 
 
 def _question(row: Row) -> Parsed:
     choices = _choices(row, "choices")
-    return _asked(_text(row, "question"), choices, _answer(row, choices))
+    question = _text(row, "question")
+    return Parsed(_after(_prompt(question), choices), question, _answer(row, choices))
 
 
 def _context_and_choices(row: Row) -> Parsed:
@@ -108,8 +126,7 @@ def _context_and_choices(row: Row) -> Parsed:
 
 def _continuation(row: Row) -> Parsed:
     context = _text(row, "context", may_be_blank=True)
-    continuation = _text(row, "continuation")
-    return Parsed([(context, continuation if continuation[0].isspace() else f" {continuation}")], context, {"": 0})
+    return Parsed(_after(context, [_text(row, "continuation")]), context, {"": 0})
 
 
 def _minimal_pair(row: Row) -> Parsed:
@@ -122,12 +139,14 @@ def _arc(row: Row) -> Parsed:
     labels = _choices(row, "choices.label")[: len(choices)]
     if (key := _text(row, "answerKey")) not in labels:
         raise BadRow(f"the answer {key[:40]!r} is none of {', '.join(labels)}")
-    return _asked(_text(row, "question"), choices, {"": labels.index(key)})
+    question = _text(row, "question")
+    return Parsed(_as_in_harness(_prompt(question), choices), question, {"": labels.index(key)})
 
 
 def _piqa(row: Row) -> Parsed:
     solutions = [_text(row, column, may_be_blank=True) for column in ("sol1", "sol2")]
-    return _asked(_text(row, "goal"), solutions, _numbered(row, "label", 2))
+    goal = _text(row, "goal")
+    return Parsed(_as_in_harness(_prompt(goal), solutions), goal, _numbered(row, "label", 2))
 
 
 def _without_wikihow_markup(text: str) -> str:
@@ -138,7 +157,8 @@ def _hellaswag(row: Row) -> Parsed:
     scene = f"{_text(row, 'ctx_a')} {_text(row, 'ctx_b', may_be_blank=True).capitalize()}"
     context = _without_wikihow_markup(f"{_text(row, 'activity_label')}: {scene}")
     endings = list(map(_without_wikihow_markup, _choices(row, "endings")))
-    return Parsed(_after(context, endings), _without_wikihow_markup(scene), _numbered(row, "label", len(endings)))
+    readings = _numbered(row, "label", len(endings))
+    return Parsed(_as_in_harness(context, endings), _without_wikihow_markup(scene), readings)
 
 
 def _winogrande(row: Row) -> Parsed:

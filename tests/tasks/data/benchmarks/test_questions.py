@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,8 +14,9 @@ from lmkiln import Recipe
 from lmkiln.errors import InputError
 from lmkiln.recipes import benchmarks
 from lmkiln.recipes.benchmarks import BenchmarkConfig
+from lmkiln.storage.cache import Cache
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.data.benchmarks import questions
+from lmkiln.tasks.data.benchmarks import questions, shapes
 from lmkiln.tasks.data.benchmarks.stage import load_questions
 from support import Prepared, command_json, write_jsonl, write_recipe
 from support.web import commit_id
@@ -77,6 +79,54 @@ def as_csv(rows, **options):
 )
 def test_each_shape_gets_the_harnesss_prompt(tmp_path, name, row, options, answer):
     assert read(write_jsonl(tmp_path / "q.jsonl", [row]), name) == [(options, answer)]
+
+
+@pytest.mark.parametrize(
+    ("context", "choice", "whole"),
+    [
+        ("She fired the ", "jug", "She fired the jug"),
+        ("She fired the", " jug", "She fired the jug"),
+        ("She fired the  ", "  jug", "She fired the jug"),
+        ("", " jug", " jug"),
+        ("if hot:\n    ", "wait()", "if hot:\n    wait()"),
+        ("if hot:\n\t", "wait()", "if hot:\n\twait()"),
+        ("if hot:\n", "    wait()", "if hot:\n    wait()"),
+        ("if hot:\n  ", "  wait()", "if hot:\n    wait()"),
+        ("if hot:", "\n    wait()", "if hot:\n    wait()"),
+    ],
+)
+def test_a_joint_has_one_space_or_the_rows_own_indentation(tmp_path, context, choice, whole):
+    rows = [{"context": context, "continuation": choice}, {"context": context, "choices": [choice, "x"], "answer": 0}]
+    for options, _ in read(write_jsonl(tmp_path / "q.jsonl", rows)):
+        assert "".join(options[0]) == whole
+        assert options[0][1][0].isspace()
+
+
+def test_only_the_hubs_shapes_keep_a_second_space_as_the_harness_does(tmp_path):
+    rows = [
+        {"question": "Q", "choices": [" x", "y"], "answer": 0},
+        {"sentence_good": " x", "sentence_bad": "y"},
+        {"question": "Q", "choices": {"text": [" x", "y"], "label": ["A", "B"]}, "answerKey": "A"},
+        {"goal": "G", "sol1": " x", "sol2": "y", "label": 0},
+        {"activity_label": "Tea", "ctx_a": "Boil.", "ctx_b": "", "endings": ["[step] x", "y"], "label": 0},
+    ]
+    found = read(write_jsonl(tmp_path / "q.jsonl", rows))
+    assert [options[0][1] for options, _ in found] == [" x", " x", "  x", "  x", "  x"]
+
+
+@pytest.mark.parametrize(("context", "is_kept"), [("She fired the", True), ("She fired the ", False)])
+def test_questions_of_the_first_version_are_read_again_only_if_a_joint_is_wrong(
+    tmp_path, monkeypatch, context, is_kept
+):
+    path = write_jsonl(tmp_path / "q.jsonl", [{"context": context, "continuation": "jug"}])
+    config = BenchmarkConfig(name="quiz", files=path.name)
+    workspace = Workspace(tmp_path / "workspace")
+    first = replace(questions.job(config, tmp_path, workspace), version=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(shapes, "_after", shapes._as_in_harness)
+        Cache(workspace).lookup(first).build()
+    assert (questions.job(config, tmp_path, workspace).key == first.key) == is_kept
+    assert read(path) == [([("She fired the", " jug")], 0)]
 
 
 def test_every_format_gives_the_same_questions(tmp_path):
