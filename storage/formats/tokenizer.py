@@ -33,7 +33,8 @@ class TextTokenizer:
         ids: dict[str, Any] = {role: self.backend.token_to_id(token) for role, token in self.special_tokens.items()}
         self.eos: int = ids["eos"]
         self.bos: int | None = ids.get("bos")
-        self.unk: int | None = ids.get("unk")
+        # Where `unk` is another special token too, as GPT-2's end token is, that token stands for no unknown text.
+        self.unk: int | None = ids.get("unk") if list(ids.values()).count(ids.get("unk")) == 1 else None
         self.pad: int = ids.get("pad", self.eos)
         self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
 

@@ -72,6 +72,10 @@ def _load_encoder(folder: Path, digest: str) -> BatchEncoder:
     return BatchEncoder(TextTokenizer(folder))
 
 
+def load_tokenizer(tokenizer: TokenizerOutput) -> TextTokenizer:
+    return _load_encoder(tokenizer.fetcher()(), _digest(tokenizer)).tokenizer
+
+
 def _make(
     unit: DedupedUnit,
     fetch_tokenizer: Callable[[], Path],

@@ -163,6 +163,8 @@ def _run_stages(
     for index, config in enumerate(recipe.data.sources):
         prepared[config.name] = summarise(config, recipe.task, sources[config.name], units, packs)
         prepared[config.name].closing_stretch = index in deduped.counts["closing_stretches"]
+        if prepared[config.name].unknown_tokens and pack.load_tokenizer(tokenizer_output).unk is None:
+            prepared[config.name].unknown_tokens = 0  # older shards are right, but counted end tokens as unknown
     dataset = Dataset(
         tokenizer=tokenizer_output.location,
         vocab_size=tokenizer_output.counts["vocab_size"],

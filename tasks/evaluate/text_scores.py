@@ -147,7 +147,7 @@ def score(model: TrainedModel, text: ScoredText, *, reverse: bool = False, keep_
     sizes[indexes] = rows["bytes"].to_numpy()
     nats = np.bincount(indexes[eval_set.rows], losses.by_target, len(sizes))
     unknown_tokens = 0
-    if model.tokenizer.unk not in (None, model.tokenizer.eos):
+    if model.tokenizer.unk is not None:
         unknown_tokens = int((rows["tokens"].chunk(0).flatten().to_numpy() == model.tokenizer.unk).sum())
     return TextScores(nats, sizes, eval_set.target_tokens(), indexes[eval_set.rows], losses.correct, unknown_tokens)
 

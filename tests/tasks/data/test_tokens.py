@@ -41,6 +41,31 @@ def test_the_character_tokenizer_reports_its_unknown_share(tmp_path):
     assert (source.unknown_tokens, source.unknown_share) == (2, 0.2)
 
 
+def with_unk_as(folder, role):
+    """Prepare two documents, under a tokenizer whose `unk` is the token of another role."""
+    engine = Tokenizer(models.WordLevel({"<eos>": 0, "<bos>": 1, "<pad>": 2, "jug": 3}, unk_token=f"<{role}>"))
+    (folder / "base").mkdir(exist_ok=True)
+    engine.save(str(folder / "base/tokenizer.json"))
+    (folder / "base/tokenizer_config.json").write_text(json.dumps({"unk_token": f"<{role}>"}))
+    source = {"name": "s", "files": write_jsonl(folder / "a.jsonl", ["jug", "jug"]).name}
+    return Prepared(folder, [source], data=WHOLE | {"bos": True}, tokenizer={"kind": "pretrained", "path": "base"})
+
+
+@pytest.mark.parametrize("role", ["eos", "bos", "pad"])
+def test_a_token_that_has_another_role_too_is_not_unknown(tmp_path, role):
+    prepared = with_unk_as(tmp_path, role)
+    assert (prepared.tokenizer.unk, prepared.source.unknown_tokens) == (None, 0)
+
+
+def test_cached_shards_that_counted_end_tokens_as_unknown_are_kept_and_report_none(tmp_path, monkeypatch):
+    write_shards = pack._write_shards
+    with monkeypatch.context() as patch:
+        patch.setattr(pack, "_write_shards", lambda batches, unk, out: write_shards(batches, 0, out))
+        with_unk_as(tmp_path, "eos")
+    again = with_unk_as(tmp_path, "eos")
+    assert (again.work(), again.source.unknown_tokens) == ({}, 0)
+
+
 def test_ids_past_65535_read_back_unchanged_also_through_added_tokens(tmp_path):
     engine = Tokenizer(models.WordLevel({"<eos>": 0} | {f"w{i}": i for i in range(1, 65536)}, unk_token="<eos>"))
     engine.pre_tokenizer = pre_tokenizers.Whitespace()
