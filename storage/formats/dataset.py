@@ -6,6 +6,8 @@ from .benchmark import PackedBenchmark
 
 NEW_SUFFIX = " new"
 """In a refresh, it ends the name of the source that holds another one's new text."""
+RULES_VERSION = 2
+"""The version of the rules by which rows become shards. docs/formats.md says how the earlier one differs."""
 _FEW_EXAMPLES = 30
 _FEW_TOKENS = 2000
 
@@ -135,6 +137,8 @@ class PreparedSource(BaseModel):
     """The hashes of the held-out chunks of long documents."""
     dedup_version: int = Field(default=2, exclude_if=lambda version: version == 2)
     """The version of the dedup stage that split the source. A run's forks and refreshes split it the same way."""
+    rules_version: int = Field(default=1, exclude_if=lambda version: version == 1)
+    """The RULES_VERSION that made the source. A run's forks, refreshes and restored shards are made by the same."""
     unused_columns: dict[str, int] = {}
     """The columns that the task left out, each with the number of rows that had text there."""
     warnings: list[str] = []

@@ -17,7 +17,7 @@ from . import clean_output
 from .clean_output import CleanOutput
 from .dedup.units import SPLITS, DedupedUnit
 from .jobs import JobRunner
-from .task_formats.base import AssignedBatch, DropCounts, EncodedBatch, EncodeStats, TaskFormat
+from .task_formats.base import STARTS_IN_DOCUMENT, AssignedBatch, DropCounts, EncodedBatch, EncodeStats, TaskFormat
 from .task_formats.batch_encoder import BatchEncoder, EngineMismatch
 from .tokenizer import TokenizerOutput
 
@@ -42,23 +42,38 @@ def _digest(tokenizer: TokenizerOutput) -> str:
     return files.digest([tokenizer.manifest.files[name].sha256 for name in FILES])
 
 
+def _unit_settings(
+    cleaned: CleanOutput, tokenizer: TokenizerOutput, task_format: TaskFormat, settings: JsonDict
+) -> JsonDict:
+    """Add STARTS_IN_DOCUMENT to a source's settings, but only where it changes the shards: it is in the cache key."""
+    goes_on = task_format.rules_version > 1 and cleaned.counts["starts_in_document"]
+    if goes_on and load_tokenizer(tokenizer).start_ids(settings.get("bos", False)):
+        return settings | {STARTS_IN_DOCUMENT: True}
+    return settings
+
+
 def job(unit: DedupedUnit, tokenizer: TokenizerOutput, task_format: TaskFormat, settings: JsonDict) -> Job[PackCounts]:
     """Return the job that packs one unit. `settings` is the format's `cache_settings` for this stage."""
     digest = _digest(tokenizer)
+    settings = _unit_settings(unit.cleaned, tokenizer, task_format, settings)
     make = partial(_make, unit, tokenizer.fetcher(), digest, task_format, settings)
     inputs = {_ASSIGNMENTS_INPUT: unit.counts["digest"], "the tokenizer": digest}
     return clean_output.job_on(unit.cleaned, "pack", VERSION, inputs, settings, make)
 
 
 def predict(
-    cleaned: CleanOutput, tokenizer: TokenizerOutput | None, settings: JsonDict, runner: JobRunner
+    cleaned: CleanOutput,
+    tokenizer: TokenizerOutput | None,
+    task_format: TaskFormat,
+    settings: JsonDict,
+    runner: JobRunner,
 ) -> tuple[bool, str]:
     """Say whether a unit's shards will be cached, and why, in a dry run that cannot yet compute their key."""
     if not cleaned.cached:
         return False, cleaned.reason
     if tokenizer is None:
         return False, "the tokenizer may change"
-    known = (cleaned.job.key, _digest(tokenizer), settings)
+    known = (cleaned.job.key, _digest(tokenizer), _unit_settings(cleaned, tokenizer, task_format, settings))
     for location, earlier in runner.cache.with_label("pack", cleaned.job.label):
         made_from = (earlier.inputs["its text"], earlier.inputs["the tokenizer"], earlier.settings)
         if made_from == known and not runner.workspace.find_corruption(location):

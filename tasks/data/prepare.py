@@ -11,7 +11,7 @@ from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...storage.cache import Job, Output, all_built
 from ...storage.formats.benchmark import PackedBenchmark
-from ...storage.formats.dataset import Dataset, DroppedExample
+from ...storage.formats.dataset import RULES_VERSION, Dataset, DroppedExample, PreparedSource
 from ...storage.workspace import Workspace
 from . import pack, report, report_page, tokenizer
 from .ancestry import Ancestry
@@ -25,7 +25,7 @@ from .pack import PackOutput
 from .sources import CleanedSource, SourceSelection, clean_sources, existing_outputs, format_counts, require_documents
 from .summary import summarise
 from .task_formats import TASK_FORMATS
-from .task_formats.base import REFUSED, add_up
+from .task_formats.base import REFUSED, TaskFormat, add_up
 from .tokenizer import TokenizerCounts, TokenizerOutput
 from .workers import Workers
 
@@ -127,6 +127,18 @@ def pack_benchmarks(
     return records
 
 
+def _rules_version(selections: dict[str, SourceSelection], ancestry: Ancestry) -> int:
+    """Return the rules of the run whose sources are taken over, or of a refresh's champion; else the latest.
+
+    Under other rules a row may have another hash or split, so that text which that run learnt would be held out.
+    """
+    taken_over = (own if isinstance(own, PreparedSource) else own.preceded_by for own in selections.values())
+    sources = [source for source in taken_over if source]
+    if not sources and ancestry.is_refresh and ancestry.runs:
+        sources = list(ancestry.runs[0].dataset().sources.values())
+    return min((source.rules_version for source in sources), default=RULES_VERSION)
+
+
 def _run_stages(
     recipe: Recipe,
     runner: JobRunner,
@@ -140,6 +152,7 @@ def _run_stages(
     scored = BenchmarkSet(recipe.eval.benchmarks, recipe, runner, packed)
     scored.require_scorable()
 
+    task_format = replace(TASK_FORMATS[recipe.task], rules_version=_rules_version(selections, ancestry))
     sources = clean_sources(recipe, runner, selections)
     for name, source in sources.items():
         if name not in selections and all_built(source.outputs):
@@ -155,13 +168,13 @@ def _run_stages(
 
     tokenizer_output = _tokenizer(recipe, runner, units, pretrained_job)
     vocab_size = tokenizer_output.counts["vocab_size"] if tokenizer_output else None
-    packs = _pack(recipe, runner, sources, units, tokenizer_output)
+    packs = _pack(recipe, task_format, runner, sources, units, tokenizer_output)
     if packs is None or tokenizer_output is None or not all_built(decontaminated.outputs):
         return Prepared(runner.statuses, None, vocab_size, sources)
 
     prepared = {}
     for index, config in enumerate(recipe.data.sources):
-        prepared[config.name] = summarise(config, recipe.task, sources[config.name], units, packs)
+        prepared[config.name] = summarise(config, task_format, sources[config.name], units, packs)
         prepared[config.name].closing_stretch = index in deduped.counts["closing_stretches"]
         if prepared[config.name].unknown_tokens and pack.load_tokenizer(tokenizer_output).unk is None:
             prepared[config.name].unknown_tokens = 0  # older shards are right, but counted end tokens as unknown
@@ -237,20 +250,20 @@ def _tokenizer(
 
 def _pack(
     recipe: Recipe,
+    task_format: TaskFormat,
     runner: JobRunner,
     sources: dict[str, CleanedSource],
     units: list[DedupedUnit],
     tokenizer_output: TokenizerOutput | None,
 ) -> list[PackOutput] | None:
     """Return each unit's shards, or None from a dry run that found any still to be made."""
-    task_format = TASK_FORMATS[recipe.task]
     settings = {source.name: task_format.cache_settings("pack", source, recipe) for source in recipe.data.sources}
     if units and tokenizer_output:
         packs = runner.run([pack.job(unit, tokenizer_output, task_format, settings[unit.source]) for unit in units])
         return packs if all_built(packs) else None
     for name, source in sources.items():
         for cleaned in source.outputs:
-            cached, reason = pack.predict(cleaned, tokenizer_output, settings[name], runner)
+            cached, reason = pack.predict(cleaned, tokenizer_output, task_format, settings[name], runner)
             runner.record("pack", cleaned.job.label, name, cached, reason)
     return None
 

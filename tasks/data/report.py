@@ -11,7 +11,7 @@ from .benchmarks.report import overlap_sentences
 HEADINGS = ("source", "read", "dropped", "train", "held out", "train tokens", "bytes/token", "unknown")
 
 # What a source's record has for later runs, and not for people.
-_INTERNAL_FIELDS = {"files", "units", "held_out_chunks", "refinement", "unknown_tokens"}
+_INTERNAL_FIELDS = {"files", "units", "held_out_chunks", "refinement", "unknown_tokens", "rules_version"}
 
 
 def source_as_json(source: PreparedSource, store: Store) -> JsonDict:

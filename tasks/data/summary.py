@@ -11,14 +11,17 @@ from .dedup.units import DedupedUnit
 from .filters.registry import filter_names
 from .pack import PackOutput
 from .sources import CleanedSource
-from .task_formats import TASK_FORMATS
-from .task_formats.base import EXAMPLES_PER_REASON, DropCounts, DropExample, add_up
+from .task_formats.base import EXAMPLES_PER_REASON, DropCounts, DropExample, TaskFormat, add_up
 
 _MAX_ARCHIVE_NOTES = 10
 
 
 def summarise(
-    config: SourceConfig, task: str, source: CleanedSource, units: list[DedupedUnit], packs: list[PackOutput]
+    config: SourceConfig,
+    task_format: TaskFormat,
+    source: CleanedSource,
+    units: list[DedupedUnit],
+    packs: list[PackOutput],
 ) -> PreparedSource:
     """Return one source's record. `units` and `packs` are those of all sources."""
     deduped = [unit.counts for unit in units if unit.source == config.name]
@@ -61,7 +64,6 @@ def summarise(
     dropped_chunks = _total(counts["dropped_chunks"] for stage in (cleaned, deduped) for counts in stage)
     reached_limit = sum(counts["passed_filters"] for counts in cleaned) >= (config.max_documents or 0)
     clean_units = zip(source.outputs, source.file_indexes, strict=True)
-    task_format = TASK_FORMATS[task]
     is_filtered = config.split == "train" or not task_format.holds_out_unfiltered
     return PreparedSource(
         files=source.files,
@@ -72,6 +74,7 @@ def summarise(
         stopped_at=config.max_documents if reached_limit else None,
         dropped_chunks=dropped_chunks,
         held_out_chunks=[chunk for counts in deduped for chunk in counts["held_out_chunks"]],
+        rules_version=task_format.rules_version,
         dropped=drops["dropped"],
         examples=examples(drops),
         edits=edits["dropped"],

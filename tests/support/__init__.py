@@ -5,6 +5,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -23,6 +24,7 @@ from lmkiln.storage.formats.tokenizer import TextTokenizer
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.runs.create import create_run
+from lmkiln.tasks.runs.restore import restore_shards
 from lmkiln.tasks.runs.resume import require_same_experiment
 from lmkiln.tasks.runs.spec import resolve_new, resolve_stored
 from support import preloaded
@@ -180,6 +182,21 @@ class Prepared:
     def work(self):
         """The reason for each job that was not cached."""
         return {(s.stage, s.name): s.reason for s in self.stages if not s.cached}
+
+
+@contextmanager
+def first_rules():
+    """New data is prepared as it was before `rules_version` 2."""
+    with mock.patch("lmkiln.tasks.data.prepare.RULES_VERSION", 1):
+        yield
+
+
+def assert_restores_from_its_files(run):
+    paths = [run.store.path(shard.path) for shard in run.dataset().shards()]
+    before = [path.read_bytes() for path in paths]
+    shutil.rmtree(run.store.path("cache"))
+    restore_shards(run, Workspace(run.store.root))
+    assert [path.read_bytes() for path in paths] == before
 
 
 def read_back(folder, name, **source):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ....recipes.fields import JsonDict
 from ....recipes.schema import Recipe
 from ....recipes.source import SourceConfig
+from ....storage.formats.dataset import RULES_VERSION
 from ....storage.formats.tokenizer import TextTokenizer
 from ..filters import language
 from ..filters.redaction import redact
@@ -25,6 +26,8 @@ from .batch_encoder import BatchEncoder
 REFUSED = "refused by the chat template"
 EXPLAINED_REASONS = (BAD_ROW, REFUSED)
 """The drop reasons whose examples say what is wrong, in place of showing the text."""
+STARTS_IN_DOCUMENT = "starting in mid-document"
+"""The setting of a pack job whose first row gets no start token, since its document began in the unit before."""
 EXAMPLES_PER_REASON = 3
 EXAMPLE_CHARS = 120
 _EXPLANATION_CHARS = 300
@@ -156,11 +159,15 @@ class EncodeStats:
     """For each warning, the number of examples that it applies to."""
 
 
+@dataclass(frozen=True)
 class TaskFormat:
     """A task, as the data stages see it: from a file's row to an Example, and from stored examples to shard rows.
 
     A subclass gives at least `parse`, `cache_settings` and `encode`. It is immutable, and is pickled to the workers.
     """
+
+    rules_version: int = field(default=RULES_VERSION, kw_only=True)
+    """An earlier one is for the data of a run that was prepared by it."""
 
     holds_out_unfiltered = False
     """Whether validation and test are drawn from before the filters, which would leave only the easy examples."""

@@ -15,6 +15,7 @@ from ....storage.formats import shards
 from ..read.formats.plain_text import chunks
 from ..read.rows import Row
 from .base import (
+    STARTS_IN_DOCUMENT,
     AssignedBatch,
     BadRow,
     Dropped,
@@ -99,7 +100,7 @@ class LMFormat(TaskFormat):
         schema = shards.schema(tokenizer.vocab_size)
         token_dtype = schema.field("tokens").type.value_type.to_pandas_dtype()
         stats.engine = encoder.engine
-        previous_was_last = True
+        previous_was_last = not settings.get(STARTS_IN_DOCUMENT)
         for documents, split_masks in batches:
             is_last = documents["last"].to_numpy(zero_copy_only=False)
             is_first = np.append(previous_was_last, is_last[:-1])

@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import orjson
@@ -69,7 +69,7 @@ class TranslationFormat(StructuredFormat):
         originals, targets = map("".join, zip(*pairs, strict=True))
         ratios += [_bytes_per_char(targets) / _bytes_per_char(originals)] * 2
         ratio = statistics.median(ratios)
-        return TranslationFormat(1.0 if 1 / _EVEN_RATIO < ratio < _EVEN_RATIO else ratio)
+        return replace(self, usual_ratio=1.0 if 1 / _EVEN_RATIO < ratio < _EVEN_RATIO else ratio)
 
     def parse(self, row: Row, source: SourceConfig) -> Iterator[Example]:
         row = with_languages(row)

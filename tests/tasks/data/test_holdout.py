@@ -1,18 +1,15 @@
 """Long documents, and what is held out."""
 
 import random
-import shutil
 
 import pytest
 
 from lmkiln.modeling.inference import TrainedModel
-from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data import pack, report
 from lmkiln.tasks.data.read import work_units
 from lmkiln.tasks.data.read.formats import plain_text
 from lmkiln.tasks.export.huggingface import export
-from lmkiln.tasks.runs import restore
-from support import Prepared, new_run, nights, pairs, prose, write_jsonl
+from support import Prepared, assert_restores_from_its_files, first_rules, new_run, nights, pairs, prose, write_jsonl
 from support.training import train
 
 BOOKS = [{"name": "books", "files": "books"}]
@@ -59,6 +56,37 @@ def test_a_file_that_is_read_in_slices_is_one_document(tmp_path, monkeypatch):
     assert "".join(prepared.texts() + prepared.texts("validation")) == book("a", 300_000) + "\n"
 
 
+@pytest.fixture
+def sliced_book(tmp_path, monkeypatch):
+    monkeypatch.setattr(work_units, "SLICE_BYTES", 80_000)
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books/a.txt").write_text(book(0, 240_000))
+
+
+def start_tokens(prepared):
+    bos = prepared.tokenizer.bos
+    return sum(row["tokens"].count(bos) for side in ("train", "validation") for row in prepared.rows(side))
+
+
+@pytest.mark.usefixtures("sliced_book")
+@pytest.mark.parametrize(("bos", "repacked"), [(True, [2, 3]), ("auto", [])])
+def test_only_the_first_slice_gets_a_start_token_and_only_wrong_shards_are_packed_again(tmp_path, bos, repacked):
+    with first_rules():
+        Prepared(tmp_path, BOOKS, data={"bos": bos})
+    prepared = Prepared(tmp_path, BOOKS, data={"bos": bos})
+    assert start_tokens(prepared) == (bos is True)
+    assert list(prepared.work()) == [("pack", f"books: books/a.txt, part {number}") for number in repacked]
+
+
+@pytest.mark.usefixtures("sliced_book")
+def test_a_run_with_a_start_token_in_each_slice_restores_its_shards(tmp_path):
+    with first_rules():
+        assert start_tokens(Prepared(tmp_path, BOOKS, data={"bos": True})) == 3
+        run = new_run(tmp_path, BOOKS, data={"bos": True})
+    assert "rules_version" not in (run.folder / "dataset.json").read_text()
+    assert_restores_from_its_files(run)
+
+
 def test_a_long_document_is_dropped_only_with_all_its_chunks_and_else_keeps_its_end_token(tmp_path):
     (tmp_path / "mine.py").write_text("def rule(text):\n    return 'marked' if '§' in text else None\n")
     texts = [book(0) + "§", book(1).replace(".", "§"), book(2), book(2), "A short one.", book(3), book(4)]
@@ -99,12 +127,8 @@ def test_refreshes_keep_the_closing_stretch_where_it_was(tmp_path):
 def test_lost_shards_are_made_again_though_a_stages_version_has_risen(tmp_path, monkeypatch):
     write_jsonl(tmp_path / "books/a.jsonl", [book(0), *prose(30)])
     run = new_run(tmp_path, BOOKS)
-    paths = [run.store.path(shard.path) for shard in run.dataset().shards()]
-    before = [path.read_bytes() for path in paths]
-    shutil.rmtree(run.store.path("cache"))
     monkeypatch.setattr(pack, "VERSION", 99)
-    restore.restore_shards(run, Workspace(run.store.root))
-    assert [path.read_bytes() for path in paths] == before
+    assert_restores_from_its_files(run)
 
 
 PAIRS = {"name": "pairs", "files": "p.jsonl", "source": "from", "target": "to"}
