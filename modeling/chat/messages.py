@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import InputError
 from ...recipes.fields import JsonDict
+from ...storage.formats.dataset import RULES_VERSION
 from .conversation import ToolCall, Turn
 
 MAX_LITERAL_CHARS = 2**20
@@ -30,6 +31,14 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _CALL_TAGS = re.compile(r"</?tool_call>")
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>", re.S)
+_STRING_OR_GAP = re.compile(
+    r"""
+    (?P<string> ' (?: [^'\\]++ | \\.? )*+ '? | " (?: [^"\\]++ | \\.? )*+ "? )
+    | (?<= ['")\]}\w.] ) \s++ (?= ['"(\[{\w.-] )  # between the end of one value and the start of the next
+    """,
+    re.S | re.X,
+)
+_GAP_BETWEEN_WRAPPED_OBJECTS = re.compile(r"(?<=\})\r?\n\s*(?=\{)")
 
 
 class Malformed(InputError):
@@ -67,7 +76,14 @@ class _WithoutNumPy(ast.NodeTransformer):
         return ast.Constant(None) if node.id == "nan" else node
 
 
-def parse_literal(value: Any) -> Any:
+def _with_commas(text: str, rules_version: int) -> str:
+    """Put commas between the items of an array, where NumPy prints only spaces and line breaks."""
+    if rules_version == 1:
+        return _GAP_BETWEEN_WRAPPED_OBJECTS.sub(", ", text)
+    return _STRING_OR_GAP.sub(lambda match: match["string"] or ", ", text)
+
+
+def parse_literal(value: Any, rules_version: int = RULES_VERSION) -> Any:
     """Return the list or object in a text of JSON, or of the `repr` that pandas saves. Return other values as is."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
@@ -78,8 +94,9 @@ def parse_literal(value: Any) -> Any:
             return value
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(re.sub(r"\}\r?\n\s*\{", "}, {", value.strip()), mode="eval")  # NumPy prints no commas
-            return ast.literal_eval(_WithoutNumPy().visit(tree))
+            tree = ast.parse(_with_commas(value.strip(), rules_version), mode="eval")
+            parsed = ast.literal_eval(_WithoutNumPy().visit(tree))
+            return value if isinstance(parsed, tuple) else parsed  # a tuple is a text such as `[1] [2]`
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return value
 

@@ -27,6 +27,8 @@ from .task_formats import TASK_FORMATS
 from .task_formats.base import EXAMPLE_CHARS, Dropped, Example, Place, TaskFormat, normalise
 
 VERSION = 2
+RULES_SETTING = "the version of lmkiln's rules"
+"""The setting that keeps apart the outputs of each `rules_version`, for the tasks that it affects."""
 _MAX_UNUSED_COLUMNS = 50
 _MAX_ADDRESS_CHARS = 2000
 _EARLY_CHECK_ROWS = 1000
@@ -48,13 +50,19 @@ def cache_settings(source: SourceConfig, recipe: Recipe) -> JsonDict:
     return settings | TASK_FORMATS[recipe.task].cache_settings("clean", source, recipe)
 
 
-def jobs(source: SourceConfig, units: list[WorkUnit], recipe: Recipe) -> list[Job[CleanCounts]]:
+def jobs(
+    source: SourceConfig, units: list[WorkUnit], recipe: Recipe, task_format: TaskFormat
+) -> list[Job[CleanCounts]]:
     """Return the job that cleans each of a source's units."""
     settings = cache_settings(source, recipe)
-    return [_job(source, unit, dict(settings), recipe) for unit in units]
+    if task_format.reading_depends_on_rules and task_format.rules_version > 1:
+        settings[RULES_SETTING] = task_format.rules_version
+    return [_job(source, unit, dict(settings), recipe, task_format) for unit in units]
 
 
-def _job(source: SourceConfig, unit: WorkUnit, settings: JsonDict, recipe: Recipe) -> Job[CleanCounts]:
+def _job(
+    source: SourceConfig, unit: WorkUnit, settings: JsonDict, recipe: Recipe, task_format: TaskFormat
+) -> Job[CleanCounts]:
     # Only a unit that may alone exceed `max_documents` stops there, and has the limit in its cache key.
     # A group cannot stop early, since its files are not in the source's order.
     limit = source.max_documents
@@ -65,7 +73,7 @@ def _job(source: SourceConfig, unit: WorkUnit, settings: JsonDict, recipe: Recip
     if source.format != "auto" and any(file.is_archive for file in unit.slices):
         settings["format"] = source.format  # of the archive's members
     inputs = {file.name: files.digest([file.content, file.format, file.compression, file.span]) for file in unit.slices}
-    make = partial(_make, source, TASK_FORMATS[recipe.task], unit, limit, recipe.code_folder)
+    make = partial(_make, source, task_format, unit, limit, recipe.code_folder)
     label = f"{source.name}: {unit.name}"
     reads_local_files = bool(source.filters) or not all(is_remote(file.url) for file in unit.slices)
     return Job("clean", VERSION, source.name, label, inputs, settings, make, unit.text_size, reads_local_files)

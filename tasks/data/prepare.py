@@ -153,7 +153,7 @@ def _run_stages(
     scored.require_scorable()
 
     task_format = replace(TASK_FORMATS[recipe.task], rules_version=_rules_version(selections, ancestry))
-    sources = clean_sources(recipe, runner, selections)
+    sources = clean_sources(recipe, task_format, runner, selections)
     for name, source in sources.items():
         if name not in selections and all_built(source.outputs):
             require_documents(name, source)

@@ -22,7 +22,7 @@ from .refine.examples import LikeFiles
 from .refine.stage import refine
 from .sample import first_rows
 from .task_formats import TASK_FORMATS
-from .task_formats.base import why_bad
+from .task_formats.base import TaskFormat, why_bad
 from .workers import worker_count
 
 
@@ -117,7 +117,7 @@ def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace)
 
 
 def clean_sources(
-    recipe: Recipe, runner: JobRunner, selections: dict[str, SourceSelection]
+    recipe: Recipe, task_format: TaskFormat, runner: JobRunner, selections: dict[str, SourceSelection]
 ) -> dict[str, CleanedSource]:
     """Run the clean stage over every source, or over its selection, and return the results in the recipe's order."""
     listings = {}
@@ -129,7 +129,11 @@ def clean_sources(
     # The jobs of all sources without `max_documents` are submitted together, to keep the workers busy.
     unlimited = {name: listing for name, listing in listings.items() if not listing.source.max_documents}
     all_units = {name: list(work_units(listing, runner.workspace)) for name, listing in unlimited.items()}
-    jobs = [job for name, units in all_units.items() for job in clean.jobs(listings[name].source, units, recipe)]
+    jobs = [
+        job
+        for name, units in all_units.items()
+        for job in clean.jobs(listings[name].source, units, recipe, task_format)
+    ]
     all_outputs = runner.run(jobs)
 
     results = {}
@@ -140,7 +144,7 @@ def clean_sources(
             results[name] = _taken_over(selection, name, runner)
             continue
         if source.max_documents:
-            units, outputs = _clean_until(source.max_documents, listings[name], recipe, runner)
+            units, outputs = _clean_until(source.max_documents, listings[name], recipe, task_format, runner)
         else:
             units, outputs = all_units[name], [output for output in all_outputs if output.job.source == name]
         listing = listings[name]
@@ -183,7 +187,7 @@ def _files_of(units: list[WorkUnit]) -> tuple[list[InputFile], list[list[int]]]:
 
 
 def _clean_until(
-    limit: int, listing: Listing, recipe: Recipe, runner: JobRunner
+    limit: int, listing: Listing, recipe: Recipe, task_format: TaskFormat, runner: JobRunner
 ) -> tuple[list[WorkUnit], list[CleanOutput]]:
     """Clean a source's units until they have kept `limit` documents. Return those units, and their outputs.
 
@@ -197,7 +201,7 @@ def _clean_until(
             remaining = chain([unit], remaining)
             break
         units.append(unit)
-    outputs = runner.run(clean.jobs(listing.source, units, recipe))
+    outputs = runner.run(clean.jobs(listing.source, units, recipe, task_format))
     kept = 0
     density = 0.0
     while kept < limit:
@@ -211,7 +215,7 @@ def _clean_until(
                 break
         if not wave:
             break
-        for unit, output in zip(wave, runner.run(clean.jobs(listing.source, wave, recipe)), strict=True):
+        for unit, output in zip(wave, runner.run(clean.jobs(listing.source, wave, recipe, task_format)), strict=True):
             if kept >= limit:  # what a wave overshoots is left out, or the counts would depend on the workers
                 break
             units.append(unit)

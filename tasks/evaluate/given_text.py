@@ -21,6 +21,7 @@ from ..data import clean_output
 from ..data.detect import Detected, detect
 from ..data.jobs import JobRunner
 from ..data.sources import CleanedSource, clean_sources, require_documents
+from ..data.task_formats import TASK_FORMATS
 from ..data.workers import Workers
 from ..runs import held_out
 
@@ -85,5 +86,5 @@ def read_given_text(paths: Sequence[str], task: str, max_tokens: int) -> tuple[s
         task = detected[0].task
         sources = [source.entry | {"split": "validation"} for source in detected]
         recipe = Recipe.checked({"name": "given", "task": task, "data": {"sources": sources}}, origin="--data")
-        cleaned = clean_sources(recipe, JobRunner(workspace, Workers()), {})
+        cleaned = clean_sources(recipe, TASK_FORMATS[task], JobRunner(workspace, Workers()), {})
         return task, {name: _sample(name, source, task, max_tokens) for name, source in cleaned.items()}

@@ -56,9 +56,9 @@ def _trained_parts(champion: Run, source_name: str) -> list[PreparedSource]:
 
 
 def _comparable_settings(settings: JsonDict, source: SourceConfig) -> JsonDict:
-    """Return the clean stage's settings without those that differ from unit to unit, or come from the Hub."""
+    """Return the clean stage's settings without those that differ from unit to unit, or are not the recipe's."""
     ignored = ("max_documents", "format", "documents") if source.hub else ("max_documents", "format")
-    return {key: value for key, value in settings.items() if key not in ignored}
+    return {key: value for key, value in settings.items() if key not in (*ignored, clean.RULES_SETTING)}
 
 
 def _reusable_outputs(

@@ -15,10 +15,12 @@ from lmkiln.errors import InputError, KilnError
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.upgrade import FORMAT_VERSION
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.runs import restore, status
 from lmkiln.tasks.runs.inspect_batch import inspect_batch
+from lmkiln.tasks.runs.spec import resolve_new
 from lmkiln.tasks.tracking import mlflow_store
-from support import ROOT, command_json, journal, prose, resumed, s3, write_jsonl
+from support import ROOT, assert_restores_from_its_files, command_json, journal, prose, resumed, s3, write_jsonl
 from support.frozen import FIRST, LAST, expected, unpack_last
 from support.nights import refresh
 from support.training import train
@@ -191,14 +193,28 @@ def test_its_runs_read_as_they_did_and_resume_to_the_same_weights(originals, sha
 def test_its_cache_is_still_valid_and_the_garbage_that_it_declined_stays_out(originals, shared, last):
     fill(shared, originals / kind_of(shared))
     env = shared.env("only")
-    for name in ("half", "helper"):
-        stages = command_json(last.root, "prepare", f"{name}.yaml", env=env)["stages"]
-        assert stages
-        assert [stage for stage in stages if not stage["cached"]] == []
+    stages = command_json(last.root, "prepare", "half.yaml", env=env)["stages"]
+    assert stages
+    assert [stage for stage in stages if not stage["cached"]] == []
     for outcome in ("declined", "skipped"):  # the first night looks at the file again, and finds it to be noise
         result = command_json(last.root, "refresh", "news.yaml", env=env)
         assert (result["name"], result["refresh"]["outcome"]) == ("news-2", outcome)
         assert result["refresh"]["declined_files"] == ["news/wednesday.jsonl"]
+
+
+def test_its_conversations_are_read_again_for_a_new_run_and_keep_their_split(last):
+    def shards_of(dataset):
+        return [(last.root / shard.path).read_bytes() for shard in dataset.shards()]
+
+    recipe = lmkiln.Recipe.load(last.root / "helper.yaml", ["name=again"])
+    prepared = prepare(resolve_new(recipe, last).recipe, last)
+    assert [stage.cached for stage in prepared.stages if stage.stage == "clean"] == [False]
+    assert shards_of(prepared.dataset) == shards_of(last.run("helper").dataset())
+
+
+@pytest.mark.parametrize("name", ["helper", "helper.polite"])
+def test_its_conversations_and_preferences_are_restored_from_their_files(last, name):
+    assert_restores_from_its_files(last.run(name))
 
 
 @pytest.mark.slow

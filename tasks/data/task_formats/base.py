@@ -169,6 +169,9 @@ class TaskFormat:
     rules_version: int = field(default=RULES_VERSION, kw_only=True)
     """An earlier one is for the data of a run that was prepared by it."""
 
+    reading_depends_on_rules = False
+    """Whether `parse` may make something else of a row under another `rules_version`."""
+
     holds_out_unfiltered = False
     """Whether validation and test are drawn from before the filters, which would leave only the easy examples."""
 

@@ -10,6 +10,7 @@ from ....modeling.chat import messages
 from ....modeling.chat.conversation import Conversation, Turn
 from ....modeling.chat.messages import Malformed, as_text, is_false, is_message, is_message_list, parse_literal
 from ....recipes.source import SourceConfig
+from ....storage.formats.dataset import RULES_VERSION
 from ..read.rows import Row
 from .base import BadRow, Dropped, decoded
 
@@ -47,11 +48,14 @@ def _spellings(columns: tuple[str, ...]) -> dict[str, str]:
 class Cells:
     """A row's cells. `take` reads a cell and marks it as used, so that the report can name the unused ones."""
 
-    def __init__(self, row: Row, source: SourceConfig, side: str | None = None) -> None:
+    def __init__(
+        self, row: Row, source: SourceConfig, side: str | None = None, rules_version: int = RULES_VERSION
+    ) -> None:
         self.side = side
         """For one side of a preference pair: the column with its reply."""
         self.row = row
         self.source = source
+        self.rules_version = rules_version
         self._columns = _spellings(tuple(row.cells))
         self._taken: set[str] = set()
         self._unused_keys: set[str] = set()  # of the turns, as `messages.name`
@@ -80,6 +84,10 @@ class Cells:
     def take(self, name: str) -> Any:
         self._taken.add(self._columns.get(name) or self._columns.get(name.casefold().partition(".")[0], name))
         return self.peek(name)
+
+    def parse(self, value: Any) -> Any:
+        """Return the list or object that a cell holds as text, or else the cell."""
+        return parse_literal(value, self.rules_version)
 
     def turns(self, name: str, value: Any) -> list[Turn]:
         """Read a column's list of messages, or of exchanges such as `[prompt, reply]`."""
@@ -122,7 +130,7 @@ def _take_side(cells: Cells, name: str, role: str, *, parse_text: bool = True) -
     may_parse = parse_text or name == "answers"
     if isinstance(value, str) and not (may_parse and value.startswith(("[{", "{"))):
         return [Turn(role, value)]
-    parsed = parse_literal(value)
+    parsed = cells.parse(value)
     if is_message_list(parsed) or (is_message(parsed) and (parsed is value or name == cells.preferred())):
         return cells.turns(name, parsed if isinstance(parsed, list) else [parsed])
     if name == "answers" and cells.first(_TOOLS, filled=True) and isinstance(parsed, list):  # as in xLAM
@@ -138,7 +146,7 @@ def _take_side(cells: Cells, name: str, role: str, *, parse_text: bool = True) -
 def _take_exchange(cells: Cells, prompt_name: str, reply_name: str) -> tuple[list[Turn], list[Turn]]:
     """Return a prompt and its reply. In a CSV file, TRL's lists of messages are written out as text."""
     prompt = _take_side(cells, prompt_name, "user", parse_text=prompt_name not in ("instruction", "question"))
-    has_turns = is_message_list(parse_literal(cells.peek(prompt_name)))
+    has_turns = is_message_list(cells.parse(cells.peek(prompt_name)))
     return prompt, _take_side(cells, reply_name, "assistant", parse_text=has_turns or reply_name == cells.preferred())
 
 
@@ -156,7 +164,7 @@ def _joined(prompt: list[Turn], reply: list[Turn]) -> list[Turn]:
 
 def _take_turns(cells: Cells, name: str) -> list[Turn]:
     """Return a column's list of turns. For a side of a pair, its reply takes the place of any last one there."""
-    turns = cells.turns(name, parse_literal(cells.take(name)))
+    turns = cells.turns(name, cells.parse(cells.take(name)))
     if cells.side is None:
         return turns
     prompt = turns[:-1] if turns and turns[-1].role == "assistant" else turns
@@ -236,7 +244,7 @@ def _read_whole_chosen(cells: Cells) -> list[Turn] | None:
 
 def _read_any_turn_list(cells: Cells) -> list[Turn] | None:
     """Read the row's only list of messages, whatever its column is called."""
-    lists = {name: parse_literal(cell) for name, cell in cells.row.flat_cells().items()}
+    lists = {name: cells.parse(cell) for name, cell in cells.row.flat_cells().items()}
     names = [name for name, value in lists.items() if is_message_list(value)]
     return _take_turns(cells, names[0]) if len(names) == 1 else None
 
@@ -256,7 +264,7 @@ def _check_label(cells: Cells, turns: list[Turn]) -> list[str]:
     columns = _LABELS if cells.preferred() else (*_LABELS, "chosen")  # a `chosen` that is no reply is a label
     if not (name := cells.first(columns, filled=True)):
         return []
-    label = parse_literal(cells.peek(name))
+    label = cells.parse(cells.peek(name))
     values = [str(value).strip().lower() for value in (label if isinstance(label, list) else [label])]
     if "false" in values or (name == "kto_tag" and is_false(label)):
         raise Dropped("labelled false", turns[-1].text if turns else "")
@@ -279,23 +287,23 @@ def preference_columns(row: Row, source: SourceConfig) -> tuple[str, str]:
 
 
 def read_conversation(
-    row: Row, source: SourceConfig, side: str | None = None
+    row: Row, source: SourceConfig, side: str | None = None, rules_version: int = RULES_VERSION
 ) -> tuple[Conversation, list[str], list[str]]:
     """Return a row's conversation, the text columns that it leaves unused, and any warnings.
 
     For preference data, `side` is the column of the reply that it is to end in.
     """
-    cells = Cells(row, source, side)
+    cells = Cells(row, source, side, rules_version)
     for read in [_read_named_columns] if source.messages or source.prompt else SHAPES:
         if (turns := read(cells)) is not None:
             break
     else:
         columns = list(row.flat_cells())[:20]
         raise BadRow(f"no conversation in the columns {columns}; set `messages`, or `prompt` and `response`")
-    if (name := cells.first(_MEDIA, filled=True)) and parse_literal(cells.peek(name)):
+    if (name := cells.first(_MEDIA, filled=True)) and cells.parse(cells.peek(name)):
         raise Dropped("not text", f"the row has `{name}`")
     warnings = _check_label(cells, turns)
-    if (name := cells.first(_HISTORIES, filled=True)) and isinstance(history := parse_literal(cells.peek(name)), list):
+    if (name := cells.first(_HISTORIES, filled=True)) and isinstance(history := cells.parse(cells.peek(name)), list):
         cells.take(name)
         after_system = 1 if turns and turns[0].role == "system" else 0
         turns[after_system:after_system] = cells.turns(name, history)
@@ -308,6 +316,6 @@ def read_conversation(
     tools = None
     if name := cells.first(_TOOLS, filled=True) or ("input.tools" if read is _read_openai_preference else None):
         with suppress(Malformed):  # a description in prose, which the report names as unused
-            tools = messages.read_tools(cells.peek(name)) or None
+            tools = messages.read_tools(cells.parse(cells.peek(name))) or None
             cells.take(name)
     return Conversation(turns, tools), cells.unused(), warnings

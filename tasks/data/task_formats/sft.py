@@ -77,12 +77,14 @@ def _target_spans(replies: list[Reply], loss_on: str) -> list[Span]:
 class SFTFormat(StructuredFormat):
     """A row is a conversation. The filters see its turns joined, and it is kept or dropped whole."""
 
+    reading_depends_on_rules = True
+
     def parse(self, row: Row, source: SourceConfig) -> Iterator[Example]:
         yield self._example(row, source)
 
     def _example(self, row: Row, source: SourceConfig, side: str | None = None) -> Example:
         """Return the row's conversation or, of preference data, the one that ends in the column `side`."""
-        conversation, unused_columns, warnings = read_conversation(row, source, side)
+        conversation, unused_columns, warnings = read_conversation(row, source, side, self.rules_version)
         if source.nfkc or source.collapse_whitespace:
             conversation.turns[:] = (
                 turn._replace(text=normalise(turn.text, source), reasoning=normalise(turn.reasoning, source))

@@ -6,6 +6,7 @@ import io
 import json
 from dataclasses import replace
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -146,6 +147,25 @@ def test_every_format_gives_the_same_questions(tmp_path):
     assert all(read(tmp_path / name) == expected for name in (*contents, "q.parquet"))
     (tmp_path / "old.csv").write_bytes(as_csv(QUIZ).encode("cp1252"))
     assert read(tmp_path / "old.csv", encoding="cp1252") == expected
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        ["a jug", "a bowl"],
+        ["it's hot", 'it is "cold"', "both ' \" \\", "1 2", "] [", "two\nlines"],
+        [f"a choice that is long enough to be wrapped, number {number}" for number in range(4)],
+        [1, -20, 300],
+        list(range(1000, 1040)),
+        [1.0, 2.5, -0.25],
+        [1e-9, 1e9],
+        [True, False],
+    ],
+)
+def test_choices_that_went_through_numpy_into_csv_are_read(tmp_path, choices):
+    pd.DataFrame([{"question": "Which?", "choices": choices, "answer": "B"}]).to_parquet(tmp_path / "q.parquet")
+    pd.read_parquet(tmp_path / "q.parquet").to_csv(tmp_path / "q.csv", index=False)
+    assert read(tmp_path / "q.csv") == read(tmp_path / "q.parquet")
 
 
 def test_an_answer_that_a_spreadsheet_has_capitalised_is_found(tmp_path):

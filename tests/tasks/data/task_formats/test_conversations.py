@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from lmkiln.errors import InputError
-from support import Prepared, write_jsonl
+from lmkiln.modeling.chat.messages import parse_literal
+from support import Prepared, assert_restores_from_its_files, first_rules, new_run, write_jsonl
 from support.chat_templates import STYLES, save_tokenizer
 
 ASK = {"role": "user", "content": "How hot?"}
@@ -218,6 +219,36 @@ def test_a_table_that_went_from_parquet_to_csv_is_read(tmp_path, shape):
     pd.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
     pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv")
     assert shown(prepared(tmp_path, "a.csv")) == [expected]
+
+
+def csv_through_numpy(folder, rows):
+    pd.DataFrame(rows).to_parquet(folder / "a.parquet")
+    pd.read_parquet(folder / "a.parquet").to_csv(folder / "a.csv")
+    return "a.csv"
+
+
+def test_arrays_are_read_whether_numpy_wraps_them_or_not(tmp_path):
+    short = {"conversations": sharegpt("human", "Hi", "gpt", "Yo")}
+    assert shown(prepared(tmp_path, csv_through_numpy(tmp_path, [short]))) == ["<|user|>Hi<eos><|assistant|>«Yo<eos>»"]
+    assert "} {" in (tmp_path / "a.csv").read_text()
+    nested = {"instruction": "How hot?", "output": "Very.", "history": [["Hi", "Hello."]] * 2}
+    expected = "<|user|>Hi<eos><|assistant|>«Hello.<eos>»" + WITH_HISTORY
+    assert shown(prepared(tmp_path, csv_through_numpy(tmp_path, [nested]))) == [expected]
+
+
+@pytest.mark.parametrize("text", ["[1] [2]", "[1] 2", "[see note 3]", "[it's open", "['" + "\\'" * 100_000], ids=len)
+def test_a_text_that_only_starts_like_an_array_stays_text(text):
+    assert parse_literal(text) is text
+
+
+def test_a_run_that_could_not_read_an_array_restores_its_shards_without_it(tmp_path):
+    rows = [{"conversations": sharegpt("human", "Hi" * count, "gpt", "Yo")} for count in (1, 20, 21, 22)]
+    sources = [{"name": "s", "files": csv_through_numpy(tmp_path, rows)}]
+    with first_rules():
+        run = new_run(tmp_path, sources, task="sft", data={"validation": 0})
+    assert run.dataset().sources["s"].dropped == {"bad row": 1}
+    assert Prepared(tmp_path, sources, task="sft", name="new", data={"validation": 0}).source.dropped == {}
+    assert_restores_from_its_files(run)
 
 
 def test_what_cannot_be_learnt_is_dropped_and_counted(tmp_path):
