@@ -186,6 +186,11 @@ class Dataset(BaseModel):
     ancestors: list[str] = Field(default=[], exclude_if=lambda names: not names)
     """The earlier runs whose splits this one keeps to, nearest first."""
 
+    @property
+    def rules_version(self) -> int:
+        """The RULES_VERSION that made the sources. They all have the same."""
+        return min(source.rules_version for source in self.sources.values())
+
     def scarcity(self, task: str) -> str | None:
         """Say how little validation text there is, if that is some, but too little for a score to be trusted."""
         held_out = [shard for split in self.validation().values() for shard in split.shards]

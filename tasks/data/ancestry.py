@@ -82,6 +82,10 @@ class Ancestry:
         }
         return shards.existing(list(by_path.values()), self.runs[0].store)
 
+    def before_rules(self, version: int) -> "Ancestry":
+        """Return the ancestors whose data was prepared by an earlier `rules_version`."""
+        return Ancestry([run for run in self.runs if run.dataset().rules_version < version])
+
     @cached_property
     def kept_documents(self) -> list[Document]:
         """The held-out text that the runs have kept, which is there even if their shards are not."""

@@ -133,10 +133,11 @@ def _rules_version(selections: dict[str, SourceSelection], ancestry: Ancestry) -
     Under other rules a row may have another hash or split, so that text which that run learnt would be held out.
     """
     taken_over = (own if isinstance(own, PreparedSource) else own.preceded_by for own in selections.values())
-    sources = [source for source in taken_over if source]
-    if not sources and ancestry.is_refresh and ancestry.runs:
-        sources = list(ancestry.runs[0].dataset().sources.values())
-    return min((source.rules_version for source in sources), default=RULES_VERSION)
+    if source := next(filter(None, taken_over), None):
+        return source.rules_version
+    if ancestry.is_refresh and ancestry.runs:
+        return ancestry.runs[0].dataset().rules_version
+    return RULES_VERSION
 
 
 def _run_stages(
@@ -158,7 +159,7 @@ def _run_stages(
         if name not in selections and all_built(source.outputs):
             require_documents(name, source)
 
-    deduped, units = _dedup(recipe, runner, sources, decontaminated, ancestry)
+    deduped, units = _dedup(recipe, task_format, runner, sources, decontaminated, ancestry)
     must_train = [source.name for source in recipe.data.training_sources if source.name not in selections]
     if units:  # checked now, before a tokenizer is trained, and again after packing
         for name in must_train:
@@ -202,6 +203,7 @@ def _run_stages(
 
 def _dedup(
     recipe: Recipe,
+    task_format: TaskFormat,
     runner: JobRunner,
     sources: dict[str, CleanedSource],
     decontaminated: BenchmarkSet,
@@ -220,7 +222,7 @@ def _dedup(
         inputs = [replace(unit, search=output) for unit, output in zip(inputs, searches, strict=True)]
     benchmark_keys = [[output.job.source, output.job.key] for output in decontaminated.outputs]
     workers = runner.workers or _THIS_PROCESS
-    deduped = runner.run_one(dedup.job(recipe, inputs, earlier, ancestry, benchmark_keys, workers))
+    deduped = runner.run_one(dedup.job(recipe, task_format, inputs, earlier, ancestry, benchmark_keys, workers))
     if not all_built([deduped, *cleaned]):
         return deduped, []
     return deduped, dedup.deduped_units(deduped, inputs)

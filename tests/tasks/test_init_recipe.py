@@ -11,6 +11,7 @@ from lmkiln.cli.commands.plan import format_plan
 from lmkiln.errors import InputError
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.data.prepare import prepare
+from lmkiln.tasks.data.task_formats.transcripts import TEMPLATE_WARNING
 from lmkiln.tasks.init_recipe import base_section, for_files
 from lmkiln.tasks.runs.plan import plan
 from lmkiln.tasks.runs.spec import resolve_new
@@ -132,6 +133,17 @@ def test_a_test_file_among_the_paths_is_warned_of_and_a_stray_file_is_named():
     assert "test.jsonl is named like a held-out split" in init("test.jsonl", "set/train.jsonl")[1]
     with pytest.raises(InputError, match=r"notes\.txt, line 1: .*give the others by a glob"):
         init("set")
+
+
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_init_plan_and_the_report_warn_of_prompts_that_have_a_template_already(tmp_path, task):
+    write_base(tmp_path / "base", vocab_size=512)
+    rows = [{"prompt": f"[INST] {text} [/INST]", "chosen": "Yes.", "rejected": "No."} for text in ENGLISH]
+    write_jsonl(Path("a.jsonl"), rows)
+    recipe, findings, dataset = init("a.jsonl", task=task, base=base_section("base", lora=False, quantize=False))
+    assert TEMPLATE_WARNING in findings
+    assert any(TEMPLATE_WARNING in warning for warning in dataset.sources["a"].warnings)
+    assert TEMPLATE_WARNING in " ".join(plan(recipe, Workspace(tmp_path / "empty")).warnings)
 
 
 def test_a_base_whose_template_cannot_show_the_calls_gets_lmkilns(tmp_path):

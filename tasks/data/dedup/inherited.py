@@ -9,6 +9,7 @@ from ....storage.formats import shards
 from ....storage.formats.dataset import NEW_SUFFIX
 from .. import clean_output
 from ..ancestry import Ancestry
+from ..task_formats.base import TaskFormat
 from .holdout import Hashes, Indexes, Mask
 from .table import Table
 from .units import DUPLICATE, FILTERED, OVERLAP, TEST, TRAIN, VALIDATION
@@ -29,9 +30,10 @@ def _joined(arrays: Iterable[Hashes]) -> Hashes:
 class InheritedSplits:
     """Changes the assignments of the training sources' rows by what the ancestors did with the same text."""
 
-    def __init__(self, recipe: Recipe, table: Table, ancestry: Ancestry) -> None:
+    def __init__(self, recipe: Recipe, task_format: TaskFormat, table: Table, ancestry: Ancestry) -> None:
         self._table = table
         self._ancestry = ancestry
+        self._task_format = task_format
         self._store = ancestry.runs[0].store
         self._is_plain_text = recipe.task == "lm"
         self._blocks = {
@@ -81,6 +83,23 @@ class InheritedSplits:
         hashes, files, lines = map(_joined, columns)
         return hashes, _places(files, lines)
 
+    def _learnt_under_other_rules(self, picks: Mapping[range, Indexes]) -> Hashes:
+        """Return the hashes of those picked rows that an ancestor trained on, but may have read as another text."""
+        if not self._task_format.reading_depends_on_rules:
+            return _joined([])
+        ancestry = self._ancestry.before_rules(self._task_format.rules_version)
+        if not ancestry.runs:
+            return _joined([])
+        hashes, files, lines = (
+            _joined(column.read(block)[pick] for block, pick in picks.items())
+            for column in (self._table.hashes, self._files, self._lines)
+        )
+        places = _places(files, lines)
+        is_learnt = np.zeros(len(hashes), bool)
+        for rows in shards.read_each([shard.path for shard in ancestry.shards("train")], self._store):
+            is_learnt |= np.isin(places, _places(rows["file"].to_numpy(), rows["line"].to_numpy()))
+        return hashes[is_learnt]
+
     def keep_splits(self, shares: dict[int, float]) -> None:
         """Hold out what an ancestor held out, and nothing that one trained on.
 
@@ -104,7 +123,8 @@ class InheritedSplits:
             is_kept_out = is_live & np.isin(assignments, (VALIDATION, TEST, OVERLAP))
             wanted[block] = np.flatnonzero(is_kept_out), assignments[is_kept_out]
 
-        learnt = self._known({block: rows for block, (rows, _) in wanted.items()}, "train")
+        picks = {block: rows for block, (rows, _) in wanted.items()}
+        learnt = _joined([self._known(picks, "train"), self._learnt_under_other_rules(picks)])
         learnt = np.setdiff1d(learnt, _joined(hashes for hashes, _ in held_out.values()))
         for block, (rows, codes) in wanted.items():
             assignments = table.assignments.read(block)

@@ -16,7 +16,7 @@ from ....storage.cache import Job, Output, keys_of
 from ....storage.formats.dataset import PreparedSource
 from ..ancestry import Ancestry
 from ..benchmarks import search
-from ..task_formats import TASK_FORMATS
+from ..task_formats.base import TaskFormat
 from ..workers import Workers
 from . import results
 from .assigner import Assigner
@@ -45,6 +45,7 @@ class DedupCounts(TypedDict):
 
 def job(
     recipe: Recipe,
+    task_format: TaskFormat,
     units: list[DedupInput],
     earlier: dict[str, PreparedSource],
     ancestry: Ancestry,
@@ -57,7 +58,6 @@ def job(
     `benchmarks` has the name and the cache key of each benchmark in `data.decontaminate`.
     """
     data = recipe.data
-    task_format = TASK_FORMATS[recipe.task]
     inputs = keys_of(unit.cleaned for unit in units)
     source_numbers = {source.name: number for number, source in enumerate(data.sources)}
     order = [[source_numbers[unit.cleaned.job.source], *unit.file_order.values()] for unit in units]
@@ -80,7 +80,7 @@ def job(
         settings["the splits of the runs that it descends from"] = ancestry.digest()
     if ancestry.is_refresh:
         settings[FOR_REFRESH] = True
-    make = partial(_make, recipe, units, earlier, ancestry, workers)
+    make = partial(_make, recipe, task_format, units, earlier, ancestry, workers)
     return Job("dedup", VERSION, recipe.name, "all sources", inputs, settings, make)
 
 
@@ -92,6 +92,7 @@ def deduped_units(output: Output[DedupCounts], units: list[DedupInput]) -> list[
 
 def _make(
     recipe: Recipe,
+    task_format: TaskFormat,
     units: list[DedupInput],
     earlier: dict[str, PreparedSource],
     ancestry: Ancestry,
@@ -108,7 +109,7 @@ def _make(
     names = [source.name for source in data.sources]
     table = Table(units, names, scratch_dir)
     assigner = Assigner(recipe, table, earlier, workers)
-    inherited = InheritedSplits(recipe, table, ancestry) if ancestry.runs else None
+    inherited = InheritedSplits(recipe, task_format, table, ancestry) if ancestry.runs else None
     if inherited:
         inherited.separate_new_from_old()
     if recipe.task != "translation":

@@ -13,6 +13,7 @@ from ....recipes.source import SourceConfig
 from ....storage.formats.dataset import RULES_VERSION
 from ..read.rows import Row
 from .base import BadRow, Dropped, decoded
+from .transcripts import prompt_warnings, read_transcript_exchange, split_transcript
 
 _TURN_LISTS = ("messages", "conversations", "conversation")
 # The columns of a prompt and of its reply: the pairs that belong together, and then any prompt with any reply.
@@ -36,7 +37,6 @@ _MEDIA = ("images", "videos", "audios")
 _REJECTED_REPLIES = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
 KNOWN_COLUMNS = frozenset(_TURN_LISTS + _PROMPTS + _PREFERRED_REPLIES + _REPLIES)
 _MIN_REPEATED_CHARS = 20  # a shorter context may be part of its prompt by chance
-_TRANSCRIPT_ROLE = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
 
 
 @lru_cache(maxsize=256)
@@ -147,7 +147,11 @@ def _take_exchange(cells: Cells, prompt_name: str, reply_name: str) -> tuple[lis
     """Return a prompt and its reply. In a CSV file, TRL's lists of messages are written out as text."""
     prompt = _take_side(cells, prompt_name, "user", parse_text=prompt_name not in ("instruction", "question"))
     has_turns = is_message_list(cells.parse(cells.peek(prompt_name)))
-    return prompt, _take_side(cells, reply_name, "assistant", parse_text=has_turns or reply_name == cells.preferred())
+    reply = _take_side(cells, reply_name, "assistant", parse_text=has_turns or reply_name == cells.preferred())
+    may_be_transcript = cells.rules_version > 1 and len(prompt) == 1 and not has_turns
+    if may_be_transcript and (exchange := read_transcript_exchange(prompt[0].text, reply)):
+        return exchange
+    return prompt, reply
 
 
 def _joined(prompt: list[Turn], reply: list[Turn]) -> list[Turn]:
@@ -234,12 +238,8 @@ def _read_whole_chosen(cells: Cells) -> list[Turn] | None:
         return None
     turns = _take_side(cells, name, "assistant")
     if len(turns) == 1:
-        before, *parts = _TRANSCRIPT_ROLE.split(turns[0].text)
-        if before.strip() or not parts:
-            return None
-        said = zip(parts[::2], parts[1::2], strict=True)
-        turns = cells.turns(name, [{"from": role, "value": text} for role, text in said])
-    return _joined([], turns)
+        turns = split_transcript(turns[0].text)
+    return _joined([], turns) if turns else None
 
 
 def _read_any_turn_list(cells: Cells) -> list[Turn] | None:
@@ -318,4 +318,4 @@ def read_conversation(
         with suppress(Malformed):  # a description in prose, which the report names as unused
             tools = messages.read_tools(cells.parse(cells.peek(name))) or None
             cells.take(name)
-    return Conversation(turns, tools), cells.unused(), warnings
+    return Conversation(turns, tools), cells.unused(), warnings + prompt_warnings(turns)

@@ -2,8 +2,22 @@
 
 import pytest
 
+from lmkiln.storage.formats import shards
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from support import Prepared, new_run, prose, write_jsonl
+from lmkiln.tasks.runs import fork
+from support import (
+    Prepared,
+    assert_restores_from_its_files,
+    first_rules,
+    new_run,
+    nights,
+    preferences,
+    prose,
+    write_jsonl,
+)
+from support.families import write_base
 from support.training import train
 
 QUICK = {"train": {"steps": 1}, "eval": {"max_tokens": 10**6, "prompts": []}}
@@ -58,3 +72,67 @@ def test_text_that_was_cut_from_a_file_stays_out_of_a_run_on_the_whole_file(tmp_
     held_out = {line for text in last.texts("validation") for line in text.splitlines()}
     assert (len(trained & set(lines[2100:])) < 10, len(trained) > 1900) == (True, True)
     assert len(held_out & set(lines[:2100])) < 10 < len(held_out)
+
+
+def transcripts(count, seed=0):
+    return [row | {"instruction": f"Human: {row['instruction']}\n\nAssistant:"} for row in preferences(count, seed)]
+
+
+def rows_of(run, split):
+    paths = [shard.path for source in run.dataset().sources.values() for shard in source.splits[split].shards]
+    return [row for table in shards.read_each(paths, run.store) for row in table.to_pylist()]
+
+
+def lines_of(run, split):
+    return {row["line"] for row in rows_of(run, split)}
+
+
+TALKS = [{"name": "talks", "files": "talks"}]
+
+
+@pytest.fixture(params=["sft", "dpo"])
+def older_run(tmp_path, request):
+    """A finished run of the first rules, which took each transcript for one turn."""
+    write_jsonl(tmp_path / "talks/a.jsonl", transcripts(100))
+    sections = {"task": request.param, "data": {"validation": 0.3}, "refresh": {"min_new": 0}, **QUICK}
+    if request.param == "dpo":
+        write_base(tmp_path / "base")
+        sections["model"] = {"kind": "pretrained", "path": "base"}
+    with first_rules():
+        run = new_run(tmp_path, TALKS, **sections)
+    train(run)
+    export_final_model(run)
+    return run
+
+
+def test_an_older_runs_conversations_are_restored_as_it_read_them(older_run):
+    assert_restores_from_its_files(older_run)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "renamed.jsonl"])
+def test_a_refresh_of_an_older_run_validates_on_nothing_that_it_learnt(tmp_path, older_run, name):
+    (tmp_path / "talks/a.jsonl").unlink()
+    write_jsonl(tmp_path / "talks" / name, transcripts(100) + transcripts(60, seed=5))
+    run = nights.challenger(tmp_path)
+    assert lines_of(run, "validation")
+    assert not lines_of(run, "validation") & lines_of(older_run, "train")
+    assert run.dataset().rules_version == 1
+
+
+def test_a_fork_of_an_older_run_validates_on_nothing_that_it_learnt(tmp_path, older_run):
+    write_jsonl(tmp_path / "more.jsonl", transcripts(100) + transcripts(60, seed=5))
+    sources = "data.sources=[{name: talks, files: talks}, {name: more, files: more.jsonl}]"
+    plan = fork.plan_fork(older_run, "forked", 1, [sources, "train.steps=2"], None)
+    workspace = Workspace(older_run.store.root)
+    prepared = prepare(plan.data_recipe(), workspace, selections=older_run.dataset().sources)
+    run = fork.create_fork(plan, prepared.dataset, workspace)
+    assert lines_of(run, "validation") > lines_of(older_run, "validation")
+    assert not lines_of(run, "validation") & lines_of(older_run, "train")
+    assert_restores_from_its_files(run)
+
+
+def test_a_run_that_starts_from_an_older_one_reads_turns_and_keeps_the_split(tmp_path, older_run):
+    model = {"kind": "pretrained", "path": "tiny"}
+    last = Prepared(tmp_path, TALKS, name="next", task=older_run.recipe().task, model=model, data={"validation": 0.3})
+    assert not any("Human:" in text for text in last.texts())
+    assert {row["line"] for row in last.rows("validation")} == lines_of(older_run, "validation")

@@ -8,6 +8,7 @@ import pytest
 
 from lmkiln.errors import InputError
 from lmkiln.modeling.chat.messages import parse_literal
+from lmkiln.tasks.data.task_formats.transcripts import TEMPLATE_WARNING, TRANSCRIPT_WARNING
 from support import Prepared, assert_restores_from_its_files, first_rules, new_run, write_jsonl
 from support.chat_templates import STYLES, save_tokenizer
 
@@ -219,6 +220,40 @@ def test_a_table_that_went_from_parquet_to_csv_is_read(tmp_path, shape):
     pd.DataFrame([row]).to_parquet(tmp_path / "a.parquet")
     pd.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv")
     assert shown(prepared(tmp_path, "a.csv")) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "expected"),
+    [
+        ("Human: How hot?\n\nAssistant:", " Very.", PLAIN),
+        ("Human: How hot?", "Assistant: Very.", PLAIN),
+        ("Human: How hot?\nAssistant: Cold.\nHuman: Sure?", "Very.", CORRECTED),
+        ("Human: How hot?\n\nAssistant:", " Cold.\n\nHuman: Sure?\n\nAssistant: Very.", CORRECTED),
+    ],
+)
+def test_a_prompt_that_is_a_transcript_becomes_turns(tmp_path, prompt, reply, expected):
+    result = of_rows(tmp_path, [{"prompt": prompt, "completion": reply}])
+    assert (shown(result), result.source.warnings) == ([expected], [])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "warning"),
+    [
+        ("Human: a noun or an adjective?", None),
+        ("Sum this up.\n\nHuman: Hi\n\nAssistant: Hello", None),
+        ("Human: Hi\n\nAssistant: Hello", TRANSCRIPT_WARNING),
+        ("Be brief.\n\nHuman: Hi\n\nAssistant:", TRANSCRIPT_WARNING),
+        ("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", TEMPLATE_WARNING),
+        ("<s>[INST] Hi [/INST]", TEMPLATE_WARNING),
+        ("<|start_header_id|>user<|end_header_id|>\n\nHi", TEMPLATE_WARNING),
+        ("<start_of_turn>user\nHi", TEMPLATE_WARNING),
+        ("<|user|>\nHi", TEMPLATE_WARNING),
+    ],
+)
+def test_any_other_prompt_stays_one_turn_and_is_warned_of_if_it_spells_out_turns(tmp_path, prompt, warning):
+    result = of_rows(tmp_path, [{"prompt": prompt, "completion": "Very."}])
+    assert shown(result) == [PLAIN.replace("How hot?", prompt)]
+    assert result.source.warnings == ([f"{warning} (1 row)"] if warning else [])
 
 
 def csv_through_numpy(folder, rows):

@@ -32,6 +32,7 @@ def sides(prepared):
 
 EARLIER = [user("Hi"), assistant("Hello")]
 ASKED = [*EARLIER, user("Why?")]
+TRANSCRIPT = "Human: Hi\n\nAssistant: Hello\n\nHuman: Why?\n\nAssistant:"
 SHAPES = {
     "TRL": {"prompt": ASKED, "chosen": [assistant("So.")], "rejected": [assistant("No.")]},
     "TRL, implicit": {"chosen": [*ASKED, assistant("So.")], "rejected": [*ASKED, assistant("No.")]},
@@ -52,6 +53,20 @@ SHAPES = {
         "chosen": "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Why?\n\nAssistant: So.",
         "rejected": "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Why?\n\nAssistant: No.",
     },
+    "a transcript": {"prompt": f"\n\n{TRANSCRIPT}", "chosen": " So.", "rejected": " No."},
+    "a transcript in lines": {"prompt": TRANSCRIPT.replace("\n\n", "\r\n") + " ", "chosen": "So.", "rejected": "No."},
+    "a transcript in one line": {"question": TRANSCRIPT.replace("\n\n", " "), "chosen": "So.", "rejected": "No."},
+    "a transcript, repeated": {"prompt": TRANSCRIPT, "chosen": f"{TRANSCRIPT} So.", "rejected": f"{TRANSCRIPT} No."},
+    "a transcript, and turns": {
+        "prompt": TRANSCRIPT,
+        "chosen": [*ASKED, assistant("So.")],
+        "rejected": [assistant("No.")],
+    },
+    "a transcript that the replies end": {
+        "prompt": TRANSCRIPT.removesuffix("Assistant:"),
+        "chosen": "Assistant: So.",
+        "rejected": "\n\nAssistant: No.",
+    },
     "OpenAI": {
         "input": {"messages": ASKED},
         "preferred_output": [assistant("So.")],
@@ -65,7 +80,7 @@ PROMPT = "<|user|>Hi<eos><|assistant|>Hello<eos><|user|>Why?<eos><|assistant|>"
 def test_every_shape_gives_the_same_pair(tmp_path, shape):
     prepared = packed(tmp_path, [SHAPES[shape]])
     assert sides(prepared) == [(PROMPT, "So.<eos>"), (PROMPT, "No.<eos>")]
-    assert not prepared.source.unused_columns
+    assert not prepared.source.warnings
 
 
 def test_columns_can_be_named(tmp_path):
