@@ -1,6 +1,7 @@
 """Assigning the rows: `max_documents`, copies, the held-out splits, near copies, overlap of pairs, and benchmarks."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,12 +13,12 @@ from ....recipes.source import SourceConfig
 from ....storage.formats.dataset import PreparedSource
 from .. import clean_output
 from ..benchmarks.search import read_matches
-from ..task_formats import TASK_FORMATS
+from ..task_formats.base import TaskFormat
 from ..workers import Workers
 from . import holdout, minhash
 from .holdout import Hashes, Mask, Rows, SourceSummary
 from .repeats import NO_CANDIDATE, ReadKeys, find_repeats
-from .table import Table
+from .table import Column, Table
 from .units import (
     BEYOND_LIMIT,
     CODES,
@@ -42,10 +43,17 @@ ChooseChunks = Callable[[Hashes], Mask]
 class Assigner:
     """Fills the table's `assignments`, step by step. It starts with each source's `split` and `max_documents`."""
 
-    def __init__(self, recipe: Recipe, table: Table, earlier: dict[str, PreparedSource], workers: Workers) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        task_format: TaskFormat,
+        table: Table,
+        earlier: dict[str, PreparedSource],
+        workers: Workers,
+    ) -> None:
         self._data = recipe.data
         self._task = recipe.task_spec
-        self._task_format = TASK_FORMATS[recipe.task]
+        self._task_format = task_format
         self._table = table
         self._earlier = earlier
         self._workers = workers
@@ -53,11 +61,26 @@ class Assigner:
         self._version_1 = {name for name, source in earlier.items() if source.dedup_version == 1}
         self._within_limit = table.column("within_limit", bool)
         self._priorities = table.column("priorities", np.uint8)
+        self._prompt_hashes = self._hash_prompts() if task_format.splits_by_prompt else None
         self._training_blocks = [block for source in self._data.training_sources for block in table.blocks[source.name]]
         self.closing_stretches: list[str] = []
         """The names of the sources whose end is held out."""
         for source in self._data.sources:
             self._apply_split_and_limit(source)
+
+    def _hash_prompts(self) -> Column:
+        table = self._table
+        column = table.column("prompt_hashes", np.uint64)
+        for unit, unit_spans in zip(table.inputs, table.spans, strict=True):
+            for batch, spans in zip(clean_output.read_batches(unit.cleaned, "text"), unit_spans, strict=True):
+                prompts = map(self._task_format.prompt_of, batch["text"].to_pylist())
+                column.write(np.fromiter((xxh3_64_intdigest(text.encode()) for text in prompts), np.uint64), *spans)
+        return column
+
+    def _rows_to_split(self, block: range) -> Rows:
+        """Return a block's rows, with the hashes that decide whether they are held out."""
+        rows = self._table.rows(block)
+        return replace(rows, hashes=self._prompt_hashes.read(block)) if self._prompt_hashes else rows
 
     def _apply_split_and_limit(self, source: SourceConfig) -> None:
         table = self._table
@@ -177,12 +200,12 @@ class Assigner:
     def _training_rows(self, source: SourceConfig) -> Iterator[tuple[Rows, Mask]]:
         """Yield the rows of each of a source's blocks, and which of them are in training so far."""
         for block in self._table.blocks[source.name]:
-            yield self._table.rows(block), self._table.assignments.read(block) == TRAIN
+            yield self._rows_to_split(block), self._table.assignments.read(block) == TRAIN
 
     def _hold_out_block(
         self, block: range, source: SourceConfig, share: float, test_share: float, choose_chunks: ChooseChunks | None
     ) -> None:
-        rows = self._table.rows(block)
+        rows = self._rows_to_split(block)
         assignments = self._table.assignments.read(block)
         candidates = assignments == TRAIN
         chunks = candidates & rows.is_chunk

@@ -68,6 +68,8 @@ def job(
         "max_documents": [source.max_documents for source in data.sources],
         **task_format.cache_settings("dedup", data.sources[0], recipe),
     }
+    if task_format.splits_by_prompt:
+        settings["the split by prompt"] = True
     if benchmarks:
         settings["decontaminate"] = [f"{name} ({key}, search {search.VERSION})" for name, key in benchmarks]
     if earlier:
@@ -108,7 +110,7 @@ def _make(
     scratch_dir.mkdir()
     names = [source.name for source in data.sources]
     table = Table(units, names, scratch_dir)
-    assigner = Assigner(recipe, table, earlier, workers)
+    assigner = Assigner(recipe, task_format, table, earlier, workers)
     inherited = InheritedSplits(recipe, task_format, table, ancestry) if ancestry.runs else None
     if inherited:
         inherited.separate_new_from_old()

@@ -175,6 +175,15 @@ class TaskFormat:
     holds_out_unfiltered = False
     """Whether validation and test are drawn from before the filters, which would leave only the easy examples."""
 
+    @property
+    def splits_by_prompt(self) -> bool:
+        """Whether the hash of an example's `prompt_of`, and not its own, decides if it is held out."""
+        return False
+
+    def prompt_of(self, stored: str) -> str:
+        """Return a text that the examples of one prompt share. It decides their split, so it must stay as it is."""
+        raise NotImplementedError
+
     def input_columns(self, source: SourceConfig) -> list[str]:
         """Return the columns that every file must have, the text's first; or none, to decode all that it has."""
         return []

@@ -1,6 +1,7 @@
 """The data of `task: dpo`: pairs of conversations that begin alike, and end in a chosen and in a rejected reply."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 import orjson
 import pyarrow as pa
@@ -46,6 +47,16 @@ class DPOFormat(SFTFormat):
         sides = _learn_only_endings(load_conversation(chosen.stored), load_conversation(rejected.stored))
         unused_columns = [name for name in chosen.unused_columns if name in rejected.unused_columns]
         yield chosen._replace(stored=dump_json(list(map(dump_conversation, sides))), unused_columns=unused_columns)
+
+    @property
+    def splits_by_prompt(self) -> bool:
+        """The pairs of one prompt often share a reply, so a model that learnt some would know the others."""
+        return self.rules_version > 1
+
+    def prompt_of(self, stored: str) -> str:
+        chosen = load_conversation(orjson.loads(stored)[0])
+        prompt = takewhile(lambda turn: not (turn.role == "assistant" and turn.learnt), chosen.turns)
+        return dump_json([[turn.role, turn.text.strip()] for turn in prompt])
 
     def plain_texts(self, stored: str) -> list[str]:
         chosen, rejected = orjson.loads(stored)

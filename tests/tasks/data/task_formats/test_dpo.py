@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lmkiln.errors import InputError
-from support import Prepared, preferences, write_jsonl
+from support import Prepared, preferences, prose, write_jsonl
 
 
 def user(text):
@@ -119,6 +119,46 @@ def test_pairs_that_teach_nothing_are_dropped_and_counted(tmp_path):
         "different prompts": 1,
     }
     assert (source.read, source.train.documents, source.truncated) == (8, 4, 1)
+
+
+def ranked(prompts, replies=4):
+    """Several pairs for each prompt, in two shapes and with stray white space."""
+    return [
+        {"prompt": [user(text)] if number % 2 else f"{text}\n", "chosen": f"Reply {number}.", "rejected": "No."}
+        for number in range(replies)
+        for text in prompts
+    ]
+
+
+def prompts_by_split(folder, rows, validation, task="dpo"):
+    write_jsonl(folder / "a.jsonl", rows[::2])
+    write_jsonl(folder / "b.jsonl", rows[1::2])
+    sources = [{"name": name, "files": f"{name}.jsonl"} for name in "ab"]
+    prepared = Prepared(folder, sources, task=task, data={"validation": validation})
+    return [
+        {text.partition("<|assistant|>")[0].strip() for text in prepared.texts(side)}
+        for side in ("train", "validation")
+    ]
+
+
+@pytest.mark.parametrize("validation", ["auto", 0.3])
+def test_all_pairs_of_a_prompt_fall_on_one_side_and_stay_there_as_the_corpus_grows(tmp_path, validation):
+    prompts = prose(101, sentences=1)
+    train, held_out = prompts_by_split(tmp_path, ranked(prompts[:61]), validation)
+    assert held_out
+    assert not train & held_out
+    later_train, later_held_out = prompts_by_split(tmp_path, ranked(prompts, replies=6), validation)
+    assert (train < later_train, held_out <= later_held_out, later_train & later_held_out) == (True, True, set())
+
+
+def test_instruction_data_is_still_split_by_the_whole_conversation(tmp_path):
+    train, held_out = prompts_by_split(tmp_path, ranked(prose(61, sentences=1)), 0.3, task="sft")
+    assert train & held_out
+
+
+def test_the_pairs_of_a_lone_prompt_all_train(tmp_path):
+    train, held_out = prompts_by_split(tmp_path, ranked(["Why?"], replies=40), "auto")
+    assert (len(train), held_out) == (1, set())
 
 
 def test_instruction_data_is_refused_with_the_columns_that_it_lacks(tmp_path):
