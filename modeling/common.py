@@ -1,7 +1,11 @@
 """Constants and helpers that all of `modeling` shares. Importing them does not import torch."""
 
 import hashlib
+import logging
 import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 IGNORE_INDEX = -100
 """The target at a position that the loss leaves out."""
@@ -48,3 +52,21 @@ def host_memory() -> int:
 def cpu_count() -> int:
     """Return the number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def import_bitsandbytes_offline() -> None:
+    """Import bitsandbytes, if it is installed, before peft or transformers does.
+
+    On some CPUs its import would download a kernel from the Hub and run it. lmkiln never uses that kernel.
+    """
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # which makes its import fail
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels

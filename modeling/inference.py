@@ -145,9 +145,9 @@ class TrainedModel:
             raise InputError(f"{folder}: {corruption}{advice}")
         metadata = manifest.require(folder, ExportManifest)
         if metadata.base and base_model.ADAPTER_CONFIG in metadata.files:
-            import peft
-
             model = cls(metadata, folder, base_model.find_base(folder, metadata.base, base), device, precision)
+            import peft  # building the model has imported it, after bitsandbytes
+
             peft.set_peft_model_state_dict(model.parallel.model.inner, peft.load_peft_weights(str(folder), device))
             return model
         model = cls(metadata, folder, folder, device, precision)

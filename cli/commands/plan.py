@@ -63,6 +63,8 @@ def _model_summary(report: PlanReport) -> str:
         return "known once its base is found"
     subsets = {"active": counts.active, "trainable": counts.trainable}
     details = "".join(f", {count:,} {name}" for name, count in subsets.items() if count != counts.total)
+    if report.assumed_vocab_size:
+        details += f", if the tokenizer gets {report.assumed_vocab_size:,} tokens"
     return f"{counts.total:,} parameters{details}; exports as {report.exports_as}"
 
 

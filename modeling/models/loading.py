@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...errors import InputError
 from ...recipes.model import PretrainedConfig
 from ...storage.formats.tokenizer import MODEL_FILE
+from ..common import import_bitsandbytes_offline
 
 Purpose = Literal["training", "shards", "inference"]
 
@@ -51,6 +52,8 @@ def load_hf_model(folder: Path, config: PretrainedConfig, loading: Loading | Non
     import transformers
 
     transformers.logging.disable_progress_bar()
+    if config.lora:
+        import_bitsandbytes_offline()
     try:
         hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ...recipes.training import OptimizerConfig, TrainConfig
+from ..common import import_bitsandbytes_offline
 from ..distributed.parallel_model import ParallelModel, TensorShard, to_local
 from ..nn.loss import LossSums
 from .muon import Muon
@@ -70,6 +71,7 @@ class AdamW8bit:
     def __init__(
         self, model: ParallelModel, names: Iterable[str], config: OptimizerConfig, lr_scale: float, weight_decay: float
     ) -> None:
+        import_bitsandbytes_offline()
         from bitsandbytes import optim
 
         self._dist = model.dist

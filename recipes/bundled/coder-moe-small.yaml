@@ -1,4 +1,5 @@
 # A Mixtral-style decoder of 497M parameters, 157M of them active, trained on conversations.
+# `lmkiln plan --on 8xH100` estimates its time on machines that suit it.
 name: coder-moe-small
 task: sft
 data:

@@ -1,4 +1,5 @@
 # A Mixtral-style decoder of 8.0M parameters, 4.8M of them active, trained on conversations.
+# `lmkiln plan --on 1xL4` estimates its time on machines that suit it.
 name: coder-moe-tiny
 task: sft
 data:

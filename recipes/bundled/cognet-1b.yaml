@@ -1,4 +1,5 @@
 # A character model of 2.26B parameters, without attention.
+# `lmkiln plan --on 8xH100` estimates its time on machines that suit it.
 name: cognet-1b
 data:
   sources:

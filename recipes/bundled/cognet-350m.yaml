@@ -1,4 +1,5 @@
 # A character model of 304M parameters, without attention.
+# `lmkiln plan --on 4xA100` estimates its time on machines that suit it.
 name: cognet-350m
 data:
   sources:

@@ -1,4 +1,5 @@
 # A sparse decoder of 150M parameters, 99M of them active. The tokenizer is gated: accept its terms, and set HF_TOKEN.
+# `lmkiln plan --on 1xH100` estimates its time on machines that suit it.
 name: german-moe
 data:
   sources:

@@ -1,4 +1,5 @@
 # Adapters over a four-bit `gpt-1b`. `model.path` names that run, its exported folder, or any causal model on the Hub.
+# `lmkiln plan --on 1xL4` estimates its time on machines that suit it.
 name: gpt-1b-qlora
 data:
   bos: true

@@ -1,4 +1,5 @@
 # A dense decoder of 955M parameters: one pass over English, French and Arabic web text.
+# `lmkiln plan --on 4xH100` estimates its time on machines that suit it.
 name: gpt-1b
 data:
   bos: true

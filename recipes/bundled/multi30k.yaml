@@ -1,4 +1,5 @@
 # German to English on Multi30k (Elliott and others, 2016), from its raw text in the folder `multi30k`.
+# `lmkiln plan --on 1xL4` estimates its time on machines that suit it.
 name: multi30k
 task: translation
 data:

@@ -1,4 +1,5 @@
 # A shallow, wide encoder-decoder for a small parallel corpus. Point it at your own aligned files.
+# `lmkiln plan --on 1xL4` estimates its time on machines that suit it.
 name: nmt-low-resource
 task: translation
 data:
@@ -10,7 +11,7 @@ data:
 tokenizer: {kind: bpe, vocab_size: 4000}
 model: {kind: seq2seq, width: 512, layers: 3, heads: 1, ffn_width: 256, dropout: 0.1, context: 200}
 train:
-  epochs: 30
+  epochs: 20
   batch_tokens: 4096
   label_smoothing: 0.1
   optimizer: {kind: adamw, betas: [0.9, 0.98], eps: 1e-9, weight_decay: 0}

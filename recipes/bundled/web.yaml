@@ -1,4 +1,5 @@
 # From a crawl to a model of 162M parameters. Put WARC files in crawl/, and a few hundred good documents in good/.
+# `lmkiln plan --on 8xH100` estimates its time on machines that suit it.
 name: web
 data:
   dedup: near

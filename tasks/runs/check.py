@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...errors import InputError, KilnError, missing_extra
 from ...recipes.model import PretrainedConfig
+from ...storage.formats.interface import text_config
 from ..data import tokenizer
 from ..data.benchmarks.stage import load_questions
 from ..data.prepare import Prepared, prepare
@@ -96,8 +97,8 @@ class Check:
             try:
                 yield from map(Finding, checks[part]() or ())
             except KilnError as error:
-                # Other machines have packages and disks of their own.
-                is_warning = self._machines and part in Part.DATA_PACKAGES | Part.TRAINING_PACKAGES | Part.DISK
+                # Other machines have packages of their own.
+                is_warning = self._machines and part in Part.DATA_PACKAGES | Part.TRAINING_PACKAGES
                 yield Finding(str(error), None if is_warning else error)
 
     def measure(self, parts: Part) -> None:
@@ -177,6 +178,11 @@ class Check:
         if isinstance(recipe.model, PretrainedConfig):
             base_dir = spec.run.fetch_init_model() if spec.is_resumed else spec.init_dir
             if base_dir:  # or the check of the start has said why not
+                if spec.is_new and "quantization_config" in text_config(base_dir):
+                    raise InputError(
+                        f"model.path: {recipe.model.path} is stored quantised, so that it can be neither trained in "
+                        "full nor merged. Give its unquantised original, with `quantize: nf4` for four bits"
+                    )
                 self.model = build_model(recipe.model.resolved(self.vocab_size or 1), base_dir)
         else:
             self.model = build_model(recipe.model.resolved(self.vocab_size or recipe.tokenizer_in_use.vocab_size))
@@ -200,7 +206,7 @@ class Check:
 
     def _check_disk(self) -> None:
         """Refuse a disk that cannot hold even one checkpoint and the export."""
-        if self.model is None:
+        if self.model is None or self._machines:
             return
         needed = (CHECKPOINT_BYTES + EXPORT_BYTES) * self.model.parameter_counts().trainable
         if needed > (free := free_disk(self.spec.workspace.root)):

@@ -33,6 +33,9 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
     name = config.path if isinstance(config, PretrainedConfig) else config.init_from
     if name is None:
         return None
+    is_unknown = "/" not in name and not (workspace.run(name).exists() or recipe.locate(name).exists())
+    if is_unknown and not pretrained:  # an export on the Hub has an owner in its name
+        raise InputError(f"{key}: {name} is neither a finished run nor an exported folder")
     found = find_model(name, workspace, recipe.folder, key, weights=weights)
     if isinstance(found, Run) and not found.is_finished():
         if found.is_declined():

@@ -1,6 +1,7 @@
 """`lmkiln plan`: the findings of a recipe's check, and estimates of what its run would need. It changes nothing."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Literal, TypeVar
 
@@ -82,6 +83,8 @@ class PlanReport(BaseModel):
     """The epochs over each source. None until the data is prepared."""
     optimizer: OptimizerSummary
     parameters: ParameterCounts | None = None
+    assumed_vocab_size: IfKnown[int] = None
+    """What the sizes suppose, while the tokenizer is not made yet."""
     exports_as: IfKnown[str] = None
     hardware: IfKnown[ExecutionConfig] = None
     """It, `memory` and `estimate` are absent under Slurm, unless machines are named."""
@@ -142,18 +145,19 @@ def _plan_run(spec: RunSpec, machines: Machines | None) -> PlanReport:
     if check.dry_run and not dataset:
         with suppress(KilnError):  # the data stage reports an unreadable file
             to_clean = text_to_clean(recipe, dry_run, spec.workspace)
-            _add_data_stage(report, recipe, data_needs(recipe, dry_run, to_clean))
+            report.data_stage = data_needs(recipe, dry_run, to_clean)
             text = whole_text(dry_run, to_clean)
             token_bytes = bytes_per_token(recipe, dry_run)
             workload = _guessed_workload(recipe, text, token_bytes)
             report.warnings += _guessed_repeats(recipe, workload, text, token_bytes)
     if not (check.vocab_size or recipe.model.vocab_size or isinstance(recipe.model, PretrainedConfig)):
-        assumed = recipe.tokenizer_in_use.vocab_size
-        report.warnings.append(f"the tokenizer is not made yet: the sizes suppose {assumed:,} tokens")
+        report.assumed_vocab_size = recipe.tokenizer_in_use.vocab_size
     if check.model:
         report.parameters = check.model.parameter_counts()
         report.exports_as = _exports_as(check.model, recipe)
-        _add_disk(report, spec, report.parameters)
+        report.disk = _disk(report, spec, report.parameters)
+    if machines is None:  # other machines have memory and disks of their own
+        report.warnings += _shortages(report, spec)
     if fit := check.fit:
         report.hardware = fit.execution
         report.memory = ByteEstimate(needed=int(fit.needed), available=int(fit.available))
@@ -248,29 +252,28 @@ def _sampled_example(spec: RunSpec, report: PlanReport) -> ExampleReport | None:
     return ExampleReport(source=example.source, file=example.file, line=example.line, spans=spans)
 
 
-def _add_data_stage(report: PlanReport, recipe: Recipe, needs: DataNeeds) -> None:
-    """Add `data_stage` to the report, and warn if this machine is to do it and has too little memory."""
-    report.data_stage = needs
-    if needs.memory > host_memory() and recipe.compute.dask in (None, "local"):
-        report.warnings.append(
-            f"the data stage needs about {needs.memory / 1e9:.1f} GB of memory with {needs.workers} worker(s), "
-            f"and this machine has {host_memory() / 1e9:.1f}; lower compute.workers or tokenizer.sample_bytes"
-        )
-
-
-def _add_disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> None:
-    """Add `disk` to the report, and warn if a new run may fill it."""
+def _disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> ByteEstimate:
     config = spec.recipe.checkpoint
     milestones = (report.steps or 0) // config.keep_every if config.keep_every else 0
     checkpoints = config.latest_kept + milestones + 2  # with the best, and one that is being written
     needed = checkpoints * CHECKPOINT_BYTES * counts.trainable + _EXPORT_COPIES * EXPORT_BYTES * counts.total
     if report.data_stage:
         needed += int(min(report.data_stage.disk, spec.workspace.store.disk_limit))
-    free = free_disk(spec.workspace.root)
-    report.disk = ByteEstimate(needed=needed, available=free)
-    if needed > free and spec.is_new:
-        report.warnings.append(
-            f"the run needs about {needed / 1e9:.1f} GB of disk, and {free / 1e9:.1f} are free; lower checkpoint.keep"
+    return ByteEstimate(needed=needed, available=free_disk(spec.workspace.root))
+
+
+def _shortages(report: PlanReport, spec: RunSpec) -> Iterator[str]:
+    """Yield a warning if this machine has too little memory for the data stage, or too little disk for a new run."""
+    needs = report.data_stage
+    if needs and needs.memory > host_memory() and spec.recipe.compute.dask in (None, "local"):
+        yield (
+            f"the data stage needs about {needs.memory / 1e9:.1f} GB of memory with {needs.workers} worker(s), "
+            f"and this machine has {host_memory() / 1e9:.1f}; lower compute.workers or tokenizer.sample_bytes"
+        )
+    if (disk := report.disk) and disk.needed > disk.available and spec.is_new:
+        yield (
+            f"the run needs about {disk.needed / 1e9:.1f} GB of disk, and {disk.available / 1e9:.1f} are free; "
+            "lower checkpoint.keep"
         )
 
 

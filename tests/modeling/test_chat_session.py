@@ -13,7 +13,7 @@ GREEDY = {"temperature": 0, "max_new_tokens": 6}
 
 
 def chat_model(folder, model):
-    write_base(folder / "base")
+    write_base(folder / "base", max_position_embeddings=160)
     run = new_run(folder, task="sft", model=model, train=ADAMW | {"steps": 5})
     train(run)
     return TrainedModel.from_run(run)

@@ -5,9 +5,8 @@ import random
 
 import pytest
 
-from lmkiln import Recipe
+from lmkiln import Recipe, load
 from lmkiln.errors import InputError, KilnError
-from lmkiln.modeling.inference import load
 from lmkiln.storage import files
 from lmkiln.storage.bucket import records
 from lmkiln.storage.formats import manifest

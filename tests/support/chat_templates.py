@@ -81,8 +81,8 @@ QWEN3 = _QWEN.replace("DEFAULT_SYSTEM", "none").replace("    THINKING", _THINKIN
 GEMMA = r"""
 {{- bos_token }}
 {%- for turn in messages if turn.role != 'system' %}
-  {%- if turn.role != loop.cycle('user', 'assistant') %}{{ raise_exception('the roles must alternate') }}{% endif %}
-  {{- '<start_of_turn>' ~ loop.cycle('user', 'model') ~ '\n' }}
+  {%- if (turn.role == 'user') != (loop.index is odd) %}{{ raise_exception('the roles must alternate') }}{% endif %}
+  {{- '<start_of_turn>' ~ ['user', 'model'][loop.index0 % 2] ~ '\n' }}
   {{- messages[0].content ~ '\n\n' if loop.first and messages[0].role == 'system' }}
   {{- turn.content | trim ~ '<end_of_turn>\n' }}
 {%- endfor %}

@@ -3,13 +3,19 @@
 import contextlib
 import io
 import re
+from itertools import chain
 
 import mlflow
 
+from lmkiln import Recipe
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.evaluate.final_model import export_final_model
+from lmkiln.tasks.runs.create import create_run
+from lmkiln.tasks.runs.spec import later_stages, resolve
 from lmkiln.tasks.tracking import mlflow_store
 from lmkiln.tasks.tracking.tracker import Tracker
+from support import write_recipe
 from support.training import train
 
 
@@ -17,6 +23,13 @@ def finish(run):
     train(run)
     export_final_model(run)
     return run
+
+
+def finish_chain(folder, **sections):
+    """Write a recipe, and finish it and each of its later stages, as plain functions."""
+    first = resolve(Recipe.load(write_recipe(folder, **sections)), Workspace(folder / "workspace"))
+    stages = chain([first], later_stages(first))
+    return [finish(create_run(stage, prepare(stage.recipe, stage.workspace).dataset)) for stage in stages]
 
 
 def run_the_card(folder):

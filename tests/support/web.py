@@ -20,6 +20,7 @@ class Site(ThreadingHTTPServer):
         self.files = {}
         self.repos = {}  # name -> list of commits, each a dict of files
         self.gated = set()
+        self.sizes = {}  # file name -> the size that a repository's listing claims for it
         self.aliases = {}  # a real commit's id -> that of the commit here which stands for it
         self.faults = {}  # file name -> what its next GETs meet: a status, a 429's headers, "cut" or a function
         self.requests = []
@@ -85,7 +86,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         address = urlsplit(self.path)
         path = unquote(address.path)
-        asked = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+))?(?:/([^/]+))?(?:/(.*))?", path)
+        kind = r"(?:(?:/api)?/datasets|/api/models|(?=/[^/]+/[^/]+/resolve/))"
+        asked = re.fullmatch(kind + r"/([^/]+/[^/]+)(?:/([\w-]+))?(?:/([^/]+))?(?:/(.*))?", path)
         if not asked:
             return self.send_file(path[1:], self.server.files)
         name, verb, revision, inner = asked.groups()
@@ -102,7 +104,11 @@ class Handler(BaseHTTPRequestHandler):
         commit = revision if revision in self.server.aliases else commit_id(files)
         if verb in (None, "revision"):
             siblings = [
-                {"rfilename": file, "size": len(body), "blobId": hashlib.sha1(body).hexdigest()}
+                {
+                    "rfilename": file,
+                    "size": self.server.sizes.get(file, len(body)),
+                    "blobId": hashlib.sha1(body).hexdigest(),
+                }
                 for file, body in files.items()
             ]
             return self.reply(200, {"id": name, "sha": commit, "gated": gated, "siblings": siblings})

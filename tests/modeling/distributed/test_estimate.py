@@ -122,7 +122,8 @@ def test_rows_that_may_be_short_are_warned_of_and_not_refused(tmp_path, caplog):
 def test_this_machines_disk_and_packages_do_not_stop_a_plan_for_others(tmp_path):
     report = planned(tmp_path, "8xH100", "compute.attention=flash", "checkpoint.keep=100000", "compute.devices=2")
     assert (report.problems, report.hardware.attention) == ([], "flash")
-    assert all(words in " ".join(report.warnings) for words in ("GB of disk", "to use all of 8xH100"))
+    assert report.disk.needed > report.disk.available
+    assert [words in " ".join(report.warnings) for words in ("GB of disk", "to use all of 8xH100")] == [False, True]
 
 
 def test_ranks_without_rows_save_no_time(tmp_path):

@@ -32,6 +32,11 @@ BASES = {
     "new tokens": {"model": PRETRAINED, "task": "sft"},
     "lora with new tokens": {"model": PRETRAINED | {"lora": {"rank": 2}}, "task": "sft"},
     "untied": {"model": PRETRAINED | {"path": "untied", "lora": {"rank": 2}}, "task": "sft"},
+    "new words": {"model": PRETRAINED, "tokenizer": {"add_tokens": ["potter", "<|marker|>", " the river"]}},
+    "lora with new words": {
+        "model": PRETRAINED | {"lora": {"rank": 2}},
+        "tokenizer": {"add_tokens": ["potter", "jug"]},
+    },
     "gpt2": {"model": PRETRAINED | {"path": "gpt2"}},
     "mixed types": {"model": PRETRAINED | {"path": "mixed"}},
 }

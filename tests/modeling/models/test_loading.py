@@ -30,3 +30,15 @@ def test_bitsandbytes_kernel_is_not_asked_of_the_hub():
         subprocess.run([sys.executable, "-c", AS_BITSANDBYTES_DOES], env=env, check=True)
     assert any("some" in path for path in asked)
     assert not any("kernels-community" in path for path in asked)
+
+
+def test_loading_adapters_asks_the_hub_for_no_kernel():
+    code = """
+import kernels
+kernels.get_kernel = lambda *_, **__: print("asked")
+from lmkiln.modeling.common import import_bitsandbytes_offline
+import_bitsandbytes_offline()
+import sys, peft
+print("bitsandbytes" in sys.modules, sys.modules["kernels"] is kernels)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True True\n"

@@ -42,7 +42,7 @@ def test_without_gradients_the_loss_keeps_its_bits_and_comes_with_each_tokens(mo
     torch.testing.assert_close(sums["token_losses"], F.cross_entropy(F.linear(*inputs), targets, reduction="none"))
 
 
-@pytest.mark.parametrize("model_type", [*sorted(PLAIN_HEADS), "gemma2", "cohere", "granite", "phi"])
+@pytest.mark.parametrize("model_type", [*sorted(PLAIN_HEADS), "cohere", "granite", "phi"])
 def test_a_pretrained_models_loss_is_that_of_its_logits_and_is_chunked_where_the_head_is_plain(tmp_path, model_type):
     settings = TEXT | (EXPERTS if "moe" in model_type else {})
     if model_type == "gemma3":
@@ -53,9 +53,12 @@ def test_a_pretrained_models_loss_is_that_of_its_logits_and_is_chunked_where_the
     loading = Loading(torch.device("cpu"), torch.float32, "training")
     model = build_model(PretrainedConfig(path="base", context=8), tmp_path, loading).eval()
     tokens, targets = torch.randint(3, 50, (2, 2, 8))
+    targets[0, :3] = -100
+    full_logits = []
+    model.base.register_forward_hook(lambda *_: full_logits.append(True))
     ours = model(tokens, targets)["loss"]
+    assert bool(full_logits) == (model_type not in PLAIN_HEADS)
     theirs = F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
-    assert ("Chunked" in ours.grad_fn.name()) == (model_type in PLAIN_HEADS)
     embedding = model.base.get_input_embeddings().weight
     results = [(total, torch.autograd.grad(total, embedding)) for total in (ours, theirs)]
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

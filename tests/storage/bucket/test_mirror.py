@@ -9,8 +9,8 @@ import time
 
 import pytest
 
+from lmkiln import load
 from lmkiln.errors import KilnError
-from lmkiln.modeling.inference import load
 from lmkiln.storage.lease import LeaseHeld, LeaseLost
 from lmkiln.storage.run.attempts import Ending, RankRecord
 from lmkiln.storage.store import Unreachable

@@ -12,7 +12,7 @@ import psutil
 import torch
 from synthetic import launch, synthetic_run
 
-from lmkiln.modeling.inference import load
+from lmkiln import load
 from lmkiln.tasks.evaluate.final_model import export_final_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

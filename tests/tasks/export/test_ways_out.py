@@ -28,23 +28,24 @@ CASES = {
 }
 SYSTEM = "Be brief."
 QUESTIONS = prose(40, sentences=1)
+ENDING = "a broken lamp."
 MAX_NEW_TOKENS = 40
 
 
 def rows(task):
-    """The reply is a question's last words, so that even a tiny model soon learns to stop."""
+    """The ending is always the same, so that even a tiny model is soon sure of it, and learns to stop."""
     if task == "lm":
-        return QUESTIONS
-    chats = [{"system": SYSTEM, "prompt": text, "chosen": " ".join(text.split()[-3:])} for text in QUESTIONS]
+        return [f"{question} So: {ENDING}" for question in QUESTIONS]
+    chats = [{"system": SYSTEM, "prompt": question, "chosen": ENDING} for question in QUESTIONS]
     return chats if task == "sft" else [row | {"rejected": "Nobody"} for row in chats]
 
 
 def trained(folder, family, method, task):
     write_family(folder / "base", family)
     sources = [{"name": "s", "files": write_jsonl(folder / "rows.jsonl", rows(task)).name}]
-    settings = {"steps": 90, "batch_size": 4, "optimizer": {"lr": 5e-3}} | ({"sft_weight": 3} if task == "dpo" else {})
+    settings = {"steps": 70, "batch_size": 4, "optimizer": {"lr": 5e-3}} | ({"sft_weight": 3} if task == "dpo" else {})
     quiet = {"eval": {"every": 999}, "checkpoint": {"every": 999}, "tracking": {"log_every": 50}}
-    model = PRETRAINED | METHODS[method]
+    model = PRETRAINED | METHODS[method] | {"context": 64 if task == "lm" else 160}
     recipe = Recipe.load(write_recipe(folder, sources, task=task, model=model, train=settings, **quiet))
     workspace = Workspace(folder / "workspace")
     assert plan(recipe, workspace).problems == []
@@ -58,10 +59,11 @@ def test_every_way_out_gives_lmkilns_ids_and_replies_and_stops_where_it_does(tmp
     run = trained(tmp_path, family, method, task)
     model = lmkiln.load("tiny", run.store.root, checkpoint="latest")
     turns = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Nobody sold 12 jugs, naïvely."}]
-    prompt = "The old cat" if task == "lm" else turns
+    prompt = f"{QUESTIONS[0]} So:" if task == "lm" else turns
     greedy = {"temperature": 0.0, "max_new_tokens": MAX_NEW_TOKENS}
     (ours,) = model.respond([prompt], None, greedy)
-    assert (ours.has_stopped, len(ours.ids) > 0) == (True, True)
+    assert (ours.has_stopped, ours.text.strip()) == (True, ENDING)
+    sureness = model.logits(ours.prompt_ids)[-1].log_softmax(-1).max().item()
     base_settings = json.loads((tmp_path / "base/generation_config.json").read_text())
 
     card = run_the_card(run.fetch_export())
@@ -92,7 +94,8 @@ def test_every_way_out_gives_lmkilns_ids_and_replies_and_stops_where_it_does(tmp
     with llama_server(path) as post:
         text = prompt if task == "lm" else post("/apply-template", messages=turns)["prompt"]
         assert post("/tokenize", content=text, add_special=True)["tokens"] == list(ours.prompt_ids)
-        reply = post("/completion", prompt=text, n_predict=MAX_NEW_TOKENS, temperature=0, return_tokens=True)
+        reply = post("/completion", prompt=text, n_predict=MAX_NEW_TOKENS, temperature=0, return_tokens=True, n_probs=1)
+        assert reply["completion_probabilities"][0]["logprob"] == pytest.approx(sureness, abs=0.01)
         assert (reply["tokens"], reply["stop_type"]) == ([*ours.ids, last], "eos")
         for key in BASES[family].sampling.keys() & {"top_k", "top_p"}:
             assert reply["generation_settings"][key] == pytest.approx(BASES[family].sampling[key])

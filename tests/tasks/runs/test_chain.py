@@ -8,27 +8,14 @@ from lmkiln.modeling.inference import TrainedModel
 from lmkiln.recipes.data import ROLE_TOKENS
 from lmkiln.storage.formats.tokenizer import TextTokenizer
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.data.prepare import prepare
-from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.runs.create import create_run
 from lmkiln.tasks.runs.plan import plan
-from lmkiln.tasks.runs.spec import later_stages as later_specs
-from lmkiln.tasks.runs.spec import resolve
-from support import journal, later_stages, new_run, resumed, write_recipe
+from support import journal, later_stages, resumed, write_recipe
 from support.families import ADAMW, PRETRAINED, write_base
-from support.training import train
+from support.ways_out import finish_chain
 
 
 def train_all(folder, **sections):
-    runs = [new_run(folder, then=later_stages(folder), **sections)]
-    workspace = Workspace(runs[0].store)
-    train(runs[0])
-    export_final_model(runs[0])
-    for stage in later_specs(resolve(Recipe.load(folder / "recipe.yaml"), workspace)):
-        runs.append(create_run(stage, prepare(stage.recipe, workspace).dataset))
-        train(stage.run)
-        export_final_model(stage.run)
-    return runs
+    return finish_chain(folder, then=later_stages(folder), **sections)
 
 
 def test_a_stage_inherits_the_machines_and_the_model_and_not_the_training(tmp_path):
@@ -96,7 +83,7 @@ def test_a_stage_after_adapters_starts_from_them_merged(tmp_path):
     model = PRETRAINED | {"lora": {"rank": 2}, "context": 240}
     _, chat, polite = train_all(tmp_path, model=model, train=ADAMW | {"steps": 2})
     assert polite.has_adapters()
-    assert (polite.manifest.base.name, chat.fetch_merged().exists()) == (str(polite.fetch_init_model()), False)
+    assert (polite.manifest.base.name, polite.store.leftovers("bases")) == (str(polite.fetch_init_model()), [])
     merged, adapted = (TrainedModel.from_transformers(polite.fetch_init_model()), TrainedModel.from_run(chat))
     assert (merged.logits([5, 6, 7]) - adapted.logits([5, 6, 7])).abs().max() < 1e-4
     assert journal(polite, "val/reward_margin")[0] == pytest.approx(0, abs=1e-4)

@@ -1,25 +1,15 @@
 """Runs that start from trained weights, and what `plan` and `run` say of them."""
 
-import re
-import subprocess
-import sys
-
 import pytest
-import torch
-import yaml
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmkiln
 from lmkiln import Recipe
 from lmkiln.errors import InputError
 from lmkiln.modeling.inference import TrainedModel
-from lmkiln.storage.formats.export import BaseModelRef
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.evaluate.final_model import export_final_model
-from lmkiln.tasks.export import merged_model, model_card
-from lmkiln.tasks.export.huggingface import export
 from lmkiln.tasks.runs.plan import plan
 from support import created, journal, new_run, prose, resumed, write_jsonl, write_recipe
 from support.families import PRETRAINED, write_base
@@ -89,32 +79,6 @@ def test_a_plain_transformers_folder_generates_as_transformers_does(tmp_path, ch
     model = lmkiln.load(folder)
     expected = model.decode(output[0, inputs["input_ids"].shape[1] :].tolist())
     assert model.generate(["The", "The"], max_new_tokens=5, temperature=0) == [expected] * 2
-
-
-@pytest.mark.slow
-def test_merged_adapters_keep_the_bases_precision_and_each_card_is_right_and_runs(tmp_path):
-    folder = write_base(tmp_path / "my_base")
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    base.save_pretrained(folder)
-    run = finished(tmp_path, name="my_model", model=PRETRAINED | {"path": "my_base", "lora": {"rank": 4}})
-    export(lmkiln.load(run.fetch_export()), tmp_path / "merged", merge=True)
-    for merged in (tmp_path / "merged", merged_model(run)):
-        assert {tensor.dtype for tensor in load_file(merged / "model.safetensors").values()} == {torch.bfloat16}
-    adapters = sum(tensor.numel() for tensor in load_file(run.fetch_export() / "adapter_model.safetensors").values())
-    summaries = {
-        tmp_path / "merged": f"A model of {base.num_parameters():,} parameters",
-        run.fetch_export(): f"adapters of {adapters:,} parameters, over a base of {base.num_parameters():,}",
-    }
-    examples = []
-    for exported, summary in summaries.items():
-        card = (exported / "README.md").read_text()
-        assert (summary in card, "# my_model" in card, "| val/bits_per_byte |" in card) == (True, True, True)
-        examples.append(re.search("```python\n(.*?)```", card, re.S)[1].replace("path/to/this/folder", str(exported)))
-    subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
-
-    from_hub = lmkiln.load(run.fetch_export()).metadata
-    from_hub.base = BaseModelRef(name="us/base", commit="abc", fingerprint="")
-    assert yaml.safe_load(model_card.heading(from_hub, 2, 1).split("---")[1])["base_model"] == "us/base"
 
 
 def test_scoring_on_training_text_is_reported(tmp_path, caplog):

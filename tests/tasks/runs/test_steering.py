@@ -230,4 +230,4 @@ def test_the_model_card_tells_of_the_very_weights_that_are_exported(parent, tmp_
         "| torch | 2.",
     ):
         assert said in text
-    assert ("    name: tiny\n" in text, manifest.find_corruption(tmp_path / "out")) == (True, None)
+    assert ("| train.steps | 40 |" in text, manifest.find_corruption(tmp_path / "out")) == (True, None)
