@@ -54,7 +54,7 @@ def test_the_manuals_commands_run(tmp_path, prefect):
             command(tmp_path, *words)
     states = {run["name"]: run["state"] for run in command_json(tmp_path, "status")["runs"]}
     assert states == dict.fromkeys(("novels", "faster", "gentler", "helper", "de-en"), "finished")
-    assert (tmp_path / "out/helper.Q8_0.gguf").exists()
+    assert list(tmp_path.glob("out/helper.F*.gguf"))
 
 
 @pytest.fixture(scope="module")

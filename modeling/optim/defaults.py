@@ -15,6 +15,7 @@ _NOAM_WARMUP = 400
 _LONG_RUN_STEPS = 1200  # a shorter run gains from a higher rate
 _MAX_BOOST = 2
 _PATIENCE = 3
+_BASE_PARAMETERS = (10e6, 80e6)  # in its blocks: a base is small up to the first, and large from the second on
 _MOST_PLAIN_EPOCHS = 2  # up to here, regularising gains nothing
 _MIN_DECAY_STEPS = 12
 """With a shorter time, one step would decay the embedding, whose rate is up to ten times Muon's, past zero."""
@@ -40,10 +41,34 @@ def peak_lr(recipe: Recipe, steps: int | None = None) -> float:
     return lr
 
 
+def lr_for_small_base(recipe: Recipe, width: int, layers: int) -> float | None:
+    """Return what `lr: auto` is for a pretrained base of this size; None if it is large, and so takes `peak_lr`.
+
+    A small base would hardly move at a large one's rate. It gets the rate of a model of lmkiln's own, and between the
+    two sizes the rate falls evenly on logarithmic scales.
+    """
+    small, large = _BASE_PARAMETERS
+    smallness = min(1, math.log(large / (12 * layers * width**2)) / math.log(large / small))
+    if recipe.train.optimizer.lr != "auto" or smallness <= 0:
+        return None
+    has_adapters = isinstance(recipe.model, PretrainedConfig) and recipe.model.lora is not None
+    small_lr = _adamw_lr(width) * (3 if has_adapters else 1)
+    boost = (small_lr / _large_base_lr(has_adapters)) ** smallness
+    return float(f"{peak_lr(recipe) * boost:.2g}")
+
+
+def _large_base_lr(has_adapters: bool) -> float:
+    return 2e-4 if has_adapters else 2e-5
+
+
+def _adamw_lr(width: int) -> float:
+    return min(3e-3, 0.5 / width)
+
+
 def _model_lr(recipe: Recipe) -> float:
     config = recipe.model
     if isinstance(config, PretrainedConfig):
-        adamw_lr = 2e-4 if config.lora else 2e-5
+        adamw_lr = _large_base_lr(config.lora is not None)
         # Muon's update of a matrix D wide has an RMS of 1 / √D, and AdamW's one of about 0.3.
         return 10 * adamw_lr if recipe.optimizer_kind == "muon" else adamw_lr
     if recipe.optimizer_kind == "muon":  # a translation model sees its pairs many times, so it gets smaller steps
@@ -51,7 +76,7 @@ def _model_lr(recipe: Recipe) -> float:
     if recipe.train.schedule.kind == "noam":
         warmup = recipe.train.schedule.warmup
         return 1 / math.sqrt(config.width * (_NOAM_WARMUP if warmup == "auto" else max(1, warmup)))
-    return min(3e-3, 0.5 / config.width)
+    return _adamw_lr(config.width)
 
 
 def regularisation(recipe: Recipe, steps: int, epochs: float) -> dict[str, object]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...modeling.hf import base_model
+from ...modeling.optim import defaults
 from ...recipes.fields import JsonDict
 from ...recipes.model import FRESH_START_KEYS, REGULARISATION_KEYS, ModelConfig, PretrainedConfig
 from ...recipes.schema import Recipe
@@ -12,7 +13,7 @@ from ...recipes.syntax import flatten
 from ...storage import files
 from ...storage.formats import manifest, tokenizer
 from ...storage.formats.export import BASE_FOLDER, CARD, BaseModelRef, ExportManifest, is_export
-from ...storage.formats.interface import max_positions
+from ...storage.formats.interface import max_positions, text_config
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
 from ..export import is_merged_model, merged_model
@@ -72,7 +73,7 @@ def inherited_values(recipe: Recipe, folder: Path) -> JsonDict:
     """Return what the recipe leaves out and takes from the model in `folder`, by dotted key.
 
     `init_from` gives the shape, the context, the tokenizer and `data.bos`. A pretrained model shortens the default
-    context to its own.
+    context to its own, and a small one raises the learning rate.
     """
     values: JsonDict = {}
     written = recipe.model.written()
@@ -80,7 +81,7 @@ def inherited_values(recipe: Recipe, folder: Path) -> JsonDict:
         values["data.bos"] = True
     if isinstance(recipe.model, PretrainedConfig):
         context = min(recipe.model.context, max_positions(folder) or recipe.model.context)
-        return values | {"model.context": written.get("context", context)}
+        return values | rate_by_size(recipe, folder) | {"model.context": written.get("context", context)}
     base = manifest.require(folder, ExportManifest).model
     if base["kind"] != written.get("kind", base["kind"]) or base["kind"] == "pretrained":
         return {}  # `check_init_model` refuses it
@@ -89,6 +90,17 @@ def inherited_values(recipe: Recipe, folder: Path) -> JsonDict:
         kept = recipe.tokenizer.model_dump(include={"add_tokens", "chat_template"}, exclude_unset=True)
         values["tokenizer"] = kept | {"kind": "pretrained", "path": recipe.model.init_from}
     return values
+
+
+def rate_by_size(recipe: Recipe, folder: Path) -> JsonDict:
+    """Return the learning rate under its dotted key, if it is `auto` and the pretrained model in `folder` is small."""
+    config = text_config(folder)
+    width = config.get("hidden_size") or config.get("n_embd")
+    layers = config.get("num_hidden_layers") or config.get("n_layer") or config.get("num_layers")
+    if not (isinstance(recipe.model, PretrainedConfig) and width and layers):
+        return {}
+    lr = defaults.lr_for_small_base(recipe, width, layers)
+    return {"train.optimizer.lr": lr} if lr else {}
 
 
 def _was_trained_with_bos(folder: Path) -> bool:

@@ -15,7 +15,7 @@ from ...storage.workspace import Workspace
 from ..launch.supervisor import final_job
 from ..runs.create import create_run
 from ..runs.fork import create_fork, plan_sibling
-from ..runs.init_model import find_init_model
+from ..runs.init_model import find_init_model, rate_by_size
 from ..runs.spec import RunSpec, fork_named_by, resolve_new, resolve_stored
 
 _MAX_NAME_BYTES = 150
@@ -64,10 +64,11 @@ def _what_decides_the_weights(recipe: Recipe) -> JsonDict:
 
 
 def _starting_weights(recipe: Recipe, workspace: Workspace) -> JsonDict:
-    """Return the hashes of the weights that a recipe starts from, if there are any."""
-    init_dir = find_init_model(recipe, workspace)
-    paths = sorted(init_dir.glob("*.safetensors")) if init_dir else []
-    return {"weights": list(map(workspace.stat_cache.sha256, paths))} if paths else {}
+    """Return the hashes of any weights that a recipe starts from, and the rate that follows from their size."""
+    if (init_dir := find_init_model(recipe, workspace)) is None:
+        return {}
+    paths = sorted(init_dir.glob("*.safetensors"))
+    return {"weights": list(map(workspace.stat_cache.sha256, paths))} | rate_by_size(recipe, init_dir)
 
 
 def _regularisation(recipe: Recipe, dataset: Dataset, workspace: Workspace) -> JsonDict:

@@ -30,10 +30,7 @@ from . import mlflow_store
 CHAMPION = "champion"
 """The alias of the version to use: the first, until a refresh or `lmkiln promote` replaces it."""
 _MAX_DESCRIPTION_CHARS = 5000
-_INFERENCE_PACKAGES = (
-    *("mlflow", "torch", "numpy", "pyarrow", "pydantic", "PyYAML", "safetensors", "tokenizers"),
-    *("filelock", "jinja2", "tenacity"),
-)
+_INFERENCE_PACKAGES = ("mlflow", "torch", "numpy", "pyarrow", "pydantic", "PyYAML", "safetensors", "tokenizers")
 _MAIN_SCORE = re.compile(r"\w+/\w+|final/.*|bench/.*/(accuracy|accuracy_norm|stderr)")
 
 

@@ -10,6 +10,8 @@ from lmkiln.tasks.export import gguf
 from lmkiln.tasks.launch.supervisor import free_port
 from support import needs, wait_for
 
+EXACT = ("--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--ctx-size", "256", "--threads", "1")
+
 
 def gguf_file(model, folder, dtype=None):
     paths, _ = gguf.export(model, folder, dtype)
@@ -17,14 +19,13 @@ def gguf_file(model, folder, dtype=None):
 
 
 @contextmanager
-def llama_server(path):
+def llama_server(path, options=EXACT):
     """Yield a function that posts JSON to it."""
     needs(shutil.which("llama-server"), "llama.cpp is not installed")
     port = free_port()
-    options = ["--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--parallel", "1", "--offline"]
-    exact = ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--ctx-size", "256"]
+    address = ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--offline"]
     with path.with_suffix(".log").open("w") as log:
-        server = subprocess.Popen(["llama-server", "-m", path, *options, *exact], stdout=log, stderr=log)
+        server = subprocess.Popen(["llama-server", "-m", path, *address, *options], stdout=log, stderr=log)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client:
 

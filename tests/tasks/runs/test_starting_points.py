@@ -7,6 +7,7 @@ import lmkiln
 from lmkiln import Recipe
 from lmkiln.errors import InputError
 from lmkiln.modeling.inference import TrainedModel
+from lmkiln.modeling.optim import defaults
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.evaluate.final_model import export_final_model
@@ -106,3 +107,20 @@ def test_other_validation_text_is_warned_of_by_plan_and_at_the_start_but_another
     created(Recipe.load(path, ["data.sources.0.min_chars=290"]), home)
     assert "differs from that of tiny" in caplog.text
     assert "lmkiln compare tiny other" in caplog.text
+
+
+def test_a_small_base_gets_a_rate_by_its_size_at_which_it_learns(tmp_path):
+    finished(tmp_path, model={"context": 160})
+    as_base = {"task": "sft", "model": PRETRAINED | {"path": "tiny"}}
+    runs = [
+        new_run(tmp_path, name=name, train={"optimizer": {"lr": lr}}, **as_base)
+        for name, lr in (("auto", "auto"), ("large", 2e-5))
+    ]
+    for run in runs:
+        train(run)
+    auto, large = (journal(run, "val/loss")[0] - journal(run, "val/loss")[20] for run in runs)
+    assert (runs[0].recipe().train.optimizer.lr, auto > 10 * large > 0) == (3e-3, True)
+
+    recipe = Recipe.load(write_recipe(tmp_path, **as_base))
+    sizes = [(256, 4), (512, 6), (768, 6), (768, 12), (576, 30)]
+    assert [defaults.lr_for_small_base(recipe, *size) for size in sizes] == [2e-3, 3e-4, 5.8e-5, None, None]
