@@ -67,7 +67,7 @@ def test_a_pretrained_model_gives_its_shorter_context_and_muon_gets_a_rate_of_it
     write_base(tmp_path / "base", gpt2=True, n_positions=48)
     recipe = bare(tmp_path, **PRETRAINED).with_overrides(["train.optimizer.kind=muon"])
     stored = created(recipe, Workspace(tmp_path / "workspace")).recipe()
-    assert (stored.model.context, stored.train.optimizer.lr) == (48, 2e-4)
+    assert (stored.model.context, stored.train.optimizer.lr) == (48, 10 * 3e-3)
 
 
 @pytest.mark.parametrize("chat", [False, True])
