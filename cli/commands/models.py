@@ -149,13 +149,13 @@ def export(args: Namespace, show: Show) -> None:
 
         paths, fidelity = gguf.export(model, folder, args.dtype)
     else:
-        written = huggingface.export(model, folder, merge=args.merge, dtype=args.dtype, for_upload=bool(repo))
+        written = huggingface.export(model, folder, merge=args.merge, dtype=args.dtype)
         assert written.fidelity is not None
         paths, fidelity = huggingface.files_in(folder), written.fidelity
     weights = model.metadata.run
     args.context = {"export": str(folder), "files": list(map(str, paths.values()))}
     args.context |= weights.model_dump(exclude_unset=True) | {"check": fidelity.model_dump() | {"kept": fidelity.kept}}
-    what = f"{weights.name} at step {weights.step:,}" if weights.uid else weights.name
+    what = f"{weights.name} at step {weights.step:,}" if weights.uid else Path(weights.name).name
     text = f"{what} is in {next(iter(paths.values())) if args.format == 'gguf' else folder}"
     url = repo.upload(paths, what) if repo else None
     text += f", and at {url}" if url else ""

@@ -27,7 +27,7 @@ class BaseModelRef(Record):
     @property
     def public_name(self) -> str:
         """Its name, without any folders of this machine."""
-        return self.name if self.commit else self.run or Path(self.name).name
+        return self.name if self.commit else Path(self.run or self.name).name
 
 
 def describe_steps(step: int, averaged: list[int] | None) -> str:
@@ -61,12 +61,14 @@ class Fidelity(Record):
     """Between the trained model and the one that its run started from; None if that is not known."""
     deviation: float
     """Between the export and the trained model."""
+    is_estimate: bool = False
+    """Whether `learnt` is an earlier export's, which was measured on other text."""
     too_narrow: dict[str, float] = {}  # noqa: RUF012
     """Each type that was tried and passed over, with the share that it kept."""
 
     @property
     def kept(self) -> float | None:
-        """The share of what was learnt that the export has. Noise counts as a loss, so this is a cautious figure."""
+        """The share of what was learnt that the export has. Noise counts as a loss too."""
         return max(0.0, 1 - self.deviation / self.learnt) if self.learnt else None
 
 

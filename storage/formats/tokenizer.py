@@ -73,20 +73,32 @@ def adds_token(backend: Tokenizer, token: str | None) -> bool:
     return token is not None and backend.encode("a").tokens[:1] == [token]
 
 
+def _round_trips(backend: Tokenizer, text: str) -> bool:
+    return bool(backend.decode(backend.encode(text, add_special_tokens=False).ids, False) == text)
+
+
 def add_words(backend: Tokenizer, words: list[str]) -> None:
-    """Give each of these texts an ordinary token, which it gets wherever it stands. One that has a token keeps it."""
+    """Give each of these texts an ordinary token. One that has a token keeps it."""
+    # Llama 2's normalizer puts a space before every stretch of text, and so after each token that is cut out before
+    # it runs. There a word is looked for afterwards, with the space that the normalizer gives it.
+    adds_spaces = backend.normalizer is not None and backend.normalizer.normalize_str("a") == "▁a"
     for word in words:
-        known_id = backend.token_to_id(word)
-        if known_id is None and len(backend.encode(word, add_special_tokens=False)) == 1:
+        content = word.removeprefix(" ") if adds_spaces else word
+        known_id = backend.token_to_id(content)
+        if len(backend.encode(content, add_special_tokens=False)) == 1 and (adds_spaces or known_id is None):
             continue
-        if known_id is not None and backend.decode([known_id], False) != word:
-            raise InputError(f"tokenizer.add_tokens: the vocabulary already spells another token as {word!r}")
-        backend.add_tokens([AddedToken(word, normalized=False)])
+        if known_id is not None and (adds_spaces or backend.decode([known_id], False) != word):
+            raise InputError(f"tokenizer.add_tokens: the vocabulary already spells another token as {content!r}")
+        probe = f"a {word.strip()}s ({word}) a"
+        did_round_trip = _round_trips(backend, probe)
+        backend.add_tokens([AddedToken(content, normalized=adds_spaces)])
         if backend.decoder and backend.decoder.decode([word]).strip() != word.strip():
             # A byte-level decoder takes a letter such as `ä` for one byte, so the word is first spelt in its bytes.
             ((in_bytes, _),) = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(word)
             whole_token = Regex(rf"\A{re.escape(word)}\z")
             backend.decoder = decoders.Sequence([decoders.Replace(whole_token, in_bytes), backend.decoder])
+        if did_round_trip and not _round_trips(backend, probe):
+            raise InputError(f"tokenizer.add_tokens: this tokenizer would change the spaces around {word!r}")
 
 
 def save(

@@ -120,7 +120,7 @@ class RunManifest(Manifest, Provenance):
     folder: str = ""
     """The folder of the user's recipe file; relative to the workspace, if it lies inside."""
     system_prompt: str | None = None
-    """The one that all of its conversations have, as far as a look at each source's first ones shows."""
+    """The one that all of its conversations have, if there is one."""
     may_retire: bool = False
     """Whether a refresh may delete its checkpoints and data. A run of a release that never did so keeps them."""
 

@@ -1,27 +1,32 @@
 """The system prompt that a run's conversations share, which the model will expect from its users."""
 
-from itertools import islice
+from collections.abc import Iterator
 
 from ...storage.formats.dataset import Dataset
 from ...storage.workspace import Workspace
 from . import clean_output
 from .jobs import JobRunner
+from .sources import existing_outputs
 from .task_formats import TASK_FORMATS
 from .task_formats.sft import SFTFormat
 
-_LOOKED_AT = 2000  # conversations of each source
+
+def _system_prompts(task_format: SFTFormat, dataset: Dataset, workspace: Workspace) -> Iterator[str | None]:
+    """Yield each conversation's system prompt, or None. A source whose text has left the cache yields one None."""
+    for name, source in dataset.sources.items():
+        if not workspace.are_intact([unit.folder for unit in source.units]):
+            yield None
+            continue
+        for output in existing_outputs(source, name, JobRunner(workspace, None)):
+            for batch in clean_output.read_batches(output, "text"):
+                yield from map(task_format.system_prompt, batch["text"].to_pylist())
 
 
 def shared_system_prompt(task: str, dataset: Dataset, workspace: Workspace) -> str | None:
-    """Return the system prompt of each training source's first conversations, if all of them have the same."""
+    """Return the system prompt that every conversation has, if there is one. It reads until the first that differs."""
     task_format = TASK_FORMATS[task]
     if not isinstance(task_format, SFTFormat):
         return None
-    prompts: set[str | None] = set()
-    for name, source in dataset.sources.items():
-        first_unit = [unit.folder for unit in source.units[:1]]
-        if source.train.documents and workspace.are_intact(first_unit):
-            (output,) = JobRunner(workspace, None).existing(first_unit, name)
-            for batch in islice(clean_output.read_batches(output, "text"), 1):
-                prompts.update(map(task_format.system_prompt, batch["text"][:_LOOKED_AT].to_pylist()))
-    return prompts.pop() if len(prompts) == 1 else None
+    prompts = _system_prompts(task_format, dataset, workspace)
+    first = next(prompts, None)
+    return first if first and all(prompt == first for prompt in prompts) else None

@@ -1,28 +1,24 @@
 """A trained model as files that other tools load. Importing this package does not import torch."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from ...storage import files
-from ...storage.formats import manifest
-from ...storage.formats.export import is_export
 from ...storage.workspace import Workspace
 
-_MERGED = ".merged-"  # hidden, so that a bucket never gets it, and `gc` clears what no run has taken
 
+@contextmanager
+def merged_model(adapters_dir: Path, workspace: Workspace) -> Iterator[Path]:
+    """Yield a temporary folder with exported adapters merged into their base, for a run to start from."""
+    from ...modeling.inference import TrainedModel
+    from .huggingface import export
 
-def merged_model(adapters_dir: Path, workspace: Workspace) -> Path:
-    """Return the folder of exported adapters merged into their base, for a run to start from."""
-    folder = workspace.root / "bases" / f"{_MERGED}{files.sha256(adapters_dir / manifest.NAME)[:16]}"
-    if not is_export(folder):
-        from ...modeling.inference import TrainedModel
-        from .huggingface import export
-
+    (workspace.root / "bases").mkdir(parents=True, exist_ok=True)
+    # It is hidden, so that a bucket never gets it, and `gc` clears it after a kill.
+    with tempfile.TemporaryDirectory(dir=workspace.root / "bases", prefix=".merged-") as scratch:
         model = TrainedModel.from_export(adapters_dir)
         model.run = workspace.find(model.metadata.run)
-        export(model, folder, merge=True)
-    return folder
-
-
-def is_merged_model(folder: Path, workspace: Workspace) -> bool:
-    """Whether `merged_model` made this folder."""
-    return folder.parent == workspace.root / "bases" and folder.name.startswith(_MERGED)
+        export(model, Path(scratch, "model"), merge=True)
+        del model
+        yield Path(scratch, "model")

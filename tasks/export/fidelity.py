@@ -34,7 +34,8 @@ _BUILT_IN_TEXT = (
 )
 _DOCUMENTS = 32  # are looked at
 _ROW_TOKENS = 128
-_TOTAL_TOKENS = 320
+_ENOUGH_TARGETS = 160
+_MAX_TOKENS = 640  # with the prompts; each costs a pass through the model, three or four times over
 _ENOUGH = 0.98
 """The share that a type must keep, to be chosen in place of a wider one."""
 _WARN_BELOW = 0.95
@@ -76,10 +77,11 @@ def _held_out_rows(model: TrainedModel, documents: Sequence[str]) -> Iterator[Ro
 
 
 def _within_budget(rows: list[Row]) -> list[Row]:
-    """Return the first rows, short ones before long ones, until they have enough tokens."""
+    """Return the first rows, short ones before long ones, until they have enough targets or too many tokens."""
     chosen: list[Row] = []
-    for row in sorted(rows, key=lambda row: len(row.tokens) > _TOTAL_TOKENS):
-        if sum(len(own.tokens) for own in chosen) < _TOTAL_TOKENS:
+    for row in sorted(rows, key=lambda row: len(row.tokens) > _MAX_TOKENS // 2):
+        targets = sum(len(own.tokens) - own.first_target for own in chosen)
+        if targets < _ENOUGH_TARGETS and sum(len(own.tokens) for own in chosen) < _MAX_TOKENS:
             chosen.append(row)
     return chosen
 
@@ -100,7 +102,10 @@ class FidelityCheck:
         """Texts on which to compare tokenizers."""
         self._trained = self._log_probs(model.logits)
         earlier = model.metadata.fidelity  # of a model that is an export already
-        self._learnt = earlier.learnt if earlier else self._measure_learning(model)
+        # Without its run, a whole model has nothing to compare with, and only its record says what it has learnt.
+        self._is_recorded = earlier is not None and not (model.run or model.metadata.has_adapters)
+        is_known = earlier is not None and (self._is_recorded or (earlier.is_held_out and self._is_held_out))
+        self._learnt = earlier.learnt if earlier and is_known else self._measure_learning(model)
         self._earlier_deviation = earlier.deviation if earlier else 0.0
         self._too_narrow: dict[str, float] = {}
 
@@ -141,6 +146,7 @@ class FidelityCheck:
             tokens=len(self._trained),
             is_held_out=self._is_held_out,
             learnt=self._learnt,
+            is_estimate=self._is_recorded,
             deviation=deviation + self._earlier_deviation,
             too_narrow=dict(self._too_narrow),
         )
@@ -148,15 +154,20 @@ class FidelityCheck:
     def narrowest(self, dtypes: Sequence[str], attempt: Callable[[str], Fidelity]) -> Fidelity:
         """Export in each type until one keeps what was learnt. The last stays, if need be with a warning."""
         for dtype, wider in zip(dtypes, [*dtypes[1:], None], strict=True):
-            fidelity = attempt(dtype)
-            kept = 1.0 if fidelity.kept is None else fidelity.kept
+            try:
+                fidelity = attempt(dtype)
+                kept = 1.0 if fidelity.kept is None else fidelity.kept
+            except KilnError:  # the weights may overflow this type. Any other fault comes again in the last
+                if wider is None:
+                    raise
+                kept = 0.0
             if kept >= _ENOUGH or wider is None:
                 break
             log.info("%s would keep %.0f%% of what %s has learnt, so it is in %s", dtype, 100 * kept, self._name, wider)
             self._too_narrow[dtype] = kept
         if kept < _WARN_BELOW and dtype != "fp32":
             log.warning(
-                "in %s, the export keeps only %.0f%% of what %s has learnt; without --dtype it keeps all",
+                "in %s, the export keeps only %.0f%% of what %s has learnt; a wider --dtype may keep more",
                 *(dtype, 100 * kept, self._name),
             )
         self._too_narrow = {}

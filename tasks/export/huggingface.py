@@ -19,7 +19,6 @@ from ...modeling.hf.sharded_base import base_dtype
 from ...modeling.inference import TrainedModel, read_prompt
 from ...modeling.models.pretrained import HFCausalLM
 from ...modeling.objectives.causal import CausalObjective
-from ...recipes.fields import JsonDict
 from ...storage import files
 from ...storage.formats import manifest
 from ...storage.formats.export import BASE_FOLDER, CARD, NATIVE, ExportManifest, Fidelity, is_export
@@ -40,20 +39,18 @@ def export(
     *,
     merge: bool = False,
     dtype: str | None = None,
-    for_upload: bool = False,
     check: FidelityCheck | None = None,
 ) -> ExportManifest:
     """Write the weights, the tokenizer and a model card. `merge` adds LoRA adapters into the base's weights.
 
     The folder appears only after it has been loaded as its users will load it, and compared with the model.
-    `for_upload` leaves this machine's paths out of every file.
     """
     _require_replaceable(folder)
     if merge and not model.metadata.has_adapters:
         raise InputError(f"--merge: {model.metadata.run.name} has no adapters")
     check = check or FidelityCheck(model)
     with files.atomic_dir(folder) as staging_dir:
-        writer = _Writer(model, staging_dir, folder, merge=merge, for_upload=for_upload)
+        writer = _Writer(model, staging_dir, folder, merge=merge)
         fidelity = check.narrowest([dtype] if dtype else _default_dtypes(model, merge), partial(writer.attempt, check))
         return writer.finish(fidelity)
 
@@ -112,25 +109,30 @@ def transformers_logits(model: Any, tokens: list[int], source: list[int] | None)
 class _Writer:
     """Fills the staging folder of one export."""
 
-    def __init__(self, model: TrainedModel, staging_dir: Path, folder: Path, *, merge: bool, for_upload: bool) -> None:
+    def __init__(self, model: TrainedModel, staging_dir: Path, folder: Path, *, merge: bool) -> None:
         self._model = model
         self._staging_dir = staging_dir
         self._merge = merge
         self._counts = model.parallel.model.parameter_counts()
         metadata = model.metadata
         self._is_runs_own = model.run is not None and folder == model.run.export_path
-        keeps_adapters = metadata.has_adapters and not merge
         base = metadata.base
+        if base and model.run and (earlier := model.run.manifest.after):  # format 1 does not say so of the base
+            base = base.model_copy(update={"run": earlier.name})
         # A base that a run made exists nowhere but in its workspace, so it goes along.
-        self._has_base = bool(keeps_adapters and base and base.run and not base.commit and not self._is_runs_own)
-        settings: JsonDict = metadata.model | ({"lora": None, "quantize": None} if merge else {})
+        needs_base = metadata.has_adapters and not (merge or self._is_runs_own)
+        self._has_base = bool(needs_base and base and base.run and not base.commit)
         if base and self._has_base:
             base = base.model_copy(update={"name": str(folder / BASE_FOLDER)})
-        if for_upload and "path" in settings:
-            base = base and base.model_copy(update={"name": base.public_name})
-            settings["path"] = base.name if base else Path(settings["path"]).name
-        kept = {key: getattr(metadata, key) for key in ("run", "task", "start_token", "beam", "system_prompt")}
-        self._metadata = ExportManifest(**kept, model=settings, base=base)
+        self._metadata = ExportManifest(
+            run=metadata.run.model_copy(update={"name": Path(metadata.run.name).name}),  # a folder's may be its path
+            task=metadata.task,
+            model=metadata.model | ({"lora": None, "quantize": None} if merge else {}),
+            start_token=metadata.start_token,
+            beam=metadata.beam,
+            base=base,
+            system_prompt=metadata.system_prompt,
+        )
 
     @property
     def _usage(self) -> Usage:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from ...recipes.syntax import flatten
 from ...storage import files
 from ...storage.formats.dataset import Dataset
-from ...storage.formats.export import BASE_FOLDER, CARD, NATIVE, ExportManifest, Fidelity, WeightsRef
+from ...storage.formats.export import BASE_FOLDER, CARD, NATIVE, BaseModelRef, Fidelity, WeightsRef
 from ...storage.run.folder import Run
 from ...version import __version__
 from ..data.benchmarks import report as benchmark_report
@@ -68,20 +68,23 @@ def for_transformers(model: "TrainedModel", usage: Usage, counts: "ParameterCoun
         summary += f", and was tuned on up to {metadata.model['context']:,}"
     summary += f". It started from {escape_markdown(base.public_name)}." if base else "."
     if base and metadata.has_adapters and not base.commit:
-        summary += f" That base is in `{BASE_FOLDER}/`." if usage.has_base else _how_to_get_the_base(metadata)
+        summary += _where_the_base_is(usage, base)
     front_matter = "\n".join(["---", *(f"{key}: {value}" for key, value in fields.items()), "---"])
     assert metadata.fidelity is not None
-    title = PurePosixPath(metadata.run.name).name
-    sections = [front_matter, f"# {escape_markdown(title)}", summary]
+    sections = [front_matter, f"# {escape_markdown(metadata.run.name)}", summary]
     sections += ["## Usage", f"```python\n{usage.example()}\n```"]
     sections += ["## Check", _check("It was loaded as above", metadata.fidelity)]
     return "\n\n".join([*sections, _record(model, final)])
 
 
-def _how_to_get_the_base(metadata: ExportManifest) -> str:
-    return " That base is not on the Hub, and the adapters need it. `lmkiln export` " + (
-        "writes a copy of them that has it." if metadata.base and metadata.base.run else "with `--merge` includes it."
-    )
+def _where_the_base_is(usage: Usage, base: BaseModelRef) -> str:
+    """Return some sentences on adapters' base that is not on the Hub."""
+    if usage.has_base:
+        return f" That base is in `{BASE_FOLDER}/`."
+    needed = " That base is not on the Hub, and the adapters need it."
+    if base.run:
+        return f"{needed} `lmkiln export` writes a copy of them that has it."
+    return f"{needed} `lmkiln export --merge` writes a whole model."
 
 
 def for_gguf(card: str, file_name: str, usage: Usage, fidelity: Fidelity, llama_cpp: str) -> str:
@@ -106,9 +109,13 @@ def _check(loaded: str, fidelity: Fidelity) -> str:
     )
     if fidelity.kept is None:
         return f"{result}."
-    result += (
-        f", where training moved it by {fidelity.learnt:.2g}. So **it keeps {fidelity.kept:.1%}** of what was learnt."
-    )
+    if fidelity.is_estimate:
+        result += (
+            f". Training moved those of other text by {fidelity.learnt:.2g}, so it keeps roughly {fidelity.kept:.0%}"
+        )
+    else:
+        result += f", where training moved it by {fidelity.learnt:.2g}. So **it keeps {fidelity.kept:.1%}**"
+    result += " of what was learnt."
     return result + "".join(f" In {dtype} it would keep {kept:.0%}." for dtype, kept in fidelity.too_narrow.items())
 
 

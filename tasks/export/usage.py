@@ -11,12 +11,12 @@ from ...storage.formats.interface import Interface
 _FOLDER = 'folder = "path/to/this/folder"'
 _TEXT = "Some text"
 _FOUR_BITS = """\
-# The adapters were trained on the base in four bits, and fit no other.
+# The adapters were trained over the base in four bits, so load it in four bits again.
 four_bits = transformers.BitsAndBytesConfig(
     load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
 )"""
 _EXACT_FOUR_BITS = """\
-for module in model.modules():  # or some CPUs would take a kernel that rounds
+for module in model.modules():  # On some CPUs, bitsandbytes would otherwise compute in bf16, and answer differently.
     module.support_avx512bf16_for_cpu = False"""
 _GENERATE = """\
 output = model.generate(**inputs.to(model.device), max_new_tokens=64)[0]

@@ -1,6 +1,6 @@
 """The model that a run starts from. It is copied, so that the run needs neither the original nor the network."""
 
-import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 from ...errors import InputError
@@ -16,7 +16,7 @@ from ...storage.formats.export import BASE_FOLDER, CARD, BaseModelRef, ExportMan
 from ...storage.formats.interface import max_positions, text_config
 from ...storage.run.folder import Run
 from ...storage.workspace import Workspace
-from ..export import is_merged_model, merged_model
+from ..export import merged_model
 from .named_model import find_model
 
 _FREE_KEYS = REGULARISATION_KEYS | FRESH_START_KEYS
@@ -26,7 +26,8 @@ _FREE_KEYS = REGULARISATION_KEYS | FRESH_START_KEYS
 def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = True) -> Path | None:
     """Return the folder that `model.init_from` or `model.path` names, or None for a run that starts from scratch.
 
-    A Hub model is downloaded; without `weights`, only its configuration and tokenizer are. Adapters are merged.
+    A Hub model is downloaded; without `weights`, only its configuration and tokenizer are. For adapters, that is
+    a folder with the configuration of their base.
     """
     config = recipe.model
     pretrained = isinstance(config, PretrainedConfig)
@@ -48,7 +49,7 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
     if pretrained and is_export(folder) and (exported := manifest.require(folder, ExportManifest)).has_adapters:
         assert exported.base is not None
         if weights:
-            return merged_model(folder, workspace)
+            return folder
         return found.fetch_init_model() if isinstance(found, Run) else _base_without_weights(folder, exported.base)
     if (folder / base_model.ADAPTER_CONFIG).exists() and not is_export(folder):
         raise InputError(f"{key}: {name} holds adapters that lmkiln did not make; merge them into their base with peft")
@@ -148,20 +149,20 @@ def _vocabulary_hash(folder: Path) -> str:
 
 
 def keep_init_model(folder: Path, run: Run, config: ModelConfig) -> JsonDict:
-    """Store the model that a new run starts from. Return the fields of the run's manifest that name it."""
+    """Store the model that a new run starts from, with any adapters merged. Return the manifest's fields for it."""
     if not isinstance(config, PretrainedConfig):
         run.copy_init_model(list(folder.iterdir()))
         return {}
     workspace = Workspace(run.store)
-    key = workspace.store_base(base_model.files_of(folder))
-    fingerprint = base_model.fingerprint(folder, workspace.stat_cache.sha256)
-    commit = folder.name if _is_from_hub(folder) and not Path(config.path).is_absolute() else None
-    name = config.path if commit else str(folder.resolve())
-    made_by = manifest.require(folder, ExportManifest).run.name if is_export(folder) else None
-    if is_merged_model(folder, workspace):  # it was made for this copy
-        shutil.rmtree(folder)
-        name = str(run.store.path(key))
-    return {"base": BaseModelRef(name=name, commit=commit, fingerprint=fingerprint, run=made_by), "base_folder": key}
+    made_by = manifest.require(folder, ExportManifest) if is_export(folder) else None
+    has_adapters = made_by is not None and made_by.has_adapters
+    with merged_model(folder, workspace) if has_adapters else nullcontext(folder) as whole:
+        key = workspace.store_base(base_model.files_of(whole))
+        fingerprint = base_model.fingerprint(whole, workspace.stat_cache.sha256)
+    commit = whole.name if _is_from_hub(whole) and not Path(config.path).is_absolute() else None
+    name = config.path if commit else str(run.store.path(key) if has_adapters else folder.resolve())
+    base = BaseModelRef(name=name, commit=commit, fingerprint=fingerprint, run=made_by.run.name if made_by else None)
+    return {"base": base, "base_folder": key}
 
 
 def share_init_model(earlier: Run, run: Run) -> JsonDict:

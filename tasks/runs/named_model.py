@@ -42,9 +42,8 @@ def find_model(name: str, workspace: Workspace, folder: Path, key: str, *, weigh
         owner = Run.at(path.resolve().parent)
         owner.store.fetch(f"{owner.key}/{path.name}")  # a bucket's working copy may hold only the manifest
         return path
-    runs = [run.name for run in workspace.runs()]
-    if "/" not in name and ("@" in name or workspace.champion(name) or get_close_matches(name, runs, cutoff=0.75)):
-        return workspace.existing_run(name)  # which says what is wrong. A typo is not sent to the Hub
+    if "/" not in name and ("@" in name or workspace.champion(name)):
+        return workspace.existing_run(name)  # which says what is wrong
 
     from ..data.read import hub  # a machine that only trains lacks the data stage's libraries
 
@@ -52,7 +51,8 @@ def find_model(name: str, workspace: Workspace, folder: Path, key: str, *, weigh
     try:
         return hub.find_or_download(key, name, folder, patterns)
     except InputError as error:
-        raise InputError(f"{error}. Runs in {workspace.location}: {', '.join(runs) or 'none'}") from None
+        runs = ", ".join(run.name for run in workspace.runs()) or "none"
+        raise InputError(f"{error}. Runs in {workspace.location}: {runs}") from None
 
 
 def load(
@@ -73,6 +73,7 @@ def load(
     from ...modeling.inference import TrainedModel, placement  # this imports torch
 
     runs = Workspace(workspace)
+    _refuse_a_slip(str(run), runs)
     found = find_model(str(run), runs, Path(), "model")
     if isinstance(found, Run):
         _check_run(found, runs)
@@ -90,6 +91,17 @@ def load(
     model = TrainedModel.from_transformers(folder, *placement(device, precision))
     model.metadata.run.name = str(run)
     return model
+
+
+def _refuse_a_slip(name: str, workspace: Workspace) -> None:
+    """Raise an InputError for a name that is nearly a run's, so that a typo is not sent to the Hub."""
+    if "/" in name or "@" in name or workspace.run(name).exists() or Path(name).exists() or workspace.champion(name):
+        return
+    if close := get_close_matches(name, [run.name for run in workspace.runs()]):
+        raise InputError(
+            f"there is no run called {name!r} in {workspace.location}; did you mean {close[0]}? "
+            f"For a model on the Hub, write OWNER/{name}"
+        )
 
 
 def _check_run(run: Run, workspace: Workspace) -> None:

@@ -17,6 +17,7 @@ from ....modeling.inference import TrainedModel
 from ....modeling.models.pretrained import HFCausalLM
 from ....storage import files
 from ....storage.formats.export import CARD, Fidelity
+from ....storage.formats.interface import text_config
 from .. import huggingface, model_card
 from ..fidelity import FidelityCheck
 from ..usage import Usage
@@ -54,12 +55,13 @@ def export(model: TrainedModel, folder: Path, dtype: str | None = None) -> tuple
         source = Path(scratch, "export")
         whole = huggingface.export(model, source, merge=model.metadata.has_adapters, dtype="fp32", check=check)
         usage = Usage(whole, model.interface)
-        rounded: list[Any] = []  # the latest attempt's model, and no other, since each is large
+
+        def load() -> Any:
+            _, transformers_model = usage.load(source, None)
+            return transformers_model
 
         def attempt(own_dtype: str) -> Fidelity:
-            rounded.clear()
-            rounded.append(_round(usage.load(source, None)[1], own_dtype))
-            return check.measure(own_dtype, [partial(huggingface.transformers_logits, rounded[0])])
+            return check.measure(own_dtype, [partial(huggingface.transformers_logits, _round(load(), own_dtype))])
 
         fidelity = check.narrowest([dtype] if dtype else ["fp16", "fp32"], attempt)
         name = files.slug(Path(model.metadata.run.name).name)
@@ -67,8 +69,8 @@ def export(model: TrainedModel, folder: Path, dtype: str | None = None) -> tuple
         writer = gguf.GGUFWriter(path, architecture.name)
         writer.add_name(vocabulary.model_name(name))
         architecture.add_sizes(writer)
-        vocabulary.add_to(writer, rounded[0].get_input_embeddings().num_embeddings)
-        _write(writer, architecture, rounded.pop(), fidelity.dtype)
+        vocabulary.add_to(writer, text_config(source)["vocab_size"])
+        _write(writer, architecture, load(), fidelity.dtype)
         verdict = llama_cpp.try_out(path, model, check.texts, fidelity.dtype)
         card = model_card.for_gguf((source / CARD).read_text(encoding="utf-8"), path.name, usage, fidelity, verdict)
         written = {path.name: path.replace(folder / path.name)}

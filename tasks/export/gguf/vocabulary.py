@@ -79,6 +79,12 @@ class Vocabulary:
                 "its tokenizer is not a byte-level BPE that cuts text as those of lmkiln, Llama 3, Qwen, SmolLM or "
                 "GPT-2 do, and not SentencePiece's BPE, so llama.cpp would give other tokens"
             )
+        # llama.cpp puts a space after every added token or after none. A conversation begins with such a token.
+        schemes = ("always", "first") if model.objective.continues_prompt else ("always",)
+        self._adds_spaces = self._prepend_scheme in schemes
+        for added in stored["added_tokens"] if self._adds_spaces else ():
+            if not added["special"] and (added["normalized"] or self._prepend_scheme == "first"):
+                raise InputError(f"llama.cpp would put a space after its added token {added['content']!r}")
         self._strips_as_phi3 = architecture == "phi3" and any(token["rstrip"] for token in stored["added_tokens"])
 
     def model_name(self, name: str) -> str:
@@ -99,9 +105,7 @@ class Vocabulary:
             writer.add_tokenizer_model("llama")
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-            # llama.cpp puts a space after every special token or after none. A conversation begins with one.
-            is_plain_text = self._model.objective.continues_prompt
-            writer.add_add_space_prefix(self._prepend_scheme in (("always", "first") if is_plain_text else ("always",)))
+            writer.add_add_space_prefix(self._adds_spaces)
         self._add_interface(writer)
 
     def _tokens(self, rows: int) -> tuple[list[str], list[gguf.TokenType]]:

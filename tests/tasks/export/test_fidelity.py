@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import lmkiln
 from lmkiln.errors import KilnError
@@ -59,8 +59,25 @@ def test_a_type_that_loses_the_update_is_written_when_asked_for_and_says_how_muc
     fidelity = export(lmkiln.load("tiny", runs[0].store.root), tmp_path / "out", merge=True, dtype="bf16").fidelity
     assert max(fidelity.kept, kept_of_the_margin(runs[0], tmp_path / "out")) < 0.5
     assert f"keeps only {fidelity.kept:.0%} of what tiny has learnt" in caplog.text
-    wider = export(lmkiln.load(tmp_path / "out"), tmp_path / "wider", dtype="fp32").fidelity
+    wider = export(lmkiln.load(tmp_path / "out", runs[0].store.root), tmp_path / "wider", dtype="fp32").fidelity
     assert wider.kept == pytest.approx(fidelity.kept, abs=0.01)  # what is lost stays lost
+
+
+def test_without_its_run_an_export_is_measured_on_one_text_or_says_that_it_is_not(runs, tmp_path):
+    adapters = lmkiln.load(runs[0].export_path, tmp_path / "another workspace")
+    narrow = export(adapters, tmp_path / "narrow", merge=True, dtype="bf16").fidelity
+    assert (narrow.is_held_out, narrow.is_estimate, narrow.kept < 0.5) == (False, False, True)
+    assert narrow.learnt != adapters.metadata.fidelity.learnt
+    assert export(lmkiln.load(tmp_path / "narrow"), tmp_path / "again").fidelity.is_estimate
+    assert "keeps roughly" in (tmp_path / "again/README.md").read_text()
+
+
+def test_weights_that_overflow_fp16_give_a_gguf_file_in_fp32(tmp_path):
+    path = write_family(tmp_path / "base", "Qwen 3") / "model.safetensors"
+    weights = load_file(path)
+    weights["model.layers.0.self_attn.q_proj.weight"] *= 2**20  # its norm undoes that
+    save_file(weights, path, {"format": "pt"})
+    assert gguf.export(lmkiln.load(path.parent), tmp_path / "out")[1].dtype == "fp32"
 
 
 def test_a_gpu_does_not_round_a_merge_that_needs_fp32(runs, tmp_path, monkeypatch):

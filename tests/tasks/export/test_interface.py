@@ -131,6 +131,20 @@ def test_added_words_are_ordinary_tokens_in_training_and_in_every_export(tmp_pat
         torch.testing.assert_close(started(torch.tensor(added["Mädchen"]))[0], table(torch.tensor(pieces)).mean(0))
 
 
+@pytest.mark.parametrize("family", ["Llama 2", "Phi-3", "Mistral"])
+def test_added_words_bring_no_space_with_them_and_gguf_is_refused_where_they_would(tmp_path, family):
+    write_family(tmp_path / "base", family)
+    run = finish(new_run(tmp_path, model=PRETRAINED, train=SHORT, tokenizer={"add_tokens": ["Mädchen", " und"]}))
+    model = lmkiln.load(run.export_path)
+    tokenizer = run_the_card(run.export_path)["tokenizer"]
+    text = "Mädchen, zwei Mädchens (Mädchen) und under."
+    ids = tokenizer(text, add_special_tokens=False).input_ids
+    assert (ids, tokenizer.decode(ids), model.decode(ids)) == (model.encode(text), text, text)
+    assert {model.tokenizer.vocab_size - 2, model.tokenizer.vocab_size - 1} <= set(ids)
+    with pytest.raises(InputError, match="would put a space after its added token 'Mädchen'"):
+        gguf_file(model, tmp_path / "gguf")
+
+
 def test_a_word_that_has_a_token_keeps_it(tmp_path):
     write_family(tmp_path / "base", "Qwen 3")
     plain, added = (

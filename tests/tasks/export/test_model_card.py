@@ -11,7 +11,7 @@ import yaml
 
 import lmkiln
 from lmkiln.errors import InputError
-from lmkiln.tasks.export.huggingface import export, files_in
+from lmkiln.tasks.export.huggingface import export
 from support import dialogues, later_stages, new_run, write_jsonl
 from support.bases import write_family
 from support.families import PRETRAINED
@@ -79,12 +79,10 @@ def test_adapters_of_a_later_stage_bring_their_base_along_and_others_say_what_th
     first, second = finish_chain(home, model=LORA, train={"steps": 2}, then=later_stages(home)[:1])
     model = lmkiln.load(second.name, second.store.root)
     for _ in range(2):  # an export replaces an earlier one, with its base
-        export(model, tmp_path / "out", for_upload=True)
-    export(lmkiln.load(first.export_path), tmp_path / "first", for_upload=True)
+        export(model, tmp_path / "out")
+    export(lmkiln.load(first.export_path), tmp_path / "first")
     assert "the adapters need their base" in caplog.text
     assert "That base is not on the Hub, and the adapters need it" in (tmp_path / "first/README.md").read_text()
-    for folder in ("out", "first"):
-        assert not any(str(tmp_path).encode() in path.read_bytes() for path in files_in(tmp_path / folder).values())
 
     shutil.rmtree(home)
     moved = shutil.move(tmp_path / "out", tmp_path / "elsewhere")
@@ -93,3 +91,9 @@ def test_adapters_of_a_later_stage_bring_their_base_along_and_others_say_what_th
         torch.testing.assert_close(logits, model.logits([5, 6, 7]), atol=1e-4, rtol=0)
     with pytest.raises(InputError, match="need their base"):
         lmkiln.load(tmp_path / "first")
+
+
+def test_a_system_prompt_of_one_small_file_stays_off_the_card(tmp_path):
+    write_jsonl(tmp_path / "chats/a.jsonl", [row | {"system": "Secret."} for row in dialogues(3)])
+    write_jsonl(tmp_path / "chats/b.jsonl", dialogues(30, seed=1))
+    assert new_run(tmp_path, [{"name": "s", "files": "chats"}], task="sft").manifest.system_prompt is None

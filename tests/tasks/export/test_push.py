@@ -6,11 +6,16 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+import lmkiln
 from lmkiln.errors import InputError, KilnError
+from lmkiln.tasks.export.huggingface import export, files_in
 from lmkiln.tasks.export.push import Repo
 from support import command_json, new_run
+from support.bases import write_family
+from support.families import PRETRAINED
 from support.hub import TOKEN, Hub
 from support.training import train
+from support.ways_out import finish
 from support.web import serving
 
 
@@ -71,3 +76,22 @@ def test_nothing_becomes_public_unless_that_is_asked_for(hub, tmp_path):
         Repo("open", public=False)
     with pytest.raises(InputError, match="--push: Repo id"):
         Repo("me/a b", public=False)
+
+
+def test_no_uploaded_file_names_a_local_path_and_the_local_export_still_loads(hub, tmp_path):
+    export(lmkiln.load(write_family(tmp_path / "original", "Qwen 3")), tmp_path / "converted")
+    for name, base in (("bundled", "converted"), ("alone", "original")):
+        model = PRETRAINED | {"path": str(tmp_path / base), "lora": {}}
+        run = finish(new_run(tmp_path, name=name, model=model, train={"steps": 1}))
+        export(lmkiln.load(run.export_path), tmp_path / name)
+    for name in ("converted", "bundled", "alone"):
+        Repo(name, public=False).upload(files_in(tmp_path / name), "step 1")
+        for own, content in hub.repos[f"me/{name}"]["files"].items():
+            assert str(tmp_path).encode() not in content, own
+            (tmp_path / "downloads" / name / own).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "downloads" / name / own).write_bytes(content)
+        base = tmp_path / "original" if name == "alone" else None
+        downloaded = lmkiln.load(tmp_path / "downloads" / name, base=base)
+        assert downloaded.logits([5, 6]).equal(lmkiln.load(tmp_path / name).logits([5, 6]))
+    with pytest.raises(InputError, match="not at path/to/original"):
+        lmkiln.load(tmp_path / "downloads/alone")

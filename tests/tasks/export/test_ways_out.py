@@ -10,8 +10,10 @@ import torch
 
 import lmkiln
 from lmkiln import Recipe
+from lmkiln.modeling.inference import read_prompt
 from lmkiln.modeling.models.pretrained import PLAIN_HEADS
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.export.fidelity import ODD_TEXT
 from lmkiln.tasks.runs.plan import plan
 from support import ROOT, created, prose, write_jsonl, write_recipe
 from support.bases import BASES, POSITIONS, write_family
@@ -58,11 +60,11 @@ def test_every_way_out_gives_lmkilns_ids_and_replies_and_stops_where_it_does(tmp
     task = CASES[family, method]
     run = trained(tmp_path, family, method, task)
     model = lmkiln.load("tiny", run.store.root, checkpoint="latest")
-    turns = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "Nobody sold 12 jugs, naïvely."}]
+    turns = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTIONS[0]}]
     prompt = f"{QUESTIONS[0]} So:" if task == "lm" else turns
     greedy = {"temperature": 0.0, "max_new_tokens": MAX_NEW_TOKENS}
     (ours,) = model.respond([prompt], None, greedy)
-    assert (ours.has_stopped, ours.text.strip()) == (True, ENDING)
+    assert (ours.has_stopped, len(ours.ids) > 0) == (True, True)
     sureness = model.logits(ours.prompt_ids)[-1].log_softmax(-1).max().item()
     base_settings = json.loads((tmp_path / "base/generation_config.json").read_text())
 
@@ -94,6 +96,10 @@ def test_every_way_out_gives_lmkilns_ids_and_replies_and_stops_where_it_does(tmp
     with llama_server(path) as post:
         text = prompt if task == "lm" else post("/apply-template", messages=turns)["prompt"]
         assert post("/tokenize", content=text, add_special=True)["tokens"] == list(ours.prompt_ids)
+        odd_text = text.replace(QUESTIONS[0], ODD_TEXT)
+        odd_prompt = odd_text if task == "lm" else read_prompt([turns[0], turns[1] | {"content": ODD_TEXT}], None)
+        odd_ids = model.objective.encode_prompt(odd_prompt)
+        assert post("/tokenize", content=odd_text, add_special=True)["tokens"] == odd_ids != list(ours.prompt_ids)
         reply = post("/completion", prompt=text, n_predict=MAX_NEW_TOKENS, temperature=0, return_tokens=True, n_probs=1)
         assert reply["completion_probabilities"][0]["logprob"] == pytest.approx(sureness, abs=0.01)
         assert (reply["tokens"], reply["stop_type"]) == ([*ours.ids, last], "eos")

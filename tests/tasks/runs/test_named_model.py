@@ -9,7 +9,11 @@ import pytest
 
 import lmkiln
 from lmkiln.errors import InputError
+from lmkiln.modeling.hf.base_model import fingerprint
+from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.export import merged_model
 from lmkiln.tasks.export.huggingface import export, files_in
+from lmkiln.tasks.runs.plan import plan
 from support import command, command_json, later_stages, new_run, write_recipe
 from support.bases import write_family
 from support.families import PRETRAINED
@@ -32,7 +36,7 @@ def test_a_model_on_the_hub_serves_as_its_folder_does(tmp_path, site, env):
     home = tmp_path / "home"
     write_family(home / "base", "Qwen 3")
     *_, last = finish_chain(home, model=PRETRAINED | {"lora": {}}, train={"steps": 2}, then=later_stages(home)[:1])
-    export(lmkiln.load(last.export_path), home / "adapters", for_upload=True)
+    export(lmkiln.load(last.export_path), home / "adapters")
     for name in ("base", "adapters"):
         publish(site, f"us/{name}", home / name)
         expected = lmkiln.load(home / name).generate("Why?", temperature=0, max_new_tokens=4)
@@ -62,7 +66,7 @@ def test_a_run_may_start_from_a_folder_of_exported_adapters(tmp_path):
 
 def test_a_typo_is_named_and_not_sent_to_the_hub(tmp_path):
     run = new_run(tmp_path)
-    for name, said in (("tyny", "no run called 'tyny'.*runs there: tiny"), ("tiny@champion", "no tiny@champion yet")):
+    for name, said in (("tyny", "no run called 'tyny'.*did you mean tiny"), ("tiny@champion", "no tiny@champion yet")):
         with pytest.raises(InputError, match=said):
             lmkiln.load(name, run.store.root)
 
@@ -71,3 +75,21 @@ def test_each_prompt_of_a_list_gets_its_own_sample_and_the_seed_repeats_them(tmp
     model = lmkiln.load(write_family(tmp_path / "base", "Qwen 3"))
     texts, again, others = (model.generate(["Why?"] * 4, temperature=1, seed=seed) for seed in (1, 1, 2))
     assert (texts, texts[0], len({*texts, *others})) == (again, model.generate("Why?", temperature=1, seed=1), 8)
+
+
+def test_runs_that_start_from_the_same_adapters_at_once_each_get_their_merge(tmp_path):
+    write_family(tmp_path / "base", "Qwen 3")
+    first = finish(new_run(tmp_path, model=PRETRAINED | {"lora": {}}, train={"steps": 2}))
+    workspace = Workspace(first.store)
+    with merged_model(first.export_path, workspace) as held:
+        second = new_run(tmp_path, name="second", model=PRETRAINED | {"path": "tiny"})
+        assert fingerprint(held) == second.manifest.base.fingerprint
+    assert workspace.store.leftovers("bases") == []
+
+
+def test_a_recipes_base_may_be_named_like_a_run(tmp_path, monkeypatch):
+    base = write_family(tmp_path / "download", "Qwen 3")
+    run = new_run(tmp_path, name="distilgpt2-tuned")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"distilgpt2": base}[name])
+    recipe = lmkiln.Recipe.load(write_recipe(tmp_path, model=PRETRAINED | {"path": "distilgpt2"}))
+    assert plan(recipe, Workspace(run.store)).problems == []
