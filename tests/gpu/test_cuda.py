@@ -7,10 +7,11 @@ import pytest
 import torch
 from synthetic import launch, synthetic_run
 
+from lmkiln import load
 from lmkiln.modeling.distributed.context import DistContext
 from lmkiln.modeling.distributed.parallel_model import ParallelModel
 from lmkiln.modeling.generate.beam_search import beam_search
-from lmkiln.modeling.inference import TrainedModel, load
+from lmkiln.modeling.inference import TrainedModel
 from lmkiln.modeling.models import build_model
 from lmkiln.modeling.objectives.benchmark import Benchmark
 from lmkiln.recipes.model import Seq2SeqConfig
