@@ -106,6 +106,7 @@ class Mirror:
         self.require_earlier_writes()
         with (self.folder / name).open("ab") as file:
             file.write(data)
+            file.flush()  # first, or the thread that saves checkpoints could find the file shorter than its record
             self._journal_bytes[name] = file.tell()
         if is_first:
             self.records.note_journal(name)

@@ -75,6 +75,21 @@ def test_steps_go_on_without_the_bucket_and_the_same_machine_uploads_them_later(
     assert (other.checkpoints.steps(), journal(other, "train/loss")) == ([20], journal(unbroken, "train/loss"))
 
 
+def test_a_save_in_the_middle_of_an_append_does_not_take_the_journal_for_wiped(cloud):
+    run = cloud.new_run()
+    with run.lease.hold():
+        mirror, _ = run.store._in_run(run.key + "/metrics.jsonl")
+
+        class SavingAtEachChange(dict):
+            def __setitem__(self, name, size):
+                super().__setitem__(name, size)
+                mirror.require_earlier_writes()
+
+        mirror._journal_bytes = SavingAtEachChange()
+        run.metrics.append(1, 1, {"x": 1})
+    assert journal(cloud.machine().run("tiny"), "x") == {1: 1}
+
+
 def test_what_a_machine_has_not_uploaded_is_void_once_another_has_taken_over(cloud, unbroken, monkeypatch):
     first = cut_off_at_step_12(cloud)
     monkeypatch.setattr(TIMING, "bucket_lease_stale", 1.5)
