@@ -37,7 +37,9 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     write_family(folder / "base", "Qwen 2")
     settings = {"steps": 30, "optimizer": {"lr": 5e-3}}
-    return finish_chain(folder, model=PRETRAINED | {"lora": {}}, train=settings, then=later_stages(folder))[-1]
+    # At a higher rate, so small a model would give every conversation the same reply.
+    then = [stage | {"train": stage["train"] | {"optimizer": {"lr": 1e-5}}} for stage in later_stages(folder)]
+    return finish_chain(folder, model=PRETRAINED | {"lora": {}}, train=settings, then=then)[-1]
 
 
 @pytest.fixture(scope="module")
