@@ -27,6 +27,19 @@ class FileChanged(BadFile):
     exit_status = KilnError.exit_status
 
 
+class Damaged(KilnError):
+    """A stored file that is not as it was written. `problem` is `damaged` or `missing`."""
+
+    def __init__(self, path: object, problem: str = "damaged", way_out: str = "Restore it from a copy") -> None:
+        super().__init__(str(path), problem, way_out)
+        self.path = str(path)
+        self.problem = problem
+        self.way_out = way_out
+
+    def __str__(self) -> str:
+        return f"{self.path} is {self.problem}. {self.way_out}"
+
+
 class Stopped(KilnError):
     """The run was asked to stop. The same command resumes it."""
 

@@ -186,7 +186,7 @@ def build_parser() -> ArgumentParser:
     gc.add_argument("--verify", action="store_true", help="also hash every stored file again, to find damage")
     gc.add_argument("--keep-checkpoints", action="store_true", help="leave finished runs their checkpoints, to fork")
     gc.add_argument("--keep-days", type=_whole_number, default=30, help=f"of Prefect's history; {_DEFAULT}")
-    command("dashboards.repair", "set aside a damaged MLflow or Prefect database, and fill MLflow from the runs")
+    command("dashboards.repair", "mend damaged records and databases, and fill MLflow from the runs")
     ui = command("dashboards.ui", "serve the Prefect and MLflow UIs of the workspace until interrupted")
     ui.add_argument("--host", default="127.0.0.1", help=f"{_DEFAULT}. Neither UI has a login")
     ui.add_argument("--prefect-port", type=_positive_int, metavar="PORT", help="default: 4200, or a free one")

@@ -16,10 +16,11 @@ from ..storage.workspace import Workspace
 from ..tasks.data.prepare import prepare_result
 from ..tasks.refresh import night
 from ..tasks.runs.check import Part, check, check_stages
+from ..tasks.runs.exported import discard_damaged_exports
 from ..tasks.runs.fork import ForkPlan, create_fork
 from ..tasks.runs.lineage import WorkIsDue
 from ..tasks.runs.resume import warn_of_changed_inputs
-from ..tasks.runs.spec import RunSpec, load_recipe, resolve, resolve_new
+from ..tasks.runs.spec import RunSpec, load_recipe, resolve, resolve_new, store_later_stages
 from ..tasks.runs.status import RefreshResult, RunResult
 from ..tasks.tracking.tracker import catch_up
 from ..tasks.tracking_record import TrackingRecord
@@ -55,7 +56,9 @@ def run(
     A model's name stands for all of its work: its later stages, and any run that a refresh has left unfinished.
     """
     ws = Workspace(workspace)
-    spec = resolve(load_recipe(recipe, overrides, ws), ws)
+    given = load_recipe(recipe, overrides, ws)
+    discard_damaged_exports(given, ws)
+    spec = resolve(given, ws)
     stages = check_stages(spec)
     family = ws.family(spec.run.name) if recipe == spec.run.name else []
     left_by_refresh = [own for own in family if own.manifest.generation > 1 and not own.has_ended()]
@@ -80,6 +83,9 @@ def _run_stages(stages: list[RunSpec]) -> JsonDict:
             log.warning("the Prefect server stopped answering, and its record of this run is not complete")
     else:
         log.info("%s has finished; there is nothing to do", runs[-1].name)
+        if runs[0].later_stages.find_damage():
+            with ws.flow_lease(runs[0].name).hold():
+                store_later_stages(stages[0])
         ws.make_exports_durable(runs)
         catch_up(runs, ws)
         for stage in stages:

@@ -18,7 +18,7 @@ from prefect.states import Cancelled
 from ..errors import KilnError, Stopped
 from ..recipes.schema import Recipe
 from ..storage.cache import STAGES, Cache
-from ..storage.store import JsonRecord
+from ..storage.json_record import JsonRecord
 from ..storage.workspace import Workspace
 from .artifacts import name_flow_run
 

@@ -40,8 +40,9 @@ from ..tasks.refresh import night, retention
 from ..tasks.runs import lineage
 from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.create import create_run
+from ..tasks.runs.exported import discard_damaged_exports
 from ..tasks.runs.resume import require_intact, warn_of_changed_inputs
-from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new, resolve_stored
+from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new, resolve_stored, store_later_stages
 from ..tasks.runs.status import RefreshResult, RunResult, describe
 from ..tasks.tracking.tracker import catch_up
 from . import events
@@ -158,9 +159,10 @@ def pipeline(
     parts = Part.NEW_RUN if train_deployment else Part.ALL
     given, ws = _given(recipe, workspace, overrides)
     with flow_guard(given, ws, exclusive=True):
+        if not isinstance(recipe, RunSpec):
+            discard_damaged_exports(given, ws)
         spec = recipe if isinstance(recipe, RunSpec) else check_stages(resolve(given, ws), parts)[0]
-        if not spec.is_new and (then := given.written().get("then")) and then != spec.run.later_stages.read():
-            spec.run.later_stages.write(then)
+        store_later_stages(spec)
         runs = [_train_run(stage, train_deployment) for stage in chain([spec], later_stages(spec))]
         if verdict := lineage.Verdict.read(spec.run):  # this has finished what a refresh began
             lineage.record_outcome(spec.run.model_name, ws, night.outcome_of(spec.run, verdict, spec.recipe))

@@ -10,12 +10,14 @@ from functools import partial
 from queue import SimpleQueue
 
 from ..errors import KilnError, Stopped
+from ..storage.run.study import Study
 from ..storage.timing import TIMING
 from ..storage.workspace import Workspace
 from ..tasks import progress
 from ..tasks.launch import signals, supervisor
 from ..tasks.studies import slots
 from ..tasks.studies.trials import TrialRun
+from ..tasks.tracking.studies import send_study
 from ..tasks.tracking.tracker import catch_up
 from . import pipeline
 from .deployed import cancelled_as_stopped
@@ -26,7 +28,23 @@ _Attend = Callable[[TrialRun, Callable[[], object]], None]
 """Takes a trial and the call that trains it. It makes the call, and notes how the trial ended."""
 
 
-def train_all(trials: Sequence[TrialRun], workspace: Workspace, deployment: str | None) -> dict[str, str]:
+def train_all(
+    create_trials: Callable[[], Sequence[TrialRun]], study: Study, workspace: Workspace, deployment: str | None
+) -> dict[str, str]:
+    """Create a study's runs and train them, and return the errors by run. One that is deleted is made again."""
+    errors: dict[str, str] = {}
+    while True:
+        trials = create_trials()
+        send_study(study, workspace)
+        errors |= _train_once([trial for trial in trials if trial.run.name not in errors], workspace, deployment)
+        deleted = [trial.run.name for trial in trials if not trial.run.exists()]
+        if not deleted:
+            return errors
+        log.info("making again what was deleted meanwhile: %s", ", ".join(deleted))
+        errors = {name: error for name, error in errors.items() if name not in deleted}
+
+
+def _train_once(trials: Sequence[TrialRun], workspace: Workspace, deployment: str | None) -> dict[str, str]:
     """Train the runs that have work left, and return the errors by run. A run that fails stops no other.
 
     After a run was stopped, the others end too, and then the study stops.
@@ -54,7 +72,7 @@ def train_all(trials: Sequence[TrialRun], workspace: Workspace, deployment: str 
         _train_in_threads(to_do, slots.share_this_machine(trials), attend)
     if stop := next((error for error in errors.values() if isinstance(error, Stopped)), None):
         raise stop
-    catch_up([trial.run for trial in trials], workspace)
+    catch_up([trial.run for trial in trials if trial.run.exists()], workspace)
     return {name: str(error) for name, error in errors.items()}
 
 
@@ -66,7 +84,7 @@ def _train_in_threads(trials: list[TrialRun], share: slots.Share, attend: _Atten
     log.info("training %d at a time", min(len(trials), len(share.slots)))
 
     def train(trial: TrialRun) -> None:
-        if request.received:
+        if request.received or not trial.run.exists():
             return
         gpus = free_slots.get()
         supervisor.visible_gpus.set(gpus)

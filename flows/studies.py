@@ -1,7 +1,5 @@
 """The flows of the studies, `sweep` and `forecast`. Each prepares its data once, and trains many small runs."""
 
-from contextlib import ExitStack
-
 from ..recipes.fields import JsonDict
 from ..storage.formats.dataset import Dataset
 from ..storage.workspace import Workspace
@@ -9,6 +7,7 @@ from ..tasks.data.prepare import prepare
 from ..tasks.runs.spec import RunSpec, resolve_new
 from ..tasks.studies.forecast import Forecast
 from ..tasks.studies.sweep import Sweep
+from ..tasks.studies.trials import TrialRun
 from ..tasks.tracking.studies import send_study
 from ..tasks.tracking.tracker import Tracker
 from . import pipeline
@@ -35,12 +34,14 @@ def sweep(
     ws = Workspace(workspace)
     planned = Sweep(recipe, over, seeds, ws)
     name_flow_run(recipe.name)
-    with ws.flow_lease(planned.study.name).hold():
+
+    def create_trials() -> list[TrialRun]:
         with ws.using_cache():
             datasets = [planned.fork.dataset() if planned.fork else _dataset(spec) for spec in planned.specs]
-            trials = planned.create_trials(datasets)
-        send_study(planned.study, ws)
-        report = planned.conclude(train_all(trials, ws, train_deployment), output)
+            return planned.create_trials(datasets)
+
+    with ws.flow_lease(planned.study.name).hold():
+        report = planned.conclude(train_all(create_trials, planned.study, ws, train_deployment), output)
         report.mlflow_run_id = send_study(planned.study, ws)
     return report.model_dump(mode="json")
 
@@ -52,13 +53,16 @@ def forecast(
     """Train a ladder of small runs, fit a scaling law to them, and predict the recipe's bits per byte."""
     ws = Workspace(workspace)
     name_flow_run(recipe.name)
-    with ExitStack() as leased:
+    with ws.using_cache():
+        planned = Forecast(recipe, _dataset(resolve_new(recipe, ws)), share, ws)
+
+    def create_trials() -> list[TrialRun]:
         with ws.using_cache():
-            planned = Forecast(recipe, _dataset(resolve_new(recipe, ws)), share, ws)
-            leased.enter_context(ws.flow_lease(planned.study.name).hold())
-            trials = planned.create_trials()
-        send_study(planned.study, ws)
-        report = planned.conclude(train_all(trials, ws, train_deployment))
+            _dataset(resolve_new(recipe, ws))  # no run has needed it so far, so `gc` may have taken it
+            return planned.create_trials()
+
+    with ws.flow_lease(planned.study.name).hold():
+        report = planned.conclude(train_all(create_trials, planned.study, ws, train_deployment))
         report.mlflow_run_id = send_study(planned.study, ws)
         if (real_run := ws.run(recipe.name)).exists() and real_run.is_finished():
             Tracker(real_run, ws).try_to_send()

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from ..errors import KilnError
+from ..errors import Damaged, KilnError
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -127,8 +127,12 @@ def read_bytes(path: Path) -> bytes | None:
 
 
 def read_json(path: Path, default: Any = None) -> Any:
-    """Return the file's value; `default` if it is missing or unreadable."""
-    return decode_json(read_bytes(path), default)
+    """Return the file's value, or `default` if there is no such file. Raise Damaged if it is not JSON."""
+    data = read_bytes(path)
+    try:
+        return default if data is None else json.loads(data)
+    except ValueError:
+        raise Damaged(path) from None
 
 
 def remove(path: Path) -> None:

@@ -1,20 +1,20 @@
 """Values computed from files, cached by each file's `stat`, so that a rerun opens no input and no manifest again."""
 
-import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import files
+from . import checksummed, files
 from .timing import TIMING
 
 T = TypeVar("T")
 
 
 class StatCache:
-    """A cache in one JSON file. Losing it costs only time, and nothing is written before `save`.
+    """A cache in one JSON file. Losing it, or damage to it, costs only time. Nothing is written before `save`.
 
     Files under `root` are named from there, so that it can be moved.
     """
@@ -22,7 +22,9 @@ class StatCache:
     def __init__(self, path: Path, root: Path) -> None:
         self._path = path
         self._root = root.absolute()
-        self._entries: dict[str, tuple[list[int], Any]] = files.read_json(path, {})
+        self._entries: dict[str, tuple[list[int], Any]] = {}
+        with suppress(ValueError):
+            self._entries = checksummed.decode(files.read_bytes(path) or b"{}")
         self._dirty = False
 
     def get(self, path: Path, topic: str, compute: Callable[[Path], T], *, written_once: bool = False) -> T:
@@ -68,5 +70,5 @@ class StatCache:
     def save(self) -> None:
         if self._dirty:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            files.write_bytes(self._path, json.dumps(self._entries).encode(), durable=False)
+            files.write_bytes(self._path, checksummed.encode(self._entries, one_line=True), durable=False)
             self._dirty = False

@@ -4,9 +4,9 @@ import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from posixpath import basename, dirname
+from typing import Literal
 
 from filelock import FileLock
 
@@ -14,6 +14,8 @@ from ..errors import KilnError
 from . import files
 from .lease import Lease
 from .timing import TIMING
+
+_WRITTEN = ".written"
 
 
 class StorageFault(KilnError):
@@ -109,7 +111,27 @@ class Store:
 
     def delete(self, key: str) -> None:
         """Delete a file or a folder, if it exists."""
+        self._mark(key).unlink(missing_ok=True)
         files.remove(self.path(key))
+
+    def _mark(self, key: str) -> Path:
+        path = self.path(key)
+        return path.with_name(f".{path.name}{_WRITTEN}")
+
+    def mark_written(self, key: str) -> None:
+        """Leave an empty, hidden file beside a record, by which its loss shows. `delete` removes both."""
+        if not self.was_written(key):
+            self._mark(key).touch()
+
+    def was_written(self, key: str) -> bool:
+        return self._mark(key).exists()
+
+    def list_written(self, key: str, pattern: str) -> Sequence[str]:
+        """Like `list`, with the records that have been lost since they were marked. The pattern names files."""
+        folders, slash, names = pattern.rpartition("/")
+        marks = Store.list(self, key, f"{folders}{slash}.{names}{_WRITTEN}")
+        marked = (f"{dirname(mark)}/{basename(mark)[1:].removesuffix(_WRITTEN)}" for mark in marks)
+        return sorted({*self.list(key, pattern), *marked})
 
     def make_durable(self, key: str, *, in_haste: bool = False) -> None:
         """Return once what this machine has written of a run would outlive it, or raise. `in_haste` gives up sooner."""
@@ -212,21 +234,3 @@ class Store:
     def abandoned_uploads(self, key: str, *, abort: bool) -> Sequence[tuple[str, int]]:
         """Return the key and size of each upload under an idle folder that never ended. With `abort`, end them."""
         return []
-
-
-@dataclass(frozen=True)
-class JsonRecord:
-    """A small JSON file in a store, which is always replaced whole."""
-
-    store: Store
-    key: str
-
-    def read(self, default: Any = None) -> Any:
-        """Return the value; `default` if the file is missing or unreadable."""
-        return files.decode_json(self.store.read(self.key), default)
-
-    def write(self, value: Any, *, durable: bool = True) -> None:
-        self.store.write(self.key, files.encode_json(value), durable=durable)
-
-    def delete(self) -> None:
-        self.store.delete(self.key)

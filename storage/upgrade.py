@@ -10,15 +10,16 @@ one twice, as happens after a kill in the middle of `rewrite_run`.
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 import yaml
 
-from ..recipes import syntax
 from ..recipes.fields import JsonDict
-from . import files
-from .store import JsonRecord, Store
+from . import checksummed, checksummed_recipe, files
+from .json_record import JsonRecord
+from .store import Store
 
 FORMAT_VERSION = 2
 
@@ -151,18 +152,20 @@ _RUN_RECORDS: dict[str, Callable[[Any], Any]] = {
 class RunRecord(JsonRecord):
     """A JSON file in a run's folder. It reads in today's shape, whatever the run's format."""
 
-    def read(self, default: Any = None) -> Any:
+    def read_stored(self) -> Any:
         runs, run_name, name = self.key.split("/", 2)
         upgrade = next((own for pattern, own in _RUN_RECORDS.items() if fnmatchcase(name, pattern)), None)
         if upgrade is None or not is_outdated(self.store, f"{runs}/{run_name}"):
-            return super().read(default)
-        stored = super().read()
-        return default if stored is None else upgrade(stored)
+            return super().read_stored()
+        stored = super().read_stored()
+        return None if stored is None else upgrade(stored)
 
 
 def is_outdated(store: Store, run_key: str) -> bool:
     """Whether a run is stored in format 1. Ask before reading its files: another process may be rewriting them."""
-    return bool(JsonRecord(store, f"{run_key}/manifest.json").read({}).get("format_version") == 1)
+    with suppress(ValueError):  # a damaged manifest is for its own reader to report
+        return bool(json.loads(store.read(f"{run_key}/manifest.json") or b"{}").get("format_version") == 1)
+    return False
 
 
 def _changed_files(store: Store, run_key: str) -> dict[str, bytes]:
@@ -170,13 +173,11 @@ def _changed_files(store: Store, run_key: str) -> dict[str, bytes]:
     changed = {}
     for pattern in _RUN_RECORDS:
         for key in store.list(run_key, pattern):
-            upgraded = RunRecord(store, key).read()
-            if upgraded != JsonRecord(store, key).read():
-                changed[key.removeprefix(f"{run_key}/")] = files.encode_json(upgraded)
-    text = store.fetch(f"{run_key}/recipe.yaml").read_bytes()
-    recipe = upgrade_recipe(yaml.safe_load(text))
-    if recipe != yaml.safe_load(text):
-        changed["recipe.yaml"] = syntax.dump(recipe).encode()
+            record = RunRecord(store, key)
+            if not record.find_damage():  # which is left as it is, to be named when it is needed
+                changed[key.removeprefix(f"{run_key}/")] = checksummed.encode(record.read())
+    recipe = yaml.safe_load(store.fetch(f"{run_key}/recipe.yaml").read_bytes())
+    changed["recipe.yaml"] = checksummed_recipe.encode(upgrade_recipe(recipe))
     return changed
 
 
@@ -189,11 +190,10 @@ def rewrite_run(store: Store, run_key: str, amend_manifest: Callable[..., None])
     """
     changed = _changed_files(store, run_key)
     hashed = ("dataset.json", "plan.json")
-    listed = JsonRecord(store, f"{run_key}/manifest.json").read()["files"]
+    listed = files.read_json(store.fetch(f"{run_key}/manifest.json"))["files"]
     others = {name: entry for name, entry in listed.items() if name not in hashed}
-    if changed.keys() & hashed:
-        amend_manifest(files=others)
-        store.make_durable(run_key)  # a bucket must get the three steps in their order
+    amend_manifest(files=others)
+    store.make_durable(run_key)  # a bucket must get the three steps in their order
     for name, content in changed.items():
         store.write(f"{run_key}/{name}", content)
     store.make_durable(run_key)

@@ -12,17 +12,19 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..errors import InputError
+from ..errors import Damaged, InputError
 from . import files, links
 from .bucket.store import open_store
+from .damage import warn_once
 from .formats import manifest
 from .formats.dataset import Dataset
 from .formats.export import WeightsRef
 from .formats.manifest import Manifest
+from .json_record import JsonRecord, StopRequest, nothing
 from .lease import Lease
 from .run.folder import Parent, Run
 from .stat_cache import StatCache
-from .store import JsonRecord, Store
+from .store import Store
 from .upgrade import upgrade_dataset
 
 _CHAMPION_SUFFIX = "@champion"
@@ -67,6 +69,40 @@ def _digest(dataset: Dataset) -> str:
     return files.digest(dataset.model_dump())[:12]
 
 
+def _manifest_damage(run: Run) -> Damaged | None:
+    try:
+        run.manifest  # noqa: B018
+    except Damaged as damage:
+        return damage
+    return None
+
+
+def _readable(runs: list[Run]) -> list[Run]:
+    """Return the runs whose manifests are whole, and warn of the others."""
+    readable = []
+    for run in runs:
+        if (damage := _manifest_damage(run)) is None:
+            readable.append(run)
+        elif run.exists():  # or it has just been deleted
+            warn_once(str(damage))
+    return readable
+
+
+def _of_model(model_name: str, runs: list[Run]) -> list[Run]:
+    own = (run for run in _readable(runs) if run.model_name == model_name)
+    return sorted(own, key=lambda run: run.manifest.generation)
+
+
+def _unreadable_of_model(model_name: str, runs: list[Run]) -> dict[int, Damaged]:
+    """Return the damage of each run without a whole manifest that is named like a model's run, by its generation."""
+    unreadable = {}
+    for run in runs:
+        named = re.fullmatch(r"(?:-([0-9]+))?", run.name.removeprefix(model_name))
+        if named and (damage := _manifest_damage(run)) and run.exists():
+            unreadable[int(named[1] or 1)] = damage
+    return unreadable
+
+
 class Workspace:
     """Knows where things are in a store. Creating the object writes nothing to it."""
 
@@ -108,7 +144,10 @@ class Workspace:
     def excluding_cache_users(self) -> Iterator[bool]:
         """Keep new users off the cache for the block. Yields whether it has no users now."""
         with self.store.lock(_CACHE_GATE):
-            yield not any(self.store.lease(key).holder() for key in self.store.list(_CACHE_USERS, "[!.]*"))
+            yield self.is_cache_idle()
+
+    def is_cache_idle(self) -> bool:
+        return not any(self.store.lease(key).holder() for key in self.store.list(_CACHE_USERS, "[!.]*"))
 
     def dead_cache_users(self) -> list[str]:
         """While the cache has no users, return the keys of the leases that killed ones have left behind."""
@@ -130,22 +169,34 @@ class Workspace:
 
     def runs_of(self, model_name: str) -> list[Run]:
         """Return the runs of a registered model, oldest first: `NAME`, and its refreshes `NAME-2`, `NAME-3`, …"""
-        runs = (run for run in self.runs(model_name) if run.model_name == model_name)
-        return sorted(runs, key=lambda run: run.manifest.generation)
+        return _of_model(model_name, self.all_runs(model_name))
 
     def champion(self, model_name: str) -> Run | None:
-        """Return the run of a model that is in use: the one that a refresh or `lmkiln promote` promoted last."""
-        runs = [run for run in reversed(self.runs_of(model_name)) if not run.manifest.trial]
-        if not runs:  # the name may not even be a valid key
+        """Return the run of a model that is in use: the one that a refresh or `lmkiln promote` promoted last.
+
+        Raise Damaged if that might be a run whose manifest is lost.
+        """
+        all_runs = self.all_runs(model_name)
+        runs = [run for run in reversed(_of_model(model_name, all_runs)) if not run.manifest.trial]
+        unreadable = _unreadable_of_model(model_name, all_runs)
+        if not (runs or unreadable):  # the name may not even be a valid key
             return None
         promotion = self.promotion(model_name).read({})
         chosen = next((run for run in runs if run.manifest.uid == promotion.get("uid")), None)
         since = (run for run in runs if chosen is None or run.manifest.generation > promotion["generation"])
-        return next((run for run in since if run.is_finished() and not run.is_declined()), chosen)
+        champion = next((run for run in since if run.is_finished() and not run.is_declined()), chosen)
+        settled = max(promotion.get("generation", 0), champion.manifest.generation) if champion else 0
+        if promotion and chosen is None and champion and champion.manifest.generation <= promotion["generation"]:
+            settled = 0  # the run that was promoted over it may be among the unreadable ones
+        if unreadable and max(unreadable) > settled:
+            raise unreadable[max(unreadable)]
+        return champion
 
     def next_generation(self, model_name: str) -> int:
         """Return the number of a model's next run."""
-        generations = [run.manifest.generation for run in self.runs_of(model_name)]
+        all_runs = self.all_runs(model_name)
+        generations = [run.manifest.generation for run in _of_model(model_name, all_runs)]
+        generations += _unreadable_of_model(model_name, all_runs)
         # These records name generations too, whose runs may have been deleted.
         generations.append(self.promotion(model_name).read({}).get("generation", 0))
         generations.append(self.pool(model_name).read({}).get("judged_until", 0))
@@ -159,7 +210,11 @@ class Workspace:
     def find(self, reference: Parent | WeightsRef | None) -> Run | None:
         """Return the run that a reference names, unless it has been deleted, or another has taken its name."""
         run = self.run(reference.name) if reference else None
-        return run if reference and run and run.exists() and run.manifest.uid == reference.uid else None
+        return (
+            run
+            if reference and run and run.exists() and _readable([run]) and run.manifest.uid == reference.uid
+            else None
+        )
 
     def store_base(self, paths: list[Path]) -> str:
         """Keep one copy of a pretrained model's files, for all runs, and return its key. Call it in `using_cache`."""
@@ -174,7 +229,11 @@ class Workspace:
         return key
 
     def runs(self, prefix: str = "") -> list[Run]:
-        """Return the runs whose names begin with the prefix."""
+        """Return the runs whose names begin with the prefix. One that has lost its manifest is only warned of."""
+        return _readable(self.all_runs(prefix))
+
+    def all_runs(self, prefix: str = "") -> list[Run]:
+        """Like `runs`, with those that have lost their manifests."""
         runs = (Run(self.store, key) for key in self.store.list("runs", "[!.]*") if key.startswith(f"runs/{prefix}"))
         return [run for run in runs if run.exists()]
 
@@ -187,17 +246,20 @@ class Workspace:
             raise InputError(f"there is no {name} yet, since none of that model's runs has finished")
         if champion := self.champion(name):
             raise InputError(f"the run {name!r} is gone. That model's champion is {champion.name}, or {name}@champion")
-        known = ", ".join(run.name for run in self.runs()) or "none"
+        known = ", ".join(run.name for run in self.all_runs()) or "none"
         raise InputError(f"there is no run called {name!r} in {self.location} (runs there: {known})")
+
+    def _dataset_record(self, key: str) -> JsonRecord:
+        return _LooseRecord(self.store, key, derive=nothing)
 
     def save_dataset(self, dataset: Dataset) -> str:
         """Store a dataset's record under its hash, and return that hash for `load_dataset`."""
         digest = _digest(dataset)
-        _LooseRecord(self.store, f"cache/datasets/{digest}.json").write(dataset.model_dump())
+        self._dataset_record(f"cache/datasets/{digest}.json").write(dataset.model_dump())
         return digest
 
     def load_dataset(self, digest: str) -> Dataset | None:
-        record = JsonRecord(self.store, f"cache/datasets/{files.slug(digest)}.json").read()
+        record = self._dataset_record(f"cache/datasets/{files.slug(digest)}.json").read()
         return Dataset(**upgrade_dataset(record)) if record else None
 
     def report_page(self, dataset: Dataset) -> str:
@@ -212,30 +274,42 @@ class Workspace:
         """Return the lease that lets one `pipeline` or `refresh` flow at a time work on a recipe."""
         return self.store.lease(f"flows/{recipe_name}")
 
-    def _model_record(self, model_name: str, name: str) -> JsonRecord:
+    def _model_record(self, model_name: str, name: str, **handling: Any) -> JsonRecord:
         """Return a record that belongs to a model, and to none of its runs. Write it under the `flow_lease`."""
-        return _LooseRecord(self.store, f"flows/{model_name}/{name}.json")
+        return _LooseRecord(self.store, f"flows/{model_name}/{name}.json", **handling)
 
     def last_refresh(self, model_name: str) -> JsonRecord:
         """Return the record of how a model's last refresh ended."""
-        return self._model_record(model_name, "last-refresh")
+        return self._model_record(model_name, "last-refresh", derive=nothing)
 
     def refreshed_names(self) -> list[str]:
         """Return the names of the models that have a `last_refresh`."""
-        return [key.split("/")[1] for key in self.store.list("flows", "*/last-refresh.json")]
+        return [key.split("/")[1] for key in self.store.list_written("flows", "*/last-refresh.json")]
 
     def pool(self, model_name: str) -> JsonRecord:
         """Return the record of a model's files that are set aside, and of the cached `outputs` of its waiting text."""
-        return self._model_record(model_name, "pool")
+        return self._model_record(model_name, "pool", derive=nothing)
 
     def promotion(self, model_name: str) -> JsonRecord:
         """Return the record of the last `lmkiln promote`: its run's `uid`, the latest `generation` then, and `at`."""
-        return self._model_record(model_name, "promotion")
+        return self._model_record(
+            model_name, "promotion", way_out="`lmkiln promote` the run that is to be the champion"
+        )
 
     def flow_stop_request(self, recipe_name: str) -> JsonRecord:
         """Return the record by which `lmkiln stop` reaches the holder of a `flow_lease` between two runs."""
-        return self._model_record(recipe_name, "stop")
+        return StopRequest(self.store, f"flows/{recipe_name}/stop.json")
 
     def flow_restarts(self, flow_run_id: str) -> JsonRecord:
         """Return the record of how often a deployed flow run came back without progress."""
-        return _LooseRecord(self.store, f"flows/{flow_run_id}.json")
+        return _LooseRecord(self.store, f"flows/{flow_run_id}.json", derive=nothing)
+
+    def records(self) -> list[JsonRecord]:
+        """Return the records that belong to no run and no study."""
+        of_models = {"last-refresh": self.last_refresh, "pool": self.pool, "promotion": self.promotion}
+        records = [
+            record(key.split("/")[1])
+            for name, record in of_models.items()
+            for key in self.store.list_written("flows", f"*/{name}.json")
+        ]
+        return records + list(map(self._dataset_record, self.store.list_written("cache/datasets", "*.json")))

@@ -6,8 +6,9 @@ from filelock import FileLock
 from pydantic import Field
 
 from ..storage.formats.manifest import Record
+from ..storage.json_record import JsonRecord
+from ..storage.lease import is_locked
 from ..storage.run.folder import Run
-from ..storage.store import JsonRecord
 from ..storage.workspace import DashboardFiles, Workspace
 from .environment import external_mlflow_uri, mlflow_store_name
 
@@ -72,6 +73,10 @@ def promoted_at(run: Run) -> float | None:
 def tracking_lock(run: Run, timeout: float) -> FileLock:
     """Return the lock that a process holds while it sends the run to MLflow."""
     return FileLock(run.store.path(f"{run.key}/.tracking.lock"), timeout=timeout)
+
+
+def is_being_sent(run: Run) -> bool:
+    return is_locked(tracking_lock(run, timeout=0))
 
 
 def is_store_shared(run: Run) -> bool:

@@ -21,7 +21,7 @@ def status(args: Namespace, show: Show) -> None:
         result = describe(workspace.existing_run(args.run))
         show(result, format_run_status(result))
         return
-    statuses = describe_all(workspace.runs())
+    statuses = describe_all(workspace.all_runs())
     records = {name: workspace.last_refresh(name).read() for name in workspace.refreshed_names()}
     refreshes = {name: LastRefresh(**record) for name, record in records.items() if record}
     show({"runs": statuses, "refreshes": refreshes}, _format_run_table(statuses, refreshes, workspace.location))
@@ -60,6 +60,8 @@ def _local_time(timestamp: float) -> str:
 
 
 def _step_and_eta(status: RunStatus) -> str:
+    if status.state == "damaged":
+        return ""
     eta = f", ETA {format_duration(status.eta_seconds)}" if status.eta_seconds is not None else ""
     return f"{status.step:,}/{status.steps:,}{eta}" if status.steps else "0, not timed yet"
 
@@ -77,6 +79,8 @@ def _last_refresh(last: LastRefresh) -> str:
 
 def format_run_status(status: RunStatus) -> str:
     """Return where one run stands, and how each of its attempts went."""
+    if status.state == "damaged":
+        return f"{status.name}: {status.message}"
     checkpoints = [f"{step} (best)" if step == status.best_checkpoint else str(step) for step in status.checkpoints]
     parent = status.parent
     fields = {
@@ -114,9 +118,10 @@ def _scores(status: RunStatus) -> str:
 
 
 def _format_run_table(statuses: list[RunStatus], refreshes: dict[str, LastRefresh], workspace: str) -> str:
-    """Return a table with a line for each run; then why any has failed, and how each model's last refresh ended."""
+    """Return a table with a line for each run; then what is wrong with any, and how each model's last refresh ended."""
     rows = [[status.name, _state(status), _step_and_eta(status), _scores(status)] for status in statuses]
     runs = table([["run", "state", "step", "latest"], *rows]) if rows else f"There are no runs in {workspace}"
     notes = [f"{status.name} failed: {status.message}" for status in statuses if status.state == "failed"]
+    notes += [status.message for status in statuses if status.state == "damaged"]
     notes += [f"last refresh of {name}: {_last_refresh(last)}" for name, last in refreshes.items()]
     return "\n\n".join(filter(None, [runs, "\n".join(notes)]))

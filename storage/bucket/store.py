@@ -233,6 +233,12 @@ class BucketStore(Store):
             sealed.delete(self.bucket, key)
             self.sealed.forget(key)
 
+    def mark_written(self, key: str) -> None:
+        """A bucket gets no marks: one could arrive before its record, from a machine that then vanishes."""
+
+    def was_written(self, key: str) -> bool:
+        return False
+
     def make_durable(self, key: str, *, in_haste: bool = False) -> None:
         mirror, _ = self._in_run(key)
         if mirror and mirror.uploader:

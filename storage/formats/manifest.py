@@ -1,12 +1,13 @@
-"""`manifest.json`: what made a folder, and each file's size and hash. A folder without a valid one does not exist."""
+"""`manifest.json`: what made a folder, and each file's size and hash. It is written last, and has a checksum."""
 
+import json
 import time
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from ...errors import InputError
+from ...errors import Damaged, InputError
 from ...recipes.fields import JsonDict
 from .. import files
 from ..stat_cache import StatCache
@@ -72,9 +73,19 @@ def _with_checksum(fields: JsonDict) -> bytes:
     return files.encode_json({**fields, "checksum": files.digest(fields)})
 
 
+def decode(data: bytes) -> JsonDict:
+    """Return a manifest's fields as they are stored, or raise ValueError if it is damaged."""
+    fields = json.loads(data)
+    if not isinstance(fields, dict) or fields.pop("checksum", None) != files.digest(fields):
+        raise ValueError("the checksum does not match")
+    return fields
+
+
 def _read_raw(path: Path) -> JsonDict | None:
-    fields = files.read_json(path)
-    return fields if isinstance(fields, dict) and fields.pop("checksum", None) == files.digest(fields) else None
+    try:
+        return decode(path.read_bytes())
+    except ValueError:
+        return None
 
 
 def fetch(store: Store, key: str) -> Path:
@@ -96,11 +107,13 @@ def read(folder: Path, manifest_type: type[M], stat_cache: StatCache | None = No
     return manifest_type.model_validate(upgrade_manifest(fields))
 
 
-def require(folder: Path, manifest_type: type[M], stat_cache: StatCache | None = None) -> M:
-    """Like `read`, but a missing or damaged manifest is an InputError."""
+def require(
+    folder: Path, manifest_type: type[M], stat_cache: StatCache | None = None, way_out: str = "Restore it from a copy"
+) -> M:
+    """Like `read`, but raise Damaged for a manifest that is missing or damaged."""
     manifest = read(folder, manifest_type, stat_cache)
     if manifest is None:
-        raise InputError(f"{folder / NAME} is missing or damaged")
+        raise Damaged(folder / NAME, "damaged" if (folder / NAME).exists() else "missing", way_out)
     return manifest
 
 
@@ -129,15 +142,15 @@ def find_corruption(folder: Path, stat_cache: StatCache | None = None, *, editab
     return None
 
 
-def check(store: Store, key: str, stat_cache: StatCache | None = None) -> str | None:
+def check(store: Store, key: str, stat_cache: StatCache | None = None, *, editable: str = "") -> str | None:
     """Like `find_corruption`, but nothing is downloaded: in a bucket, sizes are trusted until a file is fetched."""
     if store.has_copy(key):
-        return find_corruption(store.path(key), stat_cache)
+        return find_corruption(store.path(key), stat_cache, editable=editable)
     manifest = read(fetch(store, key), Manifest, stat_cache)
     if manifest is None:
         return f"{NAME} is missing or damaged"
     sizes = store.sizes(key)
-    wrong = (name for name, entry in manifest.files.items() if sizes.get(name) != entry.size)
+    wrong = (name for name, entry in manifest.files.items() if name != editable and sizes.get(name) != entry.size)
     return next((f"{name} is {'damaged' if name in sizes else 'missing'}" for name in wrong), None)
 
 

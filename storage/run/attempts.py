@@ -14,7 +14,8 @@ from typing import Literal, get_args
 from pydantic import BaseModel
 
 from ...recipes.training import Precision
-from ..store import JsonRecord, Store
+from ..json_record import JsonRecord, StopRequest, nothing
+from ..store import Store
 from ..upgrade import RunRecord
 
 Fault = Literal["hardware fault", "network fault", "storage fault"]
@@ -137,6 +138,8 @@ class AttemptRecord(_EndingRecord):
     """The process id of the first node's agent."""
     gave_up: bool = False
     """Whether this attempt used up `compute.max_retries`."""
+    log_bytes: dict[str, int] = {}
+    """The size of the metrics and the samples log when it ended, by name. A log that is shorter has been cut."""
 
 
 class Attempt:
@@ -144,8 +147,8 @@ class Attempt:
 
     def __init__(self, store: Store, key: str) -> None:
         self._store = store
-        self._record = RunRecord(store, f"{key}/attempt.json")
-        self._stop = JsonRecord(store, f"{key}/stop.json")
+        self._record = RunRecord(store, f"{key}/attempt.json", derive=self._without_record)
+        self._stop = StopRequest(store, f"{key}/stop.json")
         self.key = key
         self.folder = store.path(key)
         self.number = int(self.folder.name)
@@ -160,6 +163,19 @@ class Attempt:
         key = store.begin_attempt(folder_key)
         store.write(f"{key}/reserve", os.urandom(_RESERVE_BYTES), durable=False)
         return cls(store, key)
+
+    def _without_record(self) -> dict[str, float]:
+        """Return what is known without `attempt.json`. It is then as if the supervisor had died: the ranks tell."""
+        return {"started": min((rank.beat for rank in self.ranks()), default=0)}
+
+    def _heartbeat(self, key: str) -> JsonRecord:
+        return RunRecord(self._store, key, derive=nothing)
+
+    def _heartbeats(self) -> list[JsonRecord]:
+        return [self._heartbeat(key) for key in self._store.list_written(self.key, "rank-*.json")]
+
+    def records(self) -> list[JsonRecord]:
+        return [*self._heartbeats(), self._record]
 
     def release_reserve(self) -> None:
         """Free the disk space that `begin` set aside, so that the ending can be recorded on a full disk."""
@@ -203,22 +219,22 @@ class Attempt:
 
     def request_stop(self, reason: str) -> None:
         """Ask the ranks to save and stop. A later request does not overwrite the reason."""
-        if self.stop_request() is None:
-            self._stop.write(reason, durable=False)
+        if self._stop.read() is None:
+            self._stop.write({"reason": reason}, durable=False)
 
     def stop_request(self) -> str | None:
         """Return the reason, if a stop has been requested."""
-        reason: str | None = self._stop.read()
+        reason: str | None = self._stop.read({}).get("reason")
         return reason
 
     def ranks(self) -> list[RankRecord]:
         """Return the latest heartbeat of each rank that has started, in rank order."""
-        records = (RunRecord(self._store, key).read() for key in self._store.list(self.key, "rank-*.json"))
+        records = (heartbeat.read() for heartbeat in self._heartbeats())
         return sorted((RankRecord(**record) for record in records if record), key=lambda record: record.rank)
 
     def write_heartbeat(self, record: RankRecord) -> None:
         record.beat = time.time()
-        JsonRecord(self._store, f"{self.key}/rank-{record.rank}.json").write(record.model_dump(), durable=False)
+        self._heartbeat(f"{self.key}/rank-{record.rank}.json").write(record.model_dump(), durable=False)
 
     def ending(self) -> Ending:
         """Return how an attempt that is over ended: as its supervisor has recorded, or else as its ranks tell."""

@@ -6,8 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ...errors import InputError
+from ...errors import Damaged, InputError
+from ...recipes.fields import JsonDict
 from .. import files
+from ..damage import warn_once
 from ..formats import manifest
 from ..formats.manifest import Manifest
 from ..store import Store
@@ -51,6 +53,8 @@ class CheckpointManifest(Manifest, TrainerState):
     """Whether an unbroken run saves this step too. One saved for a stop or by the clock is no rollback's target."""
     layout: ExecutionConfig
     """The resolved `compute` settings that it was saved under."""
+    length: JsonDict | None = None
+    """Under `train.minutes`, a copy of the run's `length.json`, which no second timing would give again."""
 
     def trainer_state(self) -> TrainerState:
         return TrainerState(**self.model_dump(include=set(TrainerState.model_fields)))
@@ -77,11 +81,24 @@ class Checkpoints:
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def manifest(self, step: int) -> CheckpointManifest | None:
-        return manifest.read(manifest.fetch(self._store, self._step_key(step)), CheckpointManifest)
+        """Return the step's manifest; or None if it has been pruned, or with a warning if it is damaged."""
+        folder = manifest.fetch(self._store, self._step_key(step))
+        try:
+            return manifest.require(folder, CheckpointManifest, way_out="That checkpoint is not used")
+        except Damaged as damage:
+            if folder.exists():
+                warn_once(str(damage))
+            return None
 
     def find_corruption(self, step: int) -> str | None:
         """Hash the step's files. Describe the first problem, or return None if it is intact."""
         return manifest.verify(self._store, self._step_key(step))
+
+    def is_usable(self, step: int) -> bool:
+        """Whether the step's files are intact. If not, that is warned of."""
+        if corruption := self.find_corruption(step):
+            warn_once(f"{self.fetch(step)}: {corruption}")
+        return corruption is None
 
     def scores(self) -> dict[int, float]:
         """Return the score of each checkpoint that was evaluated, by step. Lower is better."""

@@ -4,11 +4,9 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...errors import KilnError
-from ..store import Store
+from ..json_record import JsonRecord
 
 
 class Document(NamedTuple):
@@ -21,21 +19,14 @@ class Document(NamedTuple):
     """The line at which the document starts. All chunks of one document have the same."""
 
 
-@dataclass(frozen=True)
-class DocumentsRecord:
-    """Some megabytes of documents, as compressed JSON."""
+class DocumentsRecord(JsonRecord):
+    """Some megabytes of documents, as compressed JSON. The checksum is gzip's own."""
 
-    store: Store
-    key: str
+    def _encode(self, value: Iterable[Document]) -> bytes:
+        return gzip.compress(json.dumps(list(value), ensure_ascii=False).encode(), compresslevel=6, mtime=0)
 
-    def read(self) -> list[Document] | None:
-        """Return the documents, or None if there is no such record."""
-        data = self.store.read(self.key)
+    def _decode(self, data: bytes) -> list[Document]:
         try:
-            return None if data is None else [Document(*fields) for fields in json.loads(gzip.decompress(data))]
-        except (OSError, EOFError, ValueError, zlib.error):
-            raise KilnError(f"{self.store.location}/{self.key} is damaged; restore it, or delete it") from None
-
-    def write(self, documents: Iterable[Document]) -> None:
-        text = json.dumps(list(documents), ensure_ascii=False)
-        self.store.write(self.key, gzip.compress(text.encode(), compresslevel=6, mtime=0))
+            return [Document(*fields) for fields in json.loads(gzip.decompress(data))]
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError from error

@@ -2,26 +2,30 @@
 
 import os
 import posixpath
+import shlex
 import uuid
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
-from ...errors import KilnError
+from ...errors import Damaged, KilnError
 from ...recipes import syntax
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
-from .. import links, upgrade
+from .. import checksummed_recipe, links, upgrade
 from ..bucket.store import open_store
 from ..formats import manifest, tokenizer
 from ..formats.benchmark import PackedBenchmark
 from ..formats.dataset import Dataset, MixturePhase
-from ..formats.export import BaseModelRef, ExportManifest, is_export
+from ..formats.export import BaseModelRef, ExportManifest
 from ..formats.jsonl_log import STAMP_KEYS, JsonlLog
 from ..formats.manifest import Manifest, Record
-from ..store import JsonRecord, Store
+from ..json_record import LOST, JsonRecord, StopRequest, nothing
+from ..lease import RECORD as LEASE_RECORD
+from ..store import Store
 from ..upgrade import RunRecord
 from .attempts import Attempt
 from .checkpoints import Checkpoints
@@ -138,14 +142,31 @@ class Run:
         self.checkpoints = Checkpoints(store, f"{key}/checkpoints")
         self.metrics = JsonlLog(store, f"{key}/metrics.jsonl")
         self.samples = JsonlLog(store, f"{key}/samples.jsonl")
-        self.verdict = self.record("verdict.json")  # whether a refresh was promoted
-        self.length = self.record("length.json")  # the `steps` and `settings` that `train.minutes` became
-        self.early_stop = self.record("early-stop.json")  # the `step` at which `train.patience` ran out
-        self.later_stages = self.record("then.json")  # the recipe's `then`, as it was written
-        self.retirement = self.record("retired.json")  # is there once a refresh has taken its checkpoints and data
-        self.held_out = DocumentsRecord(store, f"{key}/held-out.json.gz")  # the text by which its model is judged
-        self.new_text = DocumentsRecord(store, f"{key}/new-text.json.gz")  # a sample of each of a refresh's new files
-        self.stop_request = self.record("stop.json")  # the `reason` and time `at` of a `lmkiln stop`
+        self.way_out = f"Restore it from a copy, or `lmkiln delete {shlex.quote(self.name)}`"
+        """What the user can do about a damaged file that cannot be made again."""
+
+        def record(name: str, **handling: Any) -> JsonRecord:
+            handling.setdefault("way_out", self.way_out)
+            return RunRecord(store, f"{key}/{name}", **handling)
+
+        self._dataset = record("dataset.json", is_due=self.exists)
+        self._plan = record("plan.json", is_due=self.exists)
+        self._benchmarks = record("benchmarks.json", derive=lambda: self._dataset.read().get("benchmarks"))
+        self.verdict = record("verdict.json", derive=self._derive_verdict, is_due=self._was_judged)
+        """Whether a refresh was promoted."""
+        self.length = record("length.json", derive=self._derive_length, is_due=self._was_timed)
+        """The `steps` and `settings` that `train.minutes` became."""
+        self.early_stop = record("early-stop.json", derive=self._derive_early_stop)
+        """The `step` at which `train.patience` ran out."""
+        self.later_stages = record("then.json", way_out="`lmkiln run` of the recipe's own file writes it again")
+        """The recipe's `then`, as it was written."""
+        self.retirement = record("retired.json", derive=lambda: True)
+        """Is there once a refresh has taken the run's checkpoints and data."""
+        self.held_out = DocumentsRecord(store, f"{key}/held-out.json.gz", way_out=self.way_out)
+        """The text by which its model is judged."""
+        self.new_text = DocumentsRecord(store, f"{key}/new-text.json.gz", way_out=self.way_out)
+        """A sample of each of a refresh's new files."""
+        self.stop_request = StopRequest(store, f"{key}/stop.json")
 
     @classmethod
     def at(cls, folder: Path) -> "Run":
@@ -163,15 +184,68 @@ class Run:
         return self.store.fetch(f"{self.key}/{name}")
 
     def record(self, name: str) -> JsonRecord:
-        """Return one of the JSON files in the run's folder. Each feature keeps its own records this way."""
-        return RunRecord(self.store, f"{self.key}/{name}")
+        """Return a JSON file that a feature keeps in the run's folder, and can do without if it is damaged."""
+        return RunRecord(self.store, f"{self.key}/{name}", derive=nothing)
+
+    def records(self) -> list[JsonRecord]:
+        """Return all of the run's records, with those of its attempts."""
+        names = (
+            key.removeprefix(f"{self.key}/")
+            for pattern in ("*.json", "translations/*.json")
+            for key in self.store.list_written(self.key, pattern)
+        )
+        features = [self.record(name) for name in names if name not in (manifest.NAME, LEASE_RECORD)]
+        own = [value for value in vars(self).values() if isinstance(value, JsonRecord)]
+        of_attempts = [record for attempt in (*self.attempts(), *self.jobs()) for record in attempt.records()]
+        return list({record.key: record for record in (*of_attempts, *features, *own)}.values())
+
+    def _was_judged(self) -> bool:
+        has_ended = self.is_finished() or self.retirement.read()
+        return bool(has_ended and self.manifest.champion and self.manifest.may_retire)
+
+    def _derive_verdict(self) -> object:
+        """Only a promoted run is exported, and only an ended one retired. Any other is judged again."""
+        if not self.manifest.may_retire:  # such a run may have been exported though it was declined
+            return LOST
+        if not (self.is_finished() or self.retirement.read()):
+            return None
+        return {"promoted": self.is_finished(), "reason": "the record of its scores was lost"}
+
+    def _was_timed(self) -> bool:
+        return self.saved_step() > 0 and not self.manifest.steps
+
+    def _derive_length(self) -> object:
+        """Each checkpoint has a copy. A run that has saved nothing yet is timed again."""
+        manifests = (self.checkpoints.manifest(step) for step in self.checkpoints.steps() if step)
+        has_trained = self.saved_step() or self.is_finished()
+        return next((saved.length for saved in manifests if saved and saved.length), LOST if has_trained else None)
+
+    def _derive_early_stop(self) -> object:
+        """The last attempt finished at that step. If it has not finished, the next one stops there again."""
+        attempt = self.last_attempt()
+        if attempt is None or attempt.ending().cause != "finished":
+            return None
+        step = attempt.read().to_step
+        return {"step": step} if step else LOST
+
+    def require_whole(self) -> None:
+        """Raise Damaged if one of the small files that define the run is lost. It hashes no large one."""
+        self.require_whole_recipe()
+        for record in (self._dataset, self._plan, self.length, self.early_stop, self.verdict):
+            record.read()
+
+    def cut_logs(self) -> list[JsonlLog]:
+        """Return the logs that are shorter than the last attempt or job left them."""
+        last = self.last_launch()
+        sizes = last.read().log_bytes if last else {}
+        return [log for log in (self.metrics, self.samples) if log.whole_size() < sizes.get(log.path.name, 0)]
 
     def upgrade_format(self) -> None:
         """Rewrite a run of an earlier format in today's, before its recipe is changed or a process is started."""
         if not upgrade.is_outdated(self.store, self.key):
             return
         if corruption := manifest.find_corruption(self.folder):  # or the damage would get a valid hash
-            raise KilnError(f"{self.folder}: {corruption}")
+            raise KilnError(f"{self.folder}: {corruption}. {self.way_out}")
 
         def amend_manifest(**fields: object) -> None:
             self.store.write(f"{self.key}/{manifest.NAME}", manifest.amended(self.folder, **fields))
@@ -216,8 +290,17 @@ class Run:
         """The export's folder, with only its manifest downloaded."""
         return manifest.fetch(self.store, f"{self.key}/export")
 
+    @property
+    def export_way_out(self) -> str:
+        """What the user can do about a damaged export."""
+        return f"`lmkiln run {shlex.quote(self.name)}` exports it again, if the checkpoint is still there"
+
+    def export_manifest(self) -> ExportManifest:
+        return manifest.require(self.export_path, ExportManifest, way_out=self.export_way_out)
+
     def exists(self) -> bool:
-        return self.store.exists(f"{self.key}/{manifest.NAME}")
+        """Whether the run was created. One that has begun to train exists even if its manifest is lost."""
+        return self.store.exists(f"{self.key}/{manifest.NAME}") or self.attempt(1).exists()
 
     def create(
         self, recipe: Recipe, dataset: Dataset, mixture: list[MixturePhase], pinned: RunManifest, tokenizer_dir: Path
@@ -228,8 +311,8 @@ class Run:
         for name in tokenizer.FILES:
             links.link_or_copy(tokenizer_dir / name, self.folder / "tokenizer" / name, self.store.root)
         self.write_recipe(recipe)
-        self.record("dataset.json").write(dataset.model_dump())
-        self.record("plan.json").write([phase.model_dump() for phase in mixture])
+        self._dataset.write(dataset.model_dump())
+        self._plan.write([phase.model_dump() for phase in mixture])
         if dataset.benchmarks:
             self.write_benchmarks(dataset.benchmarks)
         immutable = ("dataset.json", "plan.json", *(f"tokenizer/{name}" for name in tokenizer.FILES))
@@ -246,7 +329,7 @@ class Run:
 
     @cached_property
     def manifest(self) -> RunManifest:
-        return manifest.require(manifest.fetch(self.store, self.key), RunManifest)
+        return manifest.require(manifest.fetch(self.store, self.key), RunManifest, way_out=self.way_out)
 
     @property
     def total_steps(self) -> int:
@@ -261,12 +344,19 @@ class Run:
     def as_parent(self, step: int | None = None) -> Parent:
         """Return a reference to one of the run's checkpoints or, by default, to the weights of its export."""
         if step is None:
-            step = manifest.require(self.export_path, ExportManifest).run.step
+            step = self.export_manifest().run.step
         return Parent(name=self.name, uid=self.manifest.uid, step=step)
+
+    def require_whole_recipe(self) -> None:
+        is_format_1 = self.manifest.format_version == 1  # which has no checksum
+        data = self.store.read(f"{self.key}/recipe.yaml")
+        if not (data and (is_format_1 or checksummed_recipe.is_whole(data))):
+            raise Damaged(f"{self.location}/recipe.yaml", "missing" if data is None else "damaged", self.way_out)
 
     def recipe(self) -> Recipe:
         """Return the stored recipe. Under `train.minutes`, it has the values that the timing run found."""
         is_outdated = upgrade.is_outdated(self.store, self.key)
+        self.require_whole_recipe()
         path = self.recipe_file
         tree = upgrade.upgrade_recipe(syntax.read(path)) if is_outdated else syntax.read(path)
         recipe = Recipe.checked(tree, (), path.resolve().parent, origin=str(path))
@@ -281,21 +371,21 @@ class Run:
         """Store the recipe without its later stages, which are runs of their own."""
         self.upgrade_format()
         tree = recipe.model_dump(mode="json", exclude={"then"})
-        self.store.write(f"{self.key}/recipe.yaml", syntax.dump(tree).encode())
+        self.store.write(f"{self.key}/recipe.yaml", checksummed_recipe.encode(tree))
 
     def dataset(self) -> Dataset:
-        return Dataset.model_validate(self.record("dataset.json").read())
+        return Dataset.model_validate(self._dataset.read())
 
     def benchmarks(self) -> dict[str, PackedBenchmark]:
         """Return the benchmarks that the run scores, by name. Unlike its data, they may change between attempts."""
-        return {name: PackedBenchmark(**packed) for name, packed in self.record("benchmarks.json").read({}).items()}
+        return {name: PackedBenchmark(**packed) for name, packed in self._benchmarks.read({}).items()}
 
     def write_benchmarks(self, benchmarks: Mapping[str, PackedBenchmark]) -> None:
-        self.record("benchmarks.json").write({name: packed.model_dump() for name, packed in benchmarks.items()})
+        self._benchmarks.write({name: packed.model_dump() for name, packed in benchmarks.items()})
 
     def mixture(self) -> list[MixturePhase]:
         """Return the data plan: the mixture of sources in each range of steps."""
-        return [MixturePhase(**phase) for phase in self.record("plan.json").read()]
+        return [MixturePhase(**phase) for phase in self._plan.read()]
 
     def _attempts_in(self, folder: str) -> list[Attempt]:
         keys = self.store.list(f"{self.key}/{folder}", "[0-9]*")
@@ -356,8 +446,8 @@ class Run:
         return finished and self.checkpoints.find_corruption(self.last_step) is None
 
     def is_finished(self) -> bool:
-        """Whether the run has its export, which is written last."""
-        return is_export(self.export_path)
+        """Whether the run has its export, which is written last and appears whole. It may have been damaged since."""
+        return bool(self.store.list(f"{self.key}/export", "[!.]*"))
 
     def has_ended(self) -> bool:
         """Whether no work is left on the run: it has its export, or it was declined and gets none."""

@@ -12,7 +12,8 @@ from .. import files
 from ..formats import manifest
 from ..formats.dataset import Dataset
 from ..formats.manifest import Manifest
-from ..store import JsonRecord, Store
+from ..json_record import JsonRecord, nothing
+from ..store import Store
 from .folder import Run
 
 StudyKind = Literal["sweep", "forecast"]
@@ -163,6 +164,25 @@ def forecast_id(written: Mapping[str, object], dataset: Dataset) -> str:
     return experiment_id({key: value for key, value in written.items() if key != "seed"}, dataset)
 
 
+class _ManifestRecord(JsonRecord):
+    """A study's manifest, which is the only one that lists no files."""
+
+    def _encode(self, value: StudyManifest) -> bytes:
+        return manifest.encode(value)
+
+    def _decode(self, data: bytes) -> StudyManifest:
+        return StudyManifest(**manifest.decode(data))
+
+
+def text_record(store: Store, digest: str) -> JsonRecord:
+    """Return the record of the documents on which a sweep scores its runs."""
+    return JsonRecord(store, f"{TEXTS_FOLDER}/{digest}.json", way_out="The same `lmkiln sweep` writes it again")
+
+
+def text_records(store: Store) -> list[JsonRecord]:
+    return [text_record(store, Path(key).stem) for key in store.list_written(TEXTS_FOLDER, "*.json")]
+
+
 class Study:
     """The files of one study. The constructor touches none of them."""
 
@@ -170,8 +190,12 @@ class Study:
         self.name = name
         self._store = store
         self.key = f"studies/{name}"
-        self._manifest = JsonRecord(store, f"{self.key}/{manifest.NAME}")
-        self.report = JsonRecord(store, f"{self.key}/report.json")  # its latest SweepReport or ForecastReport
+        self._manifest = _ManifestRecord(store, f"{self.key}/{manifest.NAME}", derive=nothing)
+        self.report = JsonRecord(store, f"{self.key}/report.json", derive=nothing)
+        """Its latest SweepReport or ForecastReport."""
+
+    def records(self) -> list[JsonRecord]:
+        return [self._manifest, self.report]
 
     @classmethod
     def named(cls, store: Store, recipe_name: str, kind: StudyKind, identity: str) -> "Study":
@@ -195,13 +219,12 @@ class Study:
         """Write the manifest, unless there is one."""
         self._store.path(self.key).mkdir(parents=True, exist_ok=True)
         if self._manifest.read() is None:
-            new = StudyManifest(uid=uuid.uuid4().hex, title=title, experiment=experiment)
-            self._store.write(self._manifest.key, manifest.encode(new))
+            self._manifest.write(StudyManifest(uid=uuid.uuid4().hex, title=title, experiment=experiment))
 
     def manifest(self) -> StudyManifest | None:
         """Return the manifest, or None if the study's folder has been deleted."""
-        content = self._manifest.read()
-        return StudyManifest(**content) if content else None
+        stored: StudyManifest | None = self._manifest.read()
+        return stored
 
     def save_chart(self, png: bytes) -> Path:
         """Store the chart, and return the path of a local copy."""

@@ -48,7 +48,7 @@ def _choose_weights(run: Run) -> tuple[WeightsRef, str, ScoredTranslations | Non
     ranked = sorted(scores, key=scores.__getitem__)
     if recipe.task != "translation" and ranked[:1] == [last.step]:  # as in most runs; loading it will hash it
         return last, "", None
-    best_step = next((step for step in ranked if not checkpoints.find_corruption(step)), None)
+    best_step = next((step for step in ranked if checkpoints.is_usable(step)), None)
     if best_step is None:
         return last, "", None
     best = last.model_copy(update={"step": best_step})
@@ -97,7 +97,7 @@ def _best_or_average(
     """Choose between a translator's best checkpoint and the mean of its last ones, by their validation BLEU."""
     recipe = run.recipe()
     as_best = (best, "it has the best validation BLEU", None)
-    intact = [step for step in sorted(scores) if not run.checkpoints.find_corruption(step)]
+    intact = [step for step in sorted(scores) if run.checkpoints.is_usable(step)]
     last_steps = intact[-recipe.checkpoint.average :]
     if len(last_steps) < 2:
         return as_best

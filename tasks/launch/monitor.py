@@ -113,14 +113,21 @@ def kill_processes(run: Run, attempt: Attempt, agent: subprocess.Popen[bytes] | 
         time.sleep(0.02)
 
 
-def record_ending(run: Run, attempt: Attempt, compute: ComputeConfig, observed: Ending | None) -> None:
-    """Write how the attempt ended. `observed` is what the supervisor saw; a rank's finish or failure outranks it."""
+def record_ending(
+    run: Run, attempt: Attempt, compute: ComputeConfig, observed: Ending | None, *, was_watched: bool = True
+) -> None:
+    """Write how the attempt ended. `observed` is what the supervisor saw; a rank's finish or failure outranks it.
+
+    One that was not watched to its end, since it lost its supervisor, ended with its last heartbeat.
+    """
     attempt.release_reserve()
     run.store.exchange_records(run.key)
     ending = attempt.ending()
     if observed and ending.cause in RETRIED and not attempt.read().ending:
         ending = observed
-    attempt.update(ending=ending, ended_at=time.time(), to_step=run.saved_step())
+    ended_at = time.time() if was_watched else max([attempt.read().started, *(rank.beat for rank in attempt.ranks())])
+    log_bytes = {log.path.name: log.whole_size() for log in (run.metrics, run.samples)}
+    attempt.update(ending=ending, ended_at=ended_at, to_step=run.saved_step(), log_bytes=log_bytes)
     if _attempts_without_progress(attempt) > compute.max_retries:
         attempt.update(gave_up=True)
     if compute.nodes > 1:  # a node that learnt of the ending late would meet the next attempt's agent

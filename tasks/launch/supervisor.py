@@ -174,7 +174,8 @@ def settle_last_attempt(run: Run, compute: ComputeConfig, poll_stop: PollStop) -
     attempt = run.last_launch()
     if attempt and attempt.read().to_step is None:
         attempt.request_stop("its supervisor was gone")
-        monitor.record_ending(run, attempt, compute, monitor.watch(run, attempt, compute, poll_stop, agent=None))
+        observed = monitor.watch(run, attempt, compute, poll_stop, agent=None)
+        monitor.record_ending(run, attempt, compute, observed, was_watched=False)
         monitor.kill_processes(run, attempt, agent=None)
 
 

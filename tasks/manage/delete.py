@@ -1,9 +1,12 @@
 """`lmkiln delete`: removing a run's folder, or a study with its runs, unless something still needs them."""
 
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
-from ...errors import InputError
+from ...errors import Damaged, InputError
+from ...storage import files
+from ...storage.damage import skipping_damaged
 from ...storage.run.folder import Run
 from ...storage.run.study import Study
 from ...storage.workspace import Workspace
@@ -30,24 +33,43 @@ def _need_of(run: Run, other: Run) -> str | None:
     return None
 
 
+def _is_damaged(run: Run) -> bool:
+    try:
+        run.require_whole()
+    except Damaged:
+        return True
+    return False
+
+
 def _require_deletable(run: Run, others: list[Run], workspace: Workspace) -> None:
+    """Refuse a run that is at work or needed. A champion may go if it is damaged, since nothing can refresh it."""
     if is_in_use(run) or slurm.queued_job(run):
         raise InputError(f"{run.name} is running; `lmkiln stop` it first")
-    is_one_of_several = any(other.model_name == run.model_name for other in others)
+    is_one_of_several = not _is_damaged(run) and any(other.model_name == run.model_name for other in others)
     # A later stage is trained again from the stage before, so its champion is not needed.
     champion = workspace.champion(run.model_name) if is_one_of_several and not run.manifest.stage else None
     if champion and champion.name == run.name:
         raise InputError(
             f"{run.name} is still needed: it is the champion of {run.model_name}. `lmkiln promote` another run first"
         )
-    if need := next(filter(None, (_need_of(run, other) for other in others)), None):
-        raise InputError(f"{run.name} is still needed: {need}")
+    for other in others:
+        with skipping_damaged():
+            if need := _need_of(run, other):
+                raise InputError(f"{run.name} is still needed: {need}")
 
 
 def _delete(run: Run, workspace: Workspace) -> None:
     """Delete a run. With a model's last one go the records of its refreshes, which a new one must not inherit."""
-    name = run.model_name
-    with run.lease.hold():
+    try:
+        name = run.model_name
+    except Damaged:
+        name = run.name
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(run.lease.hold())
+        except OSError as error:
+            if not files.is_disk_full(error):  # on a full disk, no other process can take the lease either
+                raise
         run.delete()
     if not workspace.runs_of(name):
         for record in (workspace.pool(name), workspace.promotion(name), workspace.last_refresh(name)):

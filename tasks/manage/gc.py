@@ -1,24 +1,26 @@
 """`lmkiln gc`: finding and deleting the cached outputs and the leftovers that no run needs."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, Field, computed_field
 
-from ...errors import KilnError
+from ...errors import Damaged, KilnError
 from ...storage import links
 from ...storage.cache import STAGES, Cache
+from ...storage.damage import skipping_damaged
 from ...storage.formats import manifest
 from ...storage.run.folder import Run
 from ...storage.run.study import TEXTS_FOLDER, Study, assigned_text
 from ...storage.workspace import Workspace
-from .. import progress
 from ..runs import status
 from ..runs.needs import needed_bases, needed_outputs
-from ..tracking_record import TrackingRecord, tracking_lock
+from ..tracking_record import TrackingRecord, is_being_sent
 from . import prefect_history
 from .prefect_history import OldHistory
+from .verify import find_damage
 
 _UNFINISHED = "left unfinished"
 
@@ -37,7 +39,7 @@ class GcReport(BaseModel):
     items: list[GcItem] = []
     deleted: bool
     damaged: dict[str, str] = {}
-    """What `--verify` found: the problem of each folder, by its path."""
+    """What `--verify` found: the problem of each folder or file, by its path."""
     notes: list[str] = []
     history: OldHistory | None = Field(default=None, exclude_if=lambda history: history is None)
     """What can go of Prefect's history. It is not among the `items`, nor in `bytes`."""
@@ -80,15 +82,18 @@ def _unused_studies(workspace: Workspace) -> dict[str, str]:
     return reasons
 
 
+_FIND_UNUSED = {"cache": _cache_garbage, "bases": _unused_bases, "studies": _unused_studies}
+
+
 def trials_of(study: Study, runs: list[Run]) -> list[Run]:
     return [run for run in runs if run.manifest.trial and run.manifest.trial.study == study.name]
 
 
-def _spare_checkpoints(run: Run, champions: set[str]) -> list[str]:
+def _spare_checkpoints(run: Run, *, is_champion: bool) -> list[str]:
     """Return the keys of an ended run's checkpoints, but for milestones and the one that a refresh goes on from."""
     if not run.has_ended() or (run.is_finished() and manifest.check(run.store, f"{run.key}/export")):
         return []
-    return run.checkpoints.keys_besides([run.as_parent().step] if run.name in champions else [])
+    return run.checkpoints.keys_besides([run.as_parent().step] if is_champion else [])
 
 
 def _copies(workspace: Workspace) -> dict[Path, Path]:
@@ -104,11 +109,7 @@ def _copies(workspace: Workspace) -> dict[Path, Path]:
 
 def is_in_use(run: Run) -> bool:
     """Whether a process is working on the run. A finished one may still be on its way to the registry."""
-    try:
-        with tracking_lock(run, timeout=0):
-            return status.state(run) == "running" or run.lease.holder() is not None
-    except TimeoutError:
-        return True
+    return is_being_sent(run) or status.is_running(run) or run.lease.holder() is not None
 
 
 def _run_garbage(run: Run, spare_checkpoints: Callable[[Run], list[str]]) -> dict[str, str] | None:
@@ -117,30 +118,11 @@ def _run_garbage(run: Run, spare_checkpoints: Callable[[Run], list[str]]) -> dic
         return {run.key: _UNFINISHED} if run.store.never_began(run.key) and not run.lease.holder() else None
     if is_in_use(run):
         return None
+    run.require_whole()  # a damaged run keeps all that might help to restore it
     damaged = dict.fromkeys(run.checkpoints.damaged(), "a damaged checkpoint")
     spare = dict.fromkeys(spare_checkpoints(run), "training state that only a fork or a first refresh would need")
     leftovers = [*run.store.leftovers(f"{run.key}/checkpoints"), *run.store.leftovers(run.key)]
     return dict.fromkeys(leftovers, _UNFINISHED) | damaged | spare
-
-
-def find_damage(workspace: Workspace) -> dict[str, str]:
-    """Hash every file that a manifest lists, whatever its timestamps say. Return each bad folder's problem, by key."""
-    store = workspace.store
-    keys = [location for stage in STAGES for location in Cache(workspace).locations(stage)]
-    keys += store.list("bases", "[!.]*")
-    for run in workspace.runs():
-        keys += [run.key, *store.list(run.key, "checkpoints/step-*")]
-        keys += store.list(run.key, "export")
-    problems = {}
-    with progress.bar("verifying", len(keys), log_every_seconds=10) as update_bar:
-        for count, key in enumerate(keys, 1):
-            with suppress(FileNotFoundError):  # a live run prunes its checkpoints
-                store.evict(key)  # it is the stored files that count, and not this machine's copies
-                if (problem := manifest.find_corruption(store.fetch(key))) and store.exists(key):
-                    problems[key] = problem
-                store.evict(key)
-            update_bar(count, f"{count}/{len(keys)}")
-    return problems
 
 
 def collect(
@@ -157,8 +139,8 @@ def collect(
         _collect_files(workspace, report, keep_checkpoints)
         if verify and not report.damaged:
             report.notes.append("every stored file has been hashed again, and none is damaged")
-        if any(key.endswith("/export") for key in report.damaged):
-            report.notes.append("to make a damaged export again, delete its folder and `lmkiln run` that run")
+        if any(not key.startswith("cache/") for key in report.damaged):
+            report.notes.append("`lmkiln repair` makes again what it can of the damaged files, and says what is left")
     if keep_days is not None:
         try:
             report.history = prefect_history.trim(workspace.dashboards.prefect_database, keep_days, delete=delete)
@@ -174,10 +156,14 @@ def _collect_files(workspace: Workspace, report: GcReport, keep_checkpoints: boo
     """
     store = workspace.store
     lists_uploads = True
-    champions = {run.name for name in workspace.refreshed_names() if (run := workspace.champion(name))}
+    refreshed_names = workspace.refreshed_names()
+    champion_of = lru_cache(workspace.champion)
 
     def spare_checkpoints(run: Run) -> list[str]:
-        return [] if keep_checkpoints else _spare_checkpoints(run, champions)
+        if keep_checkpoints:
+            return []
+        champion = champion_of(run.model_name) if run.model_name in refreshed_names else None
+        return _spare_checkpoints(run, is_champion=champion is not None and champion.name == run.name)
 
     def clear(folder: str, reasons: dict[str, str]) -> None:
         """Deal with one idle folder at once, before anything can start to write there."""
@@ -194,16 +180,24 @@ def _collect_files(workspace: Workspace, report: GcReport, keep_checkpoints: boo
             for key in reasons:
                 store.delete(key)
 
-    with workspace.excluding_cache_users() as cache_is_idle:
+    # A listing takes no lock, so that it works on a workspace that cannot be written to.
+    gate = workspace.excluding_cache_users() if report.deleted else nullcontext(workspace.is_cache_idle())
+    with gate as cache_is_idle:
         if cache_is_idle:
             damaged = {key: problem for key, problem in report.damaged.items() if key.startswith("cache/")}
             dead_users = dict.fromkeys(workspace.dead_cache_users(), _UNFINISHED)
-            clear("cache", _cache_garbage(workspace) | damaged | dead_users)
-            clear("bases", _unused_bases(workspace))
-            clear("studies", _unused_studies(workspace))
+            try:
+                unused = {folder: find(workspace) for folder, find in _FIND_UNUSED.items()}
+            except Damaged as damage:
+                report.notes.append(f"the cache is left alone, since it is not known what a run needs: {damage}")
+                unused = {"cache": {}}
+            unused["cache"] |= damaged | dead_users
+            for folder, reasons in unused.items():
+                clear(folder, reasons)
         for key in store.list("runs", "[!.]*"):
-            if (run_garbage := _run_garbage(Run(store, key), spare_checkpoints)) is not None:
-                clear(key, run_garbage)
+            with skipping_damaged():
+                if (run_garbage := _run_garbage(Run(store, key), spare_checkpoints)) is not None:
+                    clear(key, run_garbage)
         for copy, original in _copies(workspace).items():
             reason = f"a copy of {original.relative_to(workspace.root)}, which becomes a link to it"
             report.items.append(
@@ -213,7 +207,8 @@ def _collect_files(workspace: Workspace, report: GcReport, keep_checkpoints: boo
                 links.replace_with_link(copy, original)
         if report.deleted:
             workspace.stat_cache.forget_deleted_files()
-            workspace.stat_cache.save()
+            with suppress(OSError):  # the disk may still be full
+                workspace.stat_cache.save()
     report.items.sort(key=lambda item: PurePosixPath(item.path))
     if not cache_is_idle:
         report.notes.append("data is being prepared, so the cache is left alone; run this again afterwards")

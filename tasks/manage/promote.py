@@ -60,6 +60,8 @@ def _latest_after(earlier: Run, family: list[Run]) -> Run | None:
 
 def _make_champion(run: Run, workspace: Workspace) -> Promotion:
     name = run.model_name
+    if workspace.promotion(name).find_damage():  # this is the way out of that
+        workspace.promotion(name).delete()
     replaced = workspace.champion(name)
     if overtaken := lineage.unfinished(name, workspace):
         lineage.abandon(overtaken, f"{run.name} was promoted")

@@ -79,12 +79,13 @@ def pace_of(champion: Run) -> Pace:
 
 def can_go_on(recipe: Recipe, champion: Run) -> bool:
     """Whether a challenger goes on from the champion. Fine-tuning is short, and does better from the start."""
-    return recipe.task == "lm" and (_has_checkpoint(champion) or not isinstance(recipe.model, PretrainedConfig))
+    return recipe.task == "lm" and (not isinstance(recipe.model, PretrainedConfig) or _has_checkpoint(champion))
 
 
 def _has_checkpoint(champion: Run) -> bool:
+    """Whether the checkpoint of the champion's export is there, and intact."""
     step = champion.as_parent().step
-    return step in champion.checkpoints.steps() and champion.checkpoints.manifest(step) is not None
+    return step in champion.checkpoints.steps() and champion.checkpoints.is_usable(step)
 
 
 def next_name(model_name: str, generation: int, workspace: Workspace) -> str:

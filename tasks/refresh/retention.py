@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from ...storage import upgrade
 from ...storage.cache import Cache
+from ...storage.damage import skipping_damaged
 from ...storage.formats import manifest
 from ...storage.formats.manifest import Manifest
 from ...storage.lease import LeaseHeld
@@ -37,7 +38,12 @@ def _retire(run: Run) -> None:
 
 def clear_away(model_name: str, keep: int, pool: Pool, workspace: Workspace) -> None:
     """Retire the declined runs and all but the last `keep` champions, and delete the cached outputs that this frees."""
-    runs = [run for run in workspace.runs_of(model_name) if run.has_ended()]
+    runs = []
+    for run in workspace.runs_of(model_name):
+        with skipping_damaged():  # such a run keeps all that it has, and does not count
+            if run.has_ended():
+                run.require_whole()
+                runs.append(run)
     champion = workspace.champion(model_name)
     champions = [run for run in runs if not run.is_declined()]
     champions.sort(key=lambda run: champion is not None and run.name == champion.name)
@@ -49,7 +55,8 @@ def clear_away(model_name: str, keep: int, pool: Pool, workspace: Workspace) -> 
             with suppress(LeaseHeld):  # the next night tries again
                 _retire(run)
     if pool.record.superseded_outputs:
-        _delete_unused(pool, workspace)
+        with skipping_damaged():
+            _delete_unused(pool, workspace)
 
 
 def _delete_unused(pool: Pool, workspace: Workspace) -> None:

@@ -5,6 +5,7 @@ import shlex
 import numpy as np
 
 from ...recipes.schema import Recipe
+from ...storage.damage import skipping_damaged
 from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset
 from ...storage.run.folder import Run
@@ -17,9 +18,10 @@ def _predecessor(recipe: Recipe, workspace: Workspace) -> Run | None:
     names = {source.name for source in recipe.data.sources}
     for run in sorted(workspace.runs(), key=lambda run: -run.manifest.created):
         if run.name != recipe.name and not run.manifest.trial and run.manifest.given["task"] == recipe.task:
-            validation = run.dataset().validation()
-            if names & validation.keys() and any(split.tokens for split in validation.values()):
-                return run
+            with skipping_damaged():
+                validation = run.dataset().validation()
+                if names & validation.keys() and any(split.tokens for split in validation.values()):
+                    return run
     return None
 
 

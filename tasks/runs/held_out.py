@@ -10,9 +10,11 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 from xxhash import xxh3_64_intdigest
 
+from ...errors import Damaged
 from ...modeling.common import BYTES_PER_TOKEN
 from ...modeling.data.batch import Array
 from ...recipes.fields import JsonDict
+from ...storage.damage import warn_of_derived
 from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset, InputFile, PreparedSource, Split
 from ...storage.formats.tokenizer import TextTokenizer
@@ -101,9 +103,24 @@ def text_to_keep(
     return fair_sample([[*own, *(kept_by(champion) if champion else ())]], max_tokens)
 
 
+def _kept_again(run: Run, damage: Damaged) -> list[Document]:
+    """Take the sample that a run has lost once more, or raise if some of the text has left the workspace."""
+    workspace = Workspace(run.store)
+    dataset = run.dataset()
+    champion = workspace.run(run.manifest.champion) if run.manifest.champion else None
+    if not workspace.are_intact(dataset.shard_folders()) or (champion and not champion.exists()):
+        raise damage
+    warn_of_derived(damage)
+    return text_to_keep(dataset, run.fetch_tokenizer(), workspace, run.recipe().eval.max_tokens, champion)
+
+
 def kept_by(run: Run) -> list[Document]:
     """Return the text by which a run's model is judged. A run that has kept none takes what the cache has."""
-    if (kept := run.held_out.read()) is not None:
+    try:
+        kept: list[Document] | None = run.held_out.read()
+    except Damaged as damage:
+        return _kept_again(run, damage)
+    if kept is not None:
         return kept
     dataset = run.dataset()
     for source in dataset.sources.values():

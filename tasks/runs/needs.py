@@ -1,4 +1,4 @@
-"""Which of the cache's outputs, and which bases, the runs still need."""
+"""Which of the cache's outputs, and which bases, the runs still need. Both raise Damaged if that is not known."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ def outputs_of(run: Run, workspace: Workspace) -> set[str]:
 
 def needed_bases(workspace: Workspace) -> set[str]:
     """Return the keys of the bases of all runs that have weights, or may get some."""
-    runs = (run for run in workspace.runs() if not run.is_declined() or run.checkpoints.steps())
+    runs = (run for run in workspace.all_runs() if not run.is_declined() or run.checkpoints.steps())
     return {run.manifest.base_folder for run in runs if run.manifest.base_folder}
 
 
@@ -36,7 +36,7 @@ def needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
     """Return the locations of the outputs of all runs that are not retired, and of all waiting text."""
     needed: set[str] = set()
     names = workspace.refreshed_names()
-    in_use = [run for run in workspace.runs() if run.retirement.read() is None]
+    in_use = [run for run in workspace.all_runs() if run.retirement.read() is None]
     for run in (*in_use, *filter(None, map(workspace.champion, names))):  # a retired run may be promoted again
         needed |= outputs_of(run, workspace)
     for name in names:

@@ -11,6 +11,7 @@ from typing import Any
 from ...errors import InputError, KilnError
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
+from ...storage.damage import warn_once
 from ...storage.formats import manifest
 from ...storage.formats.dataset import NEW_SUFFIX
 from ...storage.run.folder import Run
@@ -24,8 +25,11 @@ _FORKABLE_PREFIXES = ("train.steps", "train.tokens", "train.epochs", "train.opti
 
 def require_intact(run: Run) -> None:
     """Refuse a run whose pinned files are damaged, or whose folder no longer has the name in its recipe."""
+    run.require_whole()
     if corruption := manifest.find_corruption(run.folder):
-        raise KilnError(f"{run.folder}: {corruption}")
+        raise KilnError(f"{run.folder}: {corruption}. {run.way_out}")
+    for cut in run.cut_logs():
+        warn_once(str(cut.damage()))
     if (original := run.recipe().name) != run.name:
         raise InputError(
             f"{run.folder} holds the run that was created as {original!r}: the folder was renamed or copied. A run "

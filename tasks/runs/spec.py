@@ -113,6 +113,14 @@ def resolve_stored(run: Run, recipe: Recipe) -> RunSpec:
     return RunSpec(recipe, resolved, run, Workspace(run.store), is_new=False)
 
 
+def store_later_stages(spec: RunSpec) -> None:
+    """Keep the recipe's `then` with its first run, so that the run's name stands for the whole chain."""
+    record = spec.run.later_stages
+    then = spec.given.written().get("then") or []
+    if not spec.is_new and (record.find_damage() or (then and then != record.read())):
+        record.write(then)
+
+
 def later_stages(first: RunSpec) -> Iterator[RunSpec]:
     """Yield the specs of the recipe's `then`.
 

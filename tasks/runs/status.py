@@ -6,7 +6,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
+from ...errors import Damaged
 from ...recipes.fields import JsonDict
+from ...storage.damage import skipping_damaged, warn_once
 from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.run.attempts import FAILURES, Attempt, Cause, ExecutionConfig
 from ...storage.run.folder import Parent, Run
@@ -17,7 +19,7 @@ from ..tracking_record import TrackingRecord
 from .exported import Exported
 from .lineage import LastRefresh, RefreshOutcome, Verdict
 
-RunState = Literal["running", "finished", "failed", "stopped"]
+RunState = Literal["running", "finished", "failed", "stopped", "damaged"]
 
 
 class AttemptStatus(BaseModel):
@@ -44,33 +46,34 @@ class RunStatus(BaseModel):
     """The result of `lmkiln status --json`, and of each command that trains."""
 
     name: str
-    task: str
+    task: str = ""
     state: RunState
+    """Of a `damaged` run, only the name, the message and the location are known."""
     message: str
-    """Why it failed or stopped, or was declined."""
-    declined: bool
+    """Why it failed or stopped, or was declined; or which file is damaged."""
+    declined: bool = False
     """Whether it is a refresh that was not promoted."""
-    champion: bool
+    champion: bool = False
     """Whether it is the best run so far of its registered model."""
-    last_refresh: LastRefresh | None
+    last_refresh: LastRefresh | None = None
     """How that model's last refresh ended."""
-    step: int
-    steps: int
+    step: int = 0
+    steps: int = 0
     """0 until a run of `train.minutes` has measured its speed."""
-    eta_seconds: float | None
-    parent: Parent | None
+    eta_seconds: float | None = None
+    parent: Parent | None = None
     """For a fork: the run and the step that it branches from."""
-    attempts: list[AttemptStatus]
-    checkpoints: list[int]
-    best_checkpoint: int | None
-    metrics: dict[str, int | float]
-    benchmarks: dict[str, PackedBenchmark]
+    attempts: list[AttemptStatus] = []
+    checkpoints: list[int] = []
+    best_checkpoint: int | None = None
+    metrics: dict[str, int | float] = {}
+    benchmarks: dict[str, PackedBenchmark] = {}
     """The benchmarks that it scores. The scores are among the `metrics`."""
-    samples: list[JsonDict]
-    mlflow_run_id: str | None
-    model_version: int | None
-    export: str | None
-    exported: Exported | None
+    samples: list[JsonDict] = []
+    mlflow_run_id: str | None = None
+    model_version: int | None = None
+    export: str | None = None
+    exported: Exported | None = None
     location: str
     """The run's folder, or its URL in a bucket."""
 
@@ -101,12 +104,19 @@ def _cause(run: Run) -> str:
     return f"{attempt.title()} ended as {ending.cause}: {ending.message}"
 
 
+def is_running(run: Run) -> bool:
+    """Whether a run that has no export yet has a lease holder or a live rank."""
+    if run.is_finished():
+        return False
+    attempt = run.last_launch()
+    ranks = attempt.ranks() if attempt and attempt.is_current() else []
+    return bool(run.lease.holder()) or any(rank.is_alive(TIMING.rank_fresh) for rank in ranks)
+
+
 def state(run: Run) -> RunState:
-    """Return `running` if an unfinished run has a lease holder or a live rank, and else its `outcome`."""
+    """Return `running` if a run has not ended and is being worked on, and else its `outcome`."""
     if not run.has_ended():
-        attempt = run.last_launch()
-        ranks = attempt.ranks() if attempt and attempt.is_current() else []
-        if run.lease.holder() or any(rank.is_alive(TIMING.rank_fresh) for rank in ranks):
+        if is_running(run):
             return "running"
         run.store.exchange_records(run.key)  # what was read before its holder left may lack the last checkpoint
     return outcome(run)
@@ -154,14 +164,30 @@ def describe(run: Run) -> RunStatus:
 
 def describe_all(runs: list[Run]) -> list[RunStatus]:
     """Return the statuses of some runs. Finding a champion reads all of a model's runs, so it is done once."""
-    models = {run.model_name: Workspace(run.store) for run in runs}
-    champions = {champion.name for name, workspace in models.items() if (champion := workspace.champion(name))}
-    refreshes = {name: workspace.last_refresh(name).read() for name, workspace in models.items()}
-    return [_describe(run, run.name in champions, refreshes[run.model_name]) for run in runs]
+    champions: dict[str, str] = {}  # by model
+    refreshes: dict[str, LastRefresh | None] = {}
+
+    def describe_one(run: Run) -> RunStatus:
+        try:
+            if (model := run.model_name) not in refreshes:
+                workspace = Workspace(run.store)
+                refreshes[model] = workspace.last_refresh(model).read()
+                with skipping_damaged():
+                    champions[model] = champion.name if (champion := workspace.champion(model)) else ""
+            return _describe(run, champions.get(model) == run.name, refreshes[model])
+        except Damaged as damage:
+            return RunStatus(name=run.name, state="damaged", message=str(damage), location=run.location)
+
+    return list(map(describe_one, runs))
 
 
 def _describe(run: Run, is_champion: bool, last_refresh: LastRefresh | None) -> RunStatus:
     """Return the run's whole status. `step` is the live step of a running run, and else the last one saved."""
+    run.require_whole()
+    if run.is_finished():
+        run.export_manifest()
+    for cut in run.cut_logs():
+        warn_once(str(cut.damage()))
     run_state = state(run)
     attempts = run.attempts()
     tracked = TrackingRecord.read(run)

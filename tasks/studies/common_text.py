@@ -10,8 +10,8 @@ from ...storage.formats.dataset import Dataset
 from ...storage.formats.tokenizer import TextTokenizer
 from ...storage.run.documents import Document
 from ...storage.run.folder import Run
-from ...storage.run.study import TEXTS_FOLDER, TrialScores, assigned_text
-from ...storage.store import JsonRecord, Store
+from ...storage.run.study import TEXTS_FOLDER, TrialScores, assigned_text, text_record
+from ...storage.store import Store
 from ...storage.workspace import Workspace
 from ..evaluate import text_scores
 from ..evaluate.final_model import export_final_model
@@ -61,15 +61,11 @@ def _held_out(recipe: Recipe, dataset: Dataset, workspace: Workspace, max_tokens
     return list(held_out.sample_of(splits, dataset, tokenizer, workspace, max_tokens))
 
 
-def _text_record(digest: str, store: Store) -> JsonRecord:
-    return JsonRecord(store, f"{TEXTS_FOLDER}/{digest}.json")
-
-
 def assign(text: ScoredText, runs: Sequence[Run], store: Store) -> None:
     """Store the text, and have each run scored on it once it is trained."""
     digest = digest_of(text)
-    record = _text_record(digest, store)
-    if not store.exists(record.key):
+    record = text_record(store, digest)
+    if record.find_damage() or not store.exists(record.key):
         store.path(TEXTS_FOLDER).mkdir(parents=True, exist_ok=True)
         record.write({"documents": text.documents, "are_whole": text.are_whole})
     for run in runs:
@@ -79,7 +75,7 @@ def assign(text: ScoredText, runs: Sequence[Run], store: Store) -> None:
 
 def text_of(run: Run) -> ScoredText:
     """Return the text on which a sweep wants the run scored."""
-    stored = _text_record(assigned_text(run).read(), run.store).read()
+    stored = text_record(run.store, assigned_text(run).read()).read()
     return ScoredText([Document(*fields) for fields in stored["documents"]], stored["are_whole"], [])
 
 

@@ -64,6 +64,7 @@ class Forecast:
             log.warning("%s", warning)
         dataset = self._dataset.model_copy(update={"benchmarks": {}})
         scored_on = {"eval.max_tokens": self._recipe.eval.max_tokens}
+        self._trials = []
         for rung in self._rungs:
             recipe = ladder.recipe_of(rung, self._recipe, self._target)
             label = f"width={rung.shape.config.width} steps={rung.steps}"

@@ -123,6 +123,7 @@ class Sweep:
         prepared = [(setting.recipe, dataset) for setting, dataset in zip(self.settings, datasets, strict=True)]
         self._text = common_text.choose(prepared, workspace)
         self.study.create(self._title, self._recipe.tracking.experiment)
+        self._trials = []
         warnings = []
         for setting, spec, dataset in zip(self.settings, self.specs, datasets, strict=True):
             warnings += create.data_warnings(spec.recipe, dataset, Budget(spec.recipe, dataset, workspace))

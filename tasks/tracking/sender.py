@@ -158,6 +158,8 @@ class Sender:
             TrackingRecord.update(run, scores=scores.text)
 
         sent_offset = sent.metrics or 0
+        if sent_offset > run.metrics.size():  # the log has been cut, and new entries will take the lost ones' place
+            sent_offset = self._metrics_offset = 0
         batch = self._branching_point() if sent.metrics is None else []
         for entry, offset in run.metrics.read_stored(self._metrics_offset):
             self._metrics_offset = offset

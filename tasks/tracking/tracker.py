@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import KilnError, how_to_install
 from ...storage import threads
+from ...storage.damage import skipping_damaged
 from ...storage.run.folder import Run
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
@@ -39,8 +40,9 @@ def is_sent(run: Run) -> bool:
 def catch_up(runs: list[Run], workspace: Workspace) -> None:
     """Send what MLflow lacks of the started runs that nobody else is sending. Oldest first, so versions count up."""
     for run in sorted(runs, key=lambda run: run.manifest.created):
-        if run.attempts() and not (is_store_shared(run) and run.lease.holder()) and not is_sent(run):
-            Tracker(run, workspace).try_to_send()
+        with skipping_damaged():
+            if run.attempts() and not (is_store_shared(run) and run.lease.holder()) and not is_sent(run):
+                Tracker(run, workspace).try_to_send()
 
 
 def relink(runs: list[Run], workspace: Workspace, prefect_url: str) -> None:
