@@ -25,6 +25,8 @@ from .task_formats import TASK_FORMATS
 from .task_formats.base import TaskFormat, why_bad
 from .workers import worker_count
 
+_SHOWN_REASONS = 10
+
 
 @dataclass(frozen=True)
 class FileSubset:
@@ -228,8 +230,12 @@ def _clean_until(
 
 
 def format_counts(counts: Counter[str]) -> str:
-    """Return counts by reason as text, such as `12 too short, 3 empty`."""
-    return ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
+    """Return counts by reason as text, such as `12 too short, 3 empty`. A user's filter may give thousands."""
+    shown = dict(counts.most_common(_SHOWN_REASONS))
+    parts = [f"{count:,} {reason}" for reason, count in shown.items()]
+    if others := len(counts) - len(shown):
+        parts.append(f"and {counts.total() - sum(shown.values()):,} for {others:,} other reasons")
+    return ", ".join(parts)
 
 
 def require_documents(name: str, cleaned: CleanedSource) -> None:

@@ -1,5 +1,6 @@
 """The language filter: language codes, and detection by the model that ships inside py3langid."""
 
+import re
 from functools import cache, lru_cache
 
 import langcodes
@@ -13,6 +14,8 @@ from ....recipes.source import LanguageConfig
 
 _SAMPLE_CHARS = 200
 _LONGEST_NGRAM = 6
+_FIRST_LABEL = re.compile(r"""[\s\["']*+(?:__label__)?([\w-]++)["'\s]*+(?:[,;|\]]|\Z)""")
+"""Of `eng,fra` as in Common Crawl, of a list, or of fastText's `__label__en`."""
 
 
 class VectorisedIdentifier(LanguageIdentifier):  # type: ignore[misc]
@@ -70,8 +73,9 @@ def detect(text: str) -> tuple[str | None, float]:
 
 
 def normal_label(label: str) -> str:
-    """Return the standard code. A label that names no language, as a column may hold, is only lower-cased."""
-    return standard_code(label) or label.strip().lower()
+    """Return the standard code of the first language. A label that names none, as a column may, is only lower-cased."""
+    first = _FIRST_LABEL.match(label)
+    return standard_code(first[1] if first else label) or label.strip().lower()
 
 
 def kept_labels(language: LanguageConfig) -> list[str]:

@@ -34,15 +34,26 @@ _UNLIKE_CODE = re.compile(r"[23f]\w{3}:|::ffff:|:*+\w++(?::++\w++){2}", re.I)
 
 _GAP = "[ \u00a0\u202f./\u2011\u2013-]"
 _SEPARATOR = rf"(?:\){_GAP}?|{_GAP}?\(| [/-] |{_GAP})"
-_DIGIT_GROUPS = re.compile(
-    rf"[0-9+(](?<![A-Za-z0-9+].)(?<![0-9][.,].)\+?[0-9]{{0,15}}+(?:{_SEPARATOR}[0-9]{{1,12}}+){{0,7}}"
+_NUMBERS = re.compile(rf"[0-9+(](?:[0-9+(),;]|{_GAP}){{8,}}+")  # a stretch that is long enough to hold a phone number
+_GROUPS = rf"\+?[0-9]{{0,15}}+(?:{_SEPARATOR}[0-9]{{1,12}}+){{0,7}}"
+_DIGIT_GROUPS = re.compile(rf"[0-9+(]{_GROUPS}")
+_OWN_DIGIT_GROUPS = re.compile(rf"[0-9+(](?<![A-Za-z0-9+].)(?<![0-9][.,].){_GROUPS}")  # no part of a word or a number
+_NORTH_AMERICAN = re.compile(
+    rf"(?:1[ .-]?)?(?:\([2-9]\d\d\){_GAP}?\d{{3}}{_GAP}|[2-9]\d\d(?P<gap>[.-])\d{{3}}(?P=gap))\d{{4}}"
 )
 _PHONE = re.compile(
     rf"""\(?(?:\+|00(?=[1-9]))[1-9].*  # with a country code
-    | (?:1[ .-]?)?(?:\([2-9]\d\d\){_GAP}?\d{{3}}{_GAP}|[2-9]\d\d(?P<gap>[.-])\d{{3}}(?P=gap))\d{{4}}  # North America
+    | {_NORTH_AMERICAN.pattern}
     | \(?0[1-9].{{7,}}  # with a trunk prefix""",
     re.VERBOSE,
 )
+# After other digits, such as a postcode, only these forms count. The others would be found in any table.
+_BEFORE_A_CLEAR_PHONE = re.compile(
+    rf"[0-9][ \u00a0,](?={_NORTH_AMERICAN.pattern}|\+[1-9]|\(0[1-9]\d{{0,3}}\)|0[1-9]\d{{1,3}}/\d{{5}})"
+)
+_BETWEEN_PHONES = re.compile(r"[ \u00a0]?[,;/-][ \u00a0]?|[ \u00a0]")
+_EXTENSION = re.compile(r"(?:x|ext\.?)[0-9]{1,6}\b", re.I)
+_GOES_ON = re.compile(r"[A-Za-z0-9]|[,:][0-9]")
 _DATE_OR_SUM = re.compile(r"\d\d([./-])\d\d?\1(\d{4}|\d\d(?!\1))\b.*|.*[ .]000[ .]000|\+\d+\.\d{1,6}|\d\d[./]\d{4}\D.*")
 _PHONE_DIGITS = range(9, 16)
 _ESCAPE = re.compile(r"(?:\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}))+")
@@ -81,20 +92,50 @@ def _ipv6_addresses(text: str) -> Spans:
                 yield start, start + len(address)
 
 
+def _possible_ends(text: str, start: int) -> list[int]:
+    """Return where a phone number that starts here could end, nearest first: after its digits, a space or a slash."""
+    groups = _DIGIT_GROUPS.match(text, start)
+    if not groups or len(groups[0]) < _PHONE_DIGITS.start or _DATE_OR_SUM.fullmatch(groups[0]):
+        return []
+    cuts = [cut.start() for cut in re.finditer(r"(?<=[0-9])(?:[ \u00a0/]|\Z)", groups[0])]
+    numbers = (groups[0][:cut] for cut in cuts)
+    return [start + len(n) for n in numbers if _PHONE.fullmatch(n) and sum(map(str.isdigit, n)) in _PHONE_DIGITS]
+
+
+def _next_phone(text: str, end: int) -> int | None:
+    """Return the start of a phone number that follows at once on the one that ends here."""
+    between = _BETWEEN_PHONES.match(text, end)
+    return between.end() if between and _possible_ends(text, between.end()) else None
+
+
+def _phone_end(text: str, start: int) -> int | None:
+    """Return the end of the phone number that starts here: where another follows, or else as late as possible."""
+    ends = _possible_ends(text, start)
+    if end := next((end for end in ends if _next_phone(text, end)), None):
+        return end
+    is_clear = bool(ends) and _NORTH_AMERICAN.fullmatch(text, start, ends[0])
+    ends = [end for end in ends if is_clear or not re.match("/[0-9]", text[end : end + 2])]
+    if not ends:
+        return None
+    if extension := _EXTENSION.match(text, ends[-1]):
+        return extension.end()
+    is_followed_by_cell = is_clear and text.startswith(",", ends[-1])
+    return ends[-1] if is_followed_by_cell or not _GOES_ON.match(text, ends[-1]) else None
+
+
 def _phone_numbers(text: str) -> Spans:
-    """Yield phone numbers. Where more digits follow after a space, the longest valid number is taken."""
-    for match in _DIGIT_GROUPS.finditer(text):
-        number = match[0]
-        if len(number) < _PHONE_DIGITS.start or _DATE_OR_SUM.fullmatch(number):
-            continue
-        start = match.start()
-        if number.startswith("(") and number.count("(") > number.count(")"):
-            number = number[1:]
-            start += 1
-        while number and not (_PHONE.fullmatch(number) and sum(map(str.isdigit, number)) in _PHONE_DIGITS):
-            number = number.rpartition(" ")[0]
-        if number and not re.match(r"[A-Za-z0-9]|[,:][0-9]", text[start + len(number) : start + len(number) + 2]):
-            yield start, start + len(number)
+    position = 0
+    for numbers in _NUMBERS.finditer(text):
+        starts = {match.end() for match in _BEFORE_A_CLEAR_PHONE.finditer(text, *numbers.span())}
+        for match in _OWN_DIGIT_GROUPS.finditer(text, *numbers.span()):
+            is_in_brackets = match[0].startswith("(") and match[0].count("(") > match[0].count(")")
+            starts.add(match.start() + is_in_brackets)
+        for first_start in sorted(starts):
+            start = first_start if first_start >= position else None
+            while start is not None and (end := _phone_end(text, start)):
+                yield start, end
+                position = end
+                start = _next_phone(text, end)
 
 
 # Each finder runs only on a text with this many digits in a row, separators aside, which is much quicker to test.

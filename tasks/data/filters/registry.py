@@ -1,7 +1,9 @@
 """The filters that a source asks for: lmkiln's own, and the user's."""
 
+import reprlib
 import runpy
 import sys
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -14,6 +16,7 @@ from . import gopher, language
 
 Filter = Callable[[str], str | None]
 """Takes a document's text, and returns a reason to drop it, or None to keep it."""
+MAX_REASON_CHARS = 200
 
 
 class FilterFailed(Exception):
@@ -95,10 +98,13 @@ def load_user_filter(name: str, recipe_dir: Path) -> Filter:
         try:
             reason = function(text)
         except Exception as error:
-            raise FilterFailed(f"the filter {name} raised {type(error).__name__}: {error}") from None
-        if reason is not None and not (isinstance(reason, str) and reason):
+            message = textwrap.shorten(str(error), MAX_REASON_CHARS, placeholder="…")  # it may quote the document
+            raise FilterFailed(f"the filter {name} raised {type(error).__name__}: {message}") from None
+        is_reason = isinstance(reason, str) and 0 < len(reason) <= MAX_REASON_CHARS and "\n" not in reason
+        if reason is not None and not is_reason:
             raise FilterFailed(
-                f"the filter {name} returned {reason!r}; it must return a reason as text, or None to keep"
+                f"the filter {name} returned {reprlib.repr(reason)}. A filter cannot edit the text: it returns None to "
+                f"keep a document, or the reason to drop it, as one line of up to {MAX_REASON_CHARS} characters"
             )
         return reason
 

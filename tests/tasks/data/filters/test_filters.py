@@ -44,6 +44,11 @@ def test_a_language_that_leaves_nothing_fails_and_lists_what_exists(tmp_path, mi
         read_back(tmp_path, mixed, language=setting)
 
 
+@pytest.mark.parametrize("label", ["fra,eng", "fr; en", "fr|en", str(["fr", "en"]), "__label__fra_Latn"])
+def test_of_several_labels_the_first_counts(label):
+    assert language.normal_label(label) == "fr"
+
+
 def test_the_language_filter_on_labelled_sentences_without_any_network(tmp_path, monkeypatch):
     rows = [json.loads(line) for line in gzip.decompress(corpus("languages.jsonl.gz").read_bytes()).splitlines()]
     monkeypatch.setattr(socket, "socket", None)
@@ -118,6 +123,25 @@ def test_a_faulty_filter_is_named(tmp_path, mixed, name, said):
     (tmp_path / "mine.py").write_text("crash = lambda text: 1 / 0\nboolean = bool\n")
     with pytest.raises(InputError, match=said):
         read_back(tmp_path, mixed, filters=name)
+
+
+@pytest.mark.parametrize(
+    ("body", "repeats", "said"),
+    [
+        ("text.upper()", 100, "line 1: the filter mine:edit returned 'HEN 0. .*A filter cannot edit the text"),
+        ("text.replace(' ', '\\n')", 1, "A filter cannot edit the text"),
+        ("text.split()", 100, r"returned \['Hen', '0.', .*\.\.\.\]"),
+        ("{}[text]", 100, "raised KeyError: 'Hen 0. .*…"),
+        ("text.upper()", 1, r"all were dropped \(1 HEN 0., .*, and 490 for 490 other reasons\)"),
+    ],
+)
+def test_a_filter_that_gives_back_the_text_fails_in_one_line(tmp_path, body, repeats, said):
+    write_jsonl(tmp_path / "a.jsonl", [" ".join([f"Hen {number}."] * repeats) for number in range(500)])
+    (tmp_path / "mine.py").write_text(f"edit = lambda text: {body}\n")
+    with pytest.raises(InputError, match=said) as raised:
+        read_back(tmp_path, "a.jsonl", filters="mine:edit")
+    assert len(str(raised.value)) < 300
+    assert "\n" not in str(raised.value)
 
 
 def test_the_fast_identifier_gives_the_librarys_answers():

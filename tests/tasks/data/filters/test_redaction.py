@@ -55,10 +55,30 @@ def test_planted_details_are_replaced_whole():
         "It cost $1,234,567.89, 1.234.567,89 €, 1 000 000 000, +1 000 000 000, 12.100.200.150 € or 1234567890.",
         "Pi is 3.14159265358979, and 0.000123456789 + 5+12345678901 = +123456789.25; 100 200 3000.",
         "ISBN 978-3-16-148410-0 and 0-306-40615-2, std::vector, a::b, x[1::2], 00:1A:2B:3C:4D:5E, logo@2x.png, @anna.",
+        "Rows: 1998 020 300 400 512, 12 202 555 0143, 4711 0345 6789 01, 7,025,550,143 and 1,250 300-450 6000.",
+        "Part 12-202-555-0143, 202-555-01434, 202-555-0143b, ISBN 978 0306 40615 7, 1920 01/2020, 3 (05) 12.",
     ],
 )
 def test_dates_versions_and_sums_stay(text):
     assert redact(text, ALL) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "redacted"),
+    [
+        ("Salem, OR 97301 (503) 555-0117", "Salem, OR 97301 [PHONE]"),
+        ("Salem, OR 97301-1234 503-555-0117 2019", "Salem, OR 97301-1234 [PHONE] 2019"),
+        ("Hauptstraße 5 030/1234567 or Platz 7 (089) 123 45 67", "Hauptstraße 5 [PHONE] or Platz 7 [PHONE]"),
+        ("503-555-0117 503-555-0118 503-555-0119 503-555-0120", "[PHONE] [PHONE] [PHONE] [PHONE]"),
+        ("503.555.0117/503.555.0118 - 503.555.0119", "[PHONE]/[PHONE] - [PHONE]"),
+        ("020 7946 0018 020 7946 0019", "[PHONE] [PHONE]"),
+        ("+4930123456,+4930123457;030123458", "[PHONE],[PHONE];[PHONE]"),
+        ("Ann,42,503-555-0117,7", "Ann,42,[PHONE],7"),
+        ("(503) 555-0117x9 or +44 20 7946 0018ext.204.", "[PHONE] or [PHONE]."),
+    ],
+)
+def test_a_phone_number_is_found_beside_other_digits(text, redacted):
+    assert redact(text, ALL) == redacted
 
 
 def test_only_what_is_asked_for_is_replaced():
