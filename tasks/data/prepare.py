@@ -218,7 +218,7 @@ def _dedup(
         signatures = runner.run([minhash.job(output, version) for output in cleaned])
         inputs = [replace(unit, signatures=output) for unit, output in zip(inputs, signatures, strict=True)]
     if decontaminated.outputs:
-        searches = decontaminated.search(cleaned)
+        searches = decontaminated.search(cleaned, task_format)
         inputs = [replace(unit, search=output) for unit, output in zip(inputs, searches, strict=True)]
     benchmark_keys = [[output.job.source, output.job.key] for output in decontaminated.outputs]
     workers = runner.workers or _THIS_PROCESS

@@ -112,6 +112,12 @@ class _Spelling:
         ends: Indexes = self.bounds[self.text_of(starts) + 1]
         return starts + lengths <= ends
 
+    def runs(self, first: int) -> tuple[Hashes, Indexes]:
+        """Return the hash of each run of RUN_LETTERS that is inside a text, and that text's index from `first`."""
+        counts = np.maximum(0, np.diff(self.bounds) - RUN_LETTERS + 1)
+        starts = np.arange(counts.sum()) + (self.bounds[:-1] - counts.cumsum() + counts).repeat(counts)
+        return self.hashes(starts, RUN_LETTERS), np.arange(first, first + len(counts)).repeat(counts)
+
 
 class _HashIndex:
     """A multimap from hashes to numbers. A Bloom filter turns most absent hashes away without a binary search."""
@@ -158,14 +164,24 @@ def _spell_in_groups(texts: Sequence[str]) -> Iterator[tuple[int, _Spelling]]:
         yield start, _Spelling(texts[start:stop])
 
 
+def letter_offsets(text: str) -> Indexes:
+    """Return for each of the text's letters the offset of its character."""
+    return _alphabet().spell(text)[1]
+
+
+def run_hashes(texts: Sequence[str]) -> tuple[Hashes, Indexes]:
+    """Return the hash of each run of RUN_LETTERS in the texts, in order, and the index of its text."""
+    hashes, indexes = zip(*(spelling.runs(first) for first, spelling in _spell_in_groups(texts)), strict=True)
+    return np.concatenate(hashes), np.concatenate(indexes)
+
+
 class PassageFinder:
     """Looks for many passages at once, at a cost that hardly depends on their number."""
 
     def __init__(self, passages: Sequence[str]) -> None:
         runs, wholes, openings = [], [], []
         for first, spelling in _spell_in_groups(passages):
-            run_starts = np.flatnonzero(spelling.fits(np.arange(spelling.bounds[-1]), RUN_LETTERS))
-            runs.append((spelling.hashes(run_starts, RUN_LETTERS), first + spelling.text_of(run_starts)))
+            runs.append(spelling.runs(first))
             lengths = np.diff(spelling.bounds)
             short = np.flatnonzero((lengths >= MIN_LETTERS) & (lengths < RUN_LETTERS))
             wholes.append((spelling.hashes(spelling.bounds[short], lengths[short]), first + short))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ....errors import InputError
 from ....recipes.benchmarks import BenchmarkConfig
@@ -27,6 +27,7 @@ from .shapes import Parsed
 VERSION = 2
 MAX_QUESTIONS = 500_000
 MAX_CHARS = 50_000_000
+MAX_DEPTH = 100
 
 
 class QuestionCounts(TypedDict):
@@ -78,6 +79,16 @@ def require_scorable(counts: QuestionCounts, fetch_file: Callable[[], Path], con
         require_enough_questions(config.name, read_questions(fetch_file()), config.shots)
 
 
+def _is_too_deep(row: Row) -> bool:
+    """Whether the row's lists and objects are nested more than MAX_DEPTH deep."""
+    level: list[Any] = [row.cells]
+    for _ in range(MAX_DEPTH):
+        cells = (cell for outer in level for cell in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [cell for cell in cells if isinstance(cell, dict | list)]):
+            return False
+    return True
+
+
 def _rows(source: SourceConfig, inputs: list[FileSlice]) -> Iterator[tuple[str, Row]]:
     """Yield each row with its place. Unlike a source, a benchmark tolerates no broken row."""
     count = 0
@@ -87,6 +98,8 @@ def _rows(source: SourceConfig, inputs: list[FileSlice]) -> Iterator[tuple[str, 
             place = f"{member.name}, line {row.line}"
             if row.problem:
                 raise InputError(f"{place}: {row.problem}")
+            if _is_too_deep(row):
+                raise InputError(f"{place}: its lists and objects are nested more than {MAX_DEPTH} deep")
             count += 1
             chars += len(str(row.cells))
             if count > MAX_QUESTIONS or chars > MAX_CHARS:

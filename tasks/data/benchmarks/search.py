@@ -17,10 +17,11 @@ from ....storage.formats.shards import among_hashes
 from .. import clean_output
 from ..clean_output import CleanOutput
 from ..task_formats.base import EXAMPLE_CHARS, EXAMPLES_PER_REASON, TaskFormat
+from .instructions import own_passages
 from .letters import PassageFinder
 from .questions import QuestionsOutput
 
-VERSION = 1
+VERSION = 2
 MATCH = np.dtype([("row", "<u4"), ("hash", "<u8"), ("benchmark", "u1"), ("question", "<u4"), ("offset", "<u4")])
 """A question that was found: in which row of the clean output, and at which offset of the row's plain text."""
 
@@ -33,7 +34,12 @@ Searched = tuple[CleanOutput, SearchOutput]
 def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[JsonDict]:
     """Return the job that searches one unit. A match's `benchmark` is an index into `benchmarks`."""
     make = partial(_make, cleaned, [output.fetcher(benchmark.FILE) for output in benchmarks], task_format)
-    return clean_output.job_on(cleaned, "overlap", VERSION, keys_of(benchmarks), {}, make)
+    return clean_output.job_on(cleaned, "overlap", version_for(task_format), keys_of(benchmarks), {}, make)
+
+
+def version_for(task_format: TaskFormat) -> int:
+    """Return the search's version. A run of the first rules keeps version 1, which looks for instructions too."""
+    return VERSION if task_format.rules_version > 1 else 1
 
 
 def read_matches(output: SearchOutput) -> NDArray[np.void]:
@@ -48,19 +54,21 @@ def plain_text(stored: str, task_format: TaskFormat) -> str:
 
 
 @lru_cache(maxsize=1)
-def _finder(*question_files: Path) -> tuple[PassageFinder, NDArray[np.intp]]:
+def _finder(*question_files: Path, without_instructions: bool) -> tuple[PassageFinder, NDArray[np.intp]]:
     """Return the finder, and each passage's benchmark and question as (passages, 2). Both stay for the next job."""
     passages = []
     owners = []
     for number, path in enumerate(question_files):
-        for index, question in enumerate(benchmark.read_questions(path)):
-            passages += question.passages
-            owners += [(number, index)] * len(question.passages)
+        questions = benchmark.read_questions(path)
+        by_question = own_passages(questions) if without_instructions else [question.passages for question in questions]
+        for index, own in enumerate(by_question):
+            passages += own
+            owners += [(number, index)] * len(own)
     return PassageFinder(passages), np.array(owners, np.intp).reshape(-1, 2)
 
 
 def _make(cleaned: CleanOutput, fetchers: list[Callable[[], Path]], task_format: TaskFormat, out: Path) -> JsonDict:
-    finder, owners = _finder(*(fetch() for fetch in fetchers))
+    finder, owners = _finder(*(fetch() for fetch in fetchers), without_instructions=version_for(task_format) > 1)
     parts = [np.empty(0, MATCH)]
     first_row = 0
     for batch in clean_output.read_batches(cleaned, "text", "hash"):

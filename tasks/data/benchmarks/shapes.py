@@ -13,6 +13,8 @@ from ..read.rows import Row
 from ..task_formats.base import BadRow
 
 MAX_CHOICES = 100
+MAX_DIGITS = 4300  # Python prints no longer integer
+_TOO_LARGE = 10**MAX_DIGITS
 COLUMNS_HINT = (
     "a benchmark has the columns question, choices and answer; context, choices and answer; "
     "context and continuation; or sentence_good and sentence_bad"
@@ -44,6 +46,8 @@ def _choices(row: Row, column: str) -> list[str]:
     cell = parse_literal(row.get(column))
     if not isinstance(cell, list) or not 2 <= len(cell) <= MAX_CHOICES:
         raise BadRow(f'`{column}` is not a list of 2 to {MAX_CHOICES} choices, such as ["yes", "no"]')
+    if any(isinstance(choice, int) and abs(choice) >= _TOO_LARGE for choice in cell):
+        raise BadRow(f"`{column}` has a number of over {MAX_DIGITS:,} digits; put it in quotes")
     if not all(isinstance(choice, str | int | float) and as_text(choice).strip() for choice in cell):
         raise BadRow(f"`{column}` has a choice that is blank, or no text")
     return list(map(as_text, cell))
@@ -150,7 +154,9 @@ def _piqa(row: Row) -> Parsed:
 
 
 def _without_wikihow_markup(text: str) -> str:
-    return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+    text = text.strip().replace(" [title]", ". ")
+    # A bracket that is never closed matches too, and stays. Otherwise each would be read to the end of its line.
+    return re.sub(r"\[[^\]\n]*(\])?", lambda match: "" if match[1] else match[0], text).replace("  ", " ")
 
 
 def _hellaswag(row: Row) -> Parsed:

@@ -14,6 +14,7 @@ from ....storage.workspace import Workspace
 from ..clean_output import CleanOutput
 from ..jobs import JobRunner
 from ..task_formats import TASK_FORMATS
+from ..task_formats.base import TaskFormat
 from . import questions, search
 from .questions import QuestionCounts, QuestionsOutput
 from .search import SearchOutput
@@ -59,9 +60,11 @@ class BenchmarkSet:
             if output.cached:
                 questions.require_scorable(output.counts, output.fetcher(benchmark.FILE), config)
 
-    def search(self, units: list[CleanOutput], benchmarks: list[QuestionsOutput] | None = None) -> list[SearchOutput]:
+    def search(
+        self, units: list[CleanOutput], task_format: TaskFormat, benchmarks: list[QuestionsOutput] | None = None
+    ) -> list[SearchOutput]:
         """Search each unit for the questions of these benchmarks; by default, of the whole set."""
-        return self._runner.run([search.job(unit, benchmarks or self.outputs, self._task_format) for unit in units])
+        return self._runner.run([search.job(unit, benchmarks or self.outputs, task_format) for unit in units])
 
     def records(self, *, decontaminated: bool) -> dict[str, PackedBenchmark]:
         """Return each benchmark's record, without its overlap. The questions must be stored."""
@@ -96,7 +99,7 @@ class BenchmarkSet:
                 unknown[name] = output
         if unknown and training_text is not None:
             benchmarks = list(unknown.values())
-            searched = list(zip(training_text, self.search(training_text, benchmarks), strict=True))
+            searched = list(zip(training_text, self.search(training_text, self._task_format, benchmarks), strict=True))
             job = search.overlap_job(self._recipe.name, dataset, searched, benchmarks, self._task_format)
             overlaps = self._runner.run_one(job)
             if not overlaps.cached:

@@ -71,7 +71,8 @@ def job(
     if task_format.splits_by_prompt:
         settings["the split by prompt"] = True
     if benchmarks:
-        settings["decontaminate"] = [f"{name} ({key}, search {search.VERSION})" for name, key in benchmarks]
+        search_version = search.version_for(task_format)
+        settings["decontaminate"] = [f"{name} ({key}, search {search_version})" for name, key in benchmarks]
     if earlier:
         held_out = [
             [source_numbers[name], None if source.dedup_version == 1 else source.held_out_chunks]

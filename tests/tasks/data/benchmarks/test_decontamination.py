@@ -11,7 +11,7 @@ from lmkiln.tasks.data import report
 from lmkiln.tasks.data.benchmarks.letters import MIN_LETTERS, RUN_LETTERS, PassageFinder
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.runs.restore import data_is_intact, restore_shards
-from support import Prepared, dialogues, new_run, prose, write_jsonl
+from support import Prepared, assert_restores_from_its_files, dialogues, first_rules, new_run, prose, write_jsonl
 
 LONG = "Which of these instruments would a geologist use to measure the tremors of a distant earthquake?"
 SHORT = "What melts the glacier's ice?"
@@ -88,6 +88,58 @@ def test_documents_with_a_question_are_dropped_counted_and_shown(tmp_path):
     both = Prepared(tmp_path, TEXT, data={"validation": 0, "decontaminate": ["quiz.jsonl", "sums.jsonl"]})
     assert list(both.source.dropped) == ["overlap with quiz", "overlap with sums"]
     assert [text in both.texts() for text in (texts[40], texts[50])] == [False, True]
+
+
+INSTRUCTION = "You will now see a question about the village. Think it over, and then give the letter of one answer."
+ASKED = [f"{word} is the mill number {n}?" for n, word in enumerate(["Where", "Whose", "How old"] * 4)]
+
+
+def dropped_by(folder, quiz, texts):
+    write_jsonl(folder / "quiz.jsonl", quiz)
+    write_jsonl(folder / "s.jsonl", [*texts, *prose(5)])
+    kept = Prepared(folder, TEXT, data={"validation": 0, "decontaminate": "quiz.jsonl"}).texts()
+    return [text for text in texts if text not in kept]
+
+
+def asking(questions):
+    return [{"question": question, "choices": ["this one", "that one"], "answer": 0} for question in questions]
+
+
+@pytest.mark.parametrize("form", [f"{INSTRUCTION} {{}}", f"{{}} {INSTRUCTION}", f"{INSTRUCTION} {{}} {INSTRUCTION}"])
+@pytest.mark.parametrize("count", [3, 12])
+def test_an_instruction_that_the_questions_share_drops_nothing(tmp_path, form, count):
+    quiz = asking(map(form.format, [*ASKED[:count], LONG]))
+    unrelated = [INSTRUCTION, form.format("Where is the station?"), form.format("Which of these is a bird?")]
+    leaks = [form.format(ASKED[1]), f"{form.format(ASKED[2])} This one.", f"Ask yourself: {LONG}"]
+    assert dropped_by(tmp_path, quiz, unrelated + leaks) == leaks
+
+
+def test_a_question_or_a_column_that_all_rows_have_drops_nothing(tmp_path):
+    sentences = [text[:70] for text in prose(12, seed=3)]
+    stem = "Which sentence is the right one?"
+    quiz = [{"question": stem, "choices": [sentence, "None."], "answer": 0} for sentence in sentences]
+    assert dropped_by(tmp_path, quiz, [stem, sentences[0]]) == [sentences[0]]
+    shapeless = [{"task": INSTRUCTION, "input": f"{LONG[:30]} {question}"} for question in ASKED]
+    assert dropped_by(tmp_path, shapeless, [INSTRUCTION, shapeless[0]["input"]]) == [shapeless[0]["input"]]
+
+
+def test_copies_of_a_question_and_a_text_that_many_ask_about_are_still_found(tmp_path):
+    dice = random.Random(0)
+    story = " ".join("".join(dice.choices("abcdefgh", k=5)) for _ in range(120))
+    about_story = [f"{INSTRUCTION} {story} {question}" for question in ASKED]
+    quiz = asking([*[LONG] * 20, *about_story, *(f"{INSTRUCTION} {question}" for question in ASKED)])
+    assert dropped_by(tmp_path, quiz, [INSTRUCTION, story[200:400], LONG]) == [story[200:400], LONG]
+
+
+def test_a_run_that_dropped_documents_for_an_instruction_restores_its_shards(tmp_path):
+    write_jsonl(tmp_path / "quiz.jsonl", asking(f"{INSTRUCTION} {question}" for question in ASKED))
+    write_jsonl(tmp_path / "s.jsonl", [INSTRUCTION, *prose(100)])
+    data = {"validation": 0, "decontaminate": "quiz.jsonl"}
+    with first_rules():
+        run = new_run(tmp_path, TEXT, data=data)
+    assert run.dataset().sources["s"].dropped == {"overlap with quiz": 1}
+    assert Prepared(tmp_path, TEXT, data=data).source.dropped == {}
+    assert_restores_from_its_files(run)
 
 
 def test_only_the_chunk_of_a_long_document_goes(tmp_path):

@@ -274,3 +274,25 @@ def test_built_in_benchmarks_come_from_the_hub_at_their_revision_and_then_need_n
     assert {name: own["questions"] for name, own in report["benchmarks"].items()} == {"blimp": 5, "arc_easy": 4}
     site.repos.clear()
     assert all(job["cached"] for job in command_json(tmp_path, "prepare", env=env)["stages"])
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ('{"a": "b", "c": "d", "e": ' + "[" * 990 + "]" * 990 + "}", "nested more than 100 deep"),
+        (json.dumps(QUIZ[0] | {"choices": f"[0x{'f' * 5000}, 1]"}), "a number of over 4,300 digits"),
+    ],
+    ids=["deep lists", "a huge number"],
+)
+def test_a_pathological_row_is_refused_by_its_line(tmp_path, line, said):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(QUIZ[0])}\n{line}\n")
+    with pytest.raises(InputError, match=f"line 2: .*{said}"):
+        read(tmp_path / "a.jsonl")
+
+
+def test_brackets_that_are_never_closed_stay(tmp_path):
+    scene = "[step] Stir. " + "[" * 500_000
+    row = {"activity_label": "Tea", "ctx_a": scene, "ctx_b": "", "endings": ["a", "b"], "label": 0}
+    write_jsonl(tmp_path / "a.jsonl", [row])
+    ((options, _),) = read(tmp_path / "a.jsonl")
+    assert options[0][0] == "Tea: Stir. " + "[" * 500_000
