@@ -21,6 +21,7 @@ from lmkiln.tasks.data import clean_output
 from lmkiln.tasks.data.filters.redaction import STAND_INS, redact
 from lmkiln.tasks.data.prepare import prepare
 from lmkiln.tasks.data.read import extractor_process
+from lmkiln.tasks.data.read.pages import Page
 from lmkiln.tasks.data.workers import Workers
 from support.pages import f1, marked_pages, record
 
@@ -78,7 +79,7 @@ def extraction(folder, copies):
             ours.append(workers.seconds["clean"])
             began = time.process_time()
             for html in map(Path.read_bytes, paths):
-                extract(extractor_process.decode(html, None))
+                extract(Page(html).decode())
             bare.append(time.process_time() - began)
         batches = (each for out in workers.outputs["clean"] for each in clean_output.read_batches(out, "text", "file"))
         texts = {row["file"]: row["text"] for batch in batches for row in batch.to_pylist()}

@@ -48,7 +48,7 @@ class LanguageConfig(Section):
     keep: Annotated[Texts, Field(min_length=1)]
     """ISO 639-1 or 639-3 codes."""
     column: str | None = None
-    """Read each document's language from this column, in place of detecting it."""
+    """Read each document's language from this column, in place of detecting it. Of several, the first counts."""
     threshold: Share = 0.3
     """Drop a document whose language is detected with a lower probability."""
 
@@ -102,9 +102,9 @@ class SourceConfig(Section):
     rejected: str | None = None
     """For `dpo`: the column with the rejected reply."""
     source: str | None = None
-    """For `translation`: a file with a sentence on each line; or, beside `files` or `hub`, a column."""
+    """For `translation`: a file with a sentence on each line; or, beside `files` or `hub`, a column or language."""
     target: str | None = None
-    """The file or column with the translations."""
+    """The file, column or language of the translations."""
     split: Literal["train", "validation", "test"] = "train"
     """The split that all of it goes to. Only `translation` has a `test`, and never filters held-out pairs."""
     join_bpe: bool = False

@@ -21,12 +21,12 @@ from .filters.registry import FilterFailed, build_filters, first_reason, user_fi
 from .read import archives, readers
 from .read.retries import with_retries
 from .read.rows import BAD_ROW, TOLERATED_BAD_ROWS, Row, missing_column_error
-from .read.streams import FileSlice, file_stamp, is_remote
+from .read.streams import WEB_FORMATS, FileSlice, file_stamp, is_remote
 from .read.work_units import WorkUnit
 from .task_formats import TASK_FORMATS
 from .task_formats.base import EXAMPLE_CHARS, Dropped, Example, Place, TaskFormat, normalise
 
-VERSION = 2
+VERSION = 3
 RULES_SETTING = "the version of lmkiln's rules"
 """The setting that keeps apart the outputs of each `rules_version`, for the tasks that it affects."""
 _MAX_UNUSED_COLUMNS = 50
@@ -76,7 +76,16 @@ def _job(
     make = partial(_make, source, task_format, unit, limit, recipe.code_folder)
     label = f"{source.name}: {unit.name}"
     reads_local_files = bool(source.filters) or not all(is_remote(file.url) for file in unit.slices)
-    return Job("clean", VERSION, source.name, label, inputs, settings, make, unit.text_size, reads_local_files)
+    version = _version(source, unit)
+    return Job("clean", version, source.name, label, inputs, settings, make, unit.text_size, reads_local_files)
+
+
+def _version(source: SourceConfig, unit: WorkUnit) -> int:
+    """Return the stage's version for a unit. One whose output version 3 cannot have changed keeps its cache key."""
+    has_markup = any(file.is_archive or file.format in (*WEB_FORMATS, "tmx") for file in unit.slices)
+    has_language_labels = source.language is not None and source.language.column is not None
+    may_differ = has_markup or source.extractor != "auto" or "phone" in source.redact or has_language_labels
+    return VERSION if may_differ else 2
 
 
 def _first_rows(unit: WorkUnit, source: SourceConfig, task_format: TaskFormat) -> Iterator[Row]:

@@ -16,7 +16,8 @@ from ...recipes.schema import Recipe
 from ...storage import files
 from ...storage.workspace import Workspace
 from .filters import language
-from .read import readers
+from .read import archives, readers
+from .read.aligned_members import NOT_ALIGNED, side_of
 from .read.dataset_folders import HeldOutNameWarning, describe_held_out_names, describe_left_out, split_of
 from .read.formats.delimited import LooksQuoted
 from .read.listing import Listing, list_source
@@ -35,6 +36,7 @@ _NAMED_BY_LANGUAGE = re.compile(r"(.+)\.([\w-]+?)(\.gz|\.bz2|\.xz|\.zst)?")
 _LANGUAGE_ROWS = 200
 _LANGUAGE_PROBABILITY = 0.5
 _MIN_ALIGNED_LINES = 3
+_FIRST_MEMBERS = 100
 _READ_WHOLE_BYTES = 2**25
 _ALSO_WORDS = ("id", "no", "to", "idx", "src")  # language codes that mostly mean something else as a column's name
 
@@ -285,8 +287,29 @@ def _find_text(table: _Table, is_asked: bool) -> _Guess | None:
 _FINDERS = {"sft": _find_conversations, "dpo": _find_preferences, "translation": _find_pairs, "lm": _find_text}
 
 
+def _aligned_in_archive(entry: JsonDict, workspace: Workspace) -> dict[str, str]:
+    """Return `source` and `target` if the entry's first file is an archive of files such as `a.de` and `a.en`."""
+    listing = _list_entry(entry, workspace)
+    if not describe_ending(next(iter(listing.urls.values()))).archive:
+        return {}
+    languages_by_stem: dict[str, list[str]] = {}
+    for path in islice(archives.member_paths(next(listing.files(workspace)), listing.source), _FIRST_MEMBERS):
+        file_format = describe_ending(path).format
+        if file_format not in (None, "text"):
+            break
+        stem, code = side_of(path)
+        if not file_format and "." in stem and language.is_language_code(code):
+            languages = languages_by_stem.setdefault(stem, [])
+            languages.append(code)
+            if len(languages) == 2:
+                return dict(zip(("source", "target"), sorted(languages), strict=True))
+    return {}
+
+
 def _detect_source(entry: JsonDict, workspace: Workspace, asked_task: str | None) -> Detected:
     """Return the first task that a source's rows suit, with the keys that read them."""
+    if asked_task in (None, "translation") and "format" not in entry:
+        entry = entry | _aligned_in_archive(entry, workspace)
     table = _read_table(entry, workspace)
     for task in [asked_task] if asked_task else _FINDERS:
         candidate = table
@@ -347,7 +370,9 @@ def _aligned_by_ending(paths: Sequence[str], workspace: Workspace, settings: Jso
     codes = list(next(iter(by_stem.values()), {}))  # the first stem's languages set the direction
     pairs = {stem: [sides[code] for code in codes] for stem, sides in by_stem.items() if set(sides) == set(codes)}
     others = set(candidates).difference(*pairs.values())
-    if len(codes) != 2 or (others and not in_folder) or len(others) > 2 * len(pairs):
+    # OPUS adds files of the same stem, which say where each line is from.
+    unrelated = [path for path in others if path.rpartition(".")[0] not in pairs]
+    if len(codes) != 2 or (others and not in_folder) or len(unrelated) > 2 * len(pairs):
         return []
     splits = {stem: split_of(Path(stem).name) or "train" for stem in pairs}
     sources = []
@@ -357,7 +382,7 @@ def _aligned_by_ending(paths: Sequence[str], workspace: Workspace, settings: Jso
         if splits[stem] != "train" and "train" in splits.values():
             entry["split"] = splits[stem]
         sources.append(_read_aligned(entry, workspace)[0])
-    sources[0].notes += describe_left_out(paths[0], dict.fromkeys(others, "as not one of two aligned files"))
+    sources[0].notes += describe_left_out(paths[0], dict.fromkeys(others, NOT_ALIGNED))
     return sources
 
 

@@ -91,7 +91,8 @@ def restore_shards(run: Run, workspace: Workspace, workers: Workers | None = Non
                         files.copy_contents(workspace.store.fetch(replacement), staging_dir)
     if not data_is_intact(dataset, workspace):
         raise InputError(
-            f"the shards of {run.name} are gone, and its files have changed. Restore them, or use a new name"
+            f"the shards of {run.name} are gone, and its files have changed. Restore them, or use a new name. "
+            "If they have not changed, this release reads them better than the one that made the run"
         )
 
 

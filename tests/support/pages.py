@@ -26,9 +26,23 @@ def lines(text):
     return [line for line in text.split("\n") if line]
 
 
-def record(body, url="http://example.org/", *, kind="response", status=200, headers="Content-Type: text/html"):
-    """One WARC record, uncompressed."""
-    block = f"HTTP/1.1 {status} X\r\n{headers}\r\n\r\n".encode() + body if kind == "response" else body
+def chunked(body):
+    parts = [body[start : start + 100] for start in range(0, len(body), 100)]
+    return b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in [*parts, b""])
+
+
+def record(
+    body,
+    url="http://example.org/",
+    *,
+    kind="response",
+    status=200,
+    headers="Content-Type: text/html",
+    line_end="\r\n",
+    fields=None,
+):
+    """One WARC record, uncompressed. `headers` are the response's, and `fields` are further ones of the record."""
+    block = f"HTTP/1.1 {status} X{line_end}{headers}{line_end * 2}".encode() + body if kind == "response" else body
     content_type = "application/http; msgtype=response" if kind == "response" else "text/plain"
     fields = {
         "WARC-Type": kind,
@@ -38,9 +52,9 @@ def record(body, url="http://example.org/", *, kind="response", status=200, head
         "WARC-Identified-Payload-Type": "text/html",
         "Content-Type": content_type,
         "Content-Length": len(block),
-    }
-    header = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-    return f"WARC/1.0\r\n{header}\r\n".encode() + block + b"\r\n\r\n"
+    } | (fields or {})
+    header = "".join(f"{name}: {value}{line_end}" for name, value in fields.items())
+    return f"WARC/1.0{line_end}{header}{line_end}".encode() + block + 2 * line_end.encode()
 
 
 def marked_pages():

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from ....errors import InputError
 from ....recipes.source import SourceConfig
-from . import dataset_folders, streams
+from . import aligned_members, dataset_folders, streams
 from .dataset_folders import CARD, Card, has_readable_ending
 from .streams import FileSlice, RawReader
 
@@ -110,22 +110,42 @@ def _walk(archive: FileSlice, source: SourceConfig, budget: _Budget, depth: int 
                 yield member
 
 
+def member_paths(file: FileSlice, source: SourceConfig) -> Iterator[str]:
+    """Yield the path of each file in an archive."""
+    return (_path(member, file) for member in _walk(file, source, _Budget(file)) if member.stream)
+
+
+def _path(member: FileSlice, archive: FileSlice) -> str:
+    return member.name.removeprefix(f"{archive.name}/")
+
+
+def _aligned(file: FileSlice, source: SourceConfig, pairs: dict[str, str]) -> Iterator[FileSlice]:
+    """Yield each of these members with its translation. The archive is opened twice, to read the two in step."""
+    for member in _walk(file, source, _Budget(file)):
+        if member.stream and (target_path := pairs.get(_path(member, file))):
+            for target in _walk(file, source, _Budget(file)):
+                if target.stream and _path(target, file) == target_path:
+                    yield replace(member, format="text", target_file=replace(target, format="text"))
+                    break
+
+
 def members(file: FileSlice, source: SourceConfig, notes: list[str]) -> Iterator[FileSlice]:
     """Yield an archive's data files, each valid until the next; or any other file itself.
 
     Files are left out as they are from a folder, and `notes` gets a sentence on them at the end. That choice needs all
     the names, which a tar archive tells only once it has been read. So a member in doubt is put off to a second pass.
+    An archive without tables may have line-aligned files, whose endings are the source's `source` and `target`.
     """
     if not file.is_archive:
         yield file
         return
-    prefix = f"{file.name}/"
     paths = []
     links = {}
     put_off = set()
     card = Card("", source.split)
+    has_yielded = False
     for member in _walk(file, source, _Budget(file)):
-        path = member.name.removeprefix(prefix)
+        path = _path(member, file)
         if member.stream is None:
             links[path] = "as links or devices"
             continue
@@ -136,10 +156,19 @@ def members(file: FileSlice, source: SourceConfig, notes: list[str]) -> Iterator
             card = Card(readme, source.split, folder=path.removesuffix(CARD))
         if not has_readable_ending(path, source):
             continue
-        if dataset_folders.depends_on_others(path, source) or card.excludes(path):
+        may_be_aligned = source.source is not None and member.format == "text"
+        if dataset_folders.depends_on_others(path, source) or card.excludes(path) or may_be_aligned:
             put_off.add(path)
         else:
+            has_yielded = True
             yield member
+
+    if not has_yielded and any(aligned_members.is_side(path, source) for path in paths):
+        pairs, left_out = aligned_members.choose_pairs(file.name, paths, source)
+        yield from _aligned(file, source, pairs)
+        notes += dataset_folders.describe_left_out(file.name, left_out | links)
+        notes += dataset_folders.describe_held_out_names(pairs, source.split)
+        return
 
     left_out = dataset_folders.choose_left_out(paths, source, card)
     if too_soon := [path for path in left_out.keys() - put_off if has_readable_ending(path, source)]:
@@ -148,7 +177,7 @@ def members(file: FileSlice, source: SourceConfig, notes: list[str]) -> Iterator
         raise InputError(dataset_folders.describe_left_out(file.name, left_out)[0] + ". Nothing else is there")
     if wanted := put_off - left_out.keys():
         for member in _walk(file, source, _Budget(file)):
-            if member.stream and member.name.removeprefix(prefix) in wanted:
+            if member.stream and _path(member, file) in wanted:
                 yield member
     notes += dataset_folders.describe_left_out(file.name, left_out | links)
     notes += dataset_folders.describe_held_out_names([path for path in paths if path not in left_out], source.split)

@@ -17,8 +17,9 @@ from ....modeling import lifeline
 from ....recipes.source import Extractor, SourceConfig
 from ....storage.timing import TIMING
 from . import extractor_process
-from .formats.web import MAX_PAGE_BYTES, too_large
-from .rows import Page, Row, find_column
+from .formats.web import NOT_HTML, named_encoding, too_large
+from .pages import MAX_PAGE_BYTES, Page
+from .rows import Row, find_column
 from .streams import WEB_FORMATS, FileSlice
 
 _CRASHES = (1, -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)
@@ -64,7 +65,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 @cache
 def has_libraries() -> bool:
-    return all(map(find_spec, ("fastwarc", "resiliparse", "trafilatura")))
+    return all(map(find_spec, ("fastwarc", "resiliparse", "trafilatura", "urllib3", "w3lib")))
 
 
 def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
@@ -74,7 +75,7 @@ def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
     except IndexError:
         process = _Process(extractor)
     with suppress(EOFError, ConnectionError):  # the process has ended
-        process.connection.send(tuple(page))
+        process.connection.send(page)
         text = process.connection.recv()
         _idle[extractor].append(process)
         return row._replace(cells=row.cells | {column: text}, page=None, page_bytes=len(page.html))
@@ -94,10 +95,14 @@ def with_text(rows: Iterator[Row], file: FileSlice, source: SourceConfig) -> Ite
     for row in rows:
         page = row.page
         if is_table and isinstance(cell := row.get(source.text), str | bytes):
-            page = Page(cell.encode(errors="replace"), "utf-8") if isinstance(cell, str) else Page(cell, None)
+            is_decoded = isinstance(cell, str)
+            html = cell.encode(errors="replace") if isinstance(cell, str) else cell
+            page = Page(html, encoding="utf-8" if is_decoded else named_encoding(source))
         if page is None:
             yield row
         elif len(page.html) > MAX_PAGE_BYTES:
             yield too_large(row)
+        elif page.is_other_file():
+            yield row.dropped(NOT_HTML if file.format == "warc" else "not HTML", f"it starts with {page.html[:8]!r}")
         else:
             yield _extracted(row, page, extractor, find_column(source.text, row.cells) or source.text)

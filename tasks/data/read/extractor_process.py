@@ -1,7 +1,7 @@
 """The process that extracts pages' text. It takes the arguments `EXTRACTOR SECONDS`, and talks over stdin and stdout.
 
 Both libraries parse in native code, which nothing interrupts. So a page that takes too long ends this process.
-They belong to the extra `web`, and only the one that is asked for is imported.
+They belong to the extra `web`, and each is imported only when it is needed.
 """
 
 import os
@@ -11,10 +11,10 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection
 
 from ....modeling import lifeline
+from .inline_markup import flattened
 
 _MAX_MEMORY_BYTES = 2**31
 
@@ -24,18 +24,12 @@ def load(extractor: str) -> Callable[[str], str | None]:
     if extractor == "precise":
         from trafilatura import extract
 
-        return partial(extract, include_comments=False, fast=True)
+        return lambda html: extract(flattened(html), include_comments=False, fast=True)
     from resiliparse.extract.html2text import extract_plain_text
 
-    return partial(extract_plain_text, main_content=True, alt_texts=False, comments=False, list_bullets=False)
-
-
-def decode(html: bytes, charset: str | None) -> str:
-    """Return a page as text. Detection comes last, since it takes some pages in UTF-8 for something else."""
-    from resiliparse.parse.encoding import bytes_to_str, detect_encoding
-
-    others = (str(detect_encoding(html, from_html_meta=from_meta)) for from_meta in (True, False))
-    return bytes_to_str(html, charset or "utf-8", fallback_encodings=others)
+    return lambda html: extract_plain_text(
+        flattened(html), main_content=True, alt_texts=False, comments=False, list_bullets=False
+    )
 
 
 def main(extractor: str, seconds: str) -> None:
@@ -51,9 +45,9 @@ def main(extractor: str, seconds: str) -> None:
     with suppress(EOFError, BrokenPipeError):
         replies.send("ready")
         while True:
-            html, charset = requests.recv()
+            page = requests.recv()
             signal.setitimer(signal.ITIMER_PROF, float(seconds))  # of CPU time, so a busy machine loses no page
-            replies.send(extract(decode(html, charset)) or "")
+            replies.send(extract(page.decode()) or "")
             signal.setitimer(signal.ITIMER_PROF, 0)  # the lifeline's polling must not run it down while idle
 
 

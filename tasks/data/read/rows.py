@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -11,6 +12,7 @@ from ....errors import InputError
 from ....recipes.conditions import Condition, NotANumber
 from ....recipes.fields import JsonDict
 from ....recipes.source import SourceConfig
+from .pages import Page
 from .streams import FileSlice, open_stream
 
 BAD_ROW = "bad row"
@@ -22,14 +24,6 @@ MAX_ROW_CHARS = 2**26
 MAX_ROW_VALUES = 2**20  # each becomes a Python object of up to 100 bytes
 
 _ARCHIVE_MAGIC = re.compile(rb"PK\x03\x04|.{257}ustar( {2})?\0", re.S)
-
-
-class Page(NamedTuple):
-    """A web page whose text is still to be extracted."""
-
-    html: bytes
-    charset: str | None
-    """None to detect it from the bytes."""
 
 
 class Row(NamedTuple):
@@ -113,7 +107,8 @@ def select_columns(file: FileSlice, wanted: Sequence[str], header: Sequence[str]
     If none is wanted, return all. A name that the header repeats then gets its position added, as in `id (3)`.
     """
     if not wanted:
-        names = [name if header.count(name) == 1 else f"{name} ({n})" for n, name in enumerate(header, 1)]
+        counts = Counter(header)
+        names = [name if counts[name] == 1 else f"{name} ({n})" for n, name in enumerate(header, 1)]
         return {name: index for index, name in enumerate(names) if header[index].strip()}
     positions = {}
     for name in wanted:

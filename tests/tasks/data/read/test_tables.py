@@ -120,3 +120,48 @@ def test_tmx_reads_no_other_file_and_must_be_whole(tmp_path, doctype):
     (tmp_path / "a.tmx").write_text(text.replace("Es regnet.", "&x;") if doctype else text[:-30])
     with pytest.raises(InputError, match=r"a\.tmx is not valid XML"):
         read_pairs(tmp_path, files="a.tmx", source="en", target="de")
+
+
+def write_tmx(folder, english, other="Ja.", encoding="utf-8", doctype=""):
+    unit = f'<tu><tuv xml:lang="en"><seg>{english}</seg></tuv><tuv xml:lang="xx"><seg>{other}</seg></tuv></tu>'
+    text = f'<?xml version="1.0" encoding="{encoding}"?>{doctype}<tmx><body>{unit}</body></tmx>'
+    (folder / "a.tmx").write_text(text, encoding)
+    return {"files": "a.tmx", "source": "en", "target": "xx"}
+
+
+@pytest.mark.parametrize(
+    "segment",
+    [
+        'Shut <g id="1">the <mrk mtype="term">gate</mrk></g><x id="2"/>.',
+        'Shut <pc id="1">the</pc> <hi>ga<!-- checked -->te</hi><ut>{\\b}</ut>.',
+        'Shut <it pos="begin">&lt;a title="<sub>A tip</sub>"></it>the gate.',
+        'Shut<ph>&lt;br/></ph>the <ph type="lb"/>gate.',
+    ],
+)
+def test_tmx_keeps_the_words_in_inline_elements(tmp_path, segment):
+    assert [list(pair) for pair in read_pairs(tmp_path, **write_tmx(tmp_path, segment))] == [["Shut the gate.", "Ja."]]
+
+
+@pytest.mark.parametrize("encoding", ["Shift_JIS", "EUC-JP", "ISO-2022-JP", "GB18030", "Big5", "EUC-KR"])
+def test_tmx_is_read_in_a_multibyte_encoding(tmp_path, encoding):
+    (pair,) = read_pairs(tmp_path, **write_tmx(tmp_path, "Mountains", "山川", encoding))
+    assert pair[1] == "山川"
+
+
+LAUGHS = "".join('<!ENTITY e{} "{}">'.format(level + 1, f"&e{level};" * 10) for level in range(10))
+
+
+@pytest.mark.parametrize(
+    ("segment", "entities", "said"),
+    [
+        ("&e10;", f'<!ENTITY e0 "ha">{LAUGHS}', "not valid XML"),
+        ("&unit;<", '<!ENTITY unit "<hi/><tu/>">', "not valid XML"),
+        ("<hi>" * 1500 + "</hi>" * 1500, "", "nested too deeply"),
+        ("".join(f'<tu><tuv lang="l{n}"><seg/></tuv></tu>' for n in range(1001)), "", "1,000 languages"),
+    ],
+    ids=["entities that expand", "a unit in an entity", "deep elements", "many languages"],
+)
+def test_pathological_tmx_is_refused(tmp_path, segment, entities, said):
+    source = write_tmx(tmp_path, segment, doctype=f"<!DOCTYPE tmx [{entities}]>")
+    with pytest.raises(InputError, match=said):
+        read_pairs(tmp_path, **source, max_bad_share=1)
