@@ -7,6 +7,7 @@ English stop words is left out.
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import filterfalse
 
 # By n: the largest share of a text's characters in its commonest n-gram, and in all its repeated n-grams.
 _TOP_NGRAM_SHARES = {2: 0.20, 3: 0.18, 4: 0.16}
@@ -27,7 +28,8 @@ def quality(text: str) -> str | None:
         return "quality: bullet lines"
     if sum(line.endswith(("...", "…")) for line in lines) > 0.3 * len(lines):
         return "quality: ellipsis lines"
-    if sum(any(map(str.isalpha, word)) for word in words) < 0.8 * len(words):
+    without_letters = sum(not any(map(str.isalpha, word)) for word in filterfalse(str.isalpha, words))
+    if len(words) - without_letters < 0.8 * len(words):
         return "quality: words without letters"
     return None
 
