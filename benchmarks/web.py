@@ -184,7 +184,7 @@ def redaction(folder):
         rate, results = speed(texts)
         replaced = sum(result.count(stand_in) for result in results for stand_in in STAND_INS.values())
         figures[name] = {"MB a CPU second": rate, "replaced": replaced, "characters": sum(map(len, texts))}
-    for piece in ("a", "a@", "a@b.", "1", "1.", "1 ", "+1 ", "01-", ":", "1:", "("):
+    for piece in ("a", "a@", "a@b.", "1", "1.", "1 ", "+1 ", "01-", "030 1234567 ", ":", "1:", "("):
         figures[f"{piece!r}: MB a CPU second at 0.2 and 2 MB"] = [
             round(speed([piece * (size // len(piece))])[0], 1) for size in (200_000, 2_000_000)
         ]

@@ -49,7 +49,13 @@ _PHONE = re.compile(
 )
 # After other digits, such as a postcode, only these forms count. The others would be found in any table.
 _BEFORE_A_CLEAR_PHONE = re.compile(
-    rf"[0-9][ \u00a0,](?={_NORTH_AMERICAN.pattern}|\+[1-9]|\(0[1-9]\d{{0,3}}\)|0[1-9]\d{{1,3}}/\d{{5}})"
+    rf"""[0-9][ \u00a0,](?= {_NORTH_AMERICAN.pattern}
+    | \+[1-9]
+    | \(0[1-9]\d{{0,3}}\)  # an area code in brackets
+    | 0[1-9]\d{{1,3}}(?:/\d{{5}}|[ ]\d{{6}})  # an area code before one long group
+    | 0[1-9]\d[ ]\d{{4}}[ ]\d{{4}}\b  # as in London
+    )""",
+    re.VERBOSE,
 )
 _BETWEEN_PHONES = re.compile(r"[ \u00a0]?[,;/-][ \u00a0]?|[ \u00a0]")
 _EXTENSION = re.compile(r"(?:x|ext\.?)[0-9]{1,6}\b", re.I)

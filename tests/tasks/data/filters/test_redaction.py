@@ -69,6 +69,7 @@ def test_dates_versions_and_sums_stay(text):
         ("Salem, OR 97301 (503) 555-0117", "Salem, OR 97301 [PHONE]"),
         ("Salem, OR 97301-1234 503-555-0117 2019", "Salem, OR 97301-1234 [PHONE] 2019"),
         ("Hauptstraße 5 030/1234567 or Platz 7 (089) 123 45 67", "Hauptstraße 5 [PHONE] or Platz 7 [PHONE]"),
+        ("Hauptstraße 5 0221 123456, or room 12 020 7946 0018", "Hauptstraße 5 [PHONE], or room 12 [PHONE]"),
         ("503-555-0117 503-555-0118 503-555-0119 503-555-0120", "[PHONE] [PHONE] [PHONE] [PHONE]"),
         ("503.555.0117/503.555.0118 - 503.555.0119", "[PHONE]/[PHONE] - [PHONE]"),
         ("020 7946 0018 020 7946 0019", "[PHONE] [PHONE]"),
