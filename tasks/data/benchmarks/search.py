@@ -22,6 +22,8 @@ from .letters import PassageFinder
 from .questions import QuestionsOutput
 
 VERSION = 2
+COUNT_VERSION = 1
+"""The version of the job that sums up the searches."""
 MATCH = np.dtype([("row", "<u4"), ("hash", "<u8"), ("benchmark", "u1"), ("question", "<u4"), ("offset", "<u4")])
 """A question that was found: in which row of the clean output, and at which offset of the row's plain text."""
 
@@ -31,15 +33,24 @@ SearchOutput = Output[JsonDict]
 Searched = tuple[CleanOutput, SearchOutput]
 
 
-def job(cleaned: CleanOutput, benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat) -> Job[JsonDict]:
-    """Return the job that searches one unit. A match's `benchmark` is an index into `benchmarks`."""
-    make = partial(_make, cleaned, [output.fetcher(benchmark.FILE) for output in benchmarks], task_format)
-    return clean_output.job_on(cleaned, "overlap", version_for(task_format), keys_of(benchmarks), {}, make)
+def jobs(
+    units: list[CleanOutput], benchmarks: Sequence[QuestionsOutput], task_format: TaskFormat
+) -> list[Job[JsonDict]]:
+    """Return the job that searches each unit. A match's `benchmark` is an index into `benchmarks`."""
+    # Version 1 looks for shared instructions too. A run of the first rules keeps it, and so do benchmarks that
+    # have none, which spares a new search of the training text.
+    without_instructions = task_format.rules_version > 1 and any(map(_has_instructions, benchmarks))
+    version = VERSION if without_instructions else 1
+    fetchers = [output.fetcher(benchmark.FILE) for output in benchmarks]
+    make = partial(_make, fetchers, without_instructions, task_format)
+    inputs = keys_of(benchmarks)
+    return [clean_output.job_on(unit, "overlap", version, inputs, {}, partial(make, unit)) for unit in units]
 
 
-def version_for(task_format: TaskFormat) -> int:
-    """Return the search's version. A run of the first rules keeps version 1, which looks for instructions too."""
-    return VERSION if task_format.rules_version > 1 else 1
+def _has_instructions(output: QuestionsOutput) -> bool:
+    """Whether the search leaves out a part of some question. False in a dry run that has no questions yet."""
+    questions = benchmark.read_questions(output.fetch(benchmark.FILE)) if output.cached else []
+    return bool(questions) and own_passages(questions) != [question.passages for question in questions]
 
 
 def read_matches(output: SearchOutput) -> NDArray[np.void]:
@@ -67,8 +78,14 @@ def _finder(*question_files: Path, without_instructions: bool) -> tuple[PassageF
     return PassageFinder(passages), np.array(owners, np.intp).reshape(-1, 2)
 
 
-def _make(cleaned: CleanOutput, fetchers: list[Callable[[], Path]], task_format: TaskFormat, out: Path) -> JsonDict:
-    finder, owners = _finder(*(fetch() for fetch in fetchers), without_instructions=version_for(task_format) > 1)
+def _make(
+    fetchers: list[Callable[[], Path]],
+    without_instructions: bool,
+    task_format: TaskFormat,
+    cleaned: CleanOutput,
+    out: Path,
+) -> JsonDict:
+    finder, owners = _finder(*(fetch() for fetch in fetchers), without_instructions=without_instructions)
     parts = [np.empty(0, MATCH)]
     first_row = 0
     for batch in clean_output.read_batches(cleaned, "text", "hash"):
@@ -90,7 +107,7 @@ def overlap_job(
     names = [[key, [file.name for file in source.files]] for key, source in dataset.sources.items()]
     settings = {"the training text": files.digest([[cache_key_of(path) for path in shards], names])[:12]}
     make = partial(_count_overlap, dataset, units, benchmarks, task_format)
-    return Job("overlap", VERSION, name, "all sources", inputs, settings, make)
+    return Job("overlap", COUNT_VERSION, name, "all sources", inputs, settings, make)
 
 
 def _example(

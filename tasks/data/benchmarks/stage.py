@@ -64,7 +64,7 @@ class BenchmarkSet:
         self, units: list[CleanOutput], task_format: TaskFormat, benchmarks: list[QuestionsOutput] | None = None
     ) -> list[SearchOutput]:
         """Search each unit for the questions of these benchmarks; by default, of the whole set."""
-        return self._runner.run([search.job(unit, benchmarks or self.outputs, task_format) for unit in units])
+        return self._runner.run(search.jobs(units, benchmarks or self.outputs, task_format))
 
     def records(self, *, decontaminated: bool) -> dict[str, PackedBenchmark]:
         """Return each benchmark's record, without its overlap. The questions must be stored."""

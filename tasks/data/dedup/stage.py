@@ -15,7 +15,6 @@ from ....storage import files
 from ....storage.cache import Job, Output, keys_of
 from ....storage.formats.dataset import PreparedSource
 from ..ancestry import Ancestry
-from ..benchmarks import search
 from ..task_formats.base import TaskFormat
 from ..workers import Workers
 from . import results
@@ -71,7 +70,7 @@ def job(
     if task_format.splits_by_prompt:
         settings["the split by prompt"] = True
     if benchmarks:
-        search_version = search.version_for(task_format)
+        search_version = max((unit.search.job.version for unit in units if unit.search), default=1)
         settings["decontaminate"] = [f"{name} ({key}, search {search_version})" for name, key in benchmarks]
     if earlier:
         held_out = [

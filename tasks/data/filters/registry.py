@@ -96,7 +96,7 @@ def load_user_filter(name: str, recipe_dir: Path) -> Filter:
 
     def checked(text: str) -> str | None:
         try:
-            reason = function(text)
+            reason: str | None = function(text)
         except Exception as error:
             message = textwrap.shorten(str(error), MAX_REASON_CHARS, placeholder="…")  # it may quote the document
             raise FilterFailed(f"the filter {name} raised {type(error).__name__}: {message}") from None
