@@ -5,8 +5,9 @@
     python benchmarks/fuzz conditions --replay FILE
 
 A target is a module in this folder. It has `SEEDS`, a list of valid inputs as bytes, and `run(data)`, which hands one
-input to lmkiln. It may have `WORDS`, a list of strings for the mutations to insert. `run` may return, also after
-counting a bad row, or raise InputError. Anything else is a finding. The exit status is 1 if there was one.
+input to lmkiln. It may have `WORDS`, a list of strings for the mutations to insert, and `mutate(data, max_size, seed)`
+in place of libFuzzer's mutations. `run` may return, also after counting a bad row, or raise InputError. Anything else
+is a finding. The exit status is 1 if there was one.
 """
 
 import argparse
@@ -98,7 +99,8 @@ def fuzz(target, arguments):
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     # A hang in native code never reaches Python's handler. libFuzzer's own timeout then saves the input, and exits.
     options = [f"-timeout={20 * arguments.seconds}", f"-max_len={arguments.max_bytes}", "-rss_limit_mb=0"]
-    atheris.Setup([sys.argv[0], *write_corpus(target, out), *options, "-verbosity=0"], try_input)
+    mutator = {"custom_mutator": target.mutate} if hasattr(target, "mutate") else {}
+    atheris.Setup([sys.argv[0], *write_corpus(target, out), *options, "-verbosity=0"], try_input, **mutator)
     atheris.Fuzz()
 
 
