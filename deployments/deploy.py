@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-import yaml
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
@@ -20,6 +19,7 @@ from ..errors import InputError
 from ..flows import pipeline
 from ..flows.server import connection
 from ..flows.stored_recipe import store_recipe
+from ..recipes import limited_yaml
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
 from ..storage import files
@@ -178,8 +178,8 @@ def _check_image(options: DeployOptions, workspace: Workspace) -> None:
 
 def _parse_job_variable(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
-    with suppress(yaml.YAMLError):
-        parsed = yaml.safe_load(value)
+    with suppress(limited_yaml.InvalidYAML):
+        parsed = limited_yaml.load(value, f"--job-variable {name}")
         if equals and (isinstance(parsed, dict) or name not in ("env", "container_create_kwargs")):
             return name, parsed
     raise InputError(f"--job-variable: write {name} as NAME=VALUE with a YAML value, such as 'env={{A: b}}'")

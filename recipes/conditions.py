@@ -8,6 +8,8 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, NamedTuple
 
+from .fields import MAX_DIGITS
+
 _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -29,7 +31,7 @@ _CONDITION = re.compile(
     (?P<values>{_VALUE}|\[\s*(?:{_VALUE})(?:\s*,\s*(?:{_VALUE}))*\s*\])""",
     re.VERBOSE,
 )
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?(\d++(\.\d*+)?|\.\d++)([eE][-+]?\d++)?", re.ASCII)
 
 
 class NotANumber(ValueError):
@@ -40,9 +42,12 @@ def _number(cell: Any) -> float | None:
     """Return a cell as a number, if it is one or spells one, as all cells of a CSV file do."""
     if isinstance(cell, int | float):
         return cell
+    text = str(cell).strip()
+    if not _NUMBER.fullmatch(text):
+        return None
     with suppress(ValueError):  # a long integer stays exact
-        return int(str(cell)) if not isinstance(cell, str) or _NUMBER.fullmatch(cell.strip()) else None
-    return float(str(cell)) if _NUMBER.fullmatch(str(cell).strip()) else None
+        return int(text)
+    return float(text)
 
 
 def _text(cell: Any) -> str:
@@ -67,7 +72,12 @@ class Value(NamedTuple):
         if written[0] in "\"'":
             return cls(written[1:-1], None, None)
         keyword = written.lower() if written.lower() in ("true", "false", "null") else None
-        return cls(written, _number(written), keyword)
+        number = _number(written)
+        if number is not None and abs(number) >= 10**MAX_DIGITS:
+            raise ValueError(
+                f"the number {written[:20]}… has more than the limit of {MAX_DIGITS} digits; in quotes it is text"
+            )
+        return cls(written, number, keyword)
 
     def cell_as_number(self, cell: Any) -> float | None:
         """A cell of 32 bits that is as near to this value as it can be counts as this value."""
@@ -109,7 +119,8 @@ class Condition(NamedTuple):
         if not is_list and match["operator"] in ("in", "not in"):
             raise ValueError(f"{written[:100]!r}: `{match['operator']}` takes a list, such as [a, b]")
         values = tuple(map(Value.parse, re.findall(_VALUE, match["values"])))
-        return cls(written, Value.parse(match["column"]).text, match["operator"], values)
+        column = match["column"][1:-1] if match["column"][0] in "\"'" else match["column"]
+        return cls(written, column, match["operator"], values)
 
     def holds(self, cell: Any) -> bool:
         """Whether a row with this cell meets the condition. Raises NotANumber."""

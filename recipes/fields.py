@@ -12,13 +12,19 @@ from pydantic_core import PydanticCustomError
 from ..errors import InputError
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+MAX_DIGITS = 100
+"""Of any number in a recipe, and of one in a condition."""
 _NUMBER = re.compile(r"(-?\d[\d_]*(?:\.\d+)?(?:e[+-]?\d{1,2})?) ?([kmbt]?)")
 
 
 def _whole_number(value: Any) -> Any:
     """Convert text such as `400k`, `2.5B` or `1e6` to an int."""
     if isinstance(value, str) and (match := _NUMBER.fullmatch(value.strip().lower())):
-        number = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2]]
+        number = Decimal(match[1].replace("_", ""))
+        if number.adjusted() < MAX_DIGITS:
+            number *= _SUFFIXES[match[2]]
+        if number.adjusted() >= MAX_DIGITS:
+            raise ValueError(f"has more than the limit of {MAX_DIGITS} digits")
         if number == int(number):
             return int(number)
     if isinstance(value, str | bool):
@@ -79,7 +85,8 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 close = get_close_matches(str(key).lower(), cls.model_fields, n=1)
                 hint = f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(cls.model_fields)}"
-                raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": str(key), "hint": hint})
+                shown = str(key).encode(errors="replace").decode()  # a command line may hold bytes that are no UTF-8
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": shown, "hint": hint})
         return section
 
 

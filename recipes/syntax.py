@@ -1,7 +1,6 @@
 """Recipes as text: YAML, `key=value` overrides, and flat keys."""
 
 import json
-from collections.abc import Hashable
 from copy import deepcopy
 from functools import lru_cache
 from pathlib import Path
@@ -11,12 +10,13 @@ import yaml
 
 from ..errors import InputError
 from .fields import JsonDict
+from .limited_yaml import MAX_DEPTH, LimitedLoader, load
 
 LENGTH_KEYS = ("steps", "tokens", "epochs", "minutes")
 """The keys of `train` of which a recipe gives at most one."""
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(LimitedLoader):
     """A YAML loader that refuses duplicate keys, and leaves scalars as text for the schema to convert.
 
     YAML's own guesses would make the language `no` false, and `3e-4` a string.
@@ -27,25 +27,25 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = []
-        for key, _ in node.value:
+    # The other tags would give values that JSON lacks, such as sets and bytes. The one that is None refuses them.
+    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        tag: constructor
+        for tag, constructor in yaml.SafeLoader.yaml_constructors.items()
+        if tag is None or tag.endswith((":null", ":str", ":seq", ":map", ":bool", ":int", ":float"))
+    }
+
+    def compose_mapping_node(self, anchor: dict[Any, yaml.Node]) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key `{key.value}` stands twice", problem_mark=key.start_mark)
-            seen.append(key.value)
-        return super().construct_mapping(node, deep)
+            seen.add(key.value)
+        return node
 
 
 def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
-    except RecursionError:
-        raise InputError(f"{origin}: nested too deeply; the limit is about 200 levels") from None
-    except yaml.YAMLError:
-        raise InputError(f"{origin}: not UTF-8 text; save it as UTF-8") from None
+    return load(text, origin, _Loader)
 
 
 _parse_file = lru_cache(maxsize=32)(_parse)  # a run's recipe is read many times, and PyYAML is slow
@@ -82,6 +82,8 @@ def assign(tree: JsonDict, key: str, value: Any) -> None:
     An item of a list is addressed by its index or its name. Setting one of the LENGTH_KEYS removes the others.
     """
     *parents, last = key_parts(key)
+    if len(parents) >= MAX_DEPTH:
+        raise InputError(f"--set {key[:60]}…: nested too deeply; the limit is {MAX_DEPTH} levels")
     node: Any = tree
     for part in parents:
         slot = _slot(node, part, key, adds=last in ("files", "hub", "source"))

@@ -6,8 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-import yaml
-
+from ....recipes import limited_yaml
 from ....recipes.source import SourceConfig
 from .streams import WEB_FORMATS, describe_ending
 
@@ -98,8 +97,8 @@ class Card:
         """`folder` is where the README is, as a prefix of paths."""
         match = _CARD_HEADER.match(readme)
         try:
-            header = yaml.safe_load(match[1]) if match else None
-        except (yaml.YAMLError, RecursionError):
+            header = limited_yaml.load(match[1], f"the header of {folder}{CARD}") if match else None
+        except limited_yaml.InvalidYAML:
             header = None
         self.readme = readme
         self.header: dict[str, Any] = header if isinstance(header, dict) and header.keys() & _CARD_KEYS else {}
