@@ -4,7 +4,6 @@ A template may trim, split, quote, move or leave out what it is given. So it ren
 and with a marker in each text. If the two results agree but for the markers, those show where the texts are.
 """
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from datetime import date
@@ -12,11 +11,11 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...errors import InputError
 from ...recipes.fields import JsonDict
 from .conversation import Conversation, Message, Turn
+from .sandbox import ChatEnvironment, TemplateOverLimit
 
 FieldKind = Literal["text", "reasoning", "call"]
 TEMPLATE_DAY = date(2025, 1, 1)
@@ -98,27 +97,34 @@ class Renderer:
 
     def __init__(self, source: str, special_tokens: dict[str, str], spellings: Iterable[str]) -> None:
         """`special_tokens` has the tokens that have a role, such as `eos`. `spellings` has every special token."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": TEMPLATE_DAY.strftime}
-        environment.globals |= {f"{role}_token": token for role, token in special_tokens.items()}
+        tokens = {f"{role}_token": token for role, token in special_tokens.items()}
+        functions = {"raise_exception": _raise_exception, "strftime_now": TEMPLATE_DAY.strftime}
+        self._environment = ChatEnvironment(tokens | functions)
         # `{% generation %}` is transformers' own tag. The markers do its job here, so it becomes a no-op.
         plain_jinja = re.sub(r"(\{%-?\s*)(end)?generation\b", lambda m: m[1] + ("endif" if m[2] else "if true"), source)
         try:
-            self._template = environment.from_string(plain_jinja)
-        except TemplateError as error:
-            raise InputError(f"tokenizer.chat_template: {error}") from None
+            self._template = self._environment.compile_limited(plain_jinja)
+        except (RecursionError, MemoryError):  # Python's parser raises the second for deep nesting
+            raise TemplateOverLimit("it is nested too deeply") from None
+        except (TemplateError, SyntaxError, ValueError, TypeError, ArithmeticError) as error:
+            raise InputError(f"tokenizer.chat_template: {getattr(error, 'msg', error)}") from None
         self._special_token = re.compile("|".join(map(re.escape, spellings)))
 
     def render(self, messages: list[Message], tools: list[JsonDict] | None, add_generation_prompt: bool = False) -> str:
         try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt
+            return self._environment.render_limited(
+                self._template,
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=add_generation_prompt,
             )
-        except (TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
-            raise ConversationRefused(f"the chat template says: {error}") from None
+        except TemplateOverLimit:
+            raise
+        except ArithmeticError as error:  # the template is at fault, and not this conversation
+            raise InputError(f"tokenizer.chat_template: {error}") from None
+        except Exception as error:  # a template can call any method of a text, a list or a number
+            raise ConversationRefused(f"the chat template says: {str(error)[:1000]}") from None
 
     def _guard(self, text: str, *, exempt: tuple[str, ...] = ()) -> str:
         """Put an empty marker before each spelling of a special token."""
