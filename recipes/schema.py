@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PrivateAttr, TypeAdapter, ValidationError, field_validator, model_validator
 
 from ..errors import InputError
-from . import syntax
+from . import syntax, urls
 from .benchmarks import with_scored_files
 from .data import ROLE_TOKENS, DataConfig, TokenizerConfig
 from .fields import CountOrZero, JsonDict, Section, explain
@@ -141,6 +141,18 @@ class Recipe(Section):
         benchmarks = (config.source() for config in (*self.data.decontaminate, *self.eval.benchmarks))
         return [*self.data.sources, *examples, *benchmarks]
 
+    def fit_to_store(self, earlier: "Recipe | None" = None) -> Self:
+        """Return this recipe, unless one of its URLs has a value in its query. Those of `earlier` are let through.
+
+        The schema itself allows such a URL, since stored runs may have one.
+        """
+        for location in sorted(self._locations() - (earlier._locations() if earlier else set())):
+            urls.require_no_query_values(location)
+        return self
+
+    def _locations(self) -> set[str]:
+        return {location for stage in self.stages() for source in stage.input_sources for location in source.locations}
+
     @property
     def optimizer_kind(self) -> str:
         """`train.optimizer.kind`, with `auto` resolved: Muon for a transformer that starts from scratch."""
@@ -170,7 +182,8 @@ class Recipe(Section):
 
     def with_overrides(self, overrides: Sequence[str]) -> Self:
         """Return a copy with each of a user's `key=value` applied."""
-        return self.checked(self.written(), overrides, origin=self.name).moved_to(self._folder, self._code_folder)
+        changed = self.checked(self.written(), overrides, origin=self.name).fit_to_store(earlier=self)
+        return changed.moved_to(self._folder, self._code_folder)
 
     def with_values(self, values: Mapping[str, object]) -> Self:
         """Return a validated copy with these dotted keys set. A value may be a section, or a list of sections."""

@@ -13,7 +13,7 @@ Extractor = Literal["precise", "fast"]
 PersonalDetail = Literal["email", "ip", "phone"]
 LineRules = Literal["c4", "fineweb"]
 
-_SECRET_IN_URL = re.compile(r"^https?://[^/]*@|://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=", re.I)
+_SECRET_IN_URL = re.compile(r"^https?://[^/]*@|://[^/]*:[^/]*@|://.*[?&][\w-]*(signature|token|sig|key)=(?!\$\{)", re.I)
 
 
 COLUMN_KEYS = ("text", "messages", "prompt", "response", "rejected", "source", "target")
@@ -196,13 +196,18 @@ class SourceConfig(Section):
     def _no_secrets(cls, value: list[str] | str | None) -> list[str] | str | None:
         urls = value if isinstance(value, list) else [value or ""]
         if any(map(_SECRET_IN_URL.search, urls)):
-            raise ValueError("a URL holds a secret, which would be stored and logged; give it through the environment")
+            raise ValueError("a URL holds a secret, which would be stored; take it from the environment: ?key=${KEY}")
         return value
 
     @property
     def is_aligned_files(self) -> bool:
         """Whether `source` and `target` name two line-aligned files, and not two columns."""
         return self.source is not None and not self.files and not self.hub
+
+    @property
+    def locations(self) -> list[str]:
+        """The paths, globs and URLs that it reads."""
+        return [str(self.source), str(self.target)] if self.is_aligned_files else self.files
 
     @property
     def languages(self) -> list[LanguageConfig]:

@@ -68,6 +68,7 @@ class Timing:
     # Before a file's `stat` is trusted: it could change again within one tick of a coarse clock.
     file_settled: float = 2
     hub_timeout: float = 30  # for one answer from the Hub
+    remote_file_silence: float = 120  # without a byte from a web server or the Hub, before connecting again
     remote_file_retry: float = 0.5  # before a failed fetch is first tried again; it doubles each time
     remote_file_patience: float = 900  # of waiting for a server that asks lmkiln to come back later
     page_extraction: float = 5  # that extracting the text of one web page may take

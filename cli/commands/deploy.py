@@ -14,7 +14,7 @@ from ..output import Show, table
 def deploy(args: Namespace, show: Show) -> None:
     """Register the recipe's flows as Prefect deployments, and show how to start their workers."""
     workspace = Workspace(args.workspace)
-    recipe = Recipe.load(Path(args.recipe), args.set)
+    recipe = Recipe.load(Path(args.recipe), args.set).fit_to_store()
     workspace.store.check_writable()
     configure_prefect(workspace)
     from ...deployments.deploy import DeployOptions, deploy

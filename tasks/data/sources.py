@@ -89,7 +89,7 @@ def check_sources(recipe: Recipe, workspace: Workspace) -> None:
 
 
 def _is_local(source: SourceConfig) -> bool:
-    return not source.hub and not any("://" in str(pattern) for pattern in (*source.files, source.source))
+    return not source.hub and not any("://" in location for location in source.locations)
 
 
 def check_first_rows(source: SourceConfig, recipe: Recipe, workspace: Workspace) -> None:

@@ -19,6 +19,7 @@ from ...storage.formats.interface import text_config
 from ..data import tokenizer
 from ..data.benchmarks.stage import load_questions
 from ..data.prepare import Prepared, prepare
+from ..data.read.remote import require_library
 from ..data.sources import check_first_rows, check_sources
 from .create import resolve_model
 from .init_model import check_init_model
@@ -116,8 +117,8 @@ class Check:
         if self._recipe.compute.dask:
             _require_extra("compute.dask", module="prefect_dask", extra="dask")
         for source in self._recipe.input_sources:
-            if any(str(path).startswith(("s3://", "s3a://")) for path in (*source.files, source.source, source.target)):
-                _require_extra("an s3:// source", module="s3fs", extra="s3")
+            for location in source.locations:
+                require_library(location)
 
     def _check_training_packages(self) -> None:
         compute = self._recipe.compute

@@ -5,6 +5,7 @@
 """
 
 import logging
+import posixpath
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from ....recipes.source import HubConfig
 from ....storage import files
 from ....storage.stat_cache import StatCache
 from ....storage.timing import TIMING
-from .retries import http_status, is_transient, with_causes, with_retries
+from .retries import http_status, is_offline, is_transient, with_causes, with_retries
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ def _explain(kind: str, name: str, error: Exception) -> str:
     log_in = "set HF_TOKEN or run `hf auth login`"
     if any(isinstance(cause, GatedRepoError) for cause in with_causes(error)):
         return f"the {kind} {name} is gated: accept its terms on its Hub page, then {log_in}"
+    if is_offline(error):
+        return f"the {kind} {name} has not been fetched yet, and HF_HUB_OFFLINE forbids that"
     if isinstance(error, RevisionNotFoundError):
         return f"the {kind} {name} has no such revision"
     if http_status(error) in (401, 403, 404):
@@ -87,15 +90,19 @@ def list_dataset(hub: HubConfig, cache: StatCache) -> HubFiles:
         from huggingface_hub import HfApi
 
         try:
-            commit = HfApi().dataset_info(hub.path, revision=hub.revision, timeout=TIMING.hub_timeout).sha
+            info = HfApi().dataset_info(hub.path, revision=hub.revision, timeout=TIMING.hub_timeout)
         except Exception as error:
-            if last and is_transient(error) and http_status(error) != 429:  # a rate limit is waited for
+            is_away = is_transient(error) and http_status(error) != 429  # a rate limit is waited for
+            if last and (is_away or is_offline(error)):
                 log.warning("the Hub cannot be reached, so %s stays at commit %.8s", hub.path, last["commit"])
                 return HubFiles(**last)
             raise
-        assert commit is not None
-        known = cache.recall(key(commit))
-        return HubFiles(**known) if known else _list_commit(hub, commit)
+        assert info.sha is not None
+        if known := cache.recall(key(info.sha)):
+            return HubFiles(**known)
+        if info.gated:
+            HfApi().auth_check(hub.path, repo_type="dataset")
+        return _list_commit(hub, info.sha)
 
     hub_files = with_retries(hub.path, fetch_listing, partial(_explain, "dataset", hub.path))
     for revision in (hub.revision, hub_files.commit):
@@ -105,15 +112,11 @@ def list_dataset(hub: HubConfig, cache: StatCache) -> HubFiles:
 
 def _list_commit(hub: HubConfig, commit: str) -> HubFiles:
     import datasets
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, RepoFile
 
     datasets.disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report each use to another host
     datasets.config.USE_PARQUET_EXPORT = False  # and ask a third one about it
-    api = HfApi()
-    info = api.dataset_info(hub.path, revision=commit, files_metadata=True, timeout=10 * TIMING.hub_timeout)
-    if info.gated:
-        api.auth_check(hub.path, repo_type="dataset")
     split = hub.split or "train"
     config = datasets.load_dataset_builder(
         hub.path, hub.config, hub.data_dir, {split: hub.data_files} if hub.data_files else None, revision=commit
@@ -123,6 +126,9 @@ def _list_commit(hub: HubConfig, commit: str) -> HubFiles:
     defaults = {}
     if hasattr(config, "sample_by"):
         defaults["documents"] = {"document": "file"}.get(config.sample_by, config.sample_by)
-    versions = {file.rfilename: (str(file.blob_id), file.size or 0) for file in info.siblings or ()}
-    urls = [str(url) for url in config.data_files[split]]
-    return HubFiles(commit, {url: versions[url.partition(f"@{commit}/")[2]] for url in urls}, defaults)
+    paths = {str(url): str(url).partition(f"@{commit}/")[2] for url in config.data_files[split]}
+    # The tree comes in pages. The `siblings` of `dataset_info` would be cut short for a large dataset.
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in paths.values()] or [""])
+    tree = HfApi().list_repo_tree(hub.path, folder or None, recursive=True, revision=commit, repo_type="dataset")
+    versions = {file.path: (file.blob_id, file.size) for file in tree if isinstance(file, RepoFile)}
+    return HubFiles(commit, {url: versions[path] for url, path in paths.items()}, defaults)

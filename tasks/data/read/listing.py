@@ -13,12 +13,14 @@ from typing import Any
 from ....errors import InputError
 from ....modeling.common import cpu_count
 from ....recipes.source import SourceConfig
+from ....recipes.urls import require_no_query_values, without_queries
 from ....storage import files
 from ....storage.workspace import Workspace
 from . import dataset_folders, hub
 from .dataset_folders import CARD, UNKNOWN_ENDING, Card, has_readable_ending
-from .retries import http_status, with_retries
-from .streams import ARCHIVES, FORMATS, FileSlice, describe_ending, file_stamp, is_remote, remote_filesystem
+from .remote import is_http, public_name, remote_filesystem
+from .retries import why_unreadable, with_retries
+from .streams import ARCHIVES, FORMATS, FileSlice, describe_ending, file_stamp, is_remote
 
 # The entries of fsspec's `info` that change with a remote file's content.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "Digest", "Last-Modified", "LastModified", "mtime")
@@ -82,7 +84,7 @@ class Listing:
             git_hash, size = self.hub_versions[url]
             content = files.digest(git_hash)
         elif is_remote(url):
-            content, size = with_retries(name, partial(_remote_hash_and_size, url), partial(_why_unreadable, name))
+            content, size = with_retries(name, partial(_remote_hash_and_size, url), partial(why_unreadable, name))
         else:
             try:
                 content, size = workspace.stat_cache.sha256(Path(url)), Path(url).stat().st_size
@@ -95,13 +97,11 @@ def _remote_hash_and_size(url: str) -> tuple[str, int]:
     """Return a file's hash and size without fetching it: the hash is of its ETag, date and the like."""
     filesystem, path = remote_filesystem(url)
     info = filesystem.info(path)
-    version = info.get("blob_id") or [url, info.get("size"), *(str(info[key]) for key in _VERSION_KEYS if key in info)]
+    marks = [str(info[key]) for key in _VERSION_KEYS if key in info]
+    # A new password leaves the hash as it is, unless nothing but the query could tell two files apart.
+    address = path if is_http(url) and not marks else url
+    version = info.get("blob_id") or [address, info.get("size"), *marks]
     return files.digest(version), info.get("size") or _ASSUMED_SIZE
-
-
-def _why_unreadable(name: str, error: Exception) -> str:
-    problem = f"HTTP {status}" if (status := http_status(error)) else getattr(error, "strerror", None)
-    return f"{name} cannot be read: {problem or type(error).__name__}"
 
 
 def list_source(source: SourceConfig, folder: Path, workspace: Workspace, *, may_be_empty: bool = False) -> Listing:
@@ -152,7 +152,7 @@ class _FileFinder:
         names: dict[str, str] = {}  # by URL, so that a file matched twice is read once
         for pattern in patterns:
             if is_remote(pattern):
-                names |= {url: url for url in self._find_remote(pattern)}
+                names |= {url: public_name(url) for url in self._find_remote(pattern)}
             elif Path(pattern).expanduser().is_absolute():
                 names |= {path: path for path in self._find_local(pattern)}
             else:
@@ -209,18 +209,21 @@ class _FileFinder:
                 raise self.error(f"{path} is a link to something that is not there")
 
     def _find_remote(self, pattern: str) -> list[str]:
-        prefix = f"source {self.source.name!r}: {pattern}"
-        if not (urls := with_retries(pattern, partial(self._ask_server, pattern), lambda error: f"{prefix}: {error}")):
+        def explain(error: Exception) -> str:
+            return f"source {self.source.name!r}: {pattern}: {without_queries(error)}"
+
+        require_no_query_values(pattern)
+        if not (urls := with_retries(pattern, partial(self._ask_server, pattern), explain)):
             raise self.error(f"no file matches {pattern}")
         return urls
 
     def _ask_server(self, pattern: str) -> list[str]:
         filesystem, path = remote_filesystem(pattern)
         filesystem.invalidate_cache()  # fsspec keeps listings for as long as the process lives
-        is_http = pattern.startswith("http")  # there `?` starts a query, and only a last slash marks a folder
-        wildcard = re.search(r"[*\[]" if is_http else r"[*\[?]", path)
-        is_folder = pattern.endswith("/") if is_http else not wildcard and filesystem.isdir(path)
-        if not is_folder and not wildcard and (is_http or filesystem.exists(path)):
+        on_web = is_http(pattern)  # there `?` starts a query, and only a last slash marks a folder
+        wildcard = re.search(r"[*\[]", path.partition("?")[0]) if on_web else re.search(r"[*\[?]", path)
+        is_folder = pattern.endswith("/") if on_web else not wildcard and filesystem.isdir(path)
+        if not is_folder and not wildcard and (on_web or filesystem.exists(path)):
             return [pattern]
         entries = filesystem.find(path, detail=True) if is_folder else filesystem.glob(path, detail=True)
         top = path[: wildcard.start()].rpartition("/")[0] if wildcard else path.rstrip("/")
@@ -229,13 +232,21 @@ class _FileFinder:
             is_file = entry.get("type") != "directory" and not name.endswith("/")  # a bucket's marker of a folder
             is_hidden = "/." in name.removeprefix(top)
             if is_file and not is_hidden:
-                urls[name.removeprefix(f"{top}/")] = filesystem.unstrip_protocol(name)
-        if not urls and not is_http:
-            raise self.error(f"{pattern}: no file matches; {_describe_nearest_folder(filesystem, top)}")
+                url = _full_url(filesystem, name, pattern)
+                urls[public_name(url).removeprefix(f"{_full_url(filesystem, top, pattern)}/")] = url
+        if not urls and not on_web:
+            raise self.error(f"{pattern}: no file matches; {_describe_nearest_folder(filesystem, top, pattern)}")
         if not is_folder:
             return list(urls.values())
         readme = filesystem.cat_file(f"{top}/{CARD}").decode("utf-8-sig", "replace") if CARD in urls else ""
         return self._data_files(pattern, urls, readme)
+
+
+def _full_url(filesystem: Any, path: str, pattern: str) -> str:
+    """Return the URL of a path that a pattern led to. adlfs would change the scheme, and leave the account out."""
+    if container := re.match(r"(az|abfss?)://[^/]+", pattern):
+        return container[0] + "".join(path.partition("/")[1:])
+    return str(filesystem.unstrip_protocol(path))
 
 
 def _relative_names(folder: Path, paths: Iterable[str]) -> dict[str, str]:
@@ -249,7 +260,7 @@ def _describe_contents(folder: object, names: Iterable[str]) -> str:
     return f"{folder} holds {', '.join(visible[:10]) or 'nothing'}{', …' if len(visible) > 10 else ''}"
 
 
-def _describe_nearest_folder(filesystem: Any, path: str) -> str:
+def _describe_nearest_folder(filesystem: Any, path: str, pattern: str) -> str:
     """Say what the nearest remote folder at or above a path holds, or that its bucket is not there."""
     while "/" in path and not filesystem.isdir(path):
         path = path.rpartition("/")[0]
@@ -257,4 +268,4 @@ def _describe_nearest_folder(filesystem: Any, path: str) -> str:
         names = [name.rpartition("/")[2] for name in filesystem.ls(path, detail=False)]
     except FileNotFoundError:
         return f"there is no bucket called {path!r}"
-    return _describe_contents(filesystem.unstrip_protocol(path), names)
+    return _describe_contents(_full_url(filesystem, path, pattern), names)

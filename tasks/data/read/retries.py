@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from ....errors import InputError, KilnError
+from ....recipes.urls import without_queries
 from ....storage.timing import TIMING
 
 T = TypeVar("T")
@@ -25,6 +26,9 @@ _NETWORK_ERRORS = {
     "ClientConnectionError",
     "ClientPayloadError",
     "HTTPClientError",
+    "ServiceRequestError",
+    "ServiceResponseError",
+    "IncompleteReadError",
 }
 
 
@@ -36,13 +40,15 @@ def with_causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _http_response(error: BaseException | None) -> tuple[int | None, Any]:
-    """Return the HTTP status and headers behind an exception: aiohttp's, httpx's or botocore's."""
+    """Return the HTTP status and headers behind an exception: aiohttp's, httpx's, botocore's, Azure's or gcsfs's."""
     for cause in with_causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict) and (metadata := response.get("ResponseMetadata")):
             return metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders", {})
+        if type(cause).__name__ == "HttpError" and isinstance(code := getattr(cause, "code", None), int):
+            return code, {}
         status = getattr(cause, "status", None) or getattr(response, "status_code", None)
-        if isinstance(status, int):
+        if isinstance(status, int) and status >= 300:  # an answer that began well can still be cut
             return status, getattr(cause, "headers", None) or getattr(response, "headers", {})
     return None, {}
 
@@ -51,8 +57,21 @@ def http_status(error: BaseException | None) -> int | None:
     return _http_response(error)[0]
 
 
+def is_offline(error: BaseException | None) -> bool:
+    """Whether the Hub's client refused to send a request, because HF_HUB_OFFLINE is set."""
+    return any(type(cause).__name__ == "OfflineModeIsEnabled" for cause in with_causes(error))
+
+
+def why_unreadable(name: str, error: Exception) -> str:
+    """Return the message for a remote file that its server, or the library in between, refuses."""
+    problem = f"HTTP {status}" if (status := http_status(error)) else getattr(error, "strerror", None)
+    return f"{name} cannot be read: {problem or type(error).__name__}"
+
+
 def is_transient(error: BaseException | None) -> bool:
     """Whether a retry may succeed. The error's causes count too: fsspec reports a failing server as a missing file."""
+    if is_offline(error):
+        return False
     library_errors = list(takewhile(lambda cause: not isinstance(cause, KilnError), with_causes(error)))
     if library_errors and (status := http_status(error)):
         return status >= 500 or status in (408, 429)
@@ -90,7 +109,7 @@ def with_retries(what: str, fetch: Callable[[], T], explain: Callable[[Exception
     except tenacity.RetryError as error:
         last = error.last_attempt.exception()
         assert last is not None
-        detail = f"HTTP {status}" if (status := http_status(last)) else last.__cause__ or last
+        detail = f"HTTP {status}" if (status := http_status(last)) else without_queries(last.__cause__ or last)
         raise KilnError(
             f"{what}: fetching failed {TRIES} times ({detail}). Run again: finished files are kept"
         ) from None

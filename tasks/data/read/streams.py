@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from posixpath import splitext
 from typing import IO, Any, Literal, NamedTuple
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
-import fsspec
 import pyarrow as pa
 
 from ....errors import InputError
 from ....recipes.source import FileFormat, SourceConfig
 from ....storage.formats.dataset import file_id
+from .remote import is_http, open_remote
 from .retries import is_transient
 
 ArchiveFormat = Literal["zip", "tar"]
@@ -59,7 +59,6 @@ _READ_ERRORS = (
 )
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_POINTER_SIZES = range(120, 400)
-_HUB_FILE = re.compile(r"hf://datasets/([^@]+)@(\w+)/(.*)", re.S)
 
 
 class Ending(NamedTuple):
@@ -84,7 +83,7 @@ class Ending(NamedTuple):
 
 
 def describe_ending(url: str) -> Ending:
-    path = urlsplit(url).path if url.startswith(("http://", "https://")) else url
+    path = urlsplit(url).path if is_http(url) else url
     stem, last = splitext(path.lower())
     if last in _COMPRESSED_TARS:
         return Ending(None, "tar", _COMPRESSED_TARS[last], last)
@@ -150,30 +149,9 @@ def file_stamp(url: str) -> tuple[int, int] | None:
     return stat.st_size, stat.st_mtime_ns
 
 
-def remote_filesystem(url: str) -> tuple[Any, str]:
-    """Return a URL's fsspec file system, and its path there.
-
-    A Hub file is fetched by plain HTTP. The Hub's own file system would list its folders again in each worker, and
-    the Hub allows few such calls.
-    """
-    if hub_file := _HUB_FILE.fullmatch(url):
-        from huggingface_hub import constants, get_token
-
-        token = get_token()
-        headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
-        filesystem = fsspec.filesystem("http", headers=headers, client_kwargs={"trust_env": True})
-        return filesystem, f"{constants.ENDPOINT}/datasets/{hub_file[1]}/resolve/{hub_file[2]}/{quote(hub_file[3])}"
-    filesystem, path = fsspec.core.url_to_fs(url)
-    return filesystem, path
-
-
 def open_url(url: str, *, seekable: bool = False) -> Any:
-    """Open a local or remote file for binary reading. Over HTTP it takes a single request, unless it is `seekable`."""
-    if not is_remote(url):
-        return Path(url).open("rb")
-    filesystem, path = remote_filesystem(url)
-    options = {"block_size": 0} if url.startswith(("http", "hf:")) and not seekable else {}
-    return filesystem.open(path, "rb", **options)
+    """Open a local or remote file for binary reading. Only a `seekable` one may be read out of order."""
+    return open_remote(url, seekable=seekable) if is_remote(url) else Path(url).open("rb")
 
 
 class RawReader(io.RawIOBase):

@@ -175,6 +175,33 @@ def test_files_folders_and_splits_can_be_chosen_columns_are_checked_and_cached_d
     assert (json.loads(offline.stdout)["sources"], "cannot be reached" in offline.stderr) == (online, True)
 
 
+@pytest.mark.slow
+def test_a_dataset_with_more_files_than_the_hub_lists_at_once_is_read_whole(tmp_path, hub):
+    hub.page = 3
+    hub.repos["us/many"] = [{f"data/{n % 2}/{n}.jsonl": jsonl(prose(5, n)) for n in range(8)}]
+    hub.faults["data/0/0.jsonl"] = ["cut"] * 9
+    write_recipe(tmp_path, [{"name": "s", "hub": "us/many"}])
+    assert command_json(tmp_path, "prepare")["sources"]["s"]["read"] == 40
+
+
+@pytest.mark.slow
+def test_offline_nothing_is_asked_or_tried_again_and_prepared_data_stands(tmp_path, hub):
+    write_recipe(tmp_path, [{"name": "s", "hub": {"path": "us/web", "config": "fr"}}])
+    online = command_json(tmp_path, "prepare")["sources"]
+    hub.queries.clear()
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert command_json(tmp_path, "prepare", env=offline)["sources"] == online
+    for setting in (
+        "data.sources.s.hub.config=en",
+        "data.sources.s.nfkc=true",
+        "tokenizer={kind: pretrained, path: a/b}",
+    ):
+        said = command(tmp_path, "prepare", "--set", setting, env=offline, status=2).stderr
+        assert "HF_HUB_OFFLINE forbids" in said
+        assert "trying again" not in said
+    assert hub.queries == []
+
+
 def test_rows_that_are_lines_of_running_text_are_warned_of(tmp_path, caplog):
     write_jsonl(tmp_path / "wiki.jsonl", [row for text in prose(60) for row in (f" {text} \n", "")])
     new_run(tmp_path, [{"name": "wiki", "files": "wiki.jsonl"}])

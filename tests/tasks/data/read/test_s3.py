@@ -13,6 +13,8 @@ from lmkiln import Recipe
 from lmkiln.errors import InputError
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.data.read import remote
+from lmkiln.tasks.data.read.streams import open_url
 from lmkiln.tasks.runs import check
 from lmkiln.tasks.runs.spec import resolve_new
 from support import Prepared, prose, write_recipe
@@ -82,9 +84,20 @@ def test_a_mistyped_name_says_what_is_there(tmp_path, bucket, pattern, said):
         read(tmp_path, pattern)
 
 
-def test_aligned_files_need_the_extra_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(check, "find_spec", lambda _: None)
-    source = {"name": "s", "source": "s3://texts/a.de", "target": "s3://texts/a.en"}
-    with pytest.raises(InputError, match="needs the extra `s3`"):
+def test_a_block_that_fails_is_fetched_again_and_the_file_goes_on(bucket, monkeypatch):
+    monkeypatch.setattr(s3fs.S3FileSystem, "default_block_size", 2**16)
+    bucket("a.jsonl", prose(3000))
+    with open_url("s3://texts/a.jsonl") as file:
+        first = file.read(1000)
+        bucket.faults += [500, 503]
+        rows = (first + file.read()).splitlines()
+    assert ([json.loads(row)["text"] for row in rows], bucket.faults) == (prose(3000), [])
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_aligned_files_need_the_extra_too(tmp_path, monkeypatch, scheme):
+    monkeypatch.setattr(remote, "find_spec", lambda _: None)
+    source = {"name": "s", "source": f"{scheme}://texts/a.de", "target": f"{scheme}://texts/a.en"}
+    with pytest.raises(InputError, match=f"needs the extra `{scheme}`"):
         recipe = Recipe.load(write_recipe(tmp_path, [source], task="translation"))
         check.check(resolve_new(recipe, Workspace(tmp_path)), check.Part.DATA_PACKAGES)
