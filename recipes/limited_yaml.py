@@ -37,7 +37,7 @@ class LimitedLoader(yaml.SafeLoader):
         self._repeated_values = 0
         self._repeated_chars = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         self._depth += 1
         self._require_depth(self._depth, event)

@@ -28,7 +28,7 @@ class _Loader(LimitedLoader):
     }
 
     # The other tags would give values that JSON lacks, such as sets and bytes. The one that is None refuses them.
-    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
         tag: constructor
         for tag, constructor in yaml.SafeLoader.yaml_constructors.items()
         if tag is None or tag.endswith((":null", ":str", ":seq", ":map", ":bool", ":int", ":float"))

@@ -244,7 +244,8 @@ def _limited_map(function: Callable[..., Iterator[Any]]) -> Callable[..., Iterat
 def _to_json(value: Any, **options: Any) -> str:
     """Return a value as JSON. Unlike Jinja's filter, and like that of transformers, it leaves HTML as it is."""
     _budget.allow(_width([options.get("indent")]))
-    encoder = json.JSONEncoder(**{"ensure_ascii": False} | options)
+    options.setdefault("ensure_ascii", False)
+    encoder = json.JSONEncoder(**options)
     if options.get("indent") or _budget.measure(options.get("separators")) > 8:
         return _joined(encoder.iterencode(value))
     return encoder.encode(value)
@@ -299,7 +300,7 @@ class ChatEnvironment(ImmutableSandboxedEnvironment):
     """The environment that transformers gives a chat template, with the limits."""
 
     intercepted_binops = frozenset({"*", "**", "%"})
-    concat = staticmethod(_joined)  # type: ignore[assignment]
+    concat = staticmethod(_joined)
 
     def __init__(self, names: dict[str, Any]) -> None:
         """`names` are the further globals that the template sees."""
@@ -342,7 +343,7 @@ class ChatEnvironment(ImmutableSandboxedEnvironment):
             _budget.allow(_percent_size(left, [right]))
         return _counted(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _budget.check_clock()
         if isinstance(function, Macro):
             if function.catch_varargs or function.catch_kwargs:  # these become a list and a dict
