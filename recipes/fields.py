@@ -85,8 +85,7 @@ class Section(BaseModel):
             if key not in cls.model_fields:
                 close = get_close_matches(str(key).lower(), cls.model_fields, n=1)
                 hint = f"did you mean `{close[0]}`?" if close else f"the keys here are {', '.join(cls.model_fields)}"
-                shown = str(key).encode(errors="replace").decode()  # a command line may hold bytes that are no UTF-8
-                raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": shown, "hint": hint})
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", {"key": str(key), "hint": hint})
         return section
 
 

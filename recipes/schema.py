@@ -197,6 +197,7 @@ class Recipe(Section):
         """Validate nested dicts as a recipe. All faults become one InputError that starts with `origin`."""
         for override in overrides:
             syntax.override(tree, override)
+        syntax.require_unicode(tree, origin)
         try:
             recipe = cls.model_validate(tree)
         except ValidationError as error:

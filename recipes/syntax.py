@@ -62,6 +62,15 @@ def read(path: Path) -> JsonDict:
     return tree
 
 
+def require_unicode(tree: JsonDict, origin: str) -> None:
+    """Refuse text that could not be stored: a command line's bytes that are no UTF-8, or YAML's `\\ud800`."""
+    try:
+        json.dumps(tree, ensure_ascii=False, default=str, skipkeys=True).encode()
+    except UnicodeEncodeError as error:
+        before = error.object[max(0, error.start - 20) : error.start]
+        raise InputError(f"{origin}: what follows `{before}` is not UTF-8 text") from None
+
+
 def dump(tree: JsonDict) -> str:
     """Return a recipe's nested dicts as YAML."""
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)

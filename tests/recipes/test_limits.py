@@ -38,7 +38,8 @@ def load(folder, text, *overrides):
         ("seed: !!set {a}", "not valid YAML"),
         ("? [a]\n: b", "not valid YAML"),
         ('seed: "\\UFFFFFFFF"', "not valid YAML"),
-        ('"\\ud800": 1', "unknown key"),
+        ('"\\ud800": 1', "is not UTF-8 text"),
+        ('then: [{name: b, data: {"\\ud800": 1}}]', "is not UTF-8 text"),
     ],
     ids=lambda text: text[:24],
 )
@@ -52,7 +53,8 @@ def test_a_recipe_past_a_limit_is_refused(tmp_path, more, said):
     [
         ("train={a: &a [*a]}", "stands inside"),
         (f"{'train.' * 2000}a=1", "the limit is 50 levels"),
-        ("t\udce1in.steps=1", "unknown key"),
+        ("t\udce1in.steps=1", "is not UTF-8 text"),
+        ("data.sources.a.files=caf\udce9.txt", "caf` is not UTF-8 text"),
         (f"data.sources.a.where=n > {'9' * 400}", "more than the limit of 100 digits"),
         ("data.sources.a.where=n in [1, 1e400]", "more than the limit of 100 digits"),
     ],
