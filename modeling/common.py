@@ -4,8 +4,11 @@ import hashlib
 import logging
 import os
 import sys
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+
+from . import cgroups
 
 IGNORE_INDEX = -100
 """The target at a position that the loss leaves out."""
@@ -45,13 +48,21 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 
 def host_memory() -> int:
-    """Return the bytes of this machine's main memory."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """Return the bytes of main memory that this process may use: the machine's, or its container's."""
+    return int(min(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), cgroups.limits().memory))
 
 
+@cache
 def cpu_count() -> int:
-    """Return the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of cores that this process can keep busy: those it may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min(cores, cgroups.limits().cores)))
+
+
+def share_cores() -> None:
+    """Set the defaults of `SHARE_CORES`. torch and Arrow know of no quota, so under one their threads are set too."""
+    threads = {"OMP_NUM_THREADS": str(cpu_count())} if cgroups.limits().cores < (os.cpu_count() or 1) else {}
+    os.environ.update(SHARE_CORES | threads | dict(os.environ))
 
 
 def import_bitsandbytes_offline() -> None:

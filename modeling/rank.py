@@ -20,7 +20,7 @@ from ..storage.formats.shards import DamagedShard
 from ..storage.lease import LeaseLost
 from ..storage.run.attempts import Attempt, Cause, Ending, RankRecord
 from ..storage.run.folder import Run
-from .common import SHARE_CORES
+from .common import share_cores
 from .train.heartbeat import Heartbeat
 
 # torch, NCCL, gloo and safetensors pass on no type or errno, so only the text tells their errors apart. The first
@@ -117,7 +117,7 @@ def diagnose(error: Exception, run: Run) -> Ending:
 
 def main() -> None:
     gc.set_threshold(50_000)  # at the usual 700, collections take a fifth of the time of the imports
-    os.environ.update(SHARE_CORES | dict(os.environ))
+    share_cores()
     run = Run.of_this_process()
     number = int(sys.argv[1])
     function = sys.argv[2] if len(sys.argv) > 2 else None

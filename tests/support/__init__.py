@@ -263,7 +263,7 @@ def sabotage(folder, code):
     guard = (ROOT / "tests/support/site/sitecustomize.py").read_text()  # which this one hides
     guard += 'import os, sys\nif "lmkiln.modeling.rank" in sys.orig_argv:\n'
     (folder / "sitecustomize.py").write_text(guard + textwrap.indent(textwrap.dedent(code), "    "))
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
 
 
 def wait_for(condition, seconds=120, every=0.02):
