@@ -88,10 +88,20 @@ def _submit(run: Run, config: SlurmConfig, nodes: int) -> str:
     return sbatch.stdout.split(";")[0].strip()
 
 
+def _job_field(job_id: str, name: str) -> str | None:
+    """Return a field that `scontrol` shows of the job, or None."""
+    match = re.search(rf"\b{name}=(\S+)", _run_command("scontrol", "--all", "show", "job", job_id).stdout)
+    return match[1] if match else None
+
+
 def _job_state(job_id: str) -> str:
     """Return Slurm's state of the job, such as `RUNNING`, or `unknown`."""
-    match = re.search(r"\bJobState=(\w+)", _run_command("scontrol", "--all", "show", "job", job_id).stdout)
-    return match[1] if match else "unknown"
+    return _job_field(job_id, "JobState") or "unknown"
+
+
+def is_being_preempted(job_id: str) -> bool:
+    """Whether Slurm has chosen the running job for preemption, so that its grace time is running out."""
+    return _job_field(job_id, "PreemptTime") not in (None, "None")
 
 
 def cancel(job_id: str) -> None:

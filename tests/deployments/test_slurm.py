@@ -80,6 +80,23 @@ def test_a_job_outlives_its_flow_and_after_a_preemption_and_a_time_warning_finis
     ]
 
 
+def test_a_job_on_one_node_saves_and_makes_way_as_soon_as_its_grace_time_starts(tmp_path, slurm, prefect, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path / "site", crawling(1))["PYTHONPATH"])
+    write_recipe(tmp_path, train={"steps": 1000}, compute={"slurm": {"partition": "graceful"}}, **QUIET)
+    run, process = Workspace(tmp_path / "workspace").run("tiny"), start(tmp_path, "run", "--json")
+    try:
+        ranks_in_training(run, 1)
+        number = slurm("squeue", "-h", "-o", "%i").strip()
+        urgent = slurm("sbatch", "--parsable", "--partition=high", "--nodes=2", "--exclusive", "--wrap=true").strip()
+        wait_for(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", urgent), 90, every=0.5)
+    except BaseException:
+        process.kill()
+        raise
+    attempts = json.loads(finish(process).stdout)["attempts"]
+    assert [(attempt["ended"], attempt["steps_lost"]) for attempt in attempts] == [("preempted", 0), ("finished", 0)]
+    assert "Restarts=1" in slurm("scontrol", "show", "job", number)
+
+
 def test_a_cancel_in_prefect_saves_and_ends_a_job_on_two_nodes(tmp_path, slurm, stack, worker, monkeypatch):
     compute = {"slurm": {"cpus": 2}, "nodes": 2, "rendezvous": f"127.0.0.1:{free_port()}"}
     monkeypatch.setenv("PYTHONPATH", sabotage(tmp_path / "site", crawling(1))["PYTHONPATH"])

@@ -36,6 +36,7 @@ SlurmdPidFile={home}/%n.pid
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=4000
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=4000
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1
+PartitionName=graceful Nodes=ALL PriorityTier=1 GraceTime=600
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
