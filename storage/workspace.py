@@ -43,7 +43,6 @@ class DashboardFiles:
         self.mlflow_database = root / "mlflow.db"
         self.mlflow_lock = root / ".mlflow.lock"
         self.mlflow_artifacts = root / "mlflow-artifacts"
-        self.mlflow_artifacts_record = root / ".mlflow-artifacts.json"  # the artifact root that the database names
         self.ui_record = root / "ui.json"  # the addresses of a running `lmkiln ui`
         self.ui_lock = root / ".ui.lock"
 

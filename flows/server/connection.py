@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import httpx
@@ -13,7 +13,7 @@ import httpx
 from ...errors import KilnError
 from ...storage.workspace import Workspace
 from ...tasks import environment
-from ...tasks.data.read.retries import http_status
+from ...tasks.data.read.retries import is_transient
 from ...tasks.tracking import databases
 from ...tasks.tracking.links import without_password
 from . import processes
@@ -60,11 +60,24 @@ def configured_api(workspace: Workspace) -> str | None:
     return get_current_settings().api.url
 
 
-def _explain(error: Exception, url: str) -> ServerError:
-    url = without_password(url)
-    if http_status(error) in (401, 403):
-        return ServerError(f"the Prefect server at {url} wants a login: set PREFECT_API_AUTH_STRING or PREFECT_API_KEY")
-    return ServerError(f"the Prefect server at {url} does not answer: {without_password(str(error))}")
+def _servers_words(response: httpx.Response) -> str:
+    """Return the reason that the server gives for an error, on one line."""
+    words = response.text
+    with suppress(ValueError, AttributeError):  # a proxy's page is no JSON object
+        body = response.json()
+        words = str(body.get("detail") or body.get("exception_message") or words)
+    return without_password(" ".join(words.split()))[:300] or response.reason_phrase
+
+
+def _explain(error: Exception, url: str, comfort: str = "") -> ServerError:
+    """Return the error to show for a failed request. `comfort` ends it if a later try may well succeed."""
+    server = f"the Prefect server at {without_password(url)}"
+    if not isinstance(error, httpx.HTTPStatusError) or is_transient(error):
+        return ServerError(f"{server} does not answer: {without_password(str(error))}{comfort}")
+    status, words = error.response.status_code, _servers_words(error.response)
+    if status == 401:
+        return ServerError(f"{server} wants a login ({words}): set PREFECT_API_AUTH_STRING or PREFECT_API_KEY")
+    return ServerError(f"{server} refuses, with HTTP {status}: {words}")
 
 
 def _probe(url: str) -> ServerError | None:
@@ -92,11 +105,15 @@ def connected(workspace: Workspace) -> Iterator[None]:
     if url and (problem := _probe(url)):
         raise problem
     with nullcontext(url) if url else _own_server(workspace) as url:
+        from prefect.exceptions import ObjectLimitReached, ObjectUnsupported
+
         try:
             yield
+        except (ObjectLimitReached, ObjectUnsupported) as error:  # the limits of Prefect Cloud's plans
+            raise _explain(error.http_exc, url) from None
         except httpx.HTTPError as error:
             databases.require_intact(workspace.dashboards.prefect_database)
-            raise ServerError(f"{_explain(error, url)}. The same command goes on") from None
+            raise _explain(error, url, ". The same command goes on") from None
 
 
 @contextmanager

@@ -4,19 +4,21 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import BaseModel, ValidationError
 
 from ...errors import InputError, KilnError
 from ...modeling import lifeline
-from ...storage import files
+from ...storage import files, threads
 from ...storage.lease import is_locked
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
@@ -130,7 +132,11 @@ def prefect_server(workspace: Workspace, host: str, port: int, *, ui: bool, prel
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".starting") as startup_lock:  # two servers must not migrate the database at once
         if not database.exists():
+            files.remove(folder / "memo_store.toml")  # or the new database would get no notification blocks
             databases.create(database, "prefect")
+        databases.require_intact(database, schema_only=True)  # Prefect would take an emptied file for a new one
+        if ui:
+            files.remove(folder / "ui")  # Prefect copies its pages there, and never checks them again
         with serving(command, env, host, port, folder) as server:
             if preload:
                 import_module(preload)
@@ -143,27 +149,49 @@ def prefect_server(workspace: Workspace, host: str, port: int, *, ui: bool, prel
             yield server
 
 
-def _identity(workspace: Workspace) -> dict[str, str]:
-    """Return what tells a `ui.json` of this machine and folder from one that was shared or copied."""
-    return {"host": socket.gethostname(), "workspace": files.digest(str(workspace.root))}
+class _UiRecord(BaseModel):
+    """`ui.json`. Its host and workspace tell it from one that was shared or copied."""
+
+    host: str
+    workspace: str
+    urls: dict[str, str]
+
+
+def _own_record(workspace: Workspace, urls: dict[str, str]) -> _UiRecord:
+    return _UiRecord(host=socket.gethostname(), workspace=files.digest(str(workspace.root)), urls=urls)
 
 
 def running_uis(workspace: Workspace) -> dict[str, str]:
     """Return the `prefect` and `mlflow` URLs of a `lmkiln ui` that serves this workspace on this machine, or {}."""
-    record = files.read_json(workspace.dashboards.ui_record, {})
-    if any(record.get(key) != value for key, value in _identity(workspace).items()):
-        return {}
-    # If the lock is free, `lmkiln ui` was killed, and other programs may have its ports.
-    return dict(record["urls"]) if is_locked(FileLock(workspace.dashboards.ui_lock)) else {}
+    dashboards = workspace.dashboards
+    deadline = time.monotonic() + TIMING.server_grace
+    # If the lock is free, any record is that of a `lmkiln ui` that was killed.
+    while dashboards.ui_lock.exists() and is_locked(FileLock(dashboards.ui_lock)):
+        with suppress(ValidationError):  # the lock's holder is about to write the record, or to mend it
+            record = _UiRecord.model_validate_json(files.read_bytes(dashboards.ui_record) or b"")
+            if record.urls.keys() == USUAL_PORTS.keys():
+                return record.urls if record == _own_record(workspace, record.urls) else {}
+        if time.monotonic() > deadline:
+            raise KilnError(f"{dashboards.ui_record} is missing or damaged: end `lmkiln ui`, and start it again")
+    return {}
 
 
 @contextmanager
 def announced(workspace: Workspace, urls: dict[str, str]) -> Iterator[None]:
-    """Record the UIs' URLs in the workspace during the block, for `running_uis` in other processes."""
+    """Keep the UIs' URLs recorded in the workspace during the block, for `running_uis` in other processes."""
     path = workspace.dashboards.ui_record
+    content = files.encode_json(_own_record(workspace, urls).model_dump())
+
+    def keep_record(block_ended: threading.Event) -> None:
+        while not block_ended.wait(TIMING.poll):
+            with suppress(OSError):  # the disk may be full for a while
+                if files.read_bytes(path) != content:
+                    files.write_bytes(path, content)
+
     with FileLock(workspace.dashboards.ui_lock, timeout=TIMING.server_grace):
-        files.write_json(path, {**_identity(workspace), "urls": urls})
+        files.write_bytes(path, content)
         try:
-            yield
+            with threads.in_background(keep_record):
+                yield
         finally:
             path.unlink(missing_ok=True)

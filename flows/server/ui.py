@@ -1,6 +1,7 @@
 """`lmkiln ui`: serves a workspace's Prefect and MLflow dashboards."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Callable
@@ -27,6 +28,12 @@ def _mlflow_server(workspace: Workspace, host: str, port: int) -> AbstractContex
     command = ["-m", "mlflow", "server", "--workers=1", f"--backend-store-uri={mlflow_store.local_uri(workspace)}"]
     command += ["--no-serve-artifacts", f"--default-artifact-root={mlflow_store.artifact_root(workspace)}"]
     env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    if host not in (processes.LOOPBACK, "localhost", "0.0.0.0"):  # MLflow would refuse the address that is printed
+        own_address = {
+            "MLFLOW_SERVER_ALLOWED_HOSTS": f"{host}:{port}",
+            "MLFLOW_SERVER_CORS_ALLOWED_ORIGINS": processes.server_url(host, port),
+        }
+        env |= {name: os.environ.get(name, value) for name, value in own_address.items()}
     return processes.serving(command, env, host, port, workspace.dashboards.mlflow_artifacts)
 
 

@@ -21,6 +21,7 @@ from ..data.benchmarks.stage import load_questions
 from ..data.prepare import Prepared, prepare
 from ..data.read.remote import require_library
 from ..data.sources import check_first_rows, check_sources
+from ..environment import require_supported_mlflow
 from .create import resolve_model
 from .init_model import check_init_model
 from .spec import RunSpec, later_stages
@@ -121,6 +122,7 @@ class Check:
                 require_library(location)
 
     def _check_training_packages(self) -> None:
+        require_supported_mlflow()
         compute = self._recipe.compute
         if getattr(self._recipe.model, "quantize", None):
             _require_extra("model.quantize", module="bitsandbytes", extra="quantize")

@@ -1,6 +1,7 @@
 """The SQLite files of a workspace's own MLflow and Prefect: creating one, finding damage, and setting one aside."""
 
 import os
+import secrets
 import shlex
 import sqlite3
 import subprocess
@@ -16,6 +17,7 @@ import psutil
 from ...errors import KilnError
 from ...storage import files
 
+_SMALLEST_DATABASE = 512  # bytes: one page
 _SHARED_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "fuse.", "9p")
 # Each library's own command that makes `new.db` in the current folder.
 _MIGRATE = {"prefect": ["server", "database", "upgrade", "--yes"], "mlflow": ["db", "upgrade", "sqlite:///new.db"]}
@@ -36,8 +38,7 @@ def create(database: Path, library: str) -> None:
         with suppress(OSError):  # without a cache, each workspace runs the migrations
             template.parent.mkdir(parents=True, exist_ok=True)
             files.write_bytes(template, content)
-    for journal in database.parent.glob(f"{database.name}-*"):  # of a database that was deleted
-        journal.unlink()
+    set_aside(database)  # the journal of one that was moved or deleted, which SQLite would apply to the new one
     files.write_bytes(database, content)
 
 
@@ -54,7 +55,10 @@ def _run_migrations(library: str) -> bytes:
 
 
 def is_damaged(database: Path, *, schema_only: bool = False) -> bool:
-    """Whether SQLite finds the file corrupt. One that is missing or locked is not. A full check reads all of it."""
+    """Whether the file is corrupt or emptied. One that is missing or locked is not. A full check reads all of it."""
+    with suppress(FileNotFoundError):
+        if database.stat().st_size < _SMALLEST_DATABASE:  # SQLite would take it for a new one, and delete its journal
+            return True
     check = "SELECT 'ok' FROM sqlite_schema" if schema_only else "PRAGMA quick_check(1)"
     try:
         with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", uri=True)) as connection:
@@ -67,17 +71,19 @@ def require_intact(database: Path, *, schema_only: bool = False) -> None:
     """Raise an error that gives the command to mend the database, if it is damaged."""
     if is_damaged(database, schema_only=schema_only):
         root = database.parent if database.name == "mlflow.db" else database.parent.parent
+        loss = "" if database.name == "mlflow.db" else "Its schedules come back with `lmkiln deploy`. "
         raise KilnError(
-            f"{database} is damaged; the runs are not. To set it aside and fill a new one from them: "
+            f"{database} is damaged; the runs are not. {loss}To set it aside and fill a new one from the runs: "
             f"lmkiln repair --workspace {shlex.quote(str(root))}"
         )
 
 
 def set_aside(database: Path) -> Path:
-    """Rename a database with its journal files, and return its new path."""
-    prefix = f"damaged-{time.strftime('%Y%m%d-%H%M%S')}-"
-    for path in list(database.parent.glob(f"{database.name}*")):
-        path.rename(path.with_name(prefix + path.name))
+    """Rename what there is of a database and its journal files, and return its new path."""
+    prefix = f"damaged-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}-"
+    for name in (database.name + suffix for suffix in ("-wal", "-shm", "-journal", "")):
+        with suppress(FileNotFoundError):
+            database.with_name(name).rename(database.with_name(prefix + name))
     return database.with_name(prefix + database.name)
 
 

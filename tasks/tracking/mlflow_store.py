@@ -1,10 +1,11 @@
 """The MLflow store that a workspace reports to: the one that the environment names, or SQLite in the workspace.
 
-`_relocate_artifacts` is lmkiln's only use of MLflow's tables and private names.
+`_artifact_roots` and `_relocate_artifacts` are lmkiln's only use of MLflow's tables and private names.
 """
 
 import logging
 import os
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +15,6 @@ from urllib.parse import quote, unquote, urlparse
 from filelock import FileLock
 from mlflow import MlflowClient
 
-from ...storage import files
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from .. import environment
@@ -56,6 +56,7 @@ def local_artifacts(client: MlflowClient, run_id: str, workspace: Workspace) -> 
 def connect(workspace: Workspace) -> MlflowClient:
     """Return a client of the store in use. The workspace's database is created if need be, and mended after a move."""
     environment.set_defaults(_CLIENT_SETTINGS | {_TIMEOUT: str(TIMING.mlflow_request)})
+    environment.require_supported_mlflow()
     if uri := environment.external_mlflow_uri():
         logging.getLogger("alembic").setLevel(logging.ERROR)  # a new SQL store would log each of its migrations
         return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
@@ -72,11 +73,8 @@ def connect(workspace: Workspace) -> MlflowClient:
         except Exception:
             databases.require_intact(database)
             raise
-        recorded_root = files.read_json(dashboards.mlflow_artifacts_record)
-        if recorded_root != artifact_root(workspace):
-            if recorded_root:
-                _relocate_artifacts(database, recorded_root, artifact_root(workspace))
-            files.write_json(dashboards.mlflow_artifacts_record, artifact_root(workspace))
+        for old_root in _artifact_roots(database, dashboards.mlflow_artifacts.name) - {artifact_root(workspace)}:
+            _relocate_artifacts(database, old_root, artifact_root(workspace))
     return client
 
 
@@ -98,6 +96,15 @@ def _warn_if_shared(database: Path) -> None:
             f"{database} is on {kind}, where SQLite is not safe if several machines write to it. "
             "For those, set MLFLOW_TRACKING_URI and PREFECT_API_URL to servers"
         )
+
+
+def _artifact_roots(database: Path, folder_name: str) -> set[str]:
+    """Return the workspaces' artifact folders that the database names. After a move, they are not this one's."""
+    with closing(sqlite3.connect(database, timeout=TIMING.database_lock)) as connection:
+        locations = connection.execute("SELECT artifact_location FROM experiments").fetchall()
+    # An experiment that was created in the UI has its number at the end.
+    matches = (re.fullmatch(rf"(file://.*/{folder_name})(/\d+)?", location or "") for (location,) in locations)
+    return {match[1] for match in matches if match}
 
 
 def _relocate_artifacts(database: Path, old_root: str, new_root: str) -> None:

@@ -6,8 +6,8 @@ MLflow is imported only once there is something to send.
 import logging
 import re
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
 from ...errors import KilnError, how_to_install
@@ -16,7 +16,7 @@ from ...storage.damage import skipping_damaged
 from ...storage.run.folder import Run
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
-from .. import environment
+from .. import environment, progress
 from ..data.read.retries import is_transient
 from ..runs import status
 from ..tracking_record import TrackingRecord, is_store_shared, promoted_at, tracking_lock
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BUSY_CODES = ("TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED", "REQUEST_LIMIT_EXCEEDED")  # MLflow's for 503 and 429
+_LARGE_BACKLOG = 10**6  # bytes of a run's logs; MLflow takes some seconds for these
 
 
 def is_sent(run: Run) -> bool:
@@ -65,6 +66,29 @@ def is_outage(error: BaseException) -> bool:
     if re.search(r"failed with error code 5\d\d", str(error)):  # a proxy's status, for which MLflow keeps no field
         return True
     return server_failed or is_transient(error) or not kinds.isdisjoint({"RetryError", "OperationalError"})
+
+
+def _unsent_bytes(run: Run) -> int:
+    """Return how much of the run's metrics and samples logs MLflow lacks."""
+    sent = TrackingRecord.read(run)
+    return max(0, run.metrics.size() - (sent.metrics or 0)) + max(0, run.samples.size() - sent.samples)
+
+
+@contextmanager
+def _showing_backlog(run: Run, is_waited_for: bool) -> Iterator[Callable[[], None]]:
+    """Show the progress of a large backlog that the user waits for. Call what this yields after each piece of it."""
+    total = _unsent_bytes(run)
+    if total < _LARGE_BACKLOG or not is_waited_for:
+        yield lambda: None
+        return
+    log.info("sending MLflow the %.1f MB of %s's logs that it lacks", total / 1e6, run.name)
+    with progress.bar(f"{run.name} to MLflow", total, log_every_seconds=TIMING.loss_line) as update_bar:
+
+        def show() -> None:
+            done = total - _unsent_bytes(run)
+            update_bar(done, f"{done / 1e6:.1f} of {total / 1e6:.1f} MB")
+
+        yield show
 
 
 class Tracker:
@@ -116,16 +140,18 @@ class Tracker:
         if state != "running" and self._run.has_ended():
             parts["the links to its files"] = sender.link_copies
         behind = []
-        for part, send in parts.items():
-            try:
-                for _ in send():
-                    if give_up():
-                        return False
-            except Exception as error:
-                if part == "the model":
-                    self._record_failure_to_register(error)
-                self._warn(part, error)
-                behind.append(part)
+        with _showing_backlog(self._run, is_waited_for=state != "running") as show_progress:
+            for part, send in parts.items():
+                try:
+                    for _ in send():
+                        show_progress()
+                        if give_up():
+                            return False
+                except Exception as error:
+                    if part == "the model":
+                        self._record_failure_to_register(error)
+                    self._warn(part, error)
+                    behind.append(part)
         TrackingRecord.update(self._run, behind=behind)
         sender.set_state(state or status.state(self._run))  # only now, since a failure to register changes the state
         return not behind
@@ -156,4 +182,6 @@ class Tracker:
                 return str(damage)
         if isinstance(error, ModuleNotFoundError) and error.name in ("boto3", "botocore"):
             return f"its artifact store is on S3, which needs the extra `s3`: {how_to_install('s3')}"
+        if getattr(error, "error_code", None) == "UNAUTHENTICATED":
+            return "it wants a login: set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or a token"
         return str(error) if isinstance(error, KilnError) else links.without_password(str(error))[:300]

@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -55,6 +56,23 @@ def test_a_corrupt_database_is_named_and_repair_replaces_it(tmp_path):
     assert "prefect.db is damaged; the runs are not" in command(tmp_path, "prepare", status=1).stderr
     assert len(command_json(tmp_path, "repair")["set_aside"]) == 1
     command(tmp_path, "prepare")
+
+
+def test_the_history_outlives_damage_to_every_other_file_beside_it(tmp_path):
+    folder = tmp_path / "workspace/prefect"
+    write_recipe(tmp_path)
+    env = {"PREFECT_HOME": str(folder)}
+    command(tmp_path, "prepare", env=env)
+    for flow_runs, damage in enumerate((lambda path: path.write_bytes(path.read_bytes()[:7]), Path.unlink), 2):
+        for path in folder.rglob("*"):
+            if path.is_file() and not path.name.startswith("prefect.db"):
+                damage(path)
+        command(tmp_path, "prepare", "--rebuild", env=env)
+        with closing(sqlite3.connect(folder / "prefect.db")) as database:
+            assert database.execute("SELECT count(*) FROM flow_run").fetchone() == (flow_runs,)
+
+    (folder / "prefect.db").write_bytes(b"")
+    assert "come back with `lmkiln deploy`" in command(tmp_path, "prepare", "--rebuild", status=1).stderr
 
 
 def test_a_server_that_wants_a_login_is_named(tmp_path, monkeypatch):

@@ -69,12 +69,25 @@ def test_many_may_make_the_template_at_once(tmp_path, migrations):
     assert all(tables(path) == {"made"} for path in paths)
 
 
-def test_a_database_is_made_without_a_cache_and_drops_an_earlier_ones_journal(tmp_path, migrations):
+def test_a_database_is_made_without_a_cache_and_sets_aside_an_earlier_ones_journal(tmp_path, migrations):
     (tmp_path / "cache").write_text("not a folder")
     (tmp_path / "prefect.db-wal").write_text("left behind")
     databases.create(tmp_path / "prefect.db", "prefect")
     assert not (tmp_path / "prefect.db-wal").exists()
+    assert [path.read_text() for path in tmp_path.glob("damaged-*")] == ["left behind"]
     assert tables(tmp_path / "prefect.db") == {"made"}
+
+
+def test_an_emptied_database_is_damaged_and_nothing_that_is_set_aside_is_lost(tmp_path):
+    database = tmp_path / "prefect.db"
+    (tmp_path / "prefect.db.backup").write_text("the user's")
+    for journal in ("first", "second"):
+        database.write_bytes(b"")
+        (tmp_path / "prefect.db-wal").write_text(journal)
+        assert databases.is_damaged(database)
+        databases.set_aside(database)
+    assert {path.read_text() for path in tmp_path.glob("damaged-*-wal")} == {"first", "second"}
+    assert (tmp_path / "prefect.db.backup").exists()
 
 
 def test_sqlite_on_a_network_file_system_is_recognised(monkeypatch):

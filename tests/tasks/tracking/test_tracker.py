@@ -20,15 +20,19 @@ from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 from sqlalchemy.engine.default import DefaultDialect
 
 import lmkiln
-from lmkiln.errors import KilnError
+from lmkiln.errors import InputError, KilnError
 from lmkiln.modeling.inference import TrainedModel
+from lmkiln.recipes.schema import Recipe
+from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.export.huggingface import export
 from lmkiln.tasks.runs import status
+from lmkiln.tasks.runs.check import Part, check
+from lmkiln.tasks.runs.spec import resolve
 from lmkiln.tasks.tracking import mlflow_run, mlflow_store
 from lmkiln.tasks.tracking.sender import metric_name
 from lmkiln.tasks.tracking.tracker import Tracker, catch_up, is_outage, is_sent, relink
-from support import change, command, command_json, journal, new_run, prose, write_jsonl
+from support import change, command, command_json, journal, new_run, prose, write_jsonl, write_recipe
 from support.training import Crash, train
 from support.web import serving
 
@@ -120,6 +124,48 @@ def test_an_interrupted_backlog_goes_on_where_it_stopped_and_does_not_hold_up_th
     assert (len(sent) < 2000, status.describe(run).model_version, is_sent(run)) == (True, 1, False)
     assert Tracker(run, home).try_to_send()
     assert sent == list(range(21, 3021))
+
+
+def test_a_large_backlog_shows_its_progress_unless_training_goes_on_meanwhile(home, monkeypatch, caplog):
+    run = home.run("tiny")
+    monkeypatch.setattr("lmkiln.tasks.tracking.tracker._LARGE_BACKLOG", 10**5)
+    monkeypatch.setattr(TIMING, "loss_line", 1e-9)
+    caplog.set_level("INFO", "lmkiln")
+    for state, steps in (("running", range(21, 3021)), (None, range(3021, 6021))):
+        assert "MLflow" not in caplog.text
+        for step in steps:
+            run.metrics.append(step, 1, {"a": step})
+        assert Tracker(run, home).try_to_send(state)
+    assert "MB of tiny's logs that it lacks" in caplog.text
+    assert len(re.findall(r"tiny to MLflow: [\d.]+ of [\d.]+ MB", caplog.text)) >= 3
+
+
+def test_a_copy_without_the_hidden_files_writes_to_its_own_artifacts(home, tmp_path):
+    assert Tracker(home.run("tiny"), home).try_to_send()
+    copy = Workspace(shutil.copytree(home.root, tmp_path / "copy", ignore=shutil.ignore_patterns(".*")))
+    client = mlflow_store.connect(copy)
+    places = [in_mlflow(copy).info.artifact_uri, client.get_experiment_by_name("lmkiln").artifact_location]
+    places += [version.source for version in client.search_model_versions()]
+    assert [place.startswith(mlflow_store.artifact_root(copy)) for place in places] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"MLFLOW_TRACKING_URI": "databricks"},
+        {"MLFLOW_TRACKING_URI": "databricks://profile"},
+        {"MLFLOW_TRACKING_URI": "https://adb-1.2.azuredatabricks.net/"},
+        {"MLFLOW_TRACKING_URI": "sqlite:///other.db", "MLFLOW_REGISTRY_URI": "databricks-uc"},
+    ],
+)
+def test_databricks_is_refused_by_the_check_that_comes_before_training(tmp_path, monkeypatch, variables):
+    spec = resolve(Recipe.load(write_recipe(tmp_path)), Workspace(tmp_path / "workspace"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://databricks.example:5000")
+    check(spec, Part.TRAINING_PACKAGES)  # which asks no server
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=f"{list(variables)[-1]} names Databricks"):
+        check(spec, Part.TRAINING_PACKAGES)
 
 
 def test_metrics_artifacts_and_the_model_fail_and_catch_up_apart(home, monkeypatch, caplog):
