@@ -9,7 +9,7 @@ venv: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,az,dask,docker,gs,kubernetes,postgres,quantize,s3,web]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,az,dask,docker,gs,kubernetes,login,postgres,quantize,s3,web]'
 	$(BIN)/python -m compileall -q -x '/(\.|tests/|workspace/)' .
 	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true  # as pip would, but on all cores; some files are for other Pythons
 	touch $@

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from ..errors import Interrupted, KilnError, Stopped
-from ..modeling.common import SHARE_CORES
+from ..modeling.common import share_cores
 from .parser import build_parser
 
 # What the slow commands say first. Their imports alone take seconds.
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(number, _raise_interrupted)
-    os.environ.update(SHARE_CORES | dict(os.environ))
+    share_cores()
     gc.set_threshold(50_000)  # at the usual 700, collections take a fifth of the time of the imports
     atexit.register(gc.freeze)  # or the interpreter spends half a second collecting the libraries' objects
 

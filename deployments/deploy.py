@@ -15,7 +15,7 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
 from pydantic import BaseModel
 
-from ..errors import InputError
+from ..errors import InputError, KilnError
 from ..flows import pipeline
 from ..flows.server import connection
 from ..flows.stored_recipe import store_recipe
@@ -24,9 +24,11 @@ from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
 from ..storage import files
 from ..storage.workspace import Workspace
+from ..tasks import environment
 from ..tasks.data.read.streams import is_remote
 from . import automations
-from .pools import BANNED_IN_NAMES, Pool
+from .needs import RecipeNeeds
+from .pools import BANNED_IN_NAMES, Job, Pool
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +79,8 @@ def deploy(
     earlier schedule or notice that is not given again is removed. A refusal changes nothing.
     """
     _check_image(options, workspace)
-    variables = dict(map(_parse_job_variable, options.job_variable))
+    environment.require_supported_mlflow()
+    variables = _job_variables(options)
     if options.image and "gpus" not in variables and len({stage.compute.devices for stage in recipe.stages()}) > 1:
         raise InputError(
             "the stages differ in compute.devices, and their containers are alike: give --job-variable gpus=N"
@@ -89,11 +92,14 @@ def deploy(
         train_pool, data_pool = _find_pools(client, options, variables, needs_local_files=bool(local_paths))
         warnings = _check_local_paths(local_paths, data_pool)
         block_id = automations.find_block(client, options.notify) if options.notify else None
+        needs, unknown_needs = _estimate_needs(recipe, workspace, [train_pool, data_pool])
+        warnings += unknown_needs
 
         stored = store_recipe(path, recipe, workspace)
         train_pool.save(client)
         if data_pool is not train_pool:
             data_pool.save(client)
+        installed = automations.install_restarts(client)  # before any schedule, since a server may refuse them
         deployments = {}
         for flow_name in ("prepare", "train", "pipeline", "refresh"):
             pool = train_pool if flow_name == "train" else data_pool
@@ -101,6 +107,7 @@ def deploy(
             if flow_name in ("pipeline", "refresh") and pool is not train_pool:
                 parameters["train_deployment"] = f"train/{name}"
             trains = pool is train_pool and flow_name != "prepare"
+            job = Job(options.image, recipe.compute if trains else None, prepares=flow_name != "train", needs=needs)
             deployments[flow_name] = _create_deployment(
                 client,
                 flow_name,
@@ -108,11 +115,11 @@ def deploy(
                 pool,
                 parameters=parameters,
                 schedules=schedules if flow_name == "refresh" else [],
-                job_variables=pool.job_variables(options.image, recipe.compute if trains else None, variables),
+                job_variables=pool.job_variables(job, variables),
             )
         # Where `train` has a pool of its own, the flow run that waits for it fails too, with the same cause.
         watched = [deployment.id for deployment in deployments.values() if deployment.pool == data_pool.name]
-        installed = automations.install_restarts(client) + automations.install_notices(client, name, block_id, watched)
+        installed += automations.install_notices(client, name, block_id, watched)
         first_flow = deployments["refresh" if options.cron else "pipeline"]
         flow_run = str(client.create_flow_run_from_deployment(UUID(first_flow.id)).id) if options.now else None
     for warning in warnings:
@@ -130,16 +137,30 @@ def deploy(
 def deploy_for_study(recipe: Recipe, workspace: Workspace, options: DeployOptions) -> str:
     """Deploy `train` alone on the pool, for the runs of the recipe's sweeps and forecasts. Return its name."""
     _check_image(options, workspace)
-    variables = dict(map(_parse_job_variable, options.job_variable))
+    variables = _job_variables(options)
     if not connection.server_is_up(workspace):
         raise InputError("--pool needs the Prefect server of its workers: set PREFECT_API_URL, or start `lmkiln ui`")
     with connection.connected(workspace), get_client(sync_client=True) as client:
         pool, _ = _find_pools(client, options, variables, needs_local_files=False)
         pool.save(client)
         automations.install_restarts(client)
-        variables = pool.job_variables(options.image, recipe.compute, variables)
+        needs, warnings = _estimate_needs(recipe, workspace, [pool])
+        for warning in warnings:
+            log.warning("%s", warning)
+        variables = pool.job_variables(Job(options.image, recipe.compute, prepares=False, needs=needs), variables)
         name = f"{_deployment_name(recipe)} trials"
         return _create_deployment(client, "train", name, pool, job_variables=variables).name
+
+
+def _estimate_needs(recipe: Recipe, workspace: Workspace, pools: list[Pool]) -> tuple[RecipeNeeds | None, list[str]]:
+    """Return the recipe's needs, if one of the pools takes requests for them; or a warning if they are unknown."""
+    if not any(pool.kind == "kubernetes" for pool in pools):
+        return None, []
+    try:
+        return RecipeNeeds(recipe, workspace), []
+    except KilnError as error:
+        advice = "give the job variables memory_request and disk_request"
+        return None, [f"the Jobs' memory and disk cannot be estimated here, so {advice}: {error}"]
 
 
 def _deployment_name(recipe: Recipe) -> str:
@@ -174,6 +195,17 @@ def _check_image(options: DeployOptions, workspace: Workspace) -> None:
         raise InputError(f"--image: {options.image!r} is not an image's name, such as registry.example/lmkiln:1")
     elif need := workspace.store.unfit_for("container"):
         raise InputError(f"--image needs {need}")
+
+
+def _job_variables(options: DeployOptions) -> JsonDict:
+    """Return the user's job variables. Those that lmkiln computes with are checked."""
+    variables: JsonDict = dict(map(_parse_job_variable, options.job_variable))
+    gpus = variables.get("gpus", 0)
+    if gpus != "auto" and not (isinstance(gpus, int) and gpus >= 0):
+        raise InputError(f"--job-variable: gpus is a number or `auto`, not {gpus!r}")
+    if not re.fullmatch(r"\d*\.?\d+", str(variables.get("env", {}).get("LMKILN_SCRATCH_GB", 1))):
+        raise InputError("--job-variable: LMKILN_SCRATCH_GB in `env` is a number of gigabytes, such as 50")
+    return variables
 
 
 def _parse_job_variable(text: str) -> tuple[str, object]:

@@ -1,20 +1,25 @@
 """Work pools: creating them, and what a flow run needs on each type of pool."""
 
+import math
 import re
 from copy import deepcopy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pkgutil import resolve_name
+from typing import Any
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import WorkPoolCreate, WorkPoolUpdate
 from prefect.exceptions import ObjectNotFound
+from prefect.workers.base import BaseWorker
 
 from ..errors import InputError, missing_extra
 from ..recipes.fields import JsonDict
 from ..recipes.training import ComputeConfig
 from ..storage.timing import TIMING
 from ..tasks.environment import NO_TELEMETRY
+from . import credentials
+from .needs import Needs, RecipeNeeds, largest
 
 _WORKERS = {
     "process": "prefect.workers.process:ProcessWorker",
@@ -24,13 +29,8 @@ _WORKERS = {
 BANNED_IN_NAMES = r"[/%&><]"  # by Prefect, for work pools and deployments
 
 _SCRATCH_DIR = "/scratch"
+_CACHE_VARIABLE = "LMKILN_SCRATCH_GB"
 _ONLY_FOR_TRAINING = {"gpus", "node_selector", "tolerations"}
-_FROM_THE_WORKER = (  # the variables that a Docker container takes from its worker's environment
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL"),
-    *("GOOGLE_SERVICE_ACCOUNT_KEY", "AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY", "HF_TOKEN"),
-    *("MLFLOW_TRACKING_URI", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"),
-    *("LMKILN_MLFLOW_UI_URL", "LMKILN_SCRATCH_GB"),
-)
 _POD_VOLUMES = {"shm": ("/dev/shm", {"medium": "Memory"}), "scratch": (_SCRATCH_DIR, {})}  # mount point, emptyDir
 
 
@@ -38,6 +38,38 @@ def require_worker(kind: str) -> None:
     """Refuse a type of pool whose worker is not installed."""
     if not find_spec(re.split("[.:]", _WORKERS[kind])[0]):
         raise missing_extra(f"a {kind} pool", kind)
+
+
+def worker_class(kind: str) -> type[BaseWorker[Any, Any, Any]]:
+    """Return Prefect's worker for a type of pool."""
+    require_worker(kind)
+    worker: type[BaseWorker[Any, Any, Any]] = resolve_name(_WORKERS[kind])
+    return worker
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a deployment's flow runs do, which decides what their containers get."""
+
+    image: str | None
+    compute: ComputeConfig | None
+    """None unless they train."""
+    prepares: bool
+    needs: RecipeNeeds | None
+    """None if the pool takes no requests, or the needs are unknown."""
+
+    def gpus(self) -> int | str:
+        return self.compute.devices if self.compute and self.compute.device != "cpu" else 0
+
+    def container_needs(self, gpus: int) -> Needs | None:
+        """Return the needs of a container that has this many GPUs."""
+        if self.needs is None:
+            return None
+        parts = [self.needs.to_prepare()] if self.prepares else []
+        if self.compute:
+            cpu_ranks = 1 if self.compute.devices == "auto" else self.compute.devices
+            parts.append(self.needs.to_train(gpus or cpu_ranks, on_gpus=gpus > 0))
+        return largest(parts)
 
 
 @dataclass(frozen=True)
@@ -59,8 +91,7 @@ class Pool:
         try:
             work_pool = client.read_work_pool(name)
         except ObjectNotFound:
-            require_worker(kind_if_new)
-            return cls(name, kind_if_new, resolve_name(_WORKERS[kind_if_new]).get_default_base_job_template(), False)
+            return cls(name, kind_if_new, worker_class(kind_if_new).get_default_base_job_template(), False)
         if work_pool.type not in _WORKERS:
             raise InputError(
                 f"the work pool {name!r} is of type {work_pool.type}, and lmkiln's deployments run on process pools, "
@@ -72,9 +103,9 @@ class Pool:
     def runs_containers(self) -> bool:
         return self.kind != "process"
 
-    def _default(self, variable: str) -> JsonDict:
-        default: JsonDict = self.template["variables"]["properties"].get(variable, {}).get("default") or {}
-        return default
+    def _default(self, variable: str) -> Any:
+        """Return the value that the pool's owner has given a job variable, if any."""
+        return self.template["variables"]["properties"].get(variable, {}).get("default")
 
     def mounts_folders(self) -> bool:
         """Whether its owner has given its containers folders from outside, which may hold a recipe's files."""
@@ -106,24 +137,54 @@ class Pool:
         public = {name for name in names if not name.startswith("lmkiln_")}
         return (extras | public) - {"backoff_limit", "command", "image"}
 
-    def job_variables(self, image: str | None, compute: ComputeConfig | None, given: JsonDict) -> JsonDict:
-        """Return a deployment's job variables. `compute` is None unless it trains; `given` are the user's own."""
-        names = self.variable_names() if compute else self.variable_names() - _ONLY_FOR_TRAINING
+    def job_variables(self, job: Job, given: JsonDict) -> JsonDict:
+        """Return a deployment's job variables. `given` are the user's own, which replace lmkiln's."""
+        names = self.variable_names() if job.compute else self.variable_names() - _ONLY_FOR_TRAINING
         variables = {name: value for name, value in given.items() if name in names}
         env = NO_TELEMETRY | {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(TIMING.flow_heartbeat)}
         if self.runs_containers:
             # Restarts are the automations' alone: neither Prefect's runner nor the Job starts the flow run again.
             env |= {"LMKILN_SCRATCH": _SCRATCH_DIR, "PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR": "crash"}
-            variables |= {"image": image, "command": "python -P -m lmkiln.deployments.container"}
-        gpus = compute.devices if compute and compute.device != "cpu" else 0
+            variables |= {"image": job.image, "command": "python -P -m lmkiln.deployments.container"}
+        gpus = variables.pop("gpus", job.gpus())
         if self.kind == "docker":
-            env |= {name: f"{{{{ ${name} }}}}" for name in _FROM_THE_WORKER}
-            options = _docker_options(variables.pop("gpus", gpus)) | self._default("container_create_kwargs")
+            env |= credentials.references()
+            options = _docker_options(gpus) | (self._default("container_create_kwargs") or {})
             variables["container_create_kwargs"] = options | variables.get("container_create_kwargs", {})
             variables.setdefault("auto_remove", True)
+            if _is_latest(job.image or "") and not self._default("image_pull_policy"):
+                variables.setdefault("image_pull_policy", "IfPossible")  # Prefect would refuse one that is only local
         elif self.kind == "kubernetes":
-            variables = _pod_variables(variables.pop("gpus", gpus), variables.pop("secret", None)) | variables
+            gpus = 1 if gpus == "auto" else gpus
+            variables = _pod_variables(gpus, variables.pop("secret", None)) | variables
+            if needs := job.container_needs(gpus):
+                # Left alone, the copies of the data would fill half of the node's disk.
+                env[_CACHE_VARIABLE] = str(math.ceil(needs.cache / 1e9))
+                cache_gb = float((env | variables.get("env", {}))[_CACHE_VARIABLE])
+                variables = self._requests(needs._replace(cache=cache_gb * 1e9), variables) | variables
         return variables | {"env": env | variables.get("env", {})}
+
+    def _requests(self, needs: Needs, given: JsonDict) -> JsonDict:
+        """Return the variables that request a pod's memory and disk, except where somebody has set a size already.
+
+        Kubernetes refuses a request above the limit, and takes a limit alone as the request too.
+        """
+        limits = _pod_of(self.template)["containers"][0].get("resources", {}).get("limits", {})
+        requests = {}
+        for name, resource, size in (
+            ("memory", "memory", needs.memory),
+            ("disk", "ephemeral-storage", needs.disk + needs.cache),
+        ):
+            has_fixed_limit = resource in limits and limits[resource] != f"{{{{ {name}_limit }}}}"
+            has_limit = has_fixed_limit or given.get(f"{name}_limit") or self._default(f"{name}_limit")
+            if not has_limit and not self._default(f"{name}_request"):
+                requests[f"{name}_request"] = f"{math.ceil(size / 1e9)}G"
+        return requests
+
+
+def _is_latest(image: str) -> bool:
+    """Whether an image's name has the tag `latest`, or neither a tag nor a digest."""
+    return image.rpartition("/")[2].partition(":")[2] in ("", "latest")
 
 
 def _docker_options(gpus: int | str) -> JsonDict:
@@ -134,7 +195,7 @@ def _docker_options(gpus: int | str) -> JsonDict:
     return options
 
 
-def _pod_variables(gpus: int | str, secret: str | None) -> JsonDict:
+def _pod_variables(gpus: int, secret: str | None) -> JsonDict:
     """Return the values of the placeholders that `_add_placeholders` makes, and lmkiln's settings for a Job."""
     variables: JsonDict = {"grace_seconds": TIMING.container_grace, "finished_job_ttl": 3600, "backoff_limit": 0}
     # Without the usual Secret, a pod may still have credentials from its service account.
@@ -143,7 +204,7 @@ def _pod_variables(gpus: int | str, secret: str | None) -> JsonDict:
         variables[f"lmkiln_{name}_volume"] = {"name": f"lmkiln-{name}", "emptyDir": empty_dir}
         variables[f"lmkiln_{name}_mount"] = {"name": f"lmkiln-{name}", "mountPath": path}
     if gpus:
-        variables["gpus"] = 1 if gpus == "auto" else gpus
+        variables["gpus"] = gpus
     return variables
 
 
@@ -175,7 +236,10 @@ def _add_placeholders(template: JsonDict, pool_name: str) -> None:
             items.append(item)
 
     limits = container.setdefault("resources", {}).setdefault("limits", {})
+    requests = container["resources"].setdefault("requests", {})
     for section, key, variable, json_type in (
+        (requests, "memory", "memory_request", "string"),
+        (requests, "ephemeral-storage", "disk_request", "string"),
         (limits, "nvidia.com/gpu", "gpus", "integer"),
         (pod, "terminationGracePeriodSeconds", "grace_seconds", "integer"),
         (pod, "nodeSelector", "node_selector", "object"),

@@ -19,6 +19,7 @@ from ...modeling.optim import defaults
 from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
+from ...recipes.training import CheckpointConfig
 from ...storage.formats import shards
 from ...storage.formats.dataset import Dataset
 from ...storage.formats.export import NATIVE
@@ -252,11 +253,15 @@ def _sampled_example(spec: RunSpec, report: PlanReport) -> ExampleReport | None:
     return ExampleReport(source=example.source, file=example.file, line=example.line, spans=spans)
 
 
-def _disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> ByteEstimate:
-    config = spec.recipe.checkpoint
-    milestones = (report.steps or 0) // config.keep_every if config.keep_every else 0
+def model_disk(config: CheckpointConfig, steps: int | None, counts: ParameterCounts) -> int:
+    """Return the bytes that a run's checkpoints and export take at most."""
+    milestones = (steps or 0) // config.keep_every if config.keep_every else 0
     checkpoints = config.latest_kept + milestones + 2  # with the best, and one that is being written
-    needed = checkpoints * CHECKPOINT_BYTES * counts.trainable + _EXPORT_COPIES * EXPORT_BYTES * counts.total
+    return checkpoints * CHECKPOINT_BYTES * counts.trainable + _EXPORT_COPIES * EXPORT_BYTES * counts.total
+
+
+def _disk(report: PlanReport, spec: RunSpec, counts: ParameterCounts) -> ByteEstimate:
+    needed = model_disk(spec.recipe.checkpoint, report.steps, counts)
     if report.data_stage:
         needed += int(min(report.data_stage.disk, spec.workspace.store.disk_limit))
     return ByteEstimate(needed=needed, available=free_disk(spec.workspace.root))

@@ -4,114 +4,63 @@ import asyncio
 import json
 import re
 import shlex
-import shutil
+import signal
 import subprocess
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
+from lmkiln.deployments import credentials
 from lmkiln.tasks.runs import status
-from support import ROOT, command, command_json, prose, s3, sabotage, wait_for, write_jsonl, write_recipe
+from support import ROOT, alive, command, command_json, s3, sabotage, wait_for, write_recipe
+from support.faults import ENDLESS
 from support.kubernetes import cluster
-from support.manual import commands
-from support.stack import BIN, endings, kill_tree, quick_timing
-from support.web import serving
+from support.stack import BIN, SLOW_STEPS, kill_tree, quick_timing, texts_in_bucket
 
 pytestmark = pytest.mark.slow
-
-SLOW_STEPS = """
-import time
-from lmkiln.modeling.train.heartbeat import Heartbeat
-mark = Heartbeat.mark_progress
-Heartbeat.mark_progress = lambda self: mark(self) or time.sleep(0.1)
-"""
-
-
-@pytest.fixture
-def notices(stack):
-    """The messages that the notification block `webhook` has sent to a listener on loopback."""
-    received = []
-
-    class Listener(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.end_headers()
-
-    with serving(ThreadingHTTPServer(("127.0.0.1", 0), Listener)) as server:
-        kind = stack.api("block_types/slug/custom-webhook", method="GET")["id"]
-        (schema, *_) = stack.api("block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}})
-        data = {"name": "webhook", "url": f"http://127.0.0.1:{server.server_port}/", "allow_private_urls": True}
-        data["json_data"] = {"subject": "{{subject}}", "body": "{{body}}"}
-        block = {"name": "webhook", "block_type_id": kind, "block_schema_id": schema["id"], "data": data}
-        block_id = stack.api("block_documents/", block)["id"]
-        yield received
-        stack.api(f"block_documents/{block_id}", method="DELETE")
-
-
-def texts_in_bucket(cloud, name, count, seed=0):
-    path = write_jsonl(cloud.folder / "texts" / name, prose(count, seed))
-    s3.copy_folder(path.parent, cloud.server, f"{cloud.prefix}-texts")
-    return [{"name": "s", "files": f"{cloud.url}-texts/"}]
 
 
 def is_training(run, number):
     return any(rank.layout and rank.step > rank.resumed_from for rank in run.attempt(number).ranks())
 
 
-def test_a_scheduled_refresh_loses_its_training_worker_comes_back_and_tells_of_it(
-    tmp_path, cloud, stack, worker, notices
-):
-    """The manual's third walk, with a schedule that is due at once."""
-    deploy, preparer, trainer, show_status = commands("bash")
-    project = tmp_path / "project"
-    sources = [own | {"filters": "mine:rule"} for own in texts_in_bucket(cloud, "a.jsonl", 120)]
-    write_recipe(project, sources, name="far", train={"steps": 150}, eval={"every": 999})
-    (project / "mine.py").write_text(
-        "from words import BAD\ndef rule(text):\n    return 'bad' if BAD in text else None\n"
-    )
-    (project / "words.py").write_text("BAD = 'Nobody sold'\n")
-    refusal = command(project, *deploy, "--notify", "x", env=cloud.env(), status=2).stderr
-    assert "Prefect has custom-webhook/webhook" in refusal
-    deployed = command_json(project, *deploy, env=cloud.env())["deployments"]
-    shutil.rmtree(project)
+SLOW_SAVES = """
+import time
+from lmkiln.modeling.train.heartbeat import Heartbeat
+mark_unless_stopped = Heartbeat.mark_progress
+def mark_progress(self):
+    mark_unless_stopped(self)
+    if self.stop_reason and not hasattr(self, "has_lingered"):
+        self.has_lingered = True
+        time.sleep(8)
+Heartbeat.mark_progress = mark_progress
+"""
 
-    def machine(**more):
-        return {"LMKILN_SCRATCH": cloud.env()["LMKILN_SCRATCH"], **more}
 
-    worker(*preparer[2:], env=machine())
-    first = worker(*trainer[2:], env=machine(**sabotage(tmp_path / "site", SLOW_STEPS)))
-    stack.make_schedule_due(deployed["refresh"])
-    run = cloud.machine().run("far")
-    wait_for(run.saved_step, 300, every=1)
-    kill_tree(first.pid)
-    worker(*trainer[2:], env=machine())
-    wait_for(lambda: run.attempt(2).read().ended, 300, every=1)
-    assert endings(run) == ["killed", "finished"]
-    assert run.dataset().sources["s"].dropped["bad"]
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stopped_worker_takes_no_more_and_stays_until_its_rank_has_uploaded(tmp_path, cloud, stack, worker, number):
+    name = f"leaving-{number}"
+    write_recipe(tmp_path, texts_in_bucket(cloud, "a.jsonl", 120), name=name, **ENDLESS)
+    deployed = command_json(tmp_path, "deploy", "--pool", name, env=cloud.env())["deployments"]
+    flow_run = stack.trigger(deployed["pipeline"])
+    env = cloud.env() | sabotage(tmp_path / "site", SLOW_STEPS + SLOW_SAVES)
+    process = worker(name, "--limit", "2", env=env)
+    run = cloud.machine().run(name)
+    wait_for(lambda: is_training(run, 1), 300, every=1)
+    family = psutil.Process(process.pid).children(recursive=True)
 
-    (notice,) = wait_for(lambda: notices, 120)
-    (refresh,) = [own for own in stack.runs(deployed["refresh"]) if own["start_time"]][:1]
-    assert (refresh["auto_scheduled"], notice["subject"]) == (True, "lmkiln: far was promoted")
-    assert notice["body"] == f"first: there was no model yet\n{stack.prefect.url}/v2/runs/flow-run/{refresh['id']}"
-    (training,) = stack.runs(deployed["train"])
-    assert "Crashed" not in stack.states(training["id"])  # so it was the quicker automation
-    assert "finished" in command(tmp_path, *show_status, env=cloud.env()).stdout
-
-    garbage = write_jsonl(tmp_path / "garbage/z.jsonl", [f"QXZ#{number}%&" * 40 for number in range(300)])
-    s3.copy_folder(garbage.parent, cloud.server, f"{cloud.prefix}-texts")
-    forgetful = {"parameters": {"overrides": ["refresh={replay: 0, tolerance: 0, screen: false}"]}}
-    stack.api(f"deployments/{deployed['refresh']['id']}/create_flow_run", forgetful)
-    wait_for(lambda: len(notices) == 2, 240)
-    assert (notices[1]["subject"], "a gain of -" in notices[1]["body"]) == ("lmkiln: far-2 was declined", True)
-
-    stack.api(f"deployments/{deployed['prepare']['id']}/create_flow_run", {"parameters": {"overrides": ["seed=x"]}})
-    wait_for(lambda: len(notices) == 3, 120)
-    assert (notices[2]["subject"].endswith(" failed"), "seed" in notices[2]["body"]) == (True, True)
-    assert not any(
-        s3.SECRET in json.dumps(stack.api(f"{kind}/filter", {})) for kind in ("deployments", "flow_runs", "logs")
-    )
+    process.send_signal(number)
+    time.sleep(2)
+    later = stack.trigger(deployed["prepare"])
+    exit_status = process.wait(120)
+    assert not [member.cmdline() for member in family if alive(member.pid)]
+    run = cloud.machine().run(name)
+    assert (run.attempt(1).read().ended, run.saved_step()) == ("preempted", run.attempt(1).ranks()[0].step)
+    assert (exit_status, run.lease.holder(), stack.states(later)[-1] in ("Scheduled", "Late")) == (0, None, True)
+    assert "Crashed" in stack.states(flow_run)  # from which the automations bring it back
 
 
 def test_a_pod_that_is_evicted_uploads_its_last_step_and_another_goes_on(tmp_path, cloud, stack, worker):
@@ -154,6 +103,8 @@ def test_a_pod_that_is_evicted_uploads_its_last_step_and_another_goes_on(tmp_pat
             300,
         )
         assert (container["image"], container["resources"]["limits"]) == ("example/lmkiln:1", {"nvidia.com/gpu": "1"})
+        assert container["resources"]["requests"] == {"memory": "5G", "ephemeral-storage": "4G"}
+        assert kubernetes.environment_of(job)["LMKILN_SCRATCH_GB"] == "2"
         assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/dev/shm", "/scratch"]
         assert (pod["nodeSelector"], pod["tolerations"][0]["key"]) == (
             {"karpenter.sh/capacity-type": "spot"},
@@ -186,7 +137,7 @@ def test_a_docker_pool_gets_gpus_and_takes_the_credentials_from_its_worker(tmp_p
     from prefect_docker.worker import DockerWorker
 
     write_recipe(tmp_path, name="boxed", compute={"device": "cuda", "devices": 2})
-    options = ["--pool", "boxes", "--pool-type", "docker", "--image", "lmkiln:1", "--data-pool", "beside"]
+    options = ["--pool", "boxes", "--pool-type", "docker", "--image", "lmkiln", "--data-pool", "beside"]
     result = command_json(tmp_path, "deploy", *options, env=cloud.env())
     assert [own["pool_type"] for own in result["deployments"].values()] == ["process", "docker", "process", "process"]
     assert result["warnings"] == [
@@ -197,11 +148,22 @@ def test_a_docker_pool_gets_gpus_and_takes_the_credentials_from_its_worker(tmp_p
     assert s3.SECRET not in json.dumps([deployment, template])
 
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "the worker's")
+    (tmp_path / "google.json").write_text('{"type": {"of": "key"}}')
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "google.json"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AZURE_CLIENT_SECRET", "Azure's")
+    for name, value in credentials.files_as_variables().items():  # as `lmkiln worker` does
+        monkeypatch.setenv(name, value)
     making = DockerWorker.job_configuration.from_template_and_values(
         template, deployment["job_variables"], client=object()
     )
     job = asyncio.run(making)
     assert (job.env["AWS_SECRET_ACCESS_KEY"], job.env["AWS_SESSION_TOKEN"]) == ("the worker's", "")
+    (tmp_path / "inside").mkdir()
+    inside = credentials.with_files_restored(job.env, tmp_path / "inside")
+    assert Path(inside["GOOGLE_APPLICATION_CREDENTIALS"]).read_text() == '{"type": {"of": "key"}}'
+    assert (inside["AZURE_CLIENT_SECRET"], "AWS_CONFIG_FILE" in inside) == ("Azure's", False)
+    assert job.image_pull_policy == "IfPossible"
     host = _create_container_args({"image": job.image, "version": "1.44", **job.container_create_kwargs})["host_config"]
     assert (host["DeviceRequests"][0]["Count"], host["ShmSize"]) == (2, 8 * 2**30)
 
@@ -212,6 +174,8 @@ def test_a_docker_pool_gets_gpus_and_takes_the_credentials_from_its_worker(tmp_p
         (["--image", "a:1", "--workspace", "here"], "--image needs a workspace in a bucket"),
         (["--image", "{{ $HOME }}"], "is not an image's name"),
         (["--image", "a:1", "--job-variable", "namepsace=a"], "namepsace is not one of"),
+        (["--image", "a:1", "--job-variable", "gpus=many"], "gpus is a number"),
+        (["--image", "a:1", "--job-variable", "env={LMKILN_SCRATCH_GB: 5GB}"], "a number of gigabytes"),
         (["--job-variable", "env=1"], "with a YAML value"),
     ],
 )

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,12 +17,12 @@ import httpx
 import psutil
 import yaml
 
-from lmkiln.flows.server.processes import answers
+from lmkiln.flows.server.processes import USUAL_PORTS, answers
 from lmkiln.storage import timing
 from lmkiln.tasks.environment import NO_TELEMETRY
 from lmkiln.tasks.launch.supervisor import free_port
 from lmkiln.tasks.runs import status
-from support import LMKILN, ROOT, alive, needs, wait_for
+from support import LMKILN, ROOT, alive, needs, prose, s3, wait_for, write_jsonl
 
 COMPOSE = yaml.safe_load((ROOT / "deployments/compose.yaml").read_text())
 BIN = Path(sys.executable).parent
@@ -30,6 +31,19 @@ QUICK = {"flow_crashed": 10, "flow_silent_on_bucket": 12, "bucket_lease_stale": 
 QUICK |= {"worker_poll": 1, "server_poll": 0.5, "prefect_update": 1, "mlflow_send": 1}
 QUICK_SERVICES = {"PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT1S"}
 QUICK_SERVICES |= {"PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "2"}
+
+SLOW_STEPS = """
+import time
+from lmkiln.modeling.train.heartbeat import Heartbeat
+mark = Heartbeat.mark_progress
+Heartbeat.mark_progress = lambda self: mark(self) or time.sleep(0.1)
+"""
+
+
+def texts_in_bucket(cloud, name, count, seed=0):
+    path = write_jsonl(cloud.folder / "texts" / name, prose(count, seed))
+    s3.copy_folder(path.parent, cloud.server, f"{cloud.prefix}-texts")
+    return [{"name": "s", "files": f"{cloud.url}-texts/"}]
 
 
 def quick_timing(**more):
@@ -96,21 +110,23 @@ def postgres():
 
 
 class Service:
-    def __init__(self, name, folder, database_port):
-        self.port, self.folder, self.name = free_port(), folder, name
-        self.url = f"http://127.0.0.1:{self.port}"
-        here = {
-            "0.0.0.0": "127.0.0.1",
-            "4200": str(self.port),
-            "5000": str(self.port),
-            "/artifacts": str(folder / "artifacts"),
-        }
-        service, database = COMPOSE["services"][name], ("postgres:5432", f"127.0.0.1:{database_port}")
+    """A server of a Compose file, on the loopback address on which that publishes it."""
+
+    def __init__(self, name, service, host, folder, database_port):
+        self.port, self.folder, self.name = free_port(host), folder, name
+        self.url = f"http://{host}:{self.port}"
+        self.usual_port = str(USUAL_PORTS[name])
+        here = {"0.0.0.0": host, self.usual_port: str(self.port), "/artifacts": str(folder / "artifacts")}
+        database = ("postgres:5432", f"127.0.0.1:{database_port}")
         self.command = [here.get(word, word).replace(*database) for word in service["command"]]
-        self.environment = {key: value.replace(*database) for key, value in service["environment"].items()}
+        self.environment = {key: self.moved(value.replace(*database)) for key, value in service["environment"].items()}
         self.environment |= NO_TELEMETRY | QUICK_SERVICES
         self.environment |= {"PGPASSWORD": "secret", "PATH": f"{BIN}:{os.environ['PATH']}"}
         self.environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
+
+    def moved(self, text):
+        """The text, with this server's port in place of its usual one."""
+        return re.sub(rf":{self.usual_port}\b", f":{self.port}", text)
 
     def start(self):
         with (self.folder / f"{self.name}.log").open("ab") as log:
@@ -138,7 +154,9 @@ class Stack:
         }
 
     def api(self, path, body=None, method="POST"):
-        answer = httpx.request(method, f"{self.prefect.url}/api/{path}", json=body, timeout=60)
+        login = self.environment.get("PREFECT_API_AUTH_STRING")
+        auth = tuple(login.split(":")) if login else None
+        answer = httpx.request(method, f"{self.prefect.url}/api/{path}", json=body, auth=auth, timeout=60)
         return answer.raise_for_status().json() if answer.content else None
 
     def trigger(self, deployment):
@@ -178,9 +196,9 @@ class Stack:
 
 
 @contextmanager
-def stack(folder):
+def stack(folder, compose=COMPOSE, host="127.0.0.1"):
     with postgres() as port:
-        services = [Service(name, folder, port) for name in ("prefect", "mlflow")]
+        services = [Service(name, compose["services"][name], host, folder, port) for name in ("prefect", "mlflow")]
         for service in services:
             service.start()
         try:
