@@ -56,7 +56,7 @@ def repair_workspace(workspace: Workspace) -> RepairReport:
     _mend_records(workspace, report)
     for run in sorted(workspace.runs(), key=lambda run: run.manifest.created):
         if run.attempts():
-            is_sent = Tracker(run, workspace).try_to_send()
+            is_sent = Tracker(run, workspace, verify=True).try_to_send()
             names = report.sent if is_sent else report.unsent
             names.append(run.name)
     return report

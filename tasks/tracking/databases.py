@@ -54,17 +54,24 @@ def _run_migrations(library: str) -> bytes:
             return connection.serialize()
 
 
+def _open_existing(database: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{database.as_uri()}?mode=rw", uri=True)
+
+
 def is_damaged(database: Path, *, schema_only: bool = False) -> bool:
     """Whether the file is corrupt or emptied. One that is missing or locked is not. A full check reads all of it."""
     with suppress(FileNotFoundError):
         if database.stat().st_size < _SMALLEST_DATABASE:  # SQLite would take it for a new one, and delete its journal
             return True
-    check = "SELECT 'ok' FROM sqlite_schema" if schema_only else "PRAGMA quick_check(1)"
+    check = "SELECT 'ok' FROM sqlite_schema" if schema_only else "PRAGMA integrity_check(1)"
     try:
-        with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", uri=True)) as connection:
+        with closing(_open_existing(database)) as connection:
             return any(answer != "ok" for (answer,) in connection.execute(check))
+    except UnicodeDecodeError:  # of SQLite's message, which quotes the damaged schema
+        return True
     except sqlite3.DatabaseError as error:
-        return error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+        code = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # there is none for text that is not UTF-8
+        return code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "unsupported file format" in str(error)
 
 
 def require_intact(database: Path, *, schema_only: bool = False) -> None:
@@ -76,6 +83,17 @@ def require_intact(database: Path, *, schema_only: bool = False) -> None:
             f"{database} is damaged; the runs are not. {loss}To set it aside and fill a new one from the runs: "
             f"lmkiln repair --workspace {shlex.quote(str(root))}"
         )
+
+
+def mlflow_run_ids(database: Path) -> set[str]:
+    """Return the ids of the runs in MLflow's database, deleted ones too; none if it is missing or cannot be read.
+
+    Asking MLflow itself would take seconds of imports.
+    """
+    if not is_damaged(database, schema_only=True):
+        with suppress(sqlite3.DatabaseError), closing(_open_existing(database)) as connection:
+            return {run_id for (run_id,) in connection.execute("SELECT run_uuid FROM runs")}
+    return set()
 
 
 def set_aside(database: Path) -> Path:

@@ -1,6 +1,6 @@
 """The MLflow store that a workspace reports to: the one that the environment names, or SQLite in the workspace.
 
-`_artifact_roots` and `_relocate_artifacts` are lmkiln's only use of MLflow's tables and private names.
+With `databases.mlflow_run_ids`, the two functions at its end are the only use of MLflow's tables and private names.
 """
 
 import logging

@@ -14,9 +14,11 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 
+from ...errors import KilnError
 from ...recipes.model import PretrainedConfig
 from ...recipes.training import SamplingConfig
 from ...storage import files
+from ...storage.formats import manifest
 from ...storage.formats.export import CARD
 from ...storage.formats.interface import Interface
 from ...storage.run.folder import Run
@@ -41,7 +43,7 @@ def register(client: MlflowClient, run: Run, mlflow_run_id: str) -> int:
     if versions := client.search_model_versions(f"run_id = '{mlflow_run_id}'"):
         number = versions[0].version
     else:
-        _log_model(client, run, mlflow_run_id)
+        log_model(client, run, mlflow_run_id)
         try:
             client.create_registered_model(name)
         except MlflowException as error:
@@ -102,9 +104,11 @@ def _parameters(export_dir: Path) -> ParamSchema:
     return ParamSchema([*numbers, ParamSpec("system", "string", ""), ParamSpec("stop", "string", [], (-1,))])
 
 
-def _log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
+def log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
     """Package the export, with the base of any adapters, as a pyfunc model: the MLflow run's artifact `model`."""
     export_dir = run.fetch_export()
+    if corruption := manifest.find_corruption(export_dir, editable=CARD):
+        raise KilnError(f"in {export_dir}, {corruption}. To make it again, delete that folder and `lmkiln run` the run")
     config = run.recipe().model
     artifacts = {"export": export_dir}
     packages = list(_INFERENCE_PACKAGES)

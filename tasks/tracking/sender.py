@@ -5,11 +5,13 @@ import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from mlflow.entities import Metric
 
 from ...recipes.fields import JsonDict
 from ...storage import files, links
+from ...storage.formats import manifest
 from ...storage.formats.jsonl_log import STAMP_KEYS, Sample
 from ...storage.run.folder import Run
 from ...storage.run.study import Study, TrialScores
@@ -45,6 +47,14 @@ def _samples_page(samples: list[Sample]) -> str:
 
     pages = (f"{block('Prompt', sample['prompt'] or '(none)')}\n{block('Model', sample['text'])}" for sample in samples)
     return "\n\n---\n\n".join(pages) + "\n"
+
+
+def _write_manifest(artifacts_dir: Path) -> None:
+    """Record the hashes of a run's artifacts, beside their folder. A forecast's chart may still change."""
+    paths = (path for path in sorted(artifacts_dir.rglob("*")) if path.is_file() and path.name != "forecast.png")
+    entries = {str(path.relative_to(artifacts_dir.parent)): manifest.file_entry(path) for path in paths}
+    if entries:
+        manifest.write(artifacts_dir.parent, manifest.Manifest(kind="artifacts", files=entries))
 
 
 class Sender:
@@ -100,7 +110,10 @@ class Sender:
             yield
 
     def link_copies(self) -> Iterator[None]:
-        """Where the artifacts are in the workspace, store each large file once. Nothing writes to them later."""
+        """Where the artifacts are in the workspace, store each large file once, and list them in a manifest.
+
+        Nothing writes to them later.
+        """
         run = self._run
         sent = TrackingRecord.read(run)
         if sent.described and not sent.links_copies and (sent.version or run.manifest.trial or not run.is_finished()):
@@ -109,7 +122,22 @@ class Sender:
             for copy, original in links.find_copies([*originals, folder] if folder else []).items():
                 if folder and copy.is_relative_to(folder):
                     links.replace_with_link(copy, original)
+            if folder:
+                _write_manifest(folder)
             TrackingRecord.update(run, links_copies=True)
+            yield
+
+    def restore_artifacts(self) -> Iterator[None]:
+        """Have the artifacts in the workspace sent again, unless their manifest shows that they are intact."""
+        run = self._run
+        sent = TrackingRecord.read(run)
+        folder = mlflow_store.local_artifacts(self._client, self._run_id, self._workspace)
+        if folder and sent.described and manifest.find_corruption(folder.parent):
+            if sent.version and run.is_finished():
+                registry.log_model(self._client, run, self._run_id)
+            files.remove(folder / "tokenizer")  # its files may be links, and MLflow writes in place
+            unsent = {"described": False, "samples": 0, "translations": False, "forecast": None, "links_copies": False}
+            TrackingRecord.update(run, **unsent)
             yield
 
     def send_forecast(self) -> Iterator[None]:

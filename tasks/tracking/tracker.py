@@ -40,10 +40,14 @@ def is_sent(run: Run) -> bool:
 
 def catch_up(runs: list[Run], workspace: Workspace) -> None:
     """Send what MLflow lacks of the started runs that nobody else is sending. Oldest first, so versions count up."""
+    is_own_store = not environment.external_mlflow_uri()
+    stored_ids = databases.mlflow_run_ids(workspace.dashboards.mlflow_database) if is_own_store else set()
     for run in sorted(runs, key=lambda run: run.manifest.created):
         with skipping_damaged():
-            if run.attempts() and not (is_store_shared(run) and run.lease.holder()) and not is_sent(run):
-                Tracker(run, workspace).try_to_send()
+            if run.attempts() and not (is_store_shared(run) and run.lease.holder()):
+                was_lost = is_own_store and TrackingRecord.read(run).run_id not in stored_ids  # with the database
+                if was_lost or not is_sent(run):
+                    Tracker(run, workspace).try_to_send()
 
 
 def relink(runs: list[Run], workspace: Workspace, prefect_url: str) -> None:
@@ -92,12 +96,16 @@ def _showing_backlog(run: Run, is_waited_for: bool) -> Iterator[Callable[[], Non
 
 
 class Tracker:
-    """Keeps one run up to date in MLflow. `prefect_url` is the page of the flow run to link to."""
+    """Keeps one run up to date in MLflow. `prefect_url` is the page of the flow run to link to.
 
-    def __init__(self, run: Run, workspace: Workspace, prefect_url: str | None = None) -> None:
+    With `verify`, the artifacts in the workspace are hashed first, and sent again if they are damaged.
+    """
+
+    def __init__(self, run: Run, workspace: Workspace, prefect_url: str | None = None, *, verify: bool = False) -> None:
         self._run = run
         self._workspace = workspace
         self._prefect_url = prefect_url
+        self._verify = verify
         self._sender: Sender | None = None
         self._warned: set[str] = set()
 
@@ -139,6 +147,8 @@ class Tracker:
             parts = {"the model": sender.send_model, **parts, "its forecast": sender.send_forecast}
         if state != "running" and self._run.has_ended():
             parts["the links to its files"] = sender.link_copies
+        if self._verify:
+            parts = {"its damaged artifacts": sender.restore_artifacts, **parts}
         behind = []
         with _showing_backlog(self._run, is_waited_for=state != "running") as show_progress:
             for part, send in parts.items():

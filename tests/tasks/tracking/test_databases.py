@@ -90,6 +90,16 @@ def test_an_emptied_database_is_damaged_and_nothing_that_is_set_aside_is_lost(tm
     assert (tmp_path / "prefect.db.backup").exists()
 
 
+@pytest.mark.parametrize(("near", "offset"), [(b"SQLite", 0), (b"SQLite", 47), (b"TABLE made", 1), (b"needle", 0)])
+def test_a_flipped_bit_in_the_header_the_schema_or_an_indexed_value_is_damage(tmp_path, near, offset):
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.executescript("CREATE TABLE made (id UNIQUE); INSERT INTO made VALUES ('needle')")
+        content = bytearray(connection.serialize())
+    content[content.index(near) + offset] ^= 0x80
+    (tmp_path / "prefect.db").write_bytes(content)
+    assert databases.is_damaged(tmp_path / "prefect.db")
+
+
 def test_sqlite_on_a_network_file_system_is_recognised(monkeypatch):
     mounts = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in (("/", "ext4"), ("/home", "nfs4"))]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)

@@ -26,6 +26,7 @@ from lmkiln.recipes.schema import Recipe
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.export.huggingface import export
+from lmkiln.tasks.manage.repair import repair_databases
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.runs.check import Part, check
 from lmkiln.tasks.runs.spec import resolve
@@ -138,6 +139,39 @@ def test_a_large_backlog_shows_its_progress_unless_training_goes_on_meanwhile(ho
         assert Tracker(run, home).try_to_send(state)
     assert "MB of tiny's logs that it lacks" in caplog.text
     assert len(re.findall(r"tiny to MLflow: [\d.]+ of [\d.]+ MB", caplog.text)) >= 3
+
+
+def test_a_deleted_database_is_filled_again_by_the_next_catching_up(home, tmp_path):
+    assert Tracker(home.run("tiny"), home).try_to_send()
+    home = Workspace(home.root.rename(tmp_path / "moved"))  # since MLflow keeps the file open in this process
+    home.dashboards.mlflow_database.unlink()
+    mlflow_store.connect(home).create_registered_model("another")  # as `lmkiln ui` does, it makes a new one first
+    catch_up(home.runs(), home)
+    assert (
+        mlflow_store.connect(home).get_model_version_by_alias("tiny", "champion").run_id == in_mlflow(home).info.run_id
+    )
+
+
+def test_repair_makes_damaged_artifacts_again_but_never_from_a_damaged_export(home, caplog):
+    run = home.run("tiny")
+    assert Tracker(run, home).try_to_send()
+    folder = home.dashboards.mlflow_artifacts / in_mlflow(home).info.run_id / "artifacts"
+    (folder / "notes.txt").write_text("the user's")
+    weights, settings = next(folder.rglob("model.safetensors")), folder / "model/MLmodel"
+    whole = {path: path.read_bytes() for path in (weights, folder / "data/report.md", *folder.glob("samples/*"))}
+    written_at = settings.stat().st_mtime_ns
+    assert (repair_databases(home).sent, settings.stat().st_mtime_ns) == (["tiny"], written_at)
+
+    for damage in (lambda: (folder / "data/report.md").write_text(""), lambda: shutil.rmtree(folder / "model")):
+        damage()
+        assert repair_databases(home).sent == ["tiny"]
+        assert {path: path.read_bytes() for path in whole} == whole
+    assert (folder / "notes.txt").exists()
+    assert len(mlflow_store.connect(home).search_model_versions()) == 1
+
+    weights.write_bytes(whole[weights][:-1] + bytes([whole[weights][-1] ^ 1]))  # a link to the export's own file
+    assert repair_databases(home).unsent == ["tiny"]
+    assert f"in {run.fetch_export()}, model.safetensors is damaged" in caplog.text
 
 
 def test_a_copy_without_the_hidden_files_writes_to_its_own_artifacts(home, tmp_path):
