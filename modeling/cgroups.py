@@ -23,7 +23,7 @@ def _text(path: Path) -> str:
 
 def _folders(controller: str, proc: Path) -> Iterator[Path]:
     """Yield the folders of this process's group and of the groups above it, whose limits hold too."""
-    groups = {}  # by controller; version 2 has one group for all, under the name ""
+    groups: dict[str, PurePosixPath] = {}  # by controller; version 2 has one group for all, under the name ""
     for line in _text(proc / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(group))

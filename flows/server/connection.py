@@ -13,7 +13,7 @@ import httpx
 from ...errors import KilnError
 from ...storage.workspace import Workspace
 from ...tasks import environment
-from ...tasks.data.read.retries import is_transient
+from ...tasks.data.read.retries import http_status, is_transient
 from ...tasks.tracking import databases
 from ...tasks.tracking.links import without_password
 from . import processes
@@ -101,10 +101,10 @@ def server_is_up(workspace: Workspace) -> bool:
 @contextmanager
 def connected(workspace: Workspace) -> Iterator[None]:
     """Point Prefect at a server that answers, for the block. If there is none, run an embedded one that long."""
-    url = configured_api(workspace)
-    if url and (problem := _probe(url)):
+    configured_url = configured_api(workspace)
+    if configured_url and (problem := _probe(configured_url)):
         raise problem
-    with nullcontext(url) if url else _own_server(workspace) as url:
+    with nullcontext(configured_url) if configured_url else _own_server(workspace) as url:
         from prefect.exceptions import ObjectLimitReached, ObjectUnsupported
 
         try:
@@ -112,7 +112,13 @@ def connected(workspace: Workspace) -> Iterator[None]:
         except (ObjectLimitReached, ObjectUnsupported) as error:  # the limits of Prefect Cloud's plans
             raise _explain(error.http_exc, url) from None
         except httpx.HTTPError as error:
-            databases.require_intact(workspace.dashboards.prefect_database)
+            database = workspace.dashboards.prefect_database
+            databases.require_intact(database)
+            if not configured_url and http_status(error) == 500:  # SQLite's check passes a changed name or value
+                raise ServerError(
+                    f"the workspace's Prefect server failed; see {database.with_name('server.log')}. If it does so "
+                    f"again, move {database} away: only Prefect's history and what `lmkiln deploy` made go with it"
+                ) from None
             raise _explain(error, url, ". The same command goes on") from None
 
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BUSY_CODES = ("TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED", "REQUEST_LIMIT_EXCEEDED")  # MLflow's for 503 and 429
+_WRONG_SCHEMA = re.compile(r"(no such (column|table):|has no column named) [\w.]+")  # in SQLite's words
 _LARGE_BACKLOG = 10**6  # bytes of a run's logs; MLflow takes some seconds for these
 
 
@@ -64,6 +65,8 @@ def is_outage(error: BaseException) -> bool:
 
     MLflow wraps two such errors: requests' RetryError for a 5xx, and a database driver's OperationalError.
     """
+    if _WRONG_SCHEMA.search(str(error)):
+        return False
     kinds = {type(cause).__name__ for cause in (error, error.__context__)}
     code = getattr(error, "error_code", None)
     server_failed = code in _BUSY_CODES or (code == "INTERNAL_ERROR" and "RestException" in kinds)
@@ -185,9 +188,12 @@ class Tracker:
 
     def _reason(self, error: Exception) -> str:
         """Return what to tell the user of an error. Only the first one is worth reading the whole database for."""
+        database = self._workspace.dashboards.mlflow_database
+        if not environment.external_mlflow_uri() and (wrong := _WRONG_SCHEMA.search(str(error))):
+            return f"{database} is damaged ({wrong[0]}). Move it away, and `lmkiln repair` fills a new one"
         if not environment.external_mlflow_uri() and not self._warned:
             try:
-                databases.require_intact(self._workspace.dashboards.mlflow_database)
+                databases.require_intact(database)
             except KilnError as damage:
                 return str(damage)
         if isinstance(error, ModuleNotFoundError) and error.name in ("boto3", "botocore"):

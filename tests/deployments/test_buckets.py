@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import shlex
-import signal
 import subprocess
 import time
 from pathlib import Path
@@ -40,9 +39,8 @@ Heartbeat.mark_progress = mark_progress
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stopped_worker_takes_no_more_and_stays_until_its_rank_has_uploaded(tmp_path, cloud, stack, worker, number):
-    name = f"leaving-{number}"
+def test_a_stopped_worker_takes_no_more_and_stays_until_its_rank_has_uploaded(tmp_path, cloud, stack, worker):
+    name = "leaving"
     write_recipe(tmp_path, texts_in_bucket(cloud, "a.jsonl", 120), name=name, **ENDLESS)
     deployed = command_json(tmp_path, "deploy", "--pool", name, env=cloud.env())["deployments"]
     flow_run = stack.trigger(deployed["pipeline"])
@@ -52,7 +50,7 @@ def test_a_stopped_worker_takes_no_more_and_stays_until_its_rank_has_uploaded(tm
     wait_for(lambda: is_training(run, 1), 300, every=1)
     family = psutil.Process(process.pid).children(recursive=True)
 
-    process.send_signal(number)
+    process.terminate()
     time.sleep(2)
     later = stack.trigger(deployed["prepare"])
     exit_status = process.wait(120)

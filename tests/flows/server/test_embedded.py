@@ -5,10 +5,11 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
-from lmkiln.flows.server import processes
+from lmkiln.flows.server import processes, ui
 from lmkiln.storage.workspace import Workspace
 from support import command, command_json, finish, prose, start, write_jsonl, write_recipe
 
@@ -71,8 +72,19 @@ def test_the_history_outlives_damage_to_every_other_file_beside_it(tmp_path):
         with closing(sqlite3.connect(folder / "prefect.db")) as database:
             assert database.execute("SELECT count(*) FROM flow_run").fetchone() == (flow_runs,)
 
+    with closing(sqlite3.connect(folder / "prefect.db")) as database:  # as one flipped bit may
+        database.execute("ALTER TABLE flow_run RENAME total_run_time TO total_run_timd")
+    assert f"move {folder / 'prefect.db'} away" in command(tmp_path, "prepare", "--rebuild", status=1).stderr
     (folder / "prefect.db").write_bytes(b"")
     assert "come back with `lmkiln deploy`" in command(tmp_path, "prepare", "--rebuild", status=1).stderr
+
+
+def test_mlflow_answers_its_own_pages_on_the_address_that_ui_is_given(tmp_path):
+    workspace, port = Workspace(tmp_path), processes.claim_port("127.0.0.2", None)
+    with ui._mlflow_server(workspace, "127.0.0.2", port) as server:
+        server.wait_until_up("/health")
+        search = f"{server.url}/ajax-api/2.0/mlflow/experiments/search"
+        assert httpx.post(search, json={"max_results": 1}, headers={"Origin": server.url}).status_code == 200
 
 
 def test_a_server_that_wants_a_login_is_named(tmp_path, monkeypatch):

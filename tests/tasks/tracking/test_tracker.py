@@ -152,6 +152,14 @@ def test_a_deleted_database_is_filled_again_by_the_next_catching_up(home, tmp_pa
     )
 
 
+def test_a_flipped_bit_in_a_columns_name_is_named_with_the_way_out(home, caplog):
+    database = home.dashboards.mlflow_database
+    database.write_bytes(database.read_bytes().replace(b"\tartifact_uri", b"\tartifact_urh"))
+    assert not Tracker(home.run("tiny"), home).try_to_send()
+    assert f"{database} is damaged (no such column" in caplog.text
+    assert "Nothing is lost" not in caplog.text
+
+
 def test_repair_makes_damaged_artifacts_again_but_never_from_a_damaged_export(home, caplog):
     run = home.run("tiny")
     assert Tracker(run, home).try_to_send()
