@@ -5,6 +5,7 @@ Read a value where it is used, as `TIMING.poll`, and not at import.
 
 import json
 import os
+import time
 from dataclasses import dataclass
 
 VARIABLE = "LMKILN_TIMING"
@@ -17,9 +18,10 @@ class Timing:
 
     # Leases
     lease_beat: float = 5  # between two renewals of a lease
-    # Without a renewal, before another machine may take a folder's lease. The machines' clocks may differ.
+    # Without a renewal, by the file server's or the bucket's clock, before another machine calls a lease's holder gone.
     folder_lease_stale: float = 60
-    bucket_lease_stale: float = 20  # the same for a bucket's lease, which is timed by the bucket's clock
+    folder_lease_watch: float = 15  # for which that machine still watches a folder's lease, before it takes over
+    bucket_lease_stale: float = 20  # without a renewal, by the bucket's clock, before it takes over a bucket's lease
     lease_turn: float = 20  # before a process that died while taking a folder's lease stops blocking the others
 
     # Buckets
@@ -30,6 +32,9 @@ class Timing:
     bucket_poll: float = 1  # between two looks at something that another machine may change
     bucket_sync: float = 5  # between two exchanges of a running run's small files
     bucket_fresh: float = 2  # for which a reader takes what it has pulled as current
+    bucket_same_key: float = 1  # between two writes to one object, where the server sets that limit
+    bucket_clock: float = 60  # for which a reading of the bucket's clock is carried on by this machine's
+    credentials_check: float = 10  # between two times that AWS's library is asked whether a key needs renewing
     slow_upload: float = 120  # of one checkpoint's upload, before a warning
     cache_file_pin: float = 60  # for which a cached file that was just used stays in the working copy
     run_file_pin: float = 600  # the same for a run's file
@@ -80,3 +85,17 @@ class Timing:
 
 
 TIMING = Timing(**json.loads(os.environ.get(VARIABLE, "{}")))
+
+
+class Stopwatch:
+    """Measures the time since it was made, and never too little.
+
+    The monotonic clock stands still while a machine sleeps, and the wall clock can be set back, so it reads both.
+    """
+
+    def __init__(self) -> None:
+        self._wall = time.time()
+        self._monotonic = time.monotonic()
+
+    def seconds(self) -> float:
+        return max(time.time() - self._wall, time.monotonic() - self._monotonic)

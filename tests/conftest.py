@@ -10,13 +10,14 @@ from lmkiln.flows.server import processes
 from lmkiln.storage.workspace import Workspace
 
 gc.set_threshold(50_000)  # as the command does
-_OF_THE_USER = ("PREFECT_API", "MLFLOW_TRACKING", "LMKILN_WORKSPACE", "LMKILN_SCRATCH", "AWS_")
+_OF_THE_USER = ("PREFECT_API", "MLFLOW_TRACKING", "LMKILN_WORKSPACE", "LMKILN_SCRATCH", "AWS_", "GOOGLE_", "AZURE_")
 for name in [name for name in os.environ if name.startswith(_OF_THE_USER)]:
     del os.environ[name]
 _SITE = str(Path(__file__).parent / "support/site")
 _prefect_home = tempfile.TemporaryDirectory()
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",  # the same for Google
     LMKILN_SCRATCH=f"{_prefect_home.name}/scratch",
     PREFECT_HOME=_prefect_home.name,
     PREFECT_PROFILES_PATH=f"{_prefect_home.name}/profiles.toml",

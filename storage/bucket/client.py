@@ -6,12 +6,14 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from ..store import Unreachable
 from ..timing import TIMING
-from .connection import NO_SUCH_BUCKET, connect
+from .connection import connect
+from .failures import Failure, Throttled
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 PART_BYTES = 2**23
 _MAX_PARTS = 9000  # S3 takes 10,000
 _QUIET_SECONDS = 10  # of retries, before a warning
+_PACED_TRIES = 4  # of a write that the server finds too soon after another process's
 
 
 class Conflict(Exception):
@@ -70,6 +73,18 @@ def _version(e_tag: str | None) -> str:
     return (e_tag or "").strip('"')  # Azure quotes it in a header, and not in a listing
 
 
+def _head(client: Any, path: str) -> Any:
+    """Return an object's metadata and attributes. A refusal of HEAD has no body, so its cause is asked for by GET."""
+    from obstore.exceptions import BaseError
+
+    try:
+        return client.get(path, options={"head": True})
+    except BaseError as error:
+        if Failure(error).status not in ("400", "401", "403"):
+            raise
+    return client.get(path)  # the content is streamed, so it is not downloaded
+
+
 class Bucket:
     """The objects under a URL, by their keys below it.
 
@@ -88,35 +103,70 @@ class Bucket:
         """Return a key's full name in the bucket."""
         return f"{self._prefix}/{key}".strip("/")
 
-    def _request(self, request: Callable[[Any], T], upload_bytes: int = 0) -> T:
-        """Call `request` with a client. A missing object is a FileNotFoundError, and a failed condition a Conflict."""
-        from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+    def _send(self, action: str, request: Callable[[Any], T], upload_bytes: int = 0, *, conditional: bool = False) -> T:
+        """Call `request` with a client; and once more, with credentials that are looked up afresh, if it is refused.
+
+        A missing object is a FileNotFoundError, and a false condition a Conflict. `action` is for other errors.
+        """
+        from obstore.exceptions import BaseError
 
         connection = self.connection
         # The timeout runs until the answer starts, which is after all of an upload.
         timeout_seconds = 10 if upload_bytes < 2**20 else 30 if upload_bytes < PART_BYTES else 120
-
-        def try_once() -> T:
+        for _ in range(2):
+            client = None
             try:
-                result = request(connection.client(timeout_seconds))
-            except (AlreadyExistsError, PreconditionError):
-                raise Conflict from None
+                client = connection.client(timeout_seconds)
+                result = request(client)
             except (BaseError, FileNotFoundError) as error:
-                if isinstance(error, FileNotFoundError) and not NO_SUCH_BUCKET.search(str(error)):
-                    raise
-                raise connection.explain(error, self.url) from None
+                failure = Failure(error)
+            else:
+                connection.has_answered = True
+                return result
+            if not failure.refuses_credentials:
+                break
+            connection.drop_credentials(client)
+        if failure.is_missing_object or failure.is_about_a_folder:
+            raise FileNotFoundError(f"{self.url}: there is no object to {action}")
+        if conditional and failure.is_false_condition:
             connection.has_answered = True
-            return result
+            raise Conflict
+        raise failure.explain(self.url, action, has_answered=connection.has_answered)
 
-        usual = TIMING.bucket_patience if connection.has_answered else TIMING.bucket_first_contact
-        return keep_trying(try_once, Unreachable, usual if self._patience is None else self._patience, warns=True)
+    def _persist(self, work: Callable[[], T]) -> T:
+        usual = TIMING.bucket_patience if self.connection.has_answered else TIMING.bucket_first_contact
+        return keep_trying(work, Unreachable, usual if self._patience is None else self._patience, warns=True)
 
-    def _request_or_none(self, request: Callable[[Any], T]) -> T | None:
-        """Like `_request`, but return None for a missing object."""
+    def _read(self, key: str, request: Callable[[Any], T]) -> T:
+        return self._persist(lambda: self._send(f"read {key or 'the workspace'}", request))
+
+    def _read_or_none(self, key: str, request: Callable[[Any], T]) -> T | None:
+        """Like `_read`, but return None for a missing object."""
         try:
-            return self._request(request)
+            return self._read(key, request)
         except FileNotFoundError:
             return None
+
+    def _write(
+        self, verb: str, key: str, request: Callable[[Any], T], size: int = 0, *, conditional: bool = False
+    ) -> T:
+        """Send a request that changes an object, at the pace that the server takes. `size` is that of an upload."""
+
+        def guarded(client: Any) -> T:
+            self._before_write()  # here, after any waiting for the pace or for credentials
+            return request(client)
+
+        def send() -> T:
+            with self.connection.pacing(self.path(key)):
+                return self._send(f"{verb} {key}", guarded, size, conditional=conditional)
+
+        def send_in_turn() -> T:
+            for _ in range(_PACED_TRIES - 1):
+                with suppress(Throttled):
+                    return send()
+            return send()
+
+        return self._persist(send_in_turn)
 
     def _before_write(self) -> None:
         """Raise unless a write or a deletion may be sent now. It always may, but see FencedBucket."""
@@ -124,7 +174,7 @@ class Bucket:
     def list(self, key: str) -> dict[str, Entry]:
         """Return all objects under a folder, by their names below it."""
         folder = self.path(key)
-        objects = self._request(lambda client: client.list(folder or None, chunk_size=1000).collect())
+        objects = self._read(key, lambda client: client.list(folder or None, chunk_size=1000).collect())
         entries = {item["path"]: Entry(item["size"], _version(item["e_tag"])) for item in objects}
         # Some tools store an empty object for each folder, and obstore drops the slash at the end of its name.
         parents = {path[: slash.start()] for path in entries for slash in re.finditer("/", path)} | {folder}
@@ -136,11 +186,11 @@ class Bucket:
 
     def folders(self, key: str) -> Sequence[str]:
         """Return the names of the folders directly inside one."""
-        listing = self._request(lambda client: client.list_with_delimiter(self.path(key) or None))
+        listing = self._read(key, lambda client: client.list_with_delimiter(self.path(key) or None))
         return [prefix.rpartition("/")[2] for prefix in listing["common_prefixes"]]
 
     def size(self, key: str) -> int | None:
-        return self._request_or_none(lambda client: int(client.head(self.path(key))["size"]))
+        return self._read_or_none(key, lambda client: int(_head(client, self.path(key)).meta["size"]))
 
     def get(self, key: str) -> Content | None:
         def request(client: Any) -> Content:
@@ -148,17 +198,17 @@ class Bucket:
             meta = answer.meta
             return Content(bytes(answer.bytes()), _version(meta["e_tag"]), meta["last_modified"].timestamp())
 
-        return self._request_or_none(request)
+        return self._read_or_none(key, request)
 
     def get_ranges(self, key: str, spans: Sequence[range]) -> Sequence[bytes]:
         """Return these spans of an object's bytes."""
         bounds = {"starts": [span.start for span in spans], "ends": [span.stop for span in spans]}
-        parts = self._request(lambda client: client.get_ranges(self.path(key), **bounds, coalesce=0))
+        parts = self._read(key, lambda client: client.get_ranges(self.path(key), **bounds, coalesce=0))
         return [bytes(part) for part in parts]
 
     def uploaded_hash(self, key: str) -> str | None:
         """Return an object's `sha256` attribute: the empty text if it has none, and None if the object is missing."""
-        answer = self._request_or_none(lambda client: client.get(self.path(key), options={"head": True}))
+        answer = self._read_or_none(key, lambda client: _head(client, self.path(key)))
         if answer is None:
             return None
         return {name.lower(): str(value) for name, value in answer.attributes.items()}.get("sha256", "")
@@ -176,12 +226,11 @@ class Bucket:
             return digest.hexdigest()
 
         with path.open("wb") as file:
-            return self._request_or_none(request)
+            return self._read_or_none(key, request)
 
     def put(self, key: str, data: bytes) -> None:
         """Write a small object."""
-        self._before_write()
-        self._request(lambda client: client.put(self.path(key), data, use_multipart=False), len(data))
+        self._write("write", key, lambda client: client.put(self.path(key), data, use_multipart=False), len(data))
 
     def put_if(self, key: str, data: bytes, version: str | None) -> str:
         """Write a small object that has this version or, for None, does not exist. Return its new version."""
@@ -189,15 +238,14 @@ class Bucket:
         def request(client: Any) -> Any:
             mode: Any = "create" if version is None else {"e_tag": f'"{version}"'}
             if version is not None and self.connection.scheme == "gs":  # which compares generations, and lists none
-                current = client.head(self.path(key))
+                current = _head(client, self.path(key)).meta
                 if _version(current["e_tag"]) != version:
                     raise Conflict
                 mode["version"] = current["version"]
             return client.put(self.path(key), data, mode=mode)
 
-        self._before_write()
         try:
-            return _version(self._request(request, len(data))["e_tag"])
+            return _version(self._write("write", key, request, len(data), conditional=True)["e_tag"])
         except (Conflict, FileNotFoundError):
             current = self.get(key)  # an earlier try may have been carried out, and its answer lost
             if current is None or current.data != data:
@@ -213,10 +261,9 @@ class Bucket:
             file.seek(0)
             client.put(self.path(key), file, **parts, **options)
 
-        self._before_write()
-        self._request(request, size)
+        self._write("write", key, request, size, conditional="mode" in options)
 
     def delete(self, key: str) -> None:
-        """Delete an object, if it exists."""
-        self._before_write()
-        self._request_or_none(lambda client: client.delete(self.path(key)))
+        """Delete an object, if it exists. Where folders are objects too, one that is not empty stays."""
+        with suppress(FileNotFoundError):
+            self._write("delete", key, lambda client: client.delete(self.path(key)))

@@ -4,7 +4,7 @@ It belongs to a working copy, so that the ranks of a run can renew it when their
 a file lock says which process holds it.
 """
 
-import logging
+import math
 import os
 import secrets
 import threading
@@ -12,35 +12,56 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from filelock import FileLock
 
 from ...errors import InputError, KilnError
-from .. import files
-from ..lease import RECORD, Holder, Lease, LeaseLost, new_holder
+from .. import checksummed
+from ..lease import RECORD, UNKNOWN, Holder, Lease, LeaseLost, decode_holder, is_locked, new_holder
 from ..store import Store, Unreachable
 from ..threads import in_background
-from ..timing import TIMING
-from .client import PART_BYTES, Bucket, Conflict
+from ..timing import TIMING, Stopwatch
+from .client import PART_BYTES, Bucket, Conflict, keep_trying
 from .working_copy import WorkingCopy
-
-log = logging.getLogger(__name__)
 
 _RELEASE_TRIES = 2
 
 
-def read_holder(bucket: Bucket, key: str) -> tuple[Holder | None, str | None]:
-    """Return a lease's record, unless it is released, and the version of its object."""
+class StoredLease(NamedTuple):
+    """A lease's object. `holder` is None if it is missing or released, and UNKNOWN if it is damaged."""
+
+    holder: Holder | None = None
+    version: str | None = None
+    modified: float = 0
+    """By the server's clock."""
+
+
+def read_lease(bucket: Bucket, key: str) -> StoredLease:
     stored = bucket.get(f"{key}/{RECORD}")
     if stored is None:
-        return None, None
-    record: Holder | None = files.decode_json(stored.data)
-    return (None if record is None or record.get("released") else record), stored.version
+        return StoredLease()
+    holder = decode_holder(stored.data)
+    return StoredLease(None if holder.get("released") else holder, stored.version, stored.modified)
 
 
-def require_conditional_writes(bucket: Bucket) -> None:
-    """Refuse a server that carries out a write whose condition is false."""
+def server_time(bucket: Bucket) -> float:
+    """Return the time by the server's clock, or a little less. It is read from an object that is written for that."""
+    connection = bucket.connection
+    if not connection.clock_reading or time.monotonic() - connection.clock_reading[1] > TIMING.bucket_clock:
+        try:
+            bucket.put(".clock", secrets.token_hex(8).encode())
+            probe = bucket.get(".clock")
+        except InputError:  # with credentials that can only read, a wrong clock can do no harm
+            connection.clock_reading = (time.time(), time.monotonic())
+        else:
+            connection.clock_reading = (probe.modified if probe else 0, time.monotonic())
+    then, read_at = connection.clock_reading
+    return then + time.monotonic() - read_at
+
+
+def require_usable(bucket: Bucket) -> None:
+    """Refuse a server that carries out a write whose condition is false, and credentials that cannot delete."""
 
     def is_refused(version: str | None) -> bool:
         try:
@@ -52,6 +73,7 @@ def require_conditional_writes(bucket: Bucket) -> None:
     refuses_to_create_twice = is_refused(None) or is_refused(None)
     if not (refuses_to_create_twice and is_refused("0" * 32)):
         raise InputError(f"{bucket.url} ignores conditional writes, without which two machines could write one run")
+    bucket.delete(".deletion-check")  # the right is checked whether or not there is such an object
 
 
 class Tenure:
@@ -70,14 +92,25 @@ class Tenure:
         self._key = key
         self._copy_id = copy_id
         self._leaving = leaving
-        self._confirmed_at = 0.0  # by the wall clock, which unlike the monotonic one runs on while a machine sleeps
-        self._last_written: tuple[Holder, str] | None = None  # saves a renewal from reading the record
+        self._confirmed: Stopwatch | None = None  # runs from the start of the last renewal
+        self._record: Holder | None = None  # as it was last seen whole
+        self._written_version: str | None = None  # saves a renewal from reading the record
         self._lock = threading.Lock()
+
+    def note_written(self, record: Holder, version: str, began: Stopwatch) -> None:
+        """Count a write of the lease's record as a renewal. `began` was started before the request."""
+        self.is_owner = True
+        self._record = record
+        self._written_version = version
+        self._confirmed = began
+
+    def _seconds_unconfirmed(self) -> float:
+        return self._confirmed.seconds() if self._confirmed else math.inf
 
     def confirm(self) -> None:
         """Make sure that nobody can take the lease for the next few seconds, renewing it if need be; or raise."""
         with self._lock:
-            if self.is_lost or time.time() - self._confirmed_at > TIMING.lease_beat:
+            if self.is_lost or self._seconds_unconfirmed() > TIMING.lease_beat:
                 try:
                     self._renew(released=False)
                 except Unreachable:
@@ -88,7 +121,7 @@ class Tenure:
 
     def is_valid(self) -> bool:
         """Whether the last `confirm` still holds. It makes no request."""
-        return not self.is_lost and time.time() - self._confirmed_at < TIMING.bucket_lease_stale - TIMING.lease_beat
+        return not self.is_lost and self._seconds_unconfirmed() < TIMING.bucket_lease_stale - TIMING.lease_beat
 
     def renewing(self) -> AbstractContextManager[None]:
         """Keep confirming the lease from a thread during the block."""
@@ -110,22 +143,32 @@ class Tenure:
                         break
             self.is_lost = True
 
+    def _read(self) -> tuple[Holder | None, str | None]:
+        """Return the lease's record and its version. The owner takes a damaged record for its own, to repair it."""
+        record, version, _ = read_lease(self._bucket, self._key)
+        if record is not UNKNOWN:
+            return record, version
+        if not self.is_owner:
+            raise Unreachable(f"{self._bucket.url}/{self._key}/{RECORD} is damaged, and its holder has not repaired it")
+        return (self._record if self.is_valid() else None), version  # or it may be a successor's
+
     def _renew(self, *, released: bool) -> None:
         """Write a new heartbeat, or raise LeaseLost. A further node only looks whether the lease is still the same."""
         while not self.is_lost:
-            began = time.time()
-            record, version = self._last_written or read_holder(self._bucket, self._key)
-            self._last_written = None
+            began = Stopwatch()
+            record, version = (self._record, self._written_version) if self._written_version else self._read()
+            self._written_version = None
             if record is None or record["token"] != self.token:
                 self.is_lost = True
                 break
-            self.is_owner = record.get("copy") == self._copy_id
+            if record.get("copy") != self._copy_id:
+                self.is_owner = False
+                self._confirmed = began
+                return
+            renewed: Holder = {**record, "beat": time.time(), "leaving": self._leaving, "released": released}
             with suppress(Conflict):  # another process of this copy has renewed it, or another machine has taken it
-                if self.is_owner:
-                    renewed: Holder = {**record, "beat": began, "leaving": self._leaving, "released": released}
-                    version = self._bucket.put_if(f"{self._key}/{RECORD}", files.encode_json(renewed), version)
-                    self._last_written = None if released else (renewed, version)
-                self._confirmed_at = began
+                version = self._bucket.put_if(f"{self._key}/{RECORD}", checksummed.encode(renewed), version)
+                self.note_written(renewed, version, began)
                 return
         raise LeaseLost(f"another process has taken over {self._key.rpartition('/')[2]}")
 
@@ -171,63 +214,87 @@ class BucketLease(Lease):
         """A worker that is sent the lease, as part of a run, gets it from its own store and does not hold it."""
         return self._store.lease, (self._key,)
 
-    def _read(self) -> Holder | None:
-        return read_holder(self._bucket, self._key)[0]
-
     def _is_here(self, record: Holder) -> bool:
-        return record.get("copy") == self._copy.id
+        return is_locked(self._local_lock()) if record is UNKNOWN else record.get("copy") == self._copy.id
 
     def _local_lock(self) -> FileLock:
         return self._copy.lock(f"lease {self._key}")
 
-    def _seconds_since_renewal(self) -> float:
-        """Return the record's age by the server's clock, which is read from an object that is written for that."""
-        self._bucket.put(".clock", secrets.token_hex(8).encode())
-        now = self._bucket.get(".clock")
-        then = self._bucket.get(f"{self._key}/{RECORD}")
-        return now.modified - then.modified if now and then else 0
+    def _seconds_since_renewal(self, stored: StoredLease) -> float:
+        return server_time(self._bucket) - stored.modified
 
-    def _wait_until_free(self) -> tuple[Holder | None, str | None]:
-        """Return as `read_holder` does. Raise LeaseHeld only on a sign of life: a silent holder may have vanished."""
+    def holder(self) -> Holder | None:
+        """Return the live holder, if there is one. It waits only to see whether a damaged record is repaired."""
+        stored = read_lease(self._bucket, self._key)
+        while stored.holder is UNKNOWN and not self._is_here(UNKNOWN):
+            is_stale = self._seconds_since_renewal(stored) >= TIMING.bucket_lease_stale
+            time.sleep(0 if is_stale else TIMING.bucket_poll)
+            earlier, stored = stored, read_lease(self._bucket, self._key)
+            if is_stale and stored.version == earlier.version:
+                return None
+        if stored.holder is None:
+            return None
+        if self._is_here(stored.holder):
+            return stored.holder if is_locked(self._local_lock()) else None
+        if self._seconds_since_renewal(stored) < TIMING.folder_lease_stale:
+            return stored.holder
+        # Reading the clock may have taken long, during an outage, and the record is from before that.
+        current = read_lease(self._bucket, self._key)
+        return None if current.version == stored.version else current.holder
+
+    def _wait_for_silence(self) -> StoredLease:
+        """Return the lease once it may be taken. Raise LeaseHeld only on a sign of life: its holder may be gone."""
         watched_version = None
-        stale_at = 0.0
+        stale_at = math.inf
         while True:
-            record, version = read_holder(self._bucket, self._key)
-            if record is None or (self._is_here(record) and not self._is_live(record)):
-                return record, version
-            was_renewed = watched_version not in (None, version)
-            if self._is_here(record) or (was_renewed and not record.get("leaving")):
+            is_due = time.monotonic() >= stale_at
+            stored = read_lease(self._bucket, self._key)
+            record = stored.holder
+            if record is None:
+                return stored
+            if self._is_here(record):
+                if is_locked(self._local_lock()):
+                    raise self._held_by(record)
+                return stored
+            if stored.version == watched_version:
+                if is_due:
+                    return stored
+            elif watched_version and record is not UNKNOWN and not record.get("leaving"):
                 raise self._held_by(record)
-            if version != watched_version:
-                seconds_left = TIMING.bucket_lease_stale - self._seconds_since_renewal()
+            else:
+                seconds_left = TIMING.bucket_lease_stale - max(0, self._seconds_since_renewal(stored))
                 stale_at = time.monotonic() + seconds_left
                 if watched_version is None and seconds_left > 0:
-                    holder = f"process {record['pid']} on {record['host']}"
-                    log.info("%s was held by %s; waiting to see whether it still is", self._folder.name, holder)
-                watched_version = version
-            if time.monotonic() >= stale_at:
-                return record, version
-            time.sleep(TIMING.bucket_poll)
+                    self._announce_wait(record)
+                watched_version = stored.version
+            time.sleep(max(0, min(TIMING.bucket_poll, stale_at - time.monotonic())))
 
     def require_free(self) -> None:
-        self._wait_until_free()
+        self._wait_for_silence()
 
     def lost(self) -> bool:
         return self._tenure is not None and self._tenure.is_lost
 
+    def confirm(self) -> None:
+        if self._tenure:
+            keep_trying(self._tenure.confirm, Unreachable, TIMING.bucket_patience, warns=True)
+
     def _take(self, stack: ExitStack) -> Tenure:
         """Write the record, and put the local lock on the stack."""
         while True:
-            earlier, version = self._wait_until_free()
+            earlier, version, _ = self._wait_for_silence()
             record: Holder = {**new_holder(), "copy": self._copy.id}
-            if earlier and self._is_here(earlier):
+            was_here = earlier is not None and earlier.get("copy") == self._copy.id
+            if earlier and was_here:
                 record["token"] = earlier["token"]  # so what this copy has not uploaded still counts
             with ExitStack() as locked, suppress(Conflict):
                 locked.enter_context(self._locked_here())
-                self._bucket.put_if(f"{self._key}/{RECORD}", files.encode_json(record), version)
+                began = Stopwatch()
+                version = self._bucket.put_if(f"{self._key}/{RECORD}", checksummed.encode(record), version)
                 stack.push(locked.pop_all())
                 tenure = Tenure(self._bucket, self._key, self._copy.id, record["token"])
-                tenure.took_over = earlier is not None and not self._is_here(earlier)
+                tenure.note_written(record, version, began)
+                tenure.took_over = earlier is not None and not was_here
                 return tenure
 
     def _writing(self, tenure: Tenure) -> AbstractContextManager[None]:
@@ -240,7 +307,7 @@ class BucketLease(Lease):
         with ExitStack() as stack:
             tenure = self._tenure = self._take(stack)
             try:
-                with tenure.renewing(), self._writing(tenure):
+                with tenure.renewing(), self._guarding_records(), self._writing(tenure):
                     yield
             except KilnError as error:
                 if tenure.is_lost:  # whatever else failed, that is why

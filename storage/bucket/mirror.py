@@ -64,6 +64,8 @@ class Mirror:
     def fetch(self, name: str) -> None:
         """Bring a file or a folder into the working copy."""
         self.refresh()
+        if self.records.is_on_demand(name) and not (self.folder / name).exists():
+            self.records.pull(self.bucket, self.uploader.tenure.token if self.uploader else None, wanted=name)
         entries = {}
         if name == INIT_MODEL:
             entries = {path: FileEntry(size=size, sha256="") for path, size in self.records.state().init_model.items()}
@@ -73,6 +75,10 @@ class Mirror:
                 entries = {path: entry for path, entry in entries.items() if not (self.folder / path).exists()}
         if entries:
             sealed.download(self.bucket, self.copy, {f"{self.key}/{path}": entries[path] for path in entries})
+
+    def has_left_in_bucket(self, name: str) -> bool:
+        """Whether the bucket has a file or a folder that comes into the working copy only when it is fetched."""
+        return bool(self.records.state().init_model) if name == INIT_MODEL else self.records.is_on_demand(name)
 
     def evict(self, name: str) -> bool:
         """Delete the local files of a checkpoint or the export, but for its manifest, if the bucket has them."""
@@ -156,6 +162,9 @@ class RunLease(BucketLease):
     def __init__(self, store: Store, mirror: Mirror) -> None:
         super().__init__(store, mirror.bucket, mirror.copy, mirror.key)
         self._mirror = mirror
+
+    def confirm(self) -> None:
+        """Do nothing: the run's records are written locally, and the uploader confirms the lease."""
 
     def _tenure_of_last_pull(self, *, leaving: bool = False) -> Tenure:
         return Tenure(self._bucket, self._key, self._copy.id, self._mirror.records.state().token, leaving=leaving)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from ...errors import KilnError
@@ -11,9 +11,9 @@ from .client import Bucket
 from .connection import Connection
 
 
-@cache
-def _s3_client(_: Connection) -> Any:
-    """Return a botocore client for the credentials that a connection was made with."""
+@lru_cache(maxsize=1)
+def _s3_client(connection: Connection, renewals: int) -> Any:
+    """Return a botocore client. The arguments only key the cache, so that it has the connection's credentials."""
     from botocore.session import Session
 
     return Session().create_client("s3", os.environ.get("AWS_REGION"))
@@ -27,7 +27,7 @@ def abandoned_uploads(bucket: Bucket, key: str, *, abort: bool) -> list[tuple[st
         raise KilnError("abandoned uploads are not listed here: have a lifecycle rule of the bucket abort them")
     from botocore.exceptions import BotoCoreError, ClientError
 
-    client = _s3_client(bucket.connection)
+    client = _s3_client(bucket.connection, bucket.connection.renewals)
 
     def listed(operation: str, field: str, **query: str) -> Iterator[Any]:
         for page in client.get_paginator(operation).paginate(Bucket=bucket.connection.name, **query):

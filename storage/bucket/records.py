@@ -5,27 +5,36 @@ here under the present lease goes up. For every other file, the bucket's version
 
 A journal, which only grows, is stored in segments: `NAME` from its first byte, and `NAME@OFFSET` from later ones.
 Only the last segment is ever written again. Of a checkpoint or an export, only the manifest is among these files.
+
+A file that has changed in any other way than by lmkiln's own writing is damaged: it never goes up, and the bucket's
+version takes its place.
 """
 
+import logging
 import os
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
-from .. import files
+from .. import checksummed, files
 from ..formats import manifest
-from ..lease import RECORD
+from ..lease import RECORD, UNKNOWN
 from ..store import Unreachable
 from ..threads import in_parallel
+from . import sealed
 from .client import Bucket, Conflict, Entry
-from .lease import FencedBucket, read_holder
+from .lease import FencedBucket, read_lease
+from .own_writes import OwnWrites
 from .working_copy import WorkingCopy
+
+log = logging.getLogger(__name__)
 
 SEGMENT_BYTES = 2**18
 INIT_MODEL = "origin"
@@ -34,7 +43,11 @@ _METRICS = "metrics.jsonl"
 SEALED = re.compile(r"export|checkpoints/step-\d+")
 """The folders of a run that exist once their manifest does."""
 LOCAL_ONLY = re.compile(r"(.*/)?(\..*|reserve|\w+\.store)|merged(/.*)?|checkpoints/damaged-.*")
-_LARGE = re.compile(rf"{INIT_MODEL}/.*|({SEALED.pattern})/(?!{manifest.NAME}$).*")
+_TRACES = "logs/trace-"
+_LARGE = re.compile(rf"{INIT_MODEL}/.*|{_TRACES}.*|({SEALED.pattern})/(?!{manifest.NAME}$).*")
+_ON_DEMAND = re.compile(r".*\.gz")
+"""The records of some megabytes. Only a process that writes the run pulls them unasked, so as never to wait."""
+_EPOCH = re.compile(rb"[0-9a-f]{16}")
 _JOURNAL = re.compile(r"(.*\.(?:jsonl|log))(?:@(\d+))?")
 
 
@@ -52,7 +65,18 @@ class Stamp(NamedTuple):
     modified_ns: int
 
 
-class _Synced(BaseModel):
+class _Checksum(NamedTuple):
+    """What tells that some bytes are as they were."""
+
+    size: int
+    crc32: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "_Checksum":
+        return cls(len(data), zlib.crc32(data))
+
+
+class _Synced(BaseModel, extra="forbid"):
     """A file as it was when the bucket and the copy last agreed on it."""
 
     versions: dict[int, str] = {}
@@ -60,17 +84,24 @@ class _Synced(BaseModel):
     stamp: Stamp | None = None
     stored_bytes: int = 0
     """How much of a journal the bucket has."""
+    checksums: dict[int, _Checksum] = {}
+    """Those of the bytes that were sent or received, by the offset at which each object starts."""
 
 
-class _State(BaseModel):
+class _State(BaseModel, extra="forbid"):
     token: str | None = None
     """The token of the lease under which the local changes were made. Under any other lease, they are void."""
     files: dict[str, _Synced] = {}
     init_model: dict[str, int] = {}
     """The sizes of the starting model's files, by name. That folder need not have a manifest."""
+    on_demand: list[str] = []
+    """The bucket's records that come down only when they are asked for."""
 
     def synced(self, name: str) -> _Synced:
         return self.files.get(name) or _Synced()
+
+
+_STATE = TypeAdapter(_State)
 
 
 def stamp_of(path: Path) -> Stamp | None:
@@ -117,9 +148,21 @@ class Records:
         self._deletions_dir = self._state_file.with_name("deletions")
         self._metrics_mark = self._state_file.with_name("has-metrics")
         self._epoch_file = self._state_file.with_name("epoch")
+        self.writes = OwnWrites(self.folder, self._state_file.with_name("writes"))
+        self._has_checked_all = False
 
     def state(self) -> _State:
-        return _State(**files.read_json(self._state_file, {}))
+        """Return the stored state. Without a whole one, no local change belongs to a lease, so none goes up."""
+        return checksummed.decode(files.read_bytes(self._state_file) or b"", _STATE) or _State()
+
+    def is_on_demand(self, name: str) -> bool:
+        """Whether the bucket has a record that a pull brings only if it is `wanted`."""
+        return bool(_ON_DEMAND.fullmatch(name)) and name in self.state().on_demand
+
+    def traces(self) -> dict[str, Stamp]:
+        """Return the local profiler traces. They are too large for records, so they go up apart and never come down."""
+        stamps = {path.relative_to(self.folder).as_posix(): stamp_of(path) for path in self.folder.glob(f"{_TRACES}*")}
+        return {name: stamp for name, stamp in stamps.items() if stamp}
 
     def lock(self) -> FileLock:
         """Return the lock that a pull and a push hold."""
@@ -129,13 +172,13 @@ class Records:
     def _changing_state(self) -> Iterator[_State]:
         with self.lock():
             state = self.state()
-            before = state.model_dump_json()
+            before = state.model_dump(mode="json")
             try:
                 yield state
             finally:
-                if (after := state.model_dump_json()) != before:
+                if (after := state.model_dump(mode="json")) != before:
                     self._state_file.parent.mkdir(parents=True, exist_ok=True)
-                    files.write_bytes(self._state_file, after.encode(), durable=False)
+                    files.write_bytes(self._state_file, checksummed.encode(after), durable=False)
 
     def _local_files(self) -> dict[str, Stamp]:
         stamps = {}
@@ -162,9 +205,9 @@ class Records:
         matches = (re.match(r"checkpoints/step-(\d+)", name) for name in stored)
         return max((int(match[1]) for match in matches if match), default=0)
 
-    def mark_stored(self, name: str, stamp: Stamp, version: str) -> None:
+    def mark_stored(self, name: str, stamp: Stamp, version: str, data: bytes) -> None:
         with self._changing_state() as state:
-            state.files[name] = _Synced(versions={0: version}, stamp=stamp)
+            state.files[name] = _Synced(versions={0: version}, stamp=stamp, checksums={0: _Checksum.of(data)})
 
     def deletions(self) -> list[str]:
         """Return the checkpoints that are deleted here, and not yet in the bucket.
@@ -188,24 +231,33 @@ class Records:
 
     def epoch(self) -> bytes | None:
         """Return a value that changes whenever the local changes are discarded. It is None while that is under way."""
-        return files.read_bytes(self._epoch_file)
+        epoch = files.read_bytes(self._epoch_file)
+        return epoch if epoch and _EPOCH.fullmatch(epoch) else None
 
-    def pull(self, bucket: Bucket, token: str | None = None, *, discard: bool = False) -> dict[str, Entry]:
-        """Bring in what has changed in the bucket, and return its listing. `token` is the lease's, if it is known.
+    def pull(
+        self, bucket: Bucket, token: str | None = None, *, discard: bool = False, wanted: str | None = None
+    ) -> dict[str, Entry]:
+        """Bring in what has changed in the bucket, and return its listing. `token` is the lease's, for its holder.
 
-        Local changes stay while the lease under which they were made does, unless `discard` is given.
+        Local changes stay while the lease under which they were made does, unless `discard` is given. `wanted` names
+        a record that `is_on_demand`.
         """
+        is_reader = token is None
+
+        def stays_in_bucket(name: str) -> bool:
+            return is_reader and name != wanted and bool(_ON_DEMAND.fullmatch(name))
+
         with self._changing_state() as state:
             listing = bucket.list(self.key)
-            if token is None and RECORD in listing and (holder := read_holder(bucket, self.key)[0]):
-                token = holder["token"]
-            if discard or token is None or token != state.token or self._has_lost_metrics(state):
-                discard = True
-                self._epoch_file.unlink(missing_ok=True)  # first, so that no rank adds to what is found next
-                self._metrics_mark.unlink(missing_ok=True)
-                for checkpoint in self.deletions():
-                    self.forget_deletion(checkpoint)
+            if token is None and RECORD in listing and (holder := read_lease(bucket, self.key).holder):
+                token = state.token if holder is UNKNOWN else holder["token"]
             local = self._local_files()
+            discard = discard or token is None or token != state.token or self._has_lost_metrics(state)
+            damaged = self._find_damage(state, local, with_changed=not discard)
+            if discard or any(self._had_unsent_work(name, state.synced(name)) for name in damaged):
+                discard = True
+                self._void_changes()
+                local = self._local_files()
             deleted = self.deletions()
             stored = _versions_by_file(listing)
             outdated = {}  # by name: the version of the file that is here
@@ -213,11 +265,11 @@ class Records:
                 synced = state.synced(name)
                 versions = stored.get(name, {})
                 stamp = local.get(name)
-                is_unchanged = stamp is not None and stamp == synced.stamp
-                if stamp and not is_unchanged and not discard and stamp.size >= synced.stored_bytes:  # it is to go up
-                    stored_bytes = synced.stored_bytes if versions else 0
-                    state.files[name] = _Synced(versions=versions, stamp=synced.stamp, stored_bytes=stored_bytes)
-                elif not versions or _sealed_folder(name) in deleted:
+                is_unchanged = stamp is not None and stamp == synced.stamp and name not in damaged
+                if stamp and not is_unchanged and not discard and name not in damaged:  # it is to go up
+                    kept = synced if versions else _Synced(stamp=synced.stamp)
+                    state.files[name] = kept.model_copy(update={"versions": versions})
+                elif not versions or _sealed_folder(name) in deleted or (not stamp and stays_in_bucket(name)):
                     state.files.pop(name, None)
                     if stamp:  # or a file that was written just now would go
                         self._remove(name)
@@ -234,10 +286,73 @@ class Records:
             state.init_model = {
                 name: entry.size for name, entry in listing.items() if name.startswith(f"{INIT_MODEL}/")
             }
-            if not self._epoch_file.exists():
+            state.on_demand = sorted(filter(_ON_DEMAND.fullmatch, stored))
+            self._has_checked_all = True
+            if self.epoch() is None:
                 self._epoch_file.parent.mkdir(parents=True, exist_ok=True)
-                self._epoch_file.write_text(secrets.token_hex(8))
+                files.write_bytes(self._epoch_file, secrets.token_hex(8).encode(), durable=False)
         return listing
+
+    def _void_changes(self) -> None:
+        """Forget all that was noted of the local changes, before the bucket's files replace them."""
+        self._epoch_file.unlink(missing_ok=True)  # first, so that no rank adds to what is found next
+        self._metrics_mark.unlink(missing_ok=True)
+        self.writes.forget()
+        for checkpoint in self.deletions():
+            self.forget_deletion(checkpoint)
+
+    def _find_damage(self, state: _State, local: dict[str, Stamp], *, with_changed: bool) -> set[str]:
+        """Return the local files that are damaged. Those that look unchanged are read once in each process."""
+
+        def is_damaged(name: str) -> bool:
+            synced = state.synced(name)
+            if local[name] == synced.stamp:
+                return not (self._has_checked_all or self._has_stored_bytes(name, synced, synced.checksums))
+            if not with_changed:
+                return False
+            if _JOURNAL.fullmatch(name):
+                offsets = sorted(synced.checksums)[-1:] if self._has_checked_all else synced.checksums
+                return local[name].size < synced.stored_bytes or not self._has_stored_bytes(name, synced, offsets)
+            data = files.read_bytes(self.folder / name)
+            if data is None or self._may_go_up(name, data, state):
+                return False
+            return data == files.read_bytes(self.folder / name)  # or it was only replaced meanwhile
+
+        damaged = set(filter(is_damaged, local))
+        for name in sorted(damaged):
+            log.warning("%s is damaged, so the bucket's version takes its place", self.folder / name)
+        return damaged
+
+    def _has_stored_bytes(self, name: str, synced: _Synced, offsets: Iterable[int]) -> bool:
+        """Whether a local file still has what went into its objects at these offsets."""
+        with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
+            if stamp_of(self.folder / name) != synced.stamp and not _JOURNAL.fullmatch(name):
+                return True  # it has just been replaced
+            for offset in offsets:
+                expected = synced.checksums[offset]
+                if _Checksum.of(os.pread(file.fileno(), expected.size, offset)) != expected:
+                    return False
+        return True
+
+    def _may_go_up(self, name: str, data: bytes, state: _State) -> bool:
+        """Whether a changed file, which is no journal, has content that was meant."""
+        if _sealed_folder(name):
+            return sealed.decode_manifest(data) is not None
+        checksums = state.synced(name).checksums
+        if self.writes.has_written(name, data) or checksums.get(0) == _Checksum.of(data):
+            return True
+        if self.writes.checksums(name):
+            return False
+        # It was put there by other means, as the tokenizer of a run that is being created is.
+        return not checksums or not state.synced(manifest.NAME).versions
+
+    def _had_unsent_work(self, name: str, synced: _Synced) -> bool:
+        """Whether a damaged file held something that the bucket lacks, and that the other local changes build on."""
+        if name == _METRICS or _sealed_folder(name):
+            stamp = stamp_of(self.folder / name)
+            return not synced.stamp or not stamp or (name == _METRICS and stamp != synced.stamp)
+        stored = {checksum.crc32 for checksum in synced.checksums.values()}
+        return "/" not in name and bool(self.writes.checksums(name) - stored)
 
     def _has_lost_metrics(self, state: _State) -> bool:
         """Whether the metrics have shrunk. A checkpoint that is not uploaded yet would then leave a gap in them."""
@@ -249,8 +364,11 @@ class Records:
         return f"{self.key}/{name}@{offset:012d}" if offset else f"{self.key}/{name}"
 
     def _remove_files_under(self, manifest_name: str) -> None:
-        """Delete the large files that go with a manifest. For the run's own, that is the starting model."""
-        if folder := INIT_MODEL if manifest_name == manifest.NAME else _sealed_folder(manifest_name):
+        """Delete the large files that go with a manifest. For the run's own, those are the origin and the traces."""
+        if manifest_name == manifest.NAME:
+            for name in (INIT_MODEL, *self.traces()):
+                self.copy.remove(f"{self.key}/{name}")
+        elif folder := _sealed_folder(manifest_name):
             self.copy.remove(f"{self.key}/{folder}")
 
     def _remove(self, name: str) -> None:
@@ -287,7 +405,9 @@ class Records:
         stamp = stamp_of(path)
         versions = versions | {offset: content.version for offset, content in contents.items()}
         stored_bytes = stamp.size if stamp and _JOURNAL.fullmatch(name) else 0
-        return _Synced(versions=versions, stamp=stamp, stored_bytes=stored_bytes)
+        checksums = {offset: checksum for offset, checksum in intact.checksums.items() if offset < first}
+        checksums |= {offset: _Checksum.of(_whole_lines(name, content.data)) for offset, content in contents.items()}
+        return _Synced(versions=versions, stamp=stamp, stored_bytes=stored_bytes, checksums=checksums)
 
     def push(self, bucket: FencedBucket) -> None:
         """Upload the local changes. If that raises Changing, `pull` and try again.
@@ -305,7 +425,7 @@ class Records:
 
             def send(name: str) -> bool:
                 try:
-                    state.files[name] = self._upload(bucket, name, state.synced(name))
+                    state.files[name] = self._upload(bucket, name, state)
                 except (Conflict, FileNotFoundError):
                     return False
                 return True
@@ -315,8 +435,9 @@ class Records:
             if manifest.NAME in changed and not (run_exists and send(manifest.NAME)):
                 raise Changing(bucket)
 
-    def _upload(self, bucket: Bucket, name: str, synced: _Synced) -> _Synced:
+    def _upload(self, bucket: Bucket, name: str, state: _State) -> _Synced:
         """Upload a file. Of a journal, only the last segment goes up, or a new one once that is full."""
+        synced = state.synced(name)
         is_journal = bool(_JOURNAL.fullmatch(name))
         last_segment = max(synced.versions, default=0)
         start = last_segment if synced.stored_bytes - last_segment < SEGMENT_BYTES else synced.stored_bytes
@@ -324,8 +445,19 @@ class Records:
             stat = os.fstat(file.fileno())
             file.seek(start)
             data = _whole_lines(name, file.read(stat.st_size - start))
-        versions = dict(synced.versions)
+        if is_journal:
+            before = synced.checksums.get(start)
+            is_whole = stat.st_size >= synced.stored_bytes and (
+                not before or before == _Checksum.of(data[: before.size])
+            )
+        else:
+            is_whole = self._may_go_up(name, data, state)
+        if not is_whole:  # the next pull sees to it
+            raise Conflict
+        versions, checksums = dict(synced.versions), dict(synced.checksums)
         if start + len(data) > synced.stored_bytes or not is_journal:
             versions[start] = bucket.put_if(self._object_key(name, start), data, versions.get(start))
+            checksums[start] = _Checksum.of(data)
         stored_bytes = start + len(data) if is_journal else 0
-        return _Synced(versions=versions, stamp=Stamp(stat.st_size, stat.st_mtime_ns), stored_bytes=stored_bytes)
+        stamp = Stamp(stat.st_size, stat.st_mtime_ns)
+        return _Synced(versions=versions, stamp=stamp, stored_bytes=stored_bytes, checksums=checksums)

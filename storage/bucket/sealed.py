@@ -2,11 +2,14 @@
 
 import logging
 import time
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from .. import files
+from pydantic import TypeAdapter
+
+from .. import checksummed, files
 from ..formats import manifest
 from ..formats.manifest import FileEntry, Manifest
 from ..threads import in_parallel
@@ -17,17 +20,29 @@ log = logging.getLogger(__name__)
 
 UPLOAD_THREADS = 8
 _VERSION_FILE = ".version"
+_MANIFEST = TypeAdapter(Manifest)
+
+
+def decode_manifest(data: bytes | None) -> Manifest | None:
+    """Return the manifest with this content, or None if it is missing or damaged."""
+    return checksummed.decode(data or b"", _MANIFEST, needs_checksum=True)
 
 
 def listed_files(folder: Path) -> dict[str, FileEntry]:
     """Return the files in a local folder's manifest; none if that is missing or damaged."""
-    stored = manifest.read(folder, Manifest)
+    stored = decode_manifest(files.read_bytes(folder / manifest.NAME))
     return stored.files if stored else {}
 
 
 def list_same_files(one: bytes | None, other: bytes | None) -> bool:
-    """Whether two manifests list the same files, with the same hashes."""
-    return bool(files.decode_json(one, {}).get("files") == files.decode_json(other, {}).get("files"))
+    """Whether two manifests are whole, and list the same files with the same hashes."""
+    first, second = decode_manifest(one), decode_manifest(other)
+    return bool(first and second and first.files == second.files)
+
+
+def _version_note(version: str, manifest_data: bytes) -> bytes:
+    """Return what tells that a local manifest is the bucket's of this version, and undamaged."""
+    return f"{version} {zlib.crc32(manifest_data)}".encode()
 
 
 def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
@@ -54,32 +69,49 @@ def upload(bucket: Bucket, folder: Path, key: str) -> dict[str, int]:
 def delete(bucket: Bucket, key: str) -> None:
     """Delete an object of the bucket, or a folder with its manifest first."""
     bucket.delete(f"{key}/{manifest.NAME}")
-    in_parallel(bucket.delete, [key, *(f"{key}/{name}" for name in bucket.list(key))])
+    names = bucket.list(key)
+    in_parallel(bucket.delete, [f"{key}/{name}" for name in names])
+    if bucket.connection.scheme == "az":  # a hierarchical namespace has real folders, which go only once they are empty
+        subfolders = {str(parent) for name in names for parent in PurePosixPath(name).parents[:-1]}
+        for subfolder in sorted(subfolders, reverse=True):
+            bucket.delete(f"{key}/{subfolder}")
+    bucket.delete(key)
 
 
 def download(bucket: Bucket, copy: WorkingCopy, entries: Mapping[str, FileEntry]) -> set[str]:
-    """Put files, by key, into the working copy. Return those that the bucket lacks, or has with another hash."""
+    """Put files, by key, into the working copy. Return those that the bucket lacks, or has with another hash.
+
+    A file that is there already, and has been touched since it was verified, is hashed and if need be replaced.
+    """
     copy.use({key: entry.size for key, entry in entries.items()}, pin=True)
+
+    def is_intact(key: str) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(entries[key].sha256) and files.sha256(copy.root / key) == entries[key].sha256
+        return False
 
     def download_one(key: str) -> bool:
         path = copy.root / key
         temporary = path.with_name(f".{path.name}.partial")
         with copy.lock(key), files.naming_full_disk(path):  # the ranks of a node ask for the same files
-            if path.exists():
+            if copy.is_verified(key):
                 return True
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                sha256 = bucket.download(key, temporary)
-                if sha256 and entries[key].sha256 in (sha256, ""):
+            if not is_intact(key):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    sha256 = bucket.download(key, temporary)
+                    if sha256 is None:
+                        return False
+                    if entries[key].sha256 not in (sha256, ""):
+                        log.warning("%s/%s is damaged; `lmkiln gc --verify` says what to do", bucket.url, key)
+                        return False
                     temporary.replace(path)
-                    return True
-                if sha256:
-                    log.warning("%s/%s is damaged; `lmkiln gc --verify` says what to do", bucket.url, key)
-                return False
-            finally:
-                temporary.unlink(missing_ok=True)
+                finally:
+                    temporary.unlink(missing_ok=True)
+            copy.note_verified(key)
+            return True
 
-    wanted = [key for key in entries if not (copy.root / key).exists()]
+    wanted = [key for key in entries if not copy.is_verified(key)]
     return {key for key, arrived in zip(wanted, in_parallel(download_one, wanted), strict=True) if not arrived}
 
 
@@ -109,8 +141,11 @@ class SealedFolders:
         listed = {key: entries for key, entries in listed.items() if manifest.NAME in entries and "/." not in key}
 
         def is_current(key: str) -> bool:
-            version = files.read_bytes(self._copy.root / key / _VERSION_FILE)
-            return version == listed[key][manifest.NAME].version.encode()
+            folder = self._copy.root / key
+            expected = _version_note(
+                listed[key][manifest.NAME].version, files.read_bytes(folder / manifest.NAME) or b""
+            )
+            return files.read_bytes(folder / _VERSION_FILE) == expected
 
         in_parallel(self._get_manifest, [key for key in listed if not is_current(key)])
         # Folders that the bucket lacks go, unless another process has just made them.
@@ -133,7 +168,7 @@ class SealedFolders:
             if stored:
                 folder.mkdir(parents=True, exist_ok=True)
                 files.write_bytes(folder / manifest.NAME, stored.data, durable=False)
-                files.write_bytes(folder / _VERSION_FILE, stored.version.encode(), durable=False)
+                files.write_bytes(folder / _VERSION_FILE, _version_note(stored.version, stored.data), durable=False)
                 self.trusted.add(key)
 
     def open(self, key: str) -> bool:
@@ -166,6 +201,8 @@ class SealedFolders:
         with self._copy.lock(key):
             self.forget(key)
             files.replace_dir(staging_dir, self._copy.root / key)
+            for file_key in sizes:
+                self._copy.note_verified(file_key)
         self.trusted.add(key)
         self._copy.use(sizes)
 

@@ -5,7 +5,6 @@ are read from the bucket, and written to it, each time.
 """
 
 import math
-import os
 import re
 import secrets
 import shutil
@@ -21,14 +20,14 @@ from ...errors import KilnError
 from .. import files
 from ..formats import manifest
 from ..formats.manifest import FileEntry
-from ..lease import RECORD, Lease, LeaseHeld
+from ..lease import RECORD, Lease, LeaseHeld, confirm_lease_of
 from ..store import Store
 from ..threads import in_parallel
 from ..timing import TIMING
 from . import multipart, sealed, working_copy
 from .client import Bucket, keep_trying
 from .connection import checked_url, is_valid_key
-from .lease import BucketLease, require_conditional_writes
+from .lease import BucketLease, require_usable
 from .mirror import Mirror, RunLease
 from .records import INIT_MODEL, LOCAL_ONLY, SEALED
 from .sealed import SealedFolders
@@ -117,7 +116,7 @@ class BucketStore(Store):
             self.sealed.fetch(match[1], match[2])
         elif is_valid_key(key) and (stored := self.bucket.get(key)):
             self.path(key).parent.mkdir(parents=True, exist_ok=True)
-            super().write(key, stored.data)
+            files.write_bytes(self.path(key), stored.data)
         return self.path(key)
 
     def prefetch(self, keys: Iterable[str]) -> None:
@@ -131,8 +130,8 @@ class BucketStore(Store):
             self.sealed.survey(parent)
 
     def has_copy(self, key: str) -> bool:
-        # Each window of tokens asks this, so it builds no Path.
-        return key.rpartition("/")[0] in self.sealed.trusted and os.access(f"{self.root}/{key}", os.F_OK)
+        # Each window of tokens asks this, so it has to be quick.
+        return key.rpartition("/")[0] in self.sealed.trusted and self.copy.is_verified(key, as_last_seen=True)
 
     def read(self, key: str) -> bytes | None:
         if self._in_run(key)[0] or _IN_SEALED.fullmatch(key):
@@ -158,7 +157,7 @@ class BucketStore(Store):
         mirror, name = self._in_run(key)
         if mirror:
             mirror.refresh()
-            return super().exists(key) or (name == INIT_MODEL and bool(mirror.records.state().init_model))
+            return super().exists(key) or mirror.has_left_in_bucket(name)
         if match := _IN_SEALED.fullmatch(key):
             return self.sealed.open(match[1]) and (not match[2] or match[2] in self.sealed.sizes(match[1]))
         return is_valid_key(key) and bool(self.bucket.folders(key) or self.bucket.list(key) or self.bucket.get(key))
@@ -186,12 +185,15 @@ class BucketStore(Store):
 
     def write(self, key: str, data: bytes, *, durable: bool = True) -> None:
         mirror, name = self._in_run(key)
-        if mirror and (mirror.uploader or LOCAL_ONLY.fullmatch(name)):
-            super().write(key, data, durable=durable)
-            return
-        self.bucket.put(key, data)
-        if mirror:
-            mirror.refresh(now=True)
+        if mirror and LOCAL_ONLY.fullmatch(name):
+            files.write_bytes(self.path(key), data, durable=durable)
+        elif mirror and mirror.uploader:
+            mirror.records.writes.write(name, data, durable=durable)
+        else:
+            confirm_lease_of(self.path(key))
+            self.bucket.put(key, data)
+            if mirror:
+                mirror.refresh(now=True)
 
     def append(self, key: str, data: bytes) -> None:
         mirror, name = self._mirror(key, to_write=True)
@@ -205,6 +207,8 @@ class BucketStore(Store):
             with super().publish(key) as staging_dir:
                 yield staging_dir
             init_model_sizes = sealed.upload(self.bucket, folder, key) if name == INIT_MODEL else {}
+            for file_key in init_model_sizes:
+                self.copy.note_verified(file_key)
             self.make_durable(key)
             self.copy.use(init_model_sizes)
             return
@@ -230,6 +234,7 @@ class BucketStore(Store):
         if mirror:
             mirror.delete(name)
         else:
+            confirm_lease_of(self.path(key))
             sealed.delete(self.bucket, key)
             self.sealed.forget(key)
 
@@ -270,7 +275,7 @@ class BucketStore(Store):
     def check_writable(self) -> None:
         if not self._is_checked:
             self.copy.limit  # noqa: B018  # a wrong LMKILN_SCRATCH_GB is refused before any work too
-            require_conditional_writes(self.bucket)
+            require_usable(self.bucket)
             self._is_checked = True
 
     # A run's attempts

@@ -1,23 +1,26 @@
 """What a process that writes a run sends to the bucket, and in which order."""
 
+import hashlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
+from ...errors import KilnError
 from .. import files
 from ..formats import manifest
+from ..formats.manifest import FileEntry
 from ..lease import LeaseLost
-from ..store import Unreachable
+from ..store import StorageFault, Unreachable
 from ..threads import in_background, in_parallel
 from ..timing import TIMING
 from . import sealed
 from .client import Conflict, keep_trying
 from .lease import FencedBucket
-from .records import SEALED, Changing, Records, stamp_of
+from .records import SEALED, Changing, Records, Stamp, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,8 @@ class Uploader:
         self._copy = records.copy
         self._key = records.key
         self._folder = records.folder
+        self._hashed: set[tuple[str, Stamp]] = set()  # the folders that were found whole, with their manifests' stamps
+        self._stored_traces: dict[str, Stamp] = {}
 
     def sync(self) -> None:
         """Try once to exchange the small files."""
@@ -40,7 +45,7 @@ class Uploader:
         self._records.push(self.bucket)
 
     def upload(self, should_stop: Callable[[], bool] = lambda: False) -> None:
-        """Try once to upload the checkpoints and the export, and to delete the checkpoints that have been pruned.
+        """Try once to upload the checkpoints, the export and the traces, and to delete the pruned checkpoints.
 
         The newest always goes first, so a slow bucket misses only those that are pruned before their turn.
         """
@@ -60,7 +65,16 @@ class Uploader:
                 if newest_checkpoint and is_stored[newest_checkpoint]:
                     self._delete_pruned(deletions)
                 if name is None:
+                    self._upload_traces()
                     return
+
+    def _upload_traces(self) -> None:
+        for name, stamp in self._records.traces().items() - self._stored_traces.items():
+            key = f"{self._key}/{name}"
+            if self.bucket.size(key) != stamp.size:
+                with suppress(FileNotFoundError), (self._folder / name).open("rb") as file:
+                    self.bucket.upload(key, file)
+            self._stored_traces[name] = stamp
 
     def _delete_pruned(self, deletions: list[str]) -> None:
         for name in sorted(set(deletions) & set(self._records.deletions())):  # a step may have been saved again
@@ -68,6 +82,28 @@ class Uploader:
             if self.tenure.is_owner:
                 sealed.delete(self.bucket, f"{self._key}/{name}")
             self._records.forget_deletion(name)
+
+    def _give_up_damaged(self, name: str, file: str) -> StorageFault:
+        """Delete a local folder that is damaged, and keep the checkpoints in the bucket that it was to replace."""
+        for older in self._records.deletions():
+            self._records.forget_deletion(older)
+        self._copy.remove(f"{self._key}/{name}")
+        return StorageFault(f"{self._folder / name / file} was damaged before its upload, so {name} is given up")
+
+    def _require_whole(
+        self, name: str, stamp: Stamp, opened: dict[str, IO[bytes]], entries: dict[str, FileEntry]
+    ) -> None:
+        """Hash a folder's open files before its first upload, since the bucket's older checkpoint then goes."""
+
+        def is_whole(file: str) -> bool:
+            content: Any = opened[file]
+            return hashlib.file_digest(content, "sha256").hexdigest() == entries[file].sha256
+
+        if (name, stamp) not in self._hashed:
+            for file, whole in zip(opened, in_parallel(is_whole, opened, sealed.UPLOAD_THREADS), strict=True):
+                if not whole:
+                    raise self._give_up_damaged(name, file)
+            self._hashed.add((name, stamp))
 
     def _upload_folder(self, name: str) -> bool:
         """Upload this node's files of a folder, and on the first node its manifest, once all files are there.
@@ -81,12 +117,13 @@ class Uploader:
         with ExitStack() as stack:
             stamp = stamp_of(folder / manifest.NAME)
             manifest_data = files.read_bytes(folder / manifest.NAME)
-            entries = sealed.listed_files(folder)
+            listed = sealed.decode_manifest(manifest_data)
+            entries = listed.files if listed else {}
             opened: dict[str, IO[bytes]] = {}  # before any request, since the folder may be pruned at any moment
             for file in entries:
                 with suppress(FileNotFoundError):  # it is another node's
                     opened[file] = stack.enter_context((folder / file).open("rb"))
-            if not (stamp and manifest_data and entries):
+            if not (stamp and manifest_data and entries):  # it is gone, or damaged, and then the next pull sees to it
                 return False
 
             def send(file: str) -> bool:
@@ -102,6 +139,7 @@ class Uploader:
             is_owner = self.tenure.is_owner
             stored = bucket.get(manifest_key)
             if not (stored and sealed.list_same_files(stored.data, manifest_data)):
+                self._require_whole(name, stamp, opened, entries)
                 if stored and is_owner:
                     bucket.delete(manifest_key)
                 stored = None
@@ -114,7 +152,7 @@ class Uploader:
                 return False  # it was not pruned, but lost or made void
             version = bucket.put_if(manifest_key, manifest_data, version)
         assert version is not None
-        self._records.mark_stored(f"{name}/{manifest.NAME}", stamp, version)
+        self._records.mark_stored(f"{name}/{manifest.NAME}", stamp, version, manifest_data)
         self._copy.use({f"{key}/{file}": entries[file].size for file in opened if (folder / file).exists()})
         return True
 
@@ -188,7 +226,8 @@ class Uploader:
             except Exception as caught:  # whatever it is, training must not go on with nobody uploading
                 error = caught
             seconds = time.monotonic() - done_at - pause
-            is_late = seconds > late_seconds
+            will_not_pass = isinstance(error, KilnError) and not isinstance(error, Unreachable)
+            is_late = seconds > late_seconds or will_not_pass
             if is_late and not was_late:
                 trouble = error or f"the bucket at {self.bucket.url} is slow: {what} took {seconds:.0f} s"
                 log.warning("%s. Work goes on in the working copy, and %s", trouble, self._what_is_safe())

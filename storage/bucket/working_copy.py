@@ -8,17 +8,20 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import BaseModel, TypeAdapter
 
 from ...errors import InputError
-from .. import files
+from .. import checksummed, files
+from ..store import StorageFault
 from ..timing import TIMING
 
 _MARKER = ".bucket.json"
+_VERIFIED = ".verified"
 _SCHEMA = """
     PRAGMA synchronous = OFF;
     PRAGMA journal_mode = TRUNCATE;
@@ -26,6 +29,21 @@ _SCHEMA = """
     CREATE INDEX IF NOT EXISTS by_use ON copies (used);
     CREATE INDEX IF NOT EXISTS by_pin ON copies (pinned_by);
 """
+
+
+class _Marker(BaseModel, extra="forbid"):
+    """What makes a folder a working copy."""
+
+    url: str
+    id: str
+
+
+_MARKER_SHAPE = TypeAdapter(_Marker)
+
+
+def _stamp(path: Path) -> bytes:
+    stat = path.stat()
+    return f"{stat.st_size} {stat.st_mtime_ns}".encode()
 
 
 def root_for(url: str) -> Path:
@@ -38,7 +56,11 @@ def root_for(url: str) -> Path:
 
 def url_of(root: Path) -> str | None:
     """Return the workspace that a folder is a working copy of, if it is one."""
-    return str(files.read_json(root / _MARKER)["url"]) if os.access(root / _MARKER, os.R_OK) else None
+    if not os.access(root / _MARKER, os.R_OK):
+        return None
+    if marker := checksummed.decode((root / _MARKER).read_bytes(), _MARKER_SHAPE):
+        return marker.url
+    raise StorageFault(f"{root / _MARKER} is damaged. Give the bucket's URL as the workspace, which repairs it")
 
 
 class WorkingCopy:
@@ -50,6 +72,7 @@ class WorkingCopy:
     def __init__(self, url: str, root: Path) -> None:
         self.root = root
         self._url = url
+        self._verified: set[str] = set()  # the keys that `is_verified` has found so
         self.id = secrets.token_hex(8)
         """Tells this copy from those of other machines, and from an earlier one that was wiped."""
         try:
@@ -59,13 +82,39 @@ class WorkingCopy:
                 f"{root.parent} cannot hold a working copy ({error.strerror}): set LMKILN_SCRATCH"
             ) from None
 
+    def _read_marker(self) -> _Marker | None:
+        marker = checksummed.decode(files.read_bytes(self.root / _MARKER) or b"", _MARKER_SHAPE)
+        return marker if marker and marker.url == self._url else None
+
     def mark(self) -> str:
-        """Create the folder and its marker, unless they are there. Return the id in the marker."""
-        if not (self.root / _MARKER).exists():
-            with self.lock("marker"):
-                if not (self.root / _MARKER).exists():
-                    files.write_json(self.root / _MARKER, {"url": self._url, "id": self.id})
-        return str(files.read_json(self.root / _MARKER)["id"])
+        """Create the folder and its marker, unless that is there and whole. Return the id in the marker.
+
+        A damaged marker gets this object's id. If that is new, the copy holds no lease, so it uploads nothing old.
+        """
+        if marker := self._read_marker():
+            return marker.id
+        with self.lock("marker"):
+            if marker := self._read_marker():
+                return marker.id
+            files.write_bytes(self.root / _MARKER, checksummed.encode({"url": self._url, "id": self.id}))
+        return self.id
+
+    def note_verified(self, key: str) -> None:
+        """Note that a large file is as the bucket has it, for as long as its size and its time stay the same."""
+        note = self.root / _VERIFIED / key
+        with suppress(OSError):  # then the file is hashed once more
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_bytes(_stamp(self.root / key))
+
+    def is_verified(self, key: str, *, as_last_seen: bool = False) -> bool:
+        """Whether a large file is there, and unchanged since `note_verified`. `as_last_seen` is quicker."""
+        if as_last_seen and key in self._verified:
+            return os.access(f"{self.root}/{key}", os.F_OK)
+        self._verified.discard(key)
+        with suppress(OSError):
+            if _stamp(self.root / key) == (self.root / _VERIFIED / key).read_bytes():
+                self._verified.add(key)
+        return key in self._verified
 
     def lock(self, name: str) -> FileLock:
         """Return a lock among the processes and threads that use this copy."""
@@ -148,4 +197,5 @@ class WorkingCopy:
         path = self.root / key
         if path.is_dir():
             self.forget(key)
+            shutil.rmtree(self.root / _VERIFIED / key, ignore_errors=True)
         files.remove(path)

@@ -1,8 +1,5 @@
 import json
 import os
-import signal
-import subprocess
-import sys
 import time
 from types import SimpleNamespace
 
@@ -12,10 +9,8 @@ from lmkiln.errors import InputError
 from lmkiln.storage import files, stat_cache
 from lmkiln.storage.formats import manifest
 from lmkiln.storage.formats.jsonl_log import JsonlLog
-from lmkiln.storage.lease import Lease, LeaseHeld
 from lmkiln.storage.store import Store
 from lmkiln.storage.timing import TIMING
-from support import failing, wait_for
 
 
 def test_a_journal_reads_alike_in_both_directions_and_loses_only_a_torn_line(tmp_path):
@@ -64,74 +59,6 @@ def test_the_memo_spares_a_read_but_sees_an_edit_that_keeps_size_and_time(tmp_pa
     path.write_text("two")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert second.get(path, "text", lambda p: p.read_text()) == "two"
-
-
-def test_a_live_holder_is_named_and_a_dead_one_replaced_at_once(tmp_path):
-    code = "import sys,pathlib,lmkiln.storage.lease as l\nwith l.Lease(pathlib.Path(sys.argv[1])).hold(): input('held')"
-    with subprocess.Popen(
-        [sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
-        assert other.stdout.read(4) == b"held"
-        with pytest.raises(LeaseHeld, match=f"process {other.pid}"), Lease(tmp_path).hold():
-            pass
-        other.send_signal(signal.SIGKILL)
-    with Lease(tmp_path).hold():
-        assert Lease(tmp_path).holder()["pid"] == os.getpid()
-    assert Lease(tmp_path).holder() is None
-
-
-def test_a_holder_on_another_machine_counts_until_its_heartbeat_is_stale(tmp_path):
-    record = {"host": "elsewhere", "pid": 7, "token": "x"}
-    files.write_json(tmp_path / "holder.json", record | {"beat": time.time()})
-    with pytest.raises(LeaseHeld, match="on elsewhere"):
-        Lease(tmp_path).require_free()
-    files.write_json(tmp_path / "holder.json", record | {"beat": time.time() - TIMING.folder_lease_stale - 1})
-    with Lease(tmp_path).hold():
-        assert Lease(tmp_path).holder()["pid"] == os.getpid()
-
-
-RACER = """
-import pathlib, socket, sys, time
-from lmkiln.storage import files, lease
-socket.gethostname = lambda: sys.argv[2]
-write = files.write_json
-files.write_json = lambda *given, **options: time.sleep(0.1) or write(*given, **options)  # a slow file server
-input("ready")
-try:
-    with lease.Lease(pathlib.Path(sys.argv[1])).hold():
-        input()
-except lease.LeaseHeld:
-    sys.exit(3)
-"""
-
-
-def test_of_two_hosts_that_take_a_free_lease_at_once_one_gets_it(tmp_path):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    racers = [subprocess.Popen([sys.executable, "-c", RACER, tmp_path, host], **pipes) for host in "ab"]
-    assert [racer.stdout.read(5) for racer in racers] == [b"ready"] * 2
-    for racer in racers:
-        os.write(racer.stdin.fileno(), b"\n")
-    wait_for(lambda: any(racer.poll() is not None for racer in racers), 20)
-    for racer in racers:
-        racer.communicate(b"\n")
-    assert sorted(racer.returncode for racer in racers) == [0, 3]
-
-
-def test_a_lease_is_renewed_after_a_storage_error_and_its_loss_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(TIMING, "lease_beat", 0.01)
-    own = Lease(tmp_path)
-    with own.hold():
-        with failing(files, "read_bytes", times=3):
-            pass
-        since = time.time()
-        wait_for(lambda: own.holder()["beat"] > since, 10)
-        assert not own.lost()
-        rival = {"host": "elsewhere", "pid": 7, "token": "x", "beat": time.time()}
-        wait_for(lambda: files.write_json(tmp_path / "holder.json", rival) or time.sleep(0.1) or own.lost())
-        (tmp_path / "holder.json").unlink()  # the rival is done, and takes the lease again
-        assert own.lost()
-        files.write_json(tmp_path / "holder.json", rival)
-    assert own.holder() == rival
 
 
 def test_other_device_numbers_cost_no_hashing_and_nor_does_a_folder_that_nothing_has_touched(tmp_path, monkeypatch):

@@ -3,19 +3,29 @@
 import itertools
 import os
 import secrets
+from pathlib import Path
 from unittest import mock
 
 from lmkiln import Recipe
+from lmkiln.storage import files
 from lmkiln.storage.workspace import Workspace
 from support import created, s3, write_recipe
+
+
+def _flip(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :] if data else data
+
+
+DAMAGES = {"emptied": lambda data: b"", "cut": lambda data: data[: len(data) // 2], "flipped": _flip}
 
 
 class Shared:
     """A workspace in `folder`, which has the recipe too. Each call of `machine` gives another machine's view of it."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, url=None):
         self.folder = folder
-        self.url = str(folder / "workspace")
+        self.url = url or str(folder / "workspace")
         self._numbers = itertools.count()
 
     def env(self, name=None):
@@ -26,6 +36,12 @@ class Shared:
     def machine(self, name=None):
         with mock.patch.dict(os.environ, self.env(name)):
             return Workspace()
+
+    def put(self, key, data):
+        Path(self.url, key).write_bytes(data)
+
+    def get(self, key):
+        return files.read_bytes(Path(self.url, key))
 
     def new_run(self, sources=None, machine=None, **sections):
         return created(Recipe.load(write_recipe(self.folder, sources, **sections)), self.machine(machine))

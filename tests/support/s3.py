@@ -21,6 +21,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 BUCKET = "kiln"
 KEY_ID = "test-key-id"
+USER_KEY_ID = "test-user-key-id"  # on SeaweedFS, of one who is no administrator
 SECRET = "test-secret-0123456789"
 FAULTS = ("500", "503", "stall", "cut request", "cut answer", "lose answer")
 
@@ -85,9 +86,12 @@ def moto(folder):
 
 def seaweedfs(folder):
     """Unlike moto, it checks credentials. By default it would listen everywhere, and report home."""
-    credentials = [{"accessKey": KEY_ID, "secretKey": SECRET}]
-    identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    rights = {KEY_ID: ["Admin", "Read", "Write", "List"], USER_KEY_ID: ["Read", "Write", "List"]}
+    identities = [
+        {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
+        for key, actions in rights.items()
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": identities}))
     names = [f"{service}.port{kind}" for service in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     command = [shutil.which("weed"), "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
@@ -113,12 +117,14 @@ class Proxy:
     """An HTTP proxy in front of a server. Change its attributes at any time.
 
     `fault` takes a request's first line, and returns one of FAULTS or None. A stalled request is still delivered,
-    after `stall_seconds`, when its sender has long given up.
+    after `stall_seconds`, when its sender has long given up. `refusal` takes a request's head as text, and returns the
+    status and the error code with which it is to be refused, or None.
     """
 
     def __init__(self, upstream, delay=0.0):
         self.delay = delay
         self.fault = lambda line: None
+        self.refusal = lambda head: None
         self.stall_seconds = 12
         self.ignores_conditions = False
         self.log = []  # (time, first line, status) of each request that reached the server
@@ -175,6 +181,15 @@ class Proxy:
         await asyncio.sleep(self.stall_seconds if fault == "stall" else self.delay)
         if fault in ("500", "503"):
             writer.write(f"HTTP/1.1 {fault} Fault\r\nContent-Length: 0\r\n\r\n".encode())
+            return True
+        if refusal := self.refusal(head.decode()):
+            status, code = refusal
+            error = "" if line.startswith("HEAD") else f"<Error><Code>{code}</Code></Error>"
+            if status == 200:  # a batch of deletions succeeds, and lists those that have failed
+                key = re.search("<Key>.*</Key>", body.decode())[0]
+                error = f"<DeleteResult><Error>{key}<Code>{code}</Code><Message /></Error></DeleteResult>"
+            writer.write(f"HTTP/1.1 {status} Refused\r\nContent-Length: {len(error)}\r\n\r\n{error}".encode())
+            self.faults[code] += 1
             return True
         if self.ignores_conditions:
             head = re.sub(rb"(?im)^if-(none-)?match:.*\n", b"", head)

@@ -17,7 +17,7 @@ import tenacity
 from filelock import Timeout
 from obstore.exceptions import GenericError, PreconditionError
 
-from lmkiln.storage import files, lease, threads
+from lmkiln.storage import files, lease, threads, timing
 from lmkiln.storage.bucket import client, mirror, uploader
 from lmkiln.storage.bucket import lease as bucket_lease
 from lmkiln.storage.bucket.connection import Connection
@@ -306,7 +306,7 @@ def patch(monkeypatch):
         monotonic=lambda: this_process().world.now,
         sleep=lambda seconds: this_process().world.sleep(seconds),
     )
-    for module in (lease, bucket_lease, mirror, uploader, jsonl_log, manifest, tenacity, tenacity.nap):
+    for module in (timing, lease, bucket_lease, mirror, uploader, jsonl_log, manifest, tenacity, tenacity.nap):
         monkeypatch.setattr(module, "time", clock)
     threading = SimpleNamespace(Thread=Thread, Lock=Lock, Event=lambda: Event(this_process().world))
     monkeypatch.setattr(threads, "threading", threading)

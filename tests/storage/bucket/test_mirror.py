@@ -1,6 +1,7 @@
 """A run between its working copy and its bucket, while either fails."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 from lmkiln import load
 from lmkiln.errors import KilnError
+from lmkiln.modeling.train.metrics import trace_file
 from lmkiln.storage.lease import LeaseHeld, LeaseLost
 from lmkiln.storage.run.attempts import Ending, RankRecord
 from lmkiln.storage.store import Unreachable
@@ -325,8 +327,9 @@ def test_gc_ends_abandoned_uploads_but_not_a_live_runs(cloud):
     run = cloud.new_run()
     needed = cloud.objects()
     cut_short = ["cache/pack/x-1/train.arrow", "runs/tiny/export/config.json", "runs/never/origin/config.json"]
-    for key in (*cut_short, "runs/never/holder.json"):
+    for key in cut_short:
         cloud.put(key, b"half")
+    cloud.put("runs/never/holder.json", json.dumps({"host": "a", "pid": 7, "token": "x", "beat": 0, "released": True}))
     cloud.put("runs/being copied/plan.json", b"[]")
     large = {"Bucket": s3.BUCKET, "Key": f"{cloud.prefix}/runs/tiny/checkpoints/step-00000005/rank-00000.safetensors"}
     upload = cloud.client.create_multipart_upload(**large)["UploadId"]
@@ -340,6 +343,7 @@ def test_gc_ends_abandoned_uploads_but_not_a_live_runs(cloud):
     assert [item.bytes for item in items if item.reason == "an abandoned upload"] == [5]
     assert not cloud.client.list_multipart_uploads(Bucket=s3.BUCKET, Prefix=cloud.prefix).get("Uploads")
     assert cloud.objects().keys() - needed.keys() == {
+        ".clock",
         "flows/.preparing/.lock/holder.json",
         "runs/being copied/plan.json",
     }
@@ -349,3 +353,20 @@ def test_a_limit_that_is_no_number_is_refused(cloud, monkeypatch):
     monkeypatch.setenv("LMKILN_SCRATCH_GB", "50GB")
     with pytest.raises(KilnError, match="LMKILN_SCRATCH_GB: '50GB' is not a number"):
         cloud.machine().store.check_writable()
+
+
+def test_status_pulls_neither_a_profiler_trace_nor_the_held_out_text(cloud):
+    run = cloud.new_run(machine="a")
+    trace = random.Random(0).randbytes(9 * 2**20)  # too large for one request
+    with run.lease.hold():
+        trace_file(run, 3, 0).write_bytes(trace)
+    assert cloud.get("runs/tiny/logs/trace-step-3-rank-0.json") == trace
+    cloud.proxy.log.clear()
+    other = cloud.machine().run("tiny")
+    status.describe(other)
+    assert not [line for _, line, _ in cloud.proxy.log if "trace-" in line or ".gz" in line]
+    assert other.store.exists(other.held_out.key)
+    assert other.held_out.read() == run.held_out.read() != []
+    with run.lease.hold():
+        assert trace_file(run, 3, 0).exists()
+    assert not [line for _, line, _ in cloud.proxy.log if "trace-" in line and not line.startswith("HEAD")]

@@ -300,7 +300,7 @@ def delete_manifest_last(bucket, key):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "promise"),
     [
-        (BucketLease, "_seconds_since_renewal", lambda self: 999, "a replaced holder writes nothing"),
+        (BucketLease, "_seconds_since_renewal", lambda self, stored: 999, "a replaced holder writes nothing"),
         (Uploader, "upload", delete_pruned_at_once(Uploader.upload), "a checkpoint goes only after a newer one"),
         (sealed, "delete", delete_manifest_last, "a checkpoint that the bucket lists is whole"),
         (records.Records, "note_journal", lambda self, name: None, "a checkpoint comes after its metrics"),
