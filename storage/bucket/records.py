@@ -32,7 +32,7 @@ from . import sealed
 from .client import Bucket, Conflict, Entry
 from .lease import FencedBucket, read_lease
 from .own_writes import OwnWrites
-from .working_copy import WorkingCopy
+from .working_copy import MIRRORS, WorkingCopy
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ class Records:
         self.copy = copy
         self.key = key
         self.folder = copy.root / key
-        self._state_file = copy.root / ".mirrors" / key / "state.json"
+        self._state_file = copy.root / MIRRORS / key / "state.json"
         self._deletions_dir = self._state_file.with_name("deletions")
         self._metrics_mark = self._state_file.with_name("has-metrics")
         self._epoch_file = self._state_file.with_name("epoch")
@@ -393,7 +393,12 @@ class Records:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             with path.open("r+b") as file:
+                end = first if intact.versions else 0
                 for offset, content in contents.items():
+                    if offset > end:
+                        url = f"{bucket.url}/{self.key}/{name}"
+                        log.warning("%s lacks its bytes %d to %d: restore the segment that had them", url, end, offset)
+                    end = offset + len(content.data)
                     file.seek(offset)
                     file.write(_whole_lines(name, content.data))
                 file.truncate()

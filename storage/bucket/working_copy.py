@@ -20,6 +20,8 @@ from .. import checksummed, files
 from ..store import StorageFault
 from ..timing import TIMING
 
+MIRRORS = ".mirrors"
+"""The folder with the notes of what has been exchanged of each run."""
 _MARKER = ".bucket.json"
 _VERIFIED = ".verified"
 _SCHEMA = """
@@ -56,11 +58,13 @@ def root_for(url: str) -> Path:
 
 def url_of(root: Path) -> str | None:
     """Return the workspace that a folder is a working copy of, if it is one."""
-    if not os.access(root / _MARKER, os.R_OK):
+    if not any(os.access(root / name, os.R_OK) for name in (_MARKER, MIRRORS)):
         return None
-    if marker := checksummed.decode((root / _MARKER).read_bytes(), _MARKER_SHAPE):
+    stored = files.read_bytes(root / _MARKER)
+    if marker := checksummed.decode(stored or b"", _MARKER_SHAPE):
         return marker.url
-    raise StorageFault(f"{root / _MARKER} is damaged. Give the bucket's URL as the workspace, which repairs it")
+    problem = "missing" if stored is None else "damaged"
+    raise StorageFault(f"{root / _MARKER} is {problem}. Give the bucket's URL as the workspace, which repairs it")
 
 
 class WorkingCopy:

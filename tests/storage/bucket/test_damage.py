@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 
 import pytest
@@ -12,11 +13,12 @@ from lmkiln.storage.formats import manifest
 from lmkiln.storage.store import Unreachable
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
-from support import clouds, journal, wait_for
+from support import clouds, journal, s3, wait_for
 from support.buckets import DAMAGES, Shared
 from support.training import train
 from support.web import serving
 
+OUTPUT = "cache/pack/a-1"
 KINDS = [*DAMAGES, "deleted"]
 
 
@@ -44,7 +46,19 @@ def damage(path, kind):
 
 
 def run_objects(azure):
-    return {key: own.data for key, own in azure.objects.items() if "runs/" in key and "holder" not in key}
+    """Return a run's objects, without the lease and the attempts that `begin_attempt` adds."""
+    return {key: own.data for key, own in azure.objects.items() if not re.search("^ws/(?!runs)|holder|/000[34]/", key)}
+
+
+def publish_output(shared):
+    with shared.machine().store.publish(OUTPUT) as folder:
+        (folder / "shard").write_bytes(b"tokens")
+        manifest.write(folder, manifest.Manifest())
+
+
+def begin_attempt(run):
+    with run.lease.hold():
+        run.new_attempt()
 
 
 @pytest.mark.slow
@@ -75,14 +89,12 @@ def test_no_damage_to_a_working_copy_reaches_the_bucket_or_a_reader(azure, tmp_p
         monkeypatch.setattr(bucket_store, "_opened", {})
         own = shared.machine("a").run("tiny")
         try:
-            with own.lease.hold():
-                pass
+            begin_attempt(own)
         except KilnError as error:
             assert name in str(error)
-            with own.lease.hold():
-                pass
-        (step,) = own.checkpoints.steps()
-        assert own.checkpoints.find_corruption(step) is None
+            begin_attempt(own)
+        step = max(step for step in own.checkpoints.steps() if not own.checkpoints.find_corruption(step))
+        assert f"ws/runs/tiny/checkpoints/step-{step:08d}/manifest.json" in azure.objects
         assert journal(own, "train/loss").items() >= {(at, loss) for at, loss in losses.items() if at <= step}
         return step
 
@@ -103,12 +115,14 @@ def test_no_damage_to_a_working_copy_reaches_the_bucket_or_a_reader(azure, tmp_p
     assert set(steps) == {7, 12}
 
 
-@pytest.mark.parametrize("kind", DAMAGES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_damaged_marker_does_not_make_a_working_copy_a_workspace_of_its_own(azure, tmp_path, kind):
     shared = Shared(tmp_path, "az://kiln/ws")
+    shared.machine("a").run("tiny").exists()
     root = shared.machine("a").root
     damage(root / ".bucket.json", kind)
-    with pytest.raises(KilnError, match=r"\.bucket\.json is damaged\. Give the bucket's URL"):
+    problem = "missing" if kind == "deleted" else "damaged"
+    with pytest.raises(KilnError, match=rf"\.bucket\.json is {problem}\. Give the bucket's URL"):
         Workspace(root)
     shared.machine("a")
     assert Workspace(root).location == shared.url
@@ -117,16 +131,14 @@ def test_a_damaged_marker_does_not_make_a_working_copy_a_workspace_of_its_own(az
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cached_file_that_is_damaged_here_comes_down_again(azure, tmp_path, monkeypatch, kind):
     shared = Shared(tmp_path, "az://kiln/ws")
-    with shared.machine().store.publish("cache/pack/a-1") as folder:
-        (folder / "shard").write_bytes(b"tokens")
-        manifest.write(folder, manifest.Manifest())
-    root = shared.machine("a").store.fetch("cache/pack/a-1")
+    publish_output(shared)
+    root = shared.machine("a").store.fetch(OUTPUT)
     for name in ("manifest.json", ".version", "shard"):
         damage(root / name, kind)
         monkeypatch.setattr(bucket_store, "_opened", {})
         store = shared.machine("a").store
-        store.prefetch_manifests(["cache/pack/a-1"])
-        assert manifest.verify(store, "cache/pack/a-1") is None
+        store.prefetch_manifests([OUTPUT])
+        assert manifest.verify(store, OUTPUT) is None
         assert (root / "shard").read_bytes() == b"tokens"
 
 
@@ -136,3 +148,23 @@ def test_the_objects_that_only_probe_the_server_may_hold_anything(cloud):
     lease = cloud.machine().flow_lease("tiny")
     with lease.hold():
         assert cloud.machine().flow_lease("tiny").holder()["token"] == lease.holder()["token"]
+
+
+@pytest.mark.parametrize("lost", ["", "@000000000003"])
+def test_a_journal_that_has_lost_a_segment_in_the_bucket_is_named(cloud, caplog, lost):
+    for suffix in ("", "@000000000003", "@000000000006"):
+        cloud.put(f"runs/tiny/logs/a.log{suffix}", b"ab\n")
+    assert cloud.machine().store.read("runs/tiny/logs/a.log") == b"ab\n" * 3
+    assert not caplog.text
+    cloud.client.delete_object(Bucket=s3.BUCKET, Key=f"{cloud.prefix}/runs/tiny/logs/a.log{lost}")
+    cloud.machine().store.read("runs/tiny/logs/a.log")
+    assert f"runs/tiny/logs/a.log lacks its bytes {'3 to 6' if lost else '0 to 3'}" in caplog.text
+
+
+@pytest.mark.parametrize("kind", DAMAGES)
+def test_an_output_whose_manifest_is_damaged_in_the_bucket_is_named_and_can_be_made_again(cloud, kind):
+    publish_output(cloud)
+    cloud.put(f"{OUTPUT}/manifest.json", DAMAGES[kind](cloud.get(f"{OUTPUT}/manifest.json")))
+    assert "manifest.json" in cloud.machine().find_corruption(OUTPUT)
+    publish_output(cloud)
+    assert manifest.verify(cloud.machine().store, OUTPUT) is None

@@ -148,7 +148,7 @@ def test_a_refusal_that_will_not_pass_is_named_at_once(cloud, refusal, said):
 def test_credentials_that_may_not_delete_are_refused_before_any_work(cloud, monkeypatch):
     name = f"keeps-{cloud.prefix.partition('/')[0]}"
     cloud.client.create_bucket(Bucket=name)
-    denial = {"Effect": "Deny", "Principal": "*", "Action": "s3:DeleteObject", "Resource": f"arn:aws:s3:::{name}*"}
+    denial = {"Effect": "Deny", "Principal": "*", "Action": "s3:DeleteObject", "Resource": f"arn:aws:s3:::{name}"}
     cloud.client.put_bucket_policy(Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [denial]}))
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3.USER_KEY_ID)
     with pytest.raises(InputError, match=r"lack the right to delete .* \(AccessDenied\)"):
