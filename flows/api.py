@@ -98,9 +98,8 @@ def _run_stages(stages: list[RunSpec]) -> JsonDict:
 
 def refresh(recipe: Recipe, workspace: Workspace, *, retry: bool = False) -> JsonDict:
     """Train on the new files, and promote what is better. While nothing is to be prepared, no server is started."""
-    spec = night.check_refresh(recipe, workspace)
-    workspace.store.check_writable()
     with suppress(WorkIsDue), workspace.flow_lease(recipe.name).hold():
+        spec = night.check_refresh(recipe, workspace)
         if retry:
             night.retry_files(recipe, workspace)
         workspace.make_exports_durable(workspace.family(recipe.name))

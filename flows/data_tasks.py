@@ -5,7 +5,9 @@ import logging
 from ..errors import InputError
 from ..modeling.data.budget import remember_batch_counts
 from ..recipes.schema import Recipe
+from ..storage import upgrade
 from ..storage.formats.dataset import Dataset
+from ..storage.lease import LeaseHeld
 from ..storage.run.folder import Run
 from ..storage.workspace import Workspace
 from ..tasks.data import report
@@ -65,8 +67,28 @@ def restore_shards(run: Run, recipe: Recipe, workspace: Workspace) -> None:
 
 
 def update_run(spec: RunSpec) -> None:
-    """Give a run what may change between its attempts: the recipe's benchmarks, and its other free sections."""
+    """Give a run what may change between its attempts: the recipe's benchmarks, and its other free sections.
+
+    The caller holds the run's lease.
+    """
     if restore.lacks_benchmarks(spec.run, spec.recipe, spec.workspace):
         with DataWorkers(spec.recipe.compute, spec.workspace) as workers:
             restore.update_benchmarks(spec.run, spec.recipe, spec.workspace, workers)
     spec.run.write_recipe(spec.recipe)
+
+
+def update_idle_run(spec: RunSpec) -> None:
+    """Like `update_run`, for a run that another flow will train, or is training already and then keeps as it is."""
+    run = spec.run
+    if not (
+        upgrade.is_outdated(run.store, run.key)
+        or run.recipe().model_dump(exclude={"then"}) != spec.recipe.model_dump(exclude={"then"})
+        or restore.lacks_benchmarks(run, spec.recipe, spec.workspace)
+    ):
+        return  # without taking the lease, which a flow run that is queued may need at any moment
+    try:
+        with run.lease.hold():
+            run.upgrade_format()
+            update_run(spec)
+    except LeaseHeld as error:
+        log.warning("%s, so it keeps the recipe that it has", error)

@@ -136,6 +136,9 @@ def flow_guard(recipe: Recipe, workspace: Workspace, *, exclusive: bool) -> Iter
     with ExitStack() as stack:
         if exclusive:
             stack.enter_context(workspace.flow_lease(recipe.name).hold())
+            run = workspace.run(recipe.name)
+            if run.exists() and run.recipe_name != recipe.name:  # a refresh or a stage writes its model's records too
+                stack.enter_context(workspace.flow_lease(run.recipe_name).hold())
             request = workspace.flow_stop_request(recipe.name)
             request.delete()  # one that is still meant is written again
             stack.callback(stop_check.reset, stop_check.set(partial(_obey, request)))

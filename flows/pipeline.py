@@ -27,7 +27,6 @@ from pydantic_core.core_schema import no_info_plain_validator_function
 from ..errors import KilnError, Stopped
 from ..recipes.fields import JsonDict
 from ..recipes.schema import Recipe
-from ..storage import upgrade
 from ..storage.lease import LeaseHeld, LeaseLost
 from ..storage.run.folder import Run
 from ..storage.timing import TIMING
@@ -47,7 +46,7 @@ from ..tasks.runs.status import RefreshResult, RunResult, describe
 from ..tasks.tracking.tracker import catch_up
 from . import events
 from .artifacts import linking_to_mlflow, logging_to_prefect, name_flow_run, publish
-from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_run
+from .data_tasks import prepare_data, prepared_dataset, restore_shards, update_idle_run, update_run
 from .deployed import cancelled_as_stopped, deployed_flow_run, flow_guard, raise_if_stopped
 from .stored_recipe import given_recipe
 from .train_tasks import train_and_register
@@ -259,11 +258,8 @@ def _call_train(spec: RunSpec, deployment: str | None) -> None:
 def submit_training(spec: RunSpec, deployment: str) -> Any:
     """Schedule a flow run of a deployment of `train`, and return it."""
     run = spec.run
-    if upgrade.is_outdated(run.store, run.key):
-        with run.lease.hold():
-            run.upgrade_format()
     restore_shards(run, spec.recipe, spec.workspace)  # here, so that no GPU waits for it
-    update_run(spec)
+    update_idle_run(spec)
     parameters = {"recipe": f"{run.location}/recipe.yaml", "workspace": spec.workspace.location, "overrides": []}
     # With this key, a flow run that is restarted after a crash finds its child again.
     idempotency_key = f"{flow_run.id} {run.manifest.uid}"

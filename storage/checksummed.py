@@ -5,7 +5,11 @@ The checksum is an object's last field: the CRC-32 of all bytes before the comma
 
 import json
 import zlib
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+T = TypeVar("T")
 
 _CHECKSUM = "checksum"
 _WRAPPED = "value"
@@ -37,3 +41,11 @@ def decode(data: bytes) -> Any:
         return fields
     del fields[_CHECKSUM]
     return fields.get(_WRAPPED, fields)
+
+
+def decode_as(shape: TypeAdapter[T], data: bytes | None) -> T | None:
+    """Return the value, or None if the content is missing, damaged or of another shape."""
+    try:
+        return shape.validate_python(decode(data or b""))
+    except ValueError:
+        return None

@@ -106,14 +106,6 @@ def encode_json(value: Any) -> bytes:
     return json.dumps(value, indent=1).encode() + b"\n"
 
 
-def decode_json(data: bytes | None, default: Any = None) -> Any:
-    """Return the value; `default` if there is no data, or a crash left it unreadable."""
-    try:
-        return default if data is None else json.loads(data)
-    except ValueError:
-        return default
-
-
 def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
     write_bytes(path, encode_json(value), durable=durable)
 

@@ -70,7 +70,7 @@ def new_holder() -> Holder:
 
 def decode_holder(data: bytes) -> Holder:
     """Return the holder that a record names, or UNKNOWN if the record is damaged."""
-    return checksummed.decode(data, _HOLDER) or UNKNOWN
+    return checksummed.decode_as(_HOLDER, data) or UNKNOWN
 
 
 def confirm_lease_of(path: Path) -> None:

@@ -153,7 +153,7 @@ class Records:
 
     def state(self) -> _State:
         """Return the stored state. Without a whole one, no local change belongs to a lease, so none goes up."""
-        return checksummed.decode(files.read_bytes(self._state_file) or b"", _STATE) or _State()
+        return checksummed.decode_as(_STATE, files.read_bytes(self._state_file)) or _State()
 
     def is_on_demand(self, name: str) -> bool:
         """Whether the bucket has a record that a pull brings only if it is `wanted`."""

@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from pydantic import TypeAdapter
-
-from .. import checksummed, files
+from .. import files
 from ..formats import manifest
 from ..formats.manifest import FileEntry, Manifest
 from ..threads import in_parallel
@@ -20,12 +18,14 @@ log = logging.getLogger(__name__)
 
 UPLOAD_THREADS = 8
 _VERSION_FILE = ".version"
-_MANIFEST = TypeAdapter(Manifest)
 
 
 def decode_manifest(data: bytes | None) -> Manifest | None:
     """Return the manifest with this content, or None if it is missing or damaged."""
-    return checksummed.decode(data or b"", _MANIFEST, needs_checksum=True)
+    try:
+        return Manifest.model_validate(manifest.decode(data or b""))
+    except ValueError:
+        return None
 
 
 def listed_files(folder: Path) -> dict[str, FileEntry]:

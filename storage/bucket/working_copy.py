@@ -61,7 +61,7 @@ def url_of(root: Path) -> str | None:
     if not any(os.access(root / name, os.R_OK) for name in (_MARKER, MIRRORS)):
         return None
     stored = files.read_bytes(root / _MARKER)
-    if marker := checksummed.decode(stored or b"", _MARKER_SHAPE):
+    if marker := checksummed.decode_as(_MARKER_SHAPE, stored):
         return marker.url
     problem = "missing" if stored is None else "damaged"
     raise StorageFault(f"{root / _MARKER} is {problem}. Give the bucket's URL as the workspace, which repairs it")
@@ -87,7 +87,7 @@ class WorkingCopy:
             ) from None
 
     def _read_marker(self) -> _Marker | None:
-        marker = checksummed.decode(files.read_bytes(self.root / _MARKER) or b"", _MARKER_SHAPE)
+        marker = checksummed.decode_as(_MARKER_SHAPE, files.read_bytes(self.root / _MARKER))
         return marker if marker and marker.url == self._url else None
 
     def mark(self) -> str:

@@ -80,7 +80,7 @@ def prepare_result(stages: list[JobStatus], dataset: Dataset, task: str, workspa
         stages=stages,
         dataset=workspace.save_dataset(dataset),
         report=str(report_page.save(dataset, task, workspace)),
-        tokenizer=str(workspace.store.path(dataset.tokenizer)),
+        tokenizer=str(workspace.store.fetch(dataset.tokenizer)),
         sources={name: report.source_as_json(source, workspace.store) for name, source in dataset.sources.items()},
         benchmarks=dataset.decontaminated | dataset.benchmarks,
         **dataset.model_dump(include={"vocab_size", "validation_share", "overlap"}),

@@ -51,7 +51,10 @@ class Work:
 
 
 def check_refresh(recipe: Recipe, workspace: Workspace, parts: Part = Part.ALL) -> RunSpec:
-    """Return the spec for a refresh, or store why it cannot start. Without a champion, it is checked as any run is."""
+    """Return the spec for a refresh, or store why it cannot start. Without a champion, it is checked as any run is.
+
+    The caller holds the recipe's `flow_lease`.
+    """
     with lineage.recording_failure(recipe.name, workspace):
         for source in (source for stage in recipe.stages() for source in stage.data.sources):
             if source.name.endswith(NEW_SUFFIX):

@@ -118,7 +118,8 @@ def store_later_stages(spec: RunSpec) -> None:
     record = spec.run.later_stages
     then = spec.given.written().get("then") or []
     if not spec.is_new and (record.find_damage() or (then and then != record.read())):
-        record.write(then)
+        with spec.run.lease.hold():
+            record.write(then)
 
 
 def later_stages(first: RunSpec) -> Iterator[RunSpec]:

@@ -8,7 +8,7 @@ import pytest
 
 from lmkiln.errors import InputError
 from support import Prepared, prose
-from support.clouds import Clouds
+from support.cloud_sources import Clouds
 from support.web import serving
 
 
