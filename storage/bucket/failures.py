@@ -12,6 +12,7 @@ from . import credentials
 
 _NO_BUCKET_CODES = ("NoSuchBucket", "ContainerNotFound")
 _EXPIRED_CODES = ("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired")
+_UNKNOWN_KEY_CODES = ("AuthenticationFailed", "InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch")
 _DENIED_CODES = ("AccessDenied", "AuthorizationPermissionMismatch")
 _PASSING_STATUSES = ("408", "429", "499")
 _PASSING_CODES = (  # a request that was cut or held up on its way, or a busy server
@@ -67,7 +68,7 @@ class Failure:
     def refuses_credentials(self) -> bool:
         return (
             self.status in ("401", "403")
-            or self.code in (*_EXPIRED_CODES, *_DENIED_CODES, "InvalidToken")
+            or self.code in (*_EXPIRED_CODES, *_DENIED_CODES, *_UNKNOWN_KEY_CODES)
             or self._kind in ("PermissionDeniedError", "UnauthenticatedError")
         )
 
@@ -112,8 +113,9 @@ class Failure:
             return Unreachable(f"the credentials for {url} could not be renewed")
         if has_answered and (self.code in _DENIED_CODES or (self.status == "403" and self._is_deletion)):
             return InputError(f"the credentials for {url} lack the right to {action}{why}")
-        if has_answered and self.refuses_credentials and not credentials.are_fixed(scheme):  # a key has been withdrawn
+        is_unknown_key = self.status == "401" or self.code in _UNKNOWN_KEY_CODES
+        if has_answered and is_unknown_key and not credentials.are_fixed(scheme):
             return Unreachable(f"the credentials for {url} are no longer taken{why}, and their source has no others")
-        if has_none or self.refuses_credentials:
+        if has_none or is_unknown_key or (self.refuses_credentials and not has_answered):
             return InputError(f"the credentials for {url} are missing or refused{why}: check {variables}")
         return None

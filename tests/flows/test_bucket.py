@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
@@ -16,6 +17,7 @@ from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch.supervisor import free_port
 from lmkiln.tasks.tracking import mlflow_store, tracker
 from support import (
+    clouds,
     command,
     command_json,
     finish,
@@ -28,8 +30,10 @@ from support import (
     write_jsonl,
     write_recipe,
 )
+from support.buckets import InBucket
 from support.stack import kill_tree
 from support.training import train
+from support.web import serving
 
 pytestmark = pytest.mark.slow
 
@@ -83,6 +87,47 @@ def test_a_run_that_is_killed_with_its_disk_and_its_inputs_ends_as_an_unbroken_l
     stored = [cloud.get(name) for name in cloud.objects()]
     stored += [path.read_bytes() for path in (tmp_path / "machines").rglob("*") if path.is_file()]
     assert not any(secret.encode() in content for secret in (s3.SECRET, s3.KEY_ID) for content in stored)
+
+
+def test_a_run_outlives_three_rotations_of_its_roles_key(moto_url, tmp_path, prefect, monkeypatch):
+    write_recipe(tmp_path, train={"steps": 10**6}, eval={"every": 10**6}, checkpoint={"every": 20})
+    with s3.Proxy(moto_url) as proxy, serving(clouds.Role()) as role:  # moto takes any key, and the proxy checks it
+        cloud = InBucket(tmp_path, moto_url, proxy)
+        proxy.refusal = role.refusal
+        settings = {"AWS_ENDPOINT_URL": proxy.url, "AWS_CONFIG_FILE": "none", "AWS_SHARED_CREDENTIALS_FILE": "none"}
+        for name, value in (settings | role.environment()).items():
+            monkeypatch.setenv(name, value)
+
+        def newest_checkpoint():
+            names = [name for name in cloud.objects("runs/tiny/checkpoints") if name.endswith("manifest.json")]
+            assert running.poll() is None, running.stderr.read()
+            return max(names, default="")
+
+        running = start(tmp_path, "run", env=cloud.env())
+        try:
+            wait_for(newest_checkpoint, 200, every=0.3)
+            for _ in range(3):
+                role.rotate()
+                wait_for(lambda: role.uses[role.key], 60)
+                earlier = newest_checkpoint()
+                wait_for(lambda earlier=earlier: newest_checkpoint() > earlier, 60, every=0.3)
+            stopped = command_json(tmp_path, "stop", "tiny", env=cloud.env())
+            finish(running, 75)
+        finally:
+            if running.poll() is None:
+                kill_tree(running.pid)
+        losses = journal(cloud.machine().run("tiny"), "train/loss")
+    (attempt,) = stopped["attempts"]
+    assert (stopped["step"], sorted(losses)) == (attempt["to_step"], list(range(1, attempt["to_step"] + 1)))
+    assert proxy.faults["ExpiredToken"] >= 3
+
+
+def test_the_report_and_the_tokenizer_that_prepare_names_are_there_on_any_machine(cloud, tmp_path, prefect):
+    write_recipe(tmp_path)
+    for _ in range(2):  # the second finds all of it in the bucket
+        result = command_json(tmp_path, "prepare", env=cloud.env())
+        assert "<table" in Path(result["report"]).read_text()
+        assert Path(result["tokenizer"], "tokenizer.json").exists()
 
 
 def test_a_run_is_watched_and_stopped_from_elsewhere_and_its_ranks_upload_without_their_flow(cloud, tmp_path, prefect):

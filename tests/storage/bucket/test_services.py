@@ -130,6 +130,7 @@ def test_a_file_of_keys_is_read_again_when_its_key_is_withdrawn(cloud, no_keys, 
     [
         ((400, "ExpiredToken"), "those in environment variables cannot be renewed"),
         ((403, "AccessDenied"), r"lack the right to write a \(AccessDenied\)"),
+        ((403, "RetentionPolicyNotMet"), r"refuses to write a \(HTTP 403 RetentionPolicyNotMet\)"),
         ((403, "RequestTimeTooSkewed"), "set the clock"),
         ((400, "KMS.DisabledException"), r"refuses to write a \(HTTP 400 KMS.DisabledException\)"),
     ],
@@ -153,6 +154,12 @@ def test_credentials_that_may_not_delete_are_refused_before_any_work(cloud, monk
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3.USER_KEY_ID)
     with pytest.raises(InputError, match=r"lack the right to delete .* \(AccessDenied\)"):
         Shared(cloud.folder, f"s3://{name}/ws").machine().store.check_writable()
+
+
+def test_credentials_that_can_only_read_see_a_live_holder(cloud):
+    cloud.put("flows/tiny/holder.json", json.dumps({"host": "elsewhere", "pid": 7, "token": "x", "beat": 0}))
+    cloud.proxy.refusal = lambda head: None if head.startswith("GET") else (403, "AccessDenied")
+    assert cloud.machine().flow_lease("tiny").holder()["host"] == "elsewhere"
 
 
 def test_a_deletion_that_fails_inside_an_answer_of_success_is_understood(cloud):
