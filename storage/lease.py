@@ -6,6 +6,7 @@ No decision rests on comparing one machine's clock with another's.
 """
 
 import errno
+import fcntl
 import logging
 import os
 import secrets
@@ -86,6 +87,15 @@ def is_locked(lock: FileLock) -> bool:
             return False
     except Timeout:
         return True
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES):
+            raise
+    try:  # a process that may not write the lock's file can still ask for a shared lock
+        with Path(lock.lock_file).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _file_system_time(folder: Path) -> float:
