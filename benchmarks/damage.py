@@ -45,7 +45,7 @@ DAMAGES = ("emptied", "cut", "flipped", "deleted")
 TIMED_UNTIL = "timed-until"
 _NO_RECORD = re.compile(
     r"(?!(cache|runs|studies|flows)/).*"  # the dashboards' files are views
-    r"|.*/(\.(?!tracking\.json)[^/]*|\.locks/.*|logs/.*|[^/]*\.store|chart\.png|memo\.json|[^/]*\.html|stop\.json)"
+    r"|.*/(\.(?!tracking\.json$)[^/]*|\.locks/.*|logs/.*|[^/]*\.store|chart\.png|memo\.json|[^/]*\.html|stop\.json)"
 )
 """Files that hold no stored result: locks, marks, requests, printed output, pictures and remembered hashes."""
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import partial
-from typing import TypeVar
 from uuid import UUID
 
 import httpx
@@ -15,7 +14,6 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import CancelledRun
 from prefect.states import Cancelled
-from pydantic import BaseModel, ValidationError
 
 from ..errors import KilnError, Stopped
 from ..recipes.schema import Recipe
@@ -23,8 +21,6 @@ from ..storage.cache import STAGES, Cache
 from ..storage.json_record import JsonRecord
 from ..storage.workspace import Workspace
 from .artifacts import name_flow_run
-
-T = TypeVar("T", bound=BaseModel)
 
 root_flow_run: ContextVar[FlowRun | None] = ContextVar("root_flow_run", default=None)
 """The flow run that a worker started, also inside its subflows. It is the one that a user cancels."""
@@ -36,29 +32,9 @@ def raise_if_stopped() -> None:
     stop_check.get()()
 
 
-class _Request(BaseModel):
-    reason: str = "`lmkiln stop` asked for it"
-
-
-class _Restarts(BaseModel):
-    """How far the work was at a flow run's last start, and how many restarts in a row had found it no further."""
-
-    progress: list[int] = []
-    fruitless: int = 0
-
-
-def _read(record: JsonRecord, kind: type[T]) -> T | None:
-    """Return a record, or None if there is none. That of a damaged file has the defaults, which lose nothing."""
-    content = record.store.read(record.key)
-    try:
-        return None if content is None else kind.model_validate_json(content)
-    except ValidationError:
-        return kind()
-
-
 def _obey(request: JsonRecord) -> None:
-    if stored := _read(request, _Request):
-        raise Stopped(stored.reason)
+    if stored := request.read():
+        raise Stopped(stored["reason"])
 
 
 def deployed_flow_run() -> FlowRun | None:
@@ -117,12 +93,12 @@ def _check_restart(flow_run: FlowRun, recipe: Recipe, workspace: Workspace) -> N
     ]
 
     restarts = workspace.flow_restarts(str(flow_run.id))
-    previous = _read(restarts, _Restarts)
-    without_progress = previous.fruitless + 1 if previous and previous.progress == progress else 0
+    previous = restarts.read({})
+    without_progress = previous["fruitless"] + 1 if previous.get("progress") == progress else 0
     attempt = runs[-1].last_launch() if previous and runs else None
     if without_progress > recipe.compute.max_retries or (attempt and attempt.read().gave_up):
         raise KilnError("it came back more often without progress than compute.max_retries allows")
-    restarts.write(_Restarts(progress=progress, fruitless=without_progress).model_dump())
+    restarts.write({"progress": progress, "fruitless": without_progress})
 
 
 @contextmanager

@@ -293,7 +293,7 @@ class Trainer:
             milestone=self._at_milestone(),
             scheduled=self._is_scheduled(score),
             layout=self.execution,
-            length=self.run.length.read() if self.recipe.train.minutes else None,
+            length=self.run.length.read(),
             **self.state.model_dump(),
         )
 

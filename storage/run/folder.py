@@ -162,11 +162,14 @@ class Run:
         """The recipe's `then`, as it was written."""
         self.retirement = record("retired.json", derive=lambda: True)
         """Is there once a refresh has taken the run's checkpoints and data."""
-        self.held_out = DocumentsRecord(store, f"{key}/held-out.json.gz", way_out=self.way_out)
+        self.held_out = DocumentsRecord(store, f"{key}/held-out.json.gz", way_out="`lmkiln repair` samples it again")
         """The text by which its model is judged."""
         self.new_text = DocumentsRecord(store, f"{key}/new-text.json.gz", way_out=self.way_out)
         """A sample of each of a refresh's new files."""
         self.stop_request = StopRequest(store, f"{key}/stop.json")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self.store, self.key)
 
     @classmethod
     def at(cls, folder: Path) -> "Run":

@@ -10,6 +10,7 @@ from functools import cached_property
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
 from ...storage import files
+from ...storage.damage import skipping_damaged
 from ...storage.formats import manifest, shards
 from ...storage.formats.dataset import Shard
 from ...storage.formats.export import ExportManifest, is_export
@@ -40,7 +41,10 @@ def _with_earlier_starts(run: Run | None, workspace: Workspace) -> Iterator[Run]
         # The champions that it went on from may have text that it has not. The retired ones are many, and have none.
         continued = workspace.find(run.manifest.continues)
         while continued and continued.retirement.read() is None:
-            yield continued
+            with skipping_damaged():  # as if it had been deleted: its successor has kept its held-out text
+                continued.dataset()
+                continued.held_out.read()
+                yield continued
             continued = workspace.find(continued.manifest.continues)
         if reference := run.manifest.start or run.manifest.after:
             run = workspace.find(reference)

@@ -109,7 +109,7 @@ def _kept_again(run: Run, damage: Damaged) -> list[Document]:
     dataset = run.dataset()
     champion = workspace.run(run.manifest.champion) if run.manifest.champion else None
     if not workspace.are_intact(dataset.shard_folders()) or (champion and not champion.exists()):
-        raise damage
+        raise Damaged(damage.path, damage.problem, run.way_out)
     warn_of_derived(damage)
     return text_to_keep(dataset, run.fetch_tokenizer(), workspace, run.recipe().eval.max_tokens, champion)
 

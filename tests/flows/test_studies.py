@@ -1,6 +1,7 @@
 """Sweeps, forecasts and timed runs, through the installed command."""
 
 import json
+import os
 
 import pytest
 
@@ -57,6 +58,20 @@ def test_a_sweep_is_stopped_and_killed_and_goes_on_past_a_run_that_diverges(tmp_
     assert scores == pytest.approx({own["name"]: own["bits_per_byte"] for own in report["runs"]})
     assert {own.path for own in client.list_artifacts(parent.info.run_id)} == {"chart.png", "report.json"}
     assert (parent.info.status, list(client.search_registered_models())) == ("FINISHED", [])
+
+
+def test_a_sweeps_waiting_run_that_is_deleted_is_made_again(tmp_path):
+    write_recipe(tmp_path, train={"steps": 4}, eval={"every": 999}, compute={"threads": os.cpu_count()})
+    home = Workspace(tmp_path / "workspace")
+    go_on = tmp_path / "go-on"
+    held = sabotage(tmp_path / "site", f"import time\nwhile not os.path.exists({str(go_on)!r}): time.sleep(0.05)")
+    process = start(tmp_path, "sweep", "--over", "train.optimizer.lr=0.01,0.02", "--seeds=1", "--json", env=held)
+    wait_for(lambda: any(run.attempts() for run in home.runs()), 200, every=0.1)
+    (waiting,) = (run for run in home.runs() if not run.attempts())
+    command(tmp_path, "delete", waiting.name, "--yes")
+    go_on.touch()
+    report = json.loads(finish(process).stdout)
+    assert (len(report["ranking"]), waiting.is_finished()) == (2, True)
 
 
 def test_a_timed_run_on_two_ranks_gives_mlflow_its_pinned_steps(tmp_path):

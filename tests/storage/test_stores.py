@@ -18,6 +18,7 @@ from lmkiln.tasks.evaluate.compare import compare
 from lmkiln.tasks.evaluate.evaluate import evaluate
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.manage import delete, gc
+from lmkiln.tasks.manage.verify import find_damage
 from lmkiln.tasks.runs import fork, status
 from lmkiln.tasks.runs.inspect_batch import inspect_batch
 from lmkiln.tasks.runs.restore import restore_shards
@@ -194,7 +195,7 @@ def test_forks_refreshes_deletion_and_gc_work_from_any_machine(shared):
         ["tiny", "twin"],
         [],
     )
-    assert gc.find_damage(workspace) == {}
+    assert find_damage(workspace) == {}
 
 
 def test_lost_shards_are_made_again_on_another_machine(shared):

@@ -13,6 +13,7 @@ from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.manage.delete import delete_run
+from lmkiln.tasks.manage.verify import find_damage
 from lmkiln.tasks.refresh.retention import thin_checkpoints
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.tracking import mlflow_store
@@ -77,7 +78,7 @@ def test_gc_offers_a_finished_runs_checkpoints_and_mlflows_copies(tmp_path):
     report = gc.collect(workspace, delete=True)
     assert before - disk_bytes(workspace.root) == pytest.approx(report.bytes, rel=0.05)
     assert (run.checkpoints.steps(), (run.export_path / "model.safetensors").stat().st_nlink) == ([15], 2)
-    assert (status.describe(run).step, gc.find_damage(workspace)) == (20, {})
+    assert (status.describe(run).step, find_damage(workspace)) == (20, {})
     assert gc.collect(workspace, delete=False).items == []
 
 

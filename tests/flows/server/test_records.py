@@ -48,7 +48,7 @@ def test_a_damaged_record_is_named_only_while_a_ui_holds_the_lock_and_does_not_m
     assert processes.running_uis(workspace) == {}
 
 
-@pytest.mark.parametrize("damage", [name for name in DAMAGE if name != "deleted"])
+@pytest.mark.parametrize("damage", [name for name in DAMAGE if name not in ("deleted", "another shape")])
 def test_a_damaged_count_of_restarts_starts_again_and_a_damaged_request_still_stops(tmp_path, damage):
     from lmkiln.flows import deployed
 
@@ -62,7 +62,8 @@ def test_a_damaged_count_of_restarts_starts_again_and_a_damaged_request_still_st
         deployed._check_restart(flow_run, recipe, workspace)
 
     request = workspace.flow_stop_request("tiny")
-    request.write({"reason": "it was asked to"})
+    with workspace.flow_lease("tiny").hold():
+        request.write({"reason": "it was asked to"})
     DAMAGE[damage](workspace.store.path(request.key))
     with pytest.raises(Stopped):
         deployed._obey(request)

@@ -136,7 +136,7 @@ def test_a_run_that_was_stored_without_limits_keeps_its_order(in_small_pools, tm
 
     stored = run_of_24_shards(tmp_path, task)  # so small that it is one pool
     before = first_tokens(stored)
-    (phase,) = json.loads((stored.folder / "plan.json").read_text())
+    (phase,) = json.loads((stored.folder / "plan.json").read_text())["value"]
     del phase["sources"][0]["pool_limits"], phase["sources"][0]["pool_batches"]
     (stored.folder / "plan.json").write_text(json.dumps([phase]))
     manifest.amend(stored.folder, format_version=1, files={})

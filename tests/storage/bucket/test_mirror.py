@@ -20,6 +20,7 @@ from lmkiln.storage.timing import TIMING
 from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch import supervisor
 from lmkiln.tasks.manage import gc
+from lmkiln.tasks.manage.verify import find_damage
 from lmkiln.tasks.runs import status
 from support import command, journal, new_run, s3, wait_for
 from support.training import Crash, same_weights, train, trainer, weights
@@ -297,7 +298,7 @@ def test_a_damaged_working_copy_is_fetched_again_and_a_damaged_bucket_gives_the_
     assert run.checkpoints.find_corruption(12) is None
     key = "runs/tiny/checkpoints/step-00000012/rank-00000.safetensors"
     cloud.put(key, cloud.get(key)[:-1] + b"?")
-    assert list(gc.find_damage(cloud.machine())) == [key.rpartition("/")[0]]
+    assert list(find_damage(cloud.machine())) == [key.rpartition("/")[0]]
     assert finish_on(cloud.machine().run("tiny")) == 10
     assert same_weights(weights(cloud.machine().run("tiny")), weights(unbroken))
 

@@ -26,7 +26,7 @@ from lmkiln.recipes.schema import Recipe
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.export.huggingface import export
-from lmkiln.tasks.manage.repair import repair_databases
+from lmkiln.tasks.manage.repair import repair_workspace
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.runs.check import Part, check
 from lmkiln.tasks.runs.spec import resolve
@@ -168,17 +168,17 @@ def test_repair_makes_damaged_artifacts_again_but_never_from_a_damaged_export(ho
     weights, settings = next(folder.rglob("model.safetensors")), folder / "model/MLmodel"
     whole = {path: path.read_bytes() for path in (weights, folder / "data/report.md", *folder.glob("samples/*"))}
     written_at = settings.stat().st_mtime_ns
-    assert (repair_databases(home).sent, settings.stat().st_mtime_ns) == (["tiny"], written_at)
+    assert (repair_workspace(home).sent, settings.stat().st_mtime_ns) == (["tiny"], written_at)
 
     for damage in (lambda: (folder / "data/report.md").write_text(""), lambda: shutil.rmtree(folder / "model")):
         damage()
-        assert repair_databases(home).sent == ["tiny"]
+        assert repair_workspace(home).sent == ["tiny"]
         assert {path: path.read_bytes() for path in whole} == whole
     assert (folder / "notes.txt").exists()
     assert len(mlflow_store.connect(home).search_model_versions()) == 1
 
     weights.write_bytes(whole[weights][:-1] + bytes([whole[weights][-1] ^ 1]))  # a link to the export's own file
-    assert repair_databases(home).unsent == ["tiny"]
+    assert repair_workspace(home).unsent == ["tiny"]
     assert f"in {run.fetch_export()}, model.safetensors is damaged" in caplog.text
 
 
