@@ -1,6 +1,6 @@
 """Damage each file of a workspace in turn, and see that no command goes on with a wrong result.
 
-PYTHONPATH=tests python benchmarks/damage.py FOLDER [--sample 40] [--seed 0] [--only PATTERN]
+PYTHONPATH=tests python benchmarks/damage.py FOLDER [--sample 40] [--skip 0] [--seed 0] [--only PATTERN]
 
 The workspace has a chain with refreshes, a timed run that was stopped, and a sweep. The installed command builds it
 in FOLDER, once. Each file is emptied, cut, given a flipped bit, and deleted. Then each command must give its undamaged
@@ -142,7 +142,7 @@ CHECKS = [
     Check("gc --verify", lambda _: set()),
     Check("run", _trained),
     Check("run timed", _trained),
-    Check("refresh", _trained),
+    Check("refresh --set=refresh.min_new=0", _trained),
     Check("gc --yes", _garbage),
     Check("delete tiny-3 --yes", lambda _: set()),
     Check("delete tiny-2 --yes", lambda _: {"the champion was deleted"}),
@@ -242,7 +242,7 @@ def fault(check, outcome, undamaged, name, is_stored_change):
         return None if is_named or undamaged.result is None else "failed without naming it"
     of_the_file = {claim for claim in outcome.claims if name.startswith(claim)}  # `gc` may delete what is damaged
     new_claims = outcome.claims - undamaged.claims - of_the_file
-    if check.arguments == "refresh" and is_named and "/checkpoints/" in name:
+    if check.arguments.startswith("refresh") and is_named and "/checkpoints/" in name:
         return None  # a champion without its optimizer's state gives other weights
     if check.arguments == "delete tiny-2 --yes" and name.startswith("runs/tiny-2/"):
         return None  # a damaged champion may go
@@ -264,13 +264,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sample", type=int, help="try so many of the cases; by default all")
+    parser.add_argument("--skip", type=int, default=0, help="leave out so many first, to go on with an earlier sample")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="a regular expression that the file's name must have")
     args = parser.parse_args()
     template, project = (args.folder.resolve() / name for name in ("template", "project"))
     if not template.exists():
         build(project)
-        write_jsonl(project / "corpus/tonight.jsonl", prose(30, 3))
+        write_jsonl(project / "corpus/tonight.jsonl", prose(3, 3))
         project.rename(template)
 
     api.call_flow = _call_flow_here
@@ -291,8 +292,9 @@ def main():
         if re.search(args.only, name)
     ]
     random.Random(args.seed).shuffle(cases)
+    cases = cases[args.skip :][: args.sample]
     counts = Counter()
-    for name, damage in cases[: args.sample]:
+    for name, damage in cases:
         original = paths[name].read_bytes()
         content = damaged(original, damage, random.Random(f"{args.seed} {name}"))
         is_stored_change = not (_NO_RECORD.fullmatch(name) or _means_the_same(original, content))
@@ -305,7 +307,7 @@ def main():
             counts["faults" if problem else "named" if names(outcome.output, name) else "unaffected"] += 1
             if problem:
                 print(f"{name} {damage}: `{check.arguments}` {problem}\n    {outcome.output[-700:]}", flush=True)
-        print(f"{counts['cases']}/{len(cases[: args.sample])} {name} {damage}", file=sys.stderr, flush=True)
+        print(f"{counts['cases']}/{len(cases)} {name} {damage}", file=sys.stderr, flush=True)
     print(f"{len(paths)} files; " + ", ".join(f"{name}: {count}" for name, count in counts.items()))
     sys.exit(bool(counts["faults"]))
 
