@@ -130,7 +130,7 @@ class TrainedModel:
             base=run.manifest.base,
             system_prompt=run.manifest.system_prompt,
         )
-        model = cls(metadata, run.fetch_tokenizer(), run.fetch_init_model(), device, precision)
+        model = cls(metadata, run.fetch_tokenizer(), run.fetch_base(), device, precision)
         model.run = run
         return model
 

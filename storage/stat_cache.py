@@ -27,6 +27,10 @@ class StatCache:
             self._entries = checksummed.decode(files.read_bytes(path) or b"{}")
         self._dirty = False
 
+    @classmethod
+    def of_workspace(cls, root: Path) -> "StatCache":
+        return cls(root / "cache/memo.json", root)
+
     def get(self, path: Path, topic: str, compute: Callable[[Path], T], *, written_once: bool = False) -> T:
         """Return `compute(path)`, from the cache while the file is unchanged. `topic` names what is computed.
 

@@ -118,7 +118,7 @@ class Workspace:
 
     @cached_property
     def stat_cache(self) -> StatCache:
-        return StatCache(self.store.path("cache/memo.json"), self.root)
+        return StatCache.of_workspace(self.root)
 
     def find_corruption(self, key: str) -> str | None:
         """Check a folder against its manifest, hashing only the files whose `stat` has changed."""

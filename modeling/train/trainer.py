@@ -68,7 +68,7 @@ class Trainer:
 
         self.step = dist.from_rank_0(self._find_resume_step() if dist.rank == 0 else 0)
         saved = manifest.require(run.checkpoints.fetch(self.step), CheckpointManifest) if self.step else None
-        self.objective = build_objective(recipe, TextTokenizer(run.fetch_tokenizer()), run.fetch_init_model())
+        self.objective = build_objective(recipe, TextTokenizer(run.fetch_tokenizer()), run.fetch_base())
         self._follow(recipe)
         self.execution, self.model = self._build_model()
         self.optimizer = self._new_optimizer()
@@ -349,7 +349,7 @@ class Trainer:
     def _build_model(self) -> tuple[ExecutionConfig, ParallelModel]:
         """Resolve `compute` as rank 0 sees it, and build the model for that, under DDP or FSDP."""
         recipe = self.recipe
-        base_dir = self.run.fetch_init_model()
+        base_dir = self.run.fetch_base()
         memory = MemoryModel(recipe, build_model(recipe.model, base_dir))
         execution = self.dist.from_rank_0(hardware.resolve_execution(recipe, these_machines(recipe.compute), memory))
         hardware.configure_torch(recipe.compute, execution)

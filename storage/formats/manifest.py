@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -117,29 +118,45 @@ def require(
     return manifest
 
 
+def _bad_files(
+    folder: Path, stat_cache: StatCache | None, editable: str, prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    """Yield the name and the problem of each file, of those with the prefix, that does not match the manifest."""
+    manifest = read(folder, Manifest, stat_cache)
+    if manifest is None:
+        yield NAME, "missing or damaged"
+        return
+    # The earlier of two clocks: a copied manifest has a new mtime, and a file server's clock may be behind.
+    sealed_at = min(manifest.created, (folder / NAME).stat().st_mtime)
+    sha256 = stat_cache.sha256 if stat_cache else files.sha256
+    for name, entry in manifest.files.items():
+        path = folder / name
+        if name == editable or not name.startswith(prefix):
+            continue
+        if not path.is_file():
+            yield name, "missing"
+            continue
+        stat = path.stat()
+        untouched = stat_cache is not None and stat.st_ctime <= sealed_at
+        if stat.st_size != entry.size or not (untouched or sha256(path) == entry.sha256):
+            yield name, "damaged"
+
+
 def find_corruption(folder: Path, stat_cache: StatCache | None = None, *, editable: str = "") -> str | None:
     """Check the folder against its manifest. Describe the first problem, or return None if it is intact.
 
     By default every file is hashed. Given a `stat_cache`, timestamps are trusted: a file that nothing has touched
     since the manifest was written is not read at all. `editable` names a file that its user may change.
     """
-    manifest = read(folder, Manifest, stat_cache)
-    if manifest is None:
-        return f"{NAME} is missing or damaged"
-    # The earlier of two clocks: a copied manifest has a new mtime, and a file server's clock may be behind.
-    sealed_at = min(manifest.created, (folder / NAME).stat().st_mtime)
-    sha256 = stat_cache.sha256 if stat_cache else files.sha256
-    for name, entry in manifest.files.items():
-        path = folder / name
-        if name == editable:
-            continue
-        if not path.is_file():
-            return f"{name} is missing"
-        stat = path.stat()
-        untouched = stat_cache is not None and stat.st_ctime <= sealed_at
-        if stat.st_size != entry.size or not (untouched or sha256(path) == entry.sha256):
-            return f"{name} is damaged"
-    return None
+    return next((f"{name} is {problem}" for name, problem in _bad_files(folder, stat_cache, editable)), None)
+
+
+def require_intact(
+    folder: Path, way_out: str, stat_cache: StatCache | None = None, *, editable: str = "", prefix: str = ""
+) -> None:
+    """Like `find_corruption`, but it raises Damaged. Only the files whose names begin with the prefix are checked."""
+    for name, problem in _bad_files(folder, stat_cache, editable, prefix):
+        raise Damaged(folder / name, problem, way_out)
 
 
 def check(store: Store, key: str, stat_cache: StatCache | None = None, *, editable: str = "") -> str | None:

@@ -5,13 +5,14 @@ import posixpath
 import shlex
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from ...errors import Damaged, KilnError
+from ...errors import Damaged
 from ...recipes import syntax
 from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
@@ -20,11 +21,12 @@ from ..bucket.store import open_store
 from ..formats import manifest, tokenizer
 from ..formats.benchmark import PackedBenchmark
 from ..formats.dataset import Dataset, MixturePhase
-from ..formats.export import BaseModelRef, ExportManifest
+from ..formats.export import CARD, BaseModelRef, ExportManifest
 from ..formats.jsonl_log import STAMP_KEYS, JsonlLog
 from ..formats.manifest import Manifest, Record
 from ..json_record import LOST, JsonRecord, StopRequest, nothing
 from ..lease import RECORD as LEASE_RECORD
+from ..stat_cache import StatCache
 from ..store import Store
 from ..upgrade import RunRecord
 from .attempts import Attempt
@@ -247,8 +249,7 @@ class Run:
         """Rewrite a run of an earlier format in today's, before its recipe is changed or a process is started."""
         if not upgrade.is_outdated(self.store, self.key):
             return
-        if corruption := manifest.find_corruption(self.folder):  # or the damage would get a valid hash
-            raise KilnError(f"{self.folder}: {corruption}. {self.way_out}")
+        manifest.require_intact(self.folder, self.way_out)  # or the damage would get a valid hash
 
         def amend_manifest(**fields: object) -> None:
             self.store.write(f"{self.key}/{manifest.NAME}", manifest.amended(self.folder, **fields))
@@ -264,11 +265,30 @@ class Run:
         return self._fetch("dataset.json")
 
     def fetch_tokenizer(self) -> Path:
-        return self._fetch("tokenizer")
+        """Return the folder of the run's tokenizer, or raise Damaged."""
+        folder = self._fetch("tokenizer")
+        manifest.require_intact(manifest.fetch(self.store, self.key), self.way_out, prefix="tokenizer/")
+        return folder
 
     def fetch_init_model(self) -> Path:
-        """Return the stored copy of the model that `model.init_from` or `model.path` named."""
-        return self.store.fetch(self._init_model_key)
+        """Return the stored copy of the model that `model.init_from` or `model.path` named, or raise Damaged."""
+        folder = self.store.fetch(self._init_model_key)
+        if self.sealed_init_model():
+            way_out = "Copy it again from the model that the run started from"
+            stat_cache = StatCache.of_workspace(self.store.root)
+            manifest.require_intact(folder, way_out, stat_cache, editable=CARD)
+            with suppress(OSError):  # the workspace may be read-only
+                stat_cache.save()
+        return folder
+
+    def fetch_base(self) -> Path | None:
+        """Like `fetch_init_model`, for the pretrained model that the run fine-tunes, if there is one."""
+        return self.fetch_init_model() if self.manifest.base else None
+
+    def sealed_init_model(self) -> str | None:
+        """Return the key of that copy if it should have a manifest. Format 1 gave a pretrained model's none."""
+        has_manifest = self.has_init_model() and (self.manifest.base_folder or not self.manifest.base)
+        return self._init_model_key if has_manifest else None
 
     @property
     def _init_model_key(self) -> str:

@@ -31,6 +31,9 @@ def _damaged_folders(workspace: Workspace) -> dict[str, str]:
     for run in workspace.all_runs():
         keys += [run.key, *store.list(run.key, "checkpoints/step-*")]
         keys += store.list(run.key, "export")
+        with suppress(Damaged):  # the run's own folder is checked
+            keys += filter(None, [run.sealed_init_model()])
+    keys = list(dict.fromkeys(keys))
     problems = {}
     with progress.bar("verifying", len(keys), log_every_seconds=10) as update_bar:
         for count, key in enumerate(keys, 1):

@@ -44,6 +44,8 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
             raise InputError(f"{key}: {name} was declined, and has kept no weights. Use {found.model_name}@champion")
         raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
     folder = found.fetch_export() if isinstance(found, Run) else found
+    if isinstance(found, Run):
+        manifest.require_intact(folder, found.export_way_out, workspace.stat_cache, editable=CARD)
     if not pretrained and not is_export(folder):
         raise InputError(f"{key}: {name} is neither a finished run nor an exported folder")
     if pretrained and is_export(folder) and (exported := manifest.require(folder, ExportManifest)).has_adapters:
@@ -155,6 +157,8 @@ def keep_init_model(folder: Path, run: Run, config: ModelConfig) -> JsonDict:
         return {}
     workspace = Workspace(run.store)
     made_by = manifest.require(folder, ExportManifest) if is_export(folder) else None
+    if made_by:  # or the damage would get a valid hash. Its user may have edited any file but the weights
+        manifest.require_intact(folder, "Export that model again", workspace.stat_cache, prefix="model")
     has_adapters = made_by is not None and made_by.has_adapters
     with merged_model(folder, workspace) if has_adapters else nullcontext(folder) as whole:
         key = workspace.store_base(base_model.files_of(whole))

@@ -26,8 +26,7 @@ _FORKABLE_PREFIXES = ("train.steps", "train.tokens", "train.epochs", "train.opti
 def require_intact(run: Run) -> None:
     """Refuse a run whose pinned files are damaged, or whose folder no longer has the name in its recipe."""
     run.require_whole()
-    if corruption := manifest.find_corruption(run.folder):
-        raise KilnError(f"{run.folder}: {corruption}. {run.way_out}")
+    manifest.require_intact(run.folder, run.way_out)
     for cut in run.cut_logs():
         warn_once(str(cut.damage()))
     if (original := run.recipe().name) != run.name:

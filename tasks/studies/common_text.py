@@ -85,7 +85,7 @@ def score_trial(run: Run) -> None:
         export_final_model(run)
     recipe = run.recipe()
     text = text_of(run)
-    model = TrainedModel.from_export(run.fetch_export(), default_device(recipe.compute), base=run.fetch_init_model())
+    model = TrainedModel.from_export(run.fetch_export(), default_device(recipe.compute), base=run.fetch_base())
     scores = text_scores.score(model, text, reverse=recipe.data.reverse)
     bits, sizes = scores.bits.tolist(), scores.bytes.tolist()
     TrialScores(text=digest_of(text), bits=bits, bytes=sizes, unknown_tokens=scores.unknown_tokens).write(run)

@@ -40,7 +40,7 @@ def share_this_machine(trials: Sequence[TrialRun]) -> Share:
         raise InputError("compute.nodes: without Slurm, each run of a study has one machine; set it to 1")
     if any(recipe.train.minutes for recipe in recipes):  # what they learn in that time depends on their share
         return Share([None], {})
-    models = [build_model(trial.spec.recipe.model, trial.run.fetch_init_model()) for trial in trials]
+    models = [build_model(trial.spec.recipe.model, trial.run.fetch_base()) for trial in trials]
 
     def fits(machines: Machines) -> list[Fit]:
         return [Fit(recipe, model, machines) for recipe, model in zip(recipes, models, strict=True)]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from lmkiln.cli.commands.cleanup import format_gc_report
 from lmkiln.errors import Damaged
 from lmkiln.storage.workspace import Workspace
 from lmkiln.tasks.launch.supervisor import settle_last_attempt
@@ -18,7 +19,8 @@ from lmkiln.tasks.manage.repair import repair_workspace
 from lmkiln.tasks.manage.stop import stop_work
 from lmkiln.tasks.manage.verify import find_damage
 from lmkiln.tasks.runs import status
-from support import LMKILN, ROOT, new_run, no_room_beyond, prose, write_jsonl, write_recipe
+from support import LMKILN, ROOT, created, new_run, no_room_beyond, prose, write_jsonl, write_recipe
+from support.families import write_base
 from support.nights import refresh
 from support.training import same_weights, train, weights
 
@@ -96,6 +98,38 @@ def test_a_timed_run_whose_length_is_damaged_goes_on_where_it_was(tmp_path, dama
     assert same_weights(weights(run), weights(copy))
 
 
+def flip_last_bit(path):
+    """Replace the file, so that its hard links keep their content."""
+    data = path.read_bytes()
+    path.unlink()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+@pytest.mark.parametrize("name", ["origin/model.safetensors", "tokenizer/tokenizer.json"])
+def test_a_run_does_not_start_from_a_changed_copy_of_its_first_weights_or_its_tokenizer(home, name):
+    recipe = home.run("tiny").located_recipe().with_values({"name": "next", "model.init_from": "tiny"})
+    run = created(recipe, home)
+    flip_last_bit(run.folder / name)
+    with pytest.raises(Damaged, match=f"runs/next/{name} is damaged"):
+        train(run)
+    assert [key for key in find_damage(home) if key.startswith("runs/next")]
+
+
+def test_adapters_do_not_go_on_with_a_changed_base(tmp_path):
+    model = {"kind": "pretrained", "path": str(write_base(tmp_path / "base")), "lora": {"rank": 2}}
+    run = new_run(tmp_path, model=model)
+    train(run, stop_at=2)
+    flip_last_bit(run.fetch_base() / "model.safetensors")
+    with pytest.raises(Damaged, match=r"bases/\w+/model.safetensors is damaged"):
+        train(run)
+    assert list(find_damage(Workspace(run.store))) == [run.manifest.base_folder]
+
+
+def test_a_damaged_checkpoint_is_named_as_damaged_though_it_could_go_anyway(home):
+    flip_last_bit(next(home.run("tiny").folder.glob("checkpoints/*/*.safetensors")))
+    assert "rank-00000.safetensors is damaged" in format_gc_report(gc.collect(home, delete=False, verify=True))
+
+
 def test_an_attempt_that_lost_its_supervisor_ended_with_its_last_heartbeat(tmp_path):
     run = new_run(tmp_path)
     train(run, stop_at=5)
@@ -135,7 +169,7 @@ def test_a_read_only_workspace_can_be_listed_and_shows_who_is_running(home):
 
 @pytest.mark.slow
 def test_no_command_goes_on_with_a_wrong_result_after_damage_to_any_of_a_sample_of_files(tmp_path, prefect):
-    arguments = [sys.executable, ROOT / "benchmarks/damage.py", tmp_path, "--sample=16"]
+    arguments = [sys.executable, ROOT / "benchmarks/damage.py", tmp_path, "--sample=40"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])}
     result = subprocess.run(arguments, env=environment, capture_output=True, text=True, check=False)
-    assert (result.returncode, "cases: 16" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert (result.returncode, "cases: 40" in result.stdout) == (0, True), result.stdout + result.stderr
