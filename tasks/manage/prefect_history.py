@@ -66,6 +66,7 @@ def trim(database: Path, keep_days: int, *, delete: bool) -> OldHistory:
                 connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     except sqlite3.DatabaseError as error:
         databases.require_intact(database)
-        raise KilnError(f"Prefect's history in {database} could not be trimmed and compacted: {error}") from None
+        work = "trimmed and compacted" if delete else "read"
+        raise KilnError(f"Prefect's history in {database} could not be {work}: {error}") from None
     old.database_bytes = database.stat().st_size
     return old
