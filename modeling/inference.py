@@ -140,8 +140,8 @@ class TrainedModel:
     ) -> "TrainedModel":
         """Verify and load an exported folder. `base` is the folder of the adapters' base model, if that has moved."""
         if corruption := manifest.find_corruption(folder, editable=CARD):
-            is_in_run = Run.at(folder.absolute().parent).exists()
-            advice = ". To make it again, delete that folder and `lmkiln run` the run" if is_in_run else ""
+            run = Run.at(folder.absolute().parent)
+            advice = f". {run.export_way_out}" if run.exists() else ""
             raise InputError(f"{folder}: {corruption}{advice}")
         metadata = manifest.require(folder, ExportManifest)
         if metadata.base and base_model.ADAPTER_CONFIG in metadata.files:

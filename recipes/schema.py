@@ -141,12 +141,12 @@ class Recipe(Section):
         benchmarks = (config.source() for config in (*self.data.decontaminate, *self.eval.benchmarks))
         return [*self.data.sources, *examples, *benchmarks]
 
-    def fit_to_store(self, earlier: "Recipe | None" = None) -> Self:
+    def fit_to_store(self, *earlier: "Recipe") -> Self:
         """Return this recipe, unless one of its URLs has a value in its query. Those of `earlier` are let through.
 
         The schema itself allows such a URL, since stored runs may have one.
         """
-        for location in sorted(self._locations() - (earlier._locations() if earlier else set())):
+        for location in sorted(self._locations().difference(*(own._locations() for own in earlier))):
             urls.require_no_query_values(location)
         return self
 
@@ -182,7 +182,7 @@ class Recipe(Section):
 
     def with_overrides(self, overrides: Sequence[str]) -> Self:
         """Return a copy with each of a user's `key=value` applied."""
-        changed = self.checked(self.written(), overrides, origin=self.name).fit_to_store(earlier=self)
+        changed = self.checked(self.written(), overrides, origin=self.name).fit_to_store(self)
         return changed.moved_to(self._folder, self._code_folder)
 
     def with_values(self, values: Mapping[str, object]) -> Self:

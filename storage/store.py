@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from ..errors import KilnError
 from . import files
-from .lease import Lease
+from .lease import Lease, confirm_lease_of
 from .timing import TIMING
 
 _WRITTEN = ".written"
@@ -94,6 +94,7 @@ class Store:
 
     def write(self, key: str, data: bytes, *, durable: bool = True) -> None:
         """Replace a small file in an existing folder, atomically. Without `durable`, a power cut may lose it."""
+        confirm_lease_of(self.path(key))
         files.write_bytes(self.path(key), data, durable=durable)
 
     def append(self, key: str, data: bytes) -> None:
@@ -111,6 +112,7 @@ class Store:
 
     def delete(self, key: str) -> None:
         """Delete a file or a folder, if it exists."""
+        confirm_lease_of(self.path(key))
         self._mark(key).unlink(missing_ok=True)
         files.remove(self.path(key))
 

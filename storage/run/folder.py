@@ -206,7 +206,7 @@ class Run:
 
     def _was_judged(self) -> bool:
         has_ended = self.is_finished() or self.retirement.read()
-        return bool(has_ended and self.manifest.champion and self.manifest.may_retire)
+        return bool(has_ended and self.manifest.champion)
 
     def _derive_verdict(self) -> object:
         """Only a promoted run is exported, and only an ended one retired. Any other is judged again."""

@@ -130,7 +130,7 @@ class _Table:
 def _list_entry(entry: JsonDict, workspace: Workspace) -> Listing:
     """Validate one entry of `data.sources`, and list its files."""
     tree = {"name": "init", "task": "translation" if "target" in entry else "lm", "data": {"sources": [entry]}}
-    recipe = Recipe.checked(tree, origin=entry.get("files") or entry["source"])
+    recipe = Recipe.checked(tree, origin=entry.get("files") or entry["source"]).fit_to_store()
     return list_source(recipe.data.sources[0], recipe.folder, workspace)
 
 

@@ -49,16 +49,25 @@ class RunSpec:
 def load_recipe(recipe: str | PathLike[str] | Recipe | JsonDict, overrides: Sequence[str], ws: Workspace) -> Recipe:
     """Return the recipe that a user gave: as an object, as nested dicts, as a file, or as a run's name."""
     if isinstance(recipe, Recipe):
-        return recipe.with_overrides(overrides).fit_to_store()
+        return _fit_to_store(recipe.with_overrides(overrides), ws)
     if isinstance(recipe, dict):
-        return Recipe.checked(deepcopy(recipe), overrides, origin="the recipe").fit_to_store()
+        return _fit_to_store(Recipe.checked(deepcopy(recipe), overrides, origin="the recipe"), ws)
     path = Path(recipe)
     run = ws.run(path.resolve().parent.name if path.is_file() else str(recipe))
     if run.exists() and (not path.is_file() or path.resolve() == run.recipe_file.resolve()):
         require_intact(run)
         later = {} if path.is_file() else {"then": run.later_stages.read([])}  # a name stands for the whole chain
         return run.located_recipe().with_values(later).with_overrides(overrides)
-    return Recipe.load(path, overrides).fit_to_store()
+    return _fit_to_store(Recipe.load(path, overrides), ws)
+
+
+def _fit_to_store(recipe: Recipe, workspace: Workspace) -> Recipe:
+    """Refuse a URL that may hold a secret, unless one of the recipe's runs has stored it already."""
+    try:
+        return recipe.fit_to_store()
+    except InputError:
+        runs = (workspace.run(stage.name) for stage in recipe.stages())
+        return recipe.fit_to_store(*(run.recipe() for run in runs if run.exists()))
 
 
 def resolve(recipe: Recipe, workspace: Workspace, origin: Provenance | None = None) -> RunSpec:

@@ -14,7 +14,6 @@ from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
 
-from ...errors import KilnError
 from ...recipes.model import PretrainedConfig
 from ...recipes.training import SamplingConfig
 from ...storage import files
@@ -107,8 +106,7 @@ def _parameters(export_dir: Path) -> ParamSchema:
 def log_model(client: MlflowClient, run: Run, mlflow_run_id: str) -> None:
     """Package the export, with the base of any adapters, as a pyfunc model: the MLflow run's artifact `model`."""
     export_dir = run.fetch_export()
-    if corruption := manifest.find_corruption(export_dir, editable=CARD):
-        raise KilnError(f"in {export_dir}, {corruption}. To make it again, delete that folder and `lmkiln run` the run")
+    manifest.require_intact(export_dir, run.export_way_out, editable=CARD)
     config = run.recipe().model
     artifacts = {"export": export_dir}
     packages = list(_INFERENCE_PACKAGES)

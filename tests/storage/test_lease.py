@@ -14,6 +14,7 @@ import pytest
 from lmkiln.storage import files, timing
 from lmkiln.storage.lease import UNKNOWN, Lease, LeaseHeld, LeaseLost, decode_holder
 from lmkiln.storage.timing import TIMING
+from lmkiln.storage.workspace import Workspace
 from support import failing, wait_for
 from support.buckets import DAMAGES
 
@@ -226,3 +227,15 @@ def test_a_holder_that_was_replaced_writes_no_record_of_its_model(cloud):
         wait_for(own.lost, 10)
         workspace.last_refresh("tiny").write({"outcome": "late"})
     assert list(cloud.objects(KEY)) == [RECORD]
+
+
+def test_in_a_folder_too_a_holder_that_was_replaced_changes_no_record(tmp_path):
+    workspace = Workspace(tmp_path)
+    record = workspace.last_refresh("tiny")
+    with workspace.flow_lease("tiny").hold():
+        record.write({"outcome": "in time"})
+        files.write_json(tmp_path / RECORD, {"host": "elsewhere", "pid": 7, "token": "x", "beat": time.time()})
+        for change in (lambda: record.write({"outcome": "late"}), record.delete):
+            with pytest.raises(LeaseLost):
+                change()
+    assert record.read() == {"outcome": "in time"}

@@ -9,8 +9,10 @@ import sys
 import pytest
 
 from lmkiln.cli.commands.cleanup import format_gc_report
-from lmkiln.errors import Damaged
+from lmkiln.errors import Damaged, InputError
+from lmkiln.recipes.schema import Recipe
 from lmkiln.storage.workspace import Workspace
+from lmkiln.tasks.evaluate.final_model import export_final_model
 from lmkiln.tasks.launch.supervisor import settle_last_attempt
 from lmkiln.tasks.manage import gc
 from lmkiln.tasks.manage.delete import delete_run
@@ -19,7 +21,8 @@ from lmkiln.tasks.manage.repair import repair_workspace
 from lmkiln.tasks.manage.stop import stop_work
 from lmkiln.tasks.manage.verify import find_damage
 from lmkiln.tasks.runs import status
-from support import LMKILN, ROOT, created, new_run, no_room_beyond, prose, write_jsonl, write_recipe
+from lmkiln.tasks.runs.exported import discard_damaged_exports
+from support import LMKILN, ROOT, created, frozen, new_run, no_room_beyond, prose, write_jsonl, write_recipe
 from support.families import write_base
 from support.nights import refresh
 from support.training import same_weights, train, weights
@@ -128,6 +131,30 @@ def test_adapters_do_not_go_on_with_a_changed_base(tmp_path):
 def test_a_damaged_checkpoint_is_named_as_damaged_though_it_could_go_anyway(home):
     flip_last_bit(next(home.run("tiny").folder.glob("checkpoints/*/*.safetensors")))
     assert "rank-00000.safetensors is damaged" in format_gc_report(gc.collect(home, delete=False, verify=True))
+
+
+def test_an_export_that_was_edited_is_set_aside_but_not_by_a_command_that_is_refused(tmp_path):
+    run = new_run(tmp_path)
+    train(run)
+    export_final_model(run)
+    workspace = Workspace(run.store)
+    (run.export_path / "config.json").write_text("my own")
+    with pytest.raises(InputError, match="another recipe"):
+        discard_damaged_exports(Recipe.load(tmp_path / "recipe.yaml", ["train.steps=8"]), workspace)
+    assert run.is_finished()
+
+    discard_damaged_exports(Recipe.load(tmp_path / "recipe.yaml"), workspace)
+    export_final_model(run)
+    assert find_damage(workspace) == {}
+    assert [path.read_text() for path in run.folder.glob("damaged-export-*/config.json")] == ["my own"]
+
+
+def test_a_declined_run_of_format_1_that_lost_its_verdict_is_no_champion(tmp_path):
+    workspace = Workspace(frozen.unpack_last(tmp_path) / "folder")
+    workspace.store.path("runs/news-3/verdict.json").unlink()
+    with pytest.raises(Damaged, match=r"news-3/verdict\.json is missing"):
+        workspace.champion("news")
+    assert list(find_damage(workspace)) == ["runs/news-3/verdict.json"]
 
 
 def test_an_attempt_that_lost_its_supervisor_ended_with_its_last_heartbeat(tmp_path):

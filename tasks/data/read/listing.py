@@ -13,7 +13,7 @@ from typing import Any
 from ....errors import InputError
 from ....modeling.common import cpu_count
 from ....recipes.source import SourceConfig
-from ....recipes.urls import require_no_query_values, without_queries
+from ....recipes.urls import without_queries
 from ....storage import files
 from ....storage.workspace import Workspace
 from . import dataset_folders, hub
@@ -212,7 +212,6 @@ class _FileFinder:
         def explain(error: Exception) -> str:
             return f"source {self.source.name!r}: {pattern}: {without_queries(error)}"
 
-        require_no_query_values(pattern)
         if not (urls := with_retries(pattern, partial(self._ask_server, pattern), explain)):
             raise self.error(f"no file matches {pattern}")
         return urls

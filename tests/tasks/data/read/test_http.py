@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import os
+import shutil
 import zipfile
 
 import pyarrow as pa
@@ -15,8 +16,10 @@ from lmkiln.errors import FileChanged, InputError, KilnError
 from lmkiln.recipes.urls import has_query_values
 from lmkiln.storage.timing import TIMING
 from lmkiln.storage.workspace import Workspace
-from lmkiln.tasks.data.read import http_file, listing
+from lmkiln.tasks.data.read import http_file
 from lmkiln.tasks.data.read.streams import open_url
+from lmkiln.tasks.runs.restore import restore_shards
+from lmkiln.tasks.runs.resume import changed_inputs
 from lmkiln.tasks.runs.spec import load_recipe
 from support import Prepared, command, new_run, prose, write_recipe
 
@@ -174,11 +177,17 @@ def test_the_query_of_a_link_in_a_listing_is_not_stored(tmp_path, site):
     assert (SECRET in repr(prepared.source), places_with_the_secret(tmp_path)) == (False, [])
 
 
-def test_a_stored_run_with_a_value_in_a_query_still_opens(tmp_path, site, monkeypatch):
+def test_a_stored_run_with_a_value_in_a_query_goes_on_and_gets_its_shards_back(tmp_path, site):
     site.files["a.jsonl"] = JSONL
     url = f"{site.url}/a.jsonl?version=2"
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(listing, "require_no_query_values", lambda _: None)
-        run = new_run(tmp_path, [{"name": "s", "files": url}])
-    recipe = load_recipe(run.name, ["compute.workers=1"], Workspace(tmp_path / "workspace"))
-    assert recipe.data.sources[0].files == [url]
+    run = new_run(tmp_path, [{"name": "s", "files": url}])  # which takes any URL, as format 1 did
+    workspace = Workspace(run.store)
+    for given in (run.name, tmp_path / "recipe.yaml"):
+        recipe = load_recipe(given, ["compute.workers=1"], workspace)
+        assert (recipe.data.sources[0].files, changed_inputs(run, recipe)) == ([url], [])
+    with pytest.raises(InputError, match="may hold a secret"):
+        load_recipe(tmp_path / "recipe.yaml", ["name=new"], workspace)
+
+    shutil.rmtree(workspace.root / "cache")
+    restore_shards(run, workspace)
+    assert workspace.are_intact(run.dataset().shard_folders())
