@@ -170,6 +170,11 @@ class Workspace:
         """Return the runs of a registered model, oldest first: `NAME`, and its refreshes `NAME-2`, `NAME-3`, …"""
         return _of_model(model_name, self.all_runs(model_name))
 
+    def count_runs_of(self, model_name: str) -> int:
+        """Return the number of a model's runs, with those that have lost their manifests."""
+        all_runs = self.all_runs(model_name)
+        return len(_of_model(model_name, all_runs)) + len(_unreadable_of_model(model_name, all_runs))
+
     def champion(self, model_name: str) -> Run | None:
         """Return the run of a model that is in use: the one that a refresh or `lmkiln promote` promoted last.
 
@@ -287,7 +292,7 @@ class Workspace:
 
     def pool(self, model_name: str) -> JsonRecord:
         """Return the record of a model's files that are set aside, and of the cached `outputs` of its waiting text."""
-        return self._model_record(model_name, "pool", derive=nothing)
+        return self._model_record(model_name, "pool", derive=nothing, way_out="`lmkiln repair` mends it")
 
     def promotion(self, model_name: str) -> JsonRecord:
         """Return the record of the last `lmkiln promote`: its run's `uid`, the latest `generation` then, and `at`."""

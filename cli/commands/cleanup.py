@@ -49,6 +49,5 @@ def format_gc_report(report: GcReport) -> str:
             f"Its database takes {decimal(old.database_bytes)}"
         )
     total = "\n".join(totals) or "There is nothing to delete"
-    listed = {(item.path, item.reason) for item in report.items}
-    damage = [f"damaged: {path}: {why}" for path, why in report.damaged.items() if (path, why) not in listed]
+    damage = [f"damaged: {path}: {why}" for path, why in report.damaged.items()]
     return "\n".join(filter(None, [table(rows, right=[0]), total, *damage, *report.notes]))

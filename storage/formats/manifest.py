@@ -118,8 +118,8 @@ def require(
     return manifest
 
 
-def _bad_files(
-    folder: Path, stat_cache: StatCache | None, editable: str, prefix: str = ""
+def bad_files(
+    folder: Path, stat_cache: StatCache | None = None, editable: str = "", prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
     """Yield the name and the problem of each file, of those with the prefix, that does not match the manifest."""
     manifest = read(folder, Manifest, stat_cache)
@@ -148,14 +148,14 @@ def find_corruption(folder: Path, stat_cache: StatCache | None = None, *, editab
     By default every file is hashed. Given a `stat_cache`, timestamps are trusted: a file that nothing has touched
     since the manifest was written is not read at all. `editable` names a file that its user may change.
     """
-    return next((f"{name} is {problem}" for name, problem in _bad_files(folder, stat_cache, editable)), None)
+    return next((f"{name} is {problem}" for name, problem in bad_files(folder, stat_cache, editable)), None)
 
 
 def require_intact(
     folder: Path, way_out: str, stat_cache: StatCache | None = None, *, editable: str = "", prefix: str = ""
 ) -> None:
     """Like `find_corruption`, but it raises Damaged. Only the files whose names begin with the prefix are checked."""
-    for name, problem in _bad_files(folder, stat_cache, editable, prefix):
+    for name, problem in bad_files(folder, stat_cache, editable, prefix):
         raise Damaged(folder / name, problem, way_out)
 
 

@@ -118,7 +118,7 @@ class Checkpoints:
             kept = ", ".join(map(str, steps)) or "none"
             raise InputError(f"{self.folder.parent.name} has no checkpoint {which!r} (steps kept: {kept})")
         if corruption := self.find_corruption(step):
-            raise InputError(f"{self.fetch(step)}: {corruption}. Choose another with --checkpoint")
+            raise InputError(f"{self.fetch(step)}: {corruption}. Choose another step")
         return self.fetch(step)
 
     def recover_latest(self, warn: Callable[[str], None]) -> int | None:

@@ -36,6 +36,9 @@ from .documents import DocumentsRecord
 FOLDER_VARIABLE = "LMKILN_RUN_FOLDER"
 """The environment variable that gives a rank or a Slurm job its run's folder."""
 
+EXPORT_RECORD = "exported.json"
+"""Says which weights a run exports. It is written just before the export."""
+
 
 class Parent(Record):
     """The run and the step that another run's weights come from."""
@@ -236,8 +239,15 @@ class Run:
     def require_whole(self) -> None:
         """Raise Damaged if one of the small files that define the run is lost. It hashes no large one."""
         self.require_whole_recipe()
+        self.require_weights()
         for record in (self._dataset, self._plan, self.length, self.early_stop, self.verdict):
             record.read()
+
+    def require_weights(self) -> None:
+        """Raise Damaged if the run has lost its export, and has no checkpoint to make it from."""
+        was_exported = self.store.was_written(f"{self.key}/{EXPORT_RECORD}")
+        if was_exported and not (self.checkpoints.steps() or self.is_finished()):
+            raise Damaged(f"{self.location}/export", "missing", self.way_out)
 
     def cut_logs(self) -> list[JsonlLog]:
         """Return the logs that are shorter than the last attempt or job left them."""
@@ -274,7 +284,7 @@ class Run:
         """Return the stored copy of the model that `model.init_from` or `model.path` named, or raise Damaged."""
         folder = self.store.fetch(self._init_model_key)
         if self.sealed_init_model():
-            way_out = "Copy it again from the model that the run started from"
+            way_out = "`lmkiln repair` restores it, if the workspace has a whole copy. Or else restore it from your own"
             stat_cache = StatCache.of_workspace(self.store.root)
             manifest.require_intact(folder, way_out, stat_cache, editable=CARD)
             with suppress(OSError):  # the workspace may be read-only

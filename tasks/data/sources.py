@@ -38,6 +38,8 @@ class FileSubset:
     """What a run made of this source. Its clean outputs come before these files, and its held-out text stays so."""
     refinement: Refinement | None = None
     """What a run learnt of this source's boilerplate and quality, by which these files are judged too."""
+    order: tuple[str, ...] = ()
+    """The content hashes of a run's files as it read them. A file that is read again takes its old place."""
 
 
 SourceSelection = FileSubset | PreparedSource
@@ -71,6 +73,21 @@ class CleanedSource:
             unrefined=first.unrefined + self.unrefined,
             file_indexes=first.file_indexes + shifted,
             earlier=first.earlier,
+        )
+
+    def in_order(self, contents: tuple[str, ...]) -> "CleanedSource":
+        """Return this with the files of these content hashes first, in that order, and the outputs likewise."""
+        places = {content: place for place, content in enumerate(contents)}
+        ranks = [places.get(file.content, len(contents)) for file in self.files]
+        files = sorted(range(len(ranks)), key=ranks.__getitem__)
+        new_index = {index: position for position, index in enumerate(files)}
+        units = sorted(range(len(self.outputs)), key=lambda unit: min(ranks[own] for own in self.file_indexes[unit]))
+        return replace(
+            self,
+            files=[self.files[index] for index in files],
+            outputs=[self.outputs[unit] for unit in units],
+            unrefined=[self.unrefined[unit] for unit in units],
+            file_indexes=[[new_index[index] for index in self.file_indexes[unit]] for unit in units],
         )
 
 
@@ -155,7 +172,8 @@ def clean_sources(
         files, indexes = _files_of(units)
         results[name] = CleanedSource(listing.commit, files, refined, outputs, indexes, refinement, listing.notes)
         if selection and selection.preceded_by:
-            results[name] = results[name].appended_to(_taken_over(selection.preceded_by, name, runner))
+            taken_over = _taken_over(selection.preceded_by, name, runner)
+            results[name] = results[name].appended_to(taken_over).in_order(selection.order)
     return results
 
 

@@ -14,6 +14,9 @@ from ..launch import slurm
 from .gc import GcItem, GcReport, is_in_use, trials_of
 
 _NOTE = "MLflow keeps its copy of the run, and any registered model. `lmkiln gc` frees the data that it used"
+_CHAMPION_NOTE = (
+    "If it was a champion, `lmkiln promote` an earlier run: that moves MLflow's alias, and any later stages"
+)
 
 
 def _need_of(run: Run, other: Run) -> str | None:
@@ -45,7 +48,7 @@ def _require_deletable(run: Run, others: list[Run], workspace: Workspace) -> Non
     """Refuse a run that is at work or needed. A champion may go if it is damaged, since nothing can refresh it."""
     if is_in_use(run) or slurm.queued_job(run):
         raise InputError(f"{run.name} is running; `lmkiln stop` it first")
-    is_one_of_several = not _is_damaged(run) and any(other.model_name == run.model_name for other in others)
+    is_one_of_several = not _is_damaged(run) and workspace.count_runs_of(run.model_name) > 1
     # A later stage is trained again from the stage before, so its champion is not needed.
     champion = workspace.champion(run.model_name) if is_one_of_several and not run.manifest.stage else None
     if champion and champion.name == run.name:
@@ -71,7 +74,7 @@ def _delete(run: Run, workspace: Workspace) -> None:
             if not files.is_disk_full(error):  # on a full disk, no other process can take the lease either
                 raise
         run.delete()
-    if not workspace.runs_of(name):
+    if not workspace.count_runs_of(name):
         for record in (workspace.pool(name), workspace.promotion(name), workspace.last_refresh(name)):
             record.delete()
 
@@ -84,9 +87,10 @@ def delete_run(run: Run, workspace: Workspace, *, delete: bool) -> GcReport:
         if not name.startswith("."):
             sizes[f"{run.key}/{name.partition('/')[0]}"] += size
     items = [GcItem(path=key, bytes=sizes[key]) for key in sorted(sizes)]
+    notes = [_NOTE, _CHAMPION_NOTE] if _is_damaged(run) and run.is_finished() else [_NOTE]
     if delete:
         _delete(run, workspace)
-    return GcReport(items=items, deleted=delete, notes=[_NOTE])
+    return GcReport(items=items, deleted=delete, notes=notes)
 
 
 def delete_study(study: Study, workspace: Workspace, *, delete: bool) -> GcReport:

@@ -147,9 +147,10 @@ def _add_source(
             unseen.keys() & trained_names
         )
         if to_read or reusable.units:
+            order = tuple(file.content for part in parts for file in part.files)
             found.sources.append(source)
             found.selections[source.name] = (
-                FileSubset(frozenset(to_read), listing.commit, reusable, refinement) if to_read else reusable
+                FileSubset(frozenset(to_read), listing.commit, reusable, refinement, order) if to_read else reusable
             )
     if unseen:
         new_part = source.replace(name=source.name + NEW_SUFFIX, max_documents=documents_left)

@@ -10,14 +10,12 @@ from ...errors import KilnError
 from ...recipes.schema import Recipe
 from ...storage.formats import manifest
 from ...storage.formats.export import CARD, WeightsRef
-from ...storage.run.folder import Run
+from ...storage.run.folder import EXPORT_RECORD, Run
 from ...storage.workspace import Workspace
 from ..export import model_card
 from .resume import require_same_experiment
 
 log = logging.getLogger(__name__)
-
-_RECORD = "exported.json"
 
 
 class Exported(BaseModel):
@@ -42,16 +40,16 @@ class Exported(BaseModel):
     @classmethod
     def read(cls, run: Run) -> Self:
         """Return the record of a finished run. Without one, it follows from the export and the metrics log."""
-        stored = run.record(_RECORD).read()
+        stored = run.record(EXPORT_RECORD).read()
         return cls(**stored) if stored else cls.of(run, run.export_manifest().run)
 
     def write(self, run: Run) -> None:
-        run.record(_RECORD).write(self.model_dump())
+        run.record(EXPORT_RECORD).write(self.model_dump())
 
 
 def _discard_export(run: Run, corruption: str) -> None:
     """Take a damaged export away, so that it is written again. Raise if it could not be."""
-    record = run.record(_RECORD).read()
+    record = run.record(EXPORT_RECORD).read()
     steps = (record["averaged"] or [record["step"]]) if record else []
     if any(map(run.checkpoints.find_corruption, {run.last_step, *steps})):
         raise KilnError(f"{run.location}/export: {corruption}, and its checkpoint is lost too. {run.way_out}")

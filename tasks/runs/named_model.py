@@ -41,6 +41,8 @@ def find_model(name: str, workspace: Workspace, folder: Path, key: str, *, weigh
     if (path := folder / Path(name).expanduser()).exists():
         owner = Run.at(path.resolve().parent)
         owner.store.fetch(f"{owner.key}/{path.name}")  # a bucket's working copy may hold only the manifest
+        if path.name == "export" and owner.exists():
+            owner.export_manifest()  # without it, the folder would pass for any transformers model, unchecked
         return path
     if "/" not in name and ("@" in name or workspace.champion(name)):
         return workspace.existing_run(name)  # which says what is wrong
@@ -80,6 +82,7 @@ def load(
         if checkpoint is not None or not found.is_finished():
             which = "latest" if checkpoint is None else str(checkpoint)
             return TrainedModel.from_run(found, which, *placement(device, precision))
+        found.export_manifest()
     elif checkpoint is not None:
         raise InputError(f"{run} is no run, so it has no checkpoints to choose from")
     folder = found.fetch_export() if isinstance(found, Run) else found

@@ -40,7 +40,7 @@ def needed_outputs(workspace: Workspace, cache: Cache) -> set[str]:
     for run in (*in_use, *filter(None, map(workspace.champion, names))):  # a retired run may be promoted again
         needed |= outputs_of(run, workspace)
     for name in names:
-        needed |= set(workspace.pool(name).read({}).get("outputs", ()))
+        needed |= set((workspace.pool(name).read_stored() or {}).get("outputs", ()))
     # A dataset does not name these outputs, so keep each one whose inputs are all kept. No refresh is prepared twice.
     inputs = {
         location: {key for label, key in made.inputs.items() if label != ORDER_INPUT}

@@ -39,7 +39,9 @@ def _selection(source: PreparedSource, workspace: Workspace) -> SourceSelection:
     if workspace.are_intact([unit.folder for unit in source.units]):
         return source
     nothing_cleaned = source.model_copy(update={"files": [], "units": []})
-    return FileSubset(frozenset(file.name for file in source.files), source.commit, nothing_cleaned, source.refinement)
+    names = frozenset(file.name for file in source.files)
+    order = tuple(file.content for file in source.files)
+    return FileSubset(names, source.commit, nothing_cleaned, source.refinement, order)
 
 
 def _replacements(pinned: PreparedSource, remade: PreparedSource) -> dict[str, str]:

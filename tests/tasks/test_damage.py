@@ -22,6 +22,8 @@ from lmkiln.tasks.manage.stop import stop_work
 from lmkiln.tasks.manage.verify import find_damage
 from lmkiln.tasks.runs import status
 from lmkiln.tasks.runs.exported import discard_damaged_exports
+from lmkiln.tasks.runs.named_model import load
+from lmkiln.tasks.runs.resume import require_intact
 from support import LMKILN, ROOT, created, frozen, new_run, no_room_beyond, prose, write_jsonl, write_recipe
 from support.families import write_base
 from support.nights import refresh
@@ -155,6 +157,51 @@ def test_a_declined_run_of_format_1_that_lost_its_verdict_is_no_champion(tmp_pat
     with pytest.raises(Damaged, match=r"news-3/verdict\.json is missing"):
         workspace.champion("news")
     assert list(find_damage(workspace)) == ["runs/news-3/verdict.json"]
+
+
+def test_an_export_without_its_manifest_is_not_loaded_as_any_other_model(home):
+    run = home.run("tiny-2")
+    (run.export_path / "manifest.json").unlink()
+    for name in ("tiny@champion", run.export_path):
+        with pytest.raises(Damaged, match=r"export/manifest\.json"):
+            load(name, home.root)
+    assert "`lmkiln run tiny-2` exports it again" in repair_workspace(home).lost[0]
+
+
+def test_repair_restores_a_file_from_any_whole_copy(home):
+    damaged = ["runs/tiny-2/tokenizer/tokenizer.json", "runs/tiny/tokenizer/tokenizer_config.json"]
+    flip_last_bit(home.store.path(damaged[0]))
+    home.store.path(damaged[1]).unlink()
+    report = repair_workspace(home)
+    assert (sorted(report.mended), report.lost, find_damage(home)) == (damaged, [], {})
+
+
+def test_a_run_that_has_lost_its_export_and_has_no_checkpoint_is_damaged(home):
+    gc.collect(home, delete=True)
+    shutil.rmtree(home.run("tiny").export_path)
+    assert find_damage(home) == {"runs/tiny/export": "it is missing"}
+    with pytest.raises(Damaged, match="export is missing"):
+        require_intact(home.run("tiny"))
+
+
+def test_a_champion_is_not_deleted_as_its_models_only_run_when_the_others_are_damaged(home):
+    delete_run(home.run("tiny-3"), home, delete=True)
+    home.store.path("runs/tiny/manifest.json").write_bytes(b"")
+    with pytest.raises(InputError, match="it is the champion"):
+        delete_run(home.run("tiny-2"), home, delete=True)
+
+
+def test_old_text_that_is_cleaned_again_keeps_its_place_in_a_refresh(template, tmp_path):
+    results = []
+    for name in ("whole", "damaged"):
+        folder = shutil.copytree(template, tmp_path / name)
+        if name == "damaged":
+            first = Workspace(folder / "workspace").run("tiny").dataset().sources["s"].units[0].folder
+            shutil.rmtree(folder / "workspace" / first)
+        write_jsonl(folder / "corpus/3.jsonl", prose(3, 3))
+        run, _ = refresh(folder, "refresh.min_new=0")
+        results.append(weights(run))
+    assert same_weights(*results)
 
 
 def test_an_attempt_that_lost_its_supervisor_ended_with_its_last_heartbeat(tmp_path):

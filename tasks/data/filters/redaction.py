@@ -39,7 +39,7 @@ _GROUPS = rf"\+?[0-9]{{0,15}}+(?:{_SEPARATOR}[0-9]{{1,12}}+){{0,7}}"
 _DIGIT_GROUPS = re.compile(rf"[0-9+(]{_GROUPS}")
 _OWN_DIGIT_GROUPS = re.compile(rf"[0-9+(](?<![A-Za-z0-9+].)(?<![0-9][.,].){_GROUPS}")  # no part of a word or a number
 _NORTH_AMERICAN = re.compile(
-    rf"(?:1[ .-]?)?(?:\([2-9]\d\d\){_GAP}?\d{{3}}{_GAP}|[2-9]\d\d(?P<gap>[.-])\d{{3}}(?P=gap))\d{{4}}"
+    rf"(?:1[ .-]?)?(?:\([2-9]\d\d\){_GAP}?\d{{3}}{_GAP}|[2-9]\d\d(?P<gap>[.\u2011\u2013-])\d{{3}}(?P=gap))\d{{4}}"
 )
 _PHONE = re.compile(
     rf"""\(?(?:\+|00(?=[1-9]))[1-9].*  # with a country code

@@ -18,7 +18,7 @@ from ....recipes.source import Extractor, SourceConfig
 from ....storage.timing import TIMING
 from . import extractor_process
 from .formats.web import NOT_HTML, named_encoding, too_large
-from .pages import MAX_PAGE_BYTES, Page
+from .pages import MAX_PAGE_BYTES, Page, is_garbled
 from .rows import Row, find_column
 from .streams import WEB_FORMATS, FileSlice
 
@@ -78,6 +78,8 @@ def _extracted(row: Row, page: Page, extractor: Extractor, column: str) -> Row:
         process.connection.send(page)
         text = process.connection.recv()
         _idle[extractor].append(process)
+        if is_garbled(text):
+            return row.dropped("page garbled", "it is partly binary, or not in the charset that it declares")
         return row._replace(cells=row.cells | {column: text}, page=None, page_bytes=len(page.html))
     status = process.close()
     if status == -signal.SIGPROF:

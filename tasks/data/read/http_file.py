@@ -37,10 +37,14 @@ def _client(*, trust_env: bool) -> httpx.Client:
 class HttpFile(io.RawIOBase):
     """A remote file's bytes: by one request or, if it is `seekable`, by a request for each read.
 
-    `name` is for messages. `hub_headers` are given for a file of the Hub, whose URL pins its content.
+    `name` is for messages. `hub_headers` are given for a file of the Hub, whose URL pins its content. An answer
+    that has no length may be cut without a sign, so one that ends before `listed_size` counts as cut.
     """
 
-    def __init__(self, name: str, url: str, hub_headers: dict[str, str] | None, *, seekable: bool) -> None:
+    def __init__(
+        self, name: str, url: str, hub_headers: dict[str, str] | None, *, seekable: bool, listed_size: int = 0
+    ) -> None:
+        self._listed_size = listed_size
         self._name = name
         self._url = url
         self._is_on_hub = hub_headers is not None
@@ -98,6 +102,9 @@ class HttpFile(io.RawIOBase):
             self._response.close()
         self._response, self._chunks, self._unread = None, iter(()), memoryview(b"")
 
+    def _is_short(self) -> bool:
+        return self._position < self._listed_size and not self._is_encoded
+
     def _needs_ranges(self) -> InputError:
         return InputError(f"{self._name} is read out of order, and its server sends no ranges; download it first")
 
@@ -107,6 +114,8 @@ class HttpFile(io.RawIOBase):
             if chunk := next(self._chunks, b""):
                 return chunk
             if self._response and self._size is None:
+                if self._is_short():
+                    raise httpx.ReadError("the answer ends too soon")
                 return b""
         except httpx.HTTPError as error:
             self._hang_up()
@@ -143,7 +152,7 @@ class HttpFile(io.RawIOBase):
             if len(chunk) > skip:
                 return chunk[skip:]
             skip -= len(chunk)
-        if skip or self._size:
+        if skip or self._size or self._is_short():
             raise ConnectionError("the answer ends too soon")
         return b""
 

@@ -27,12 +27,14 @@ _TEX_BY_TAG = {
     ("msub", 2): "{}_{{{}}}",
     ("msubsup", 3): "{}_{{{}}}^{{{}}}",
     ("munder", 2): "{}_{{{}}}",
+    ("mover", 2): "\\overset{{{1}}}{{{0}}}",
     ("munderover", 3): "{}_{{{}}}^{{{}}}",
     ("mfrac", 2): "\\frac{{{}}}{{{}}}",
     ("mroot", 2): "\\sqrt[{1}]{{{0}}}",
 }
 """By a MathML element's tag and its number of children."""
-_SEPARATOR_BY_TAG = {"mtable": " \\\\ ", "mtr": " & "}
+_SEPARATOR_BY_TAG = {"mtable": " \\\\ ", "mtr": " & ", "mfenced": ", "}
+_FRAME_BY_TAG = {"msqrt": "\\sqrt{{{}}}", "mtable": "\\begin{{matrix}} {} \\end{{matrix}}", "mfenced": "({})"}
 
 
 def _mathml_as_tex(node: Any, depth: int = 0) -> str:
@@ -43,7 +45,7 @@ def _mathml_as_tex(node: Any, depth: int = 0) -> str:
     if template := _TEX_BY_TAG.get((node.tag, len(parts))):
         return template.format(*parts)
     text: str = _SEPARATOR_BY_TAG.get(node.tag, "").join(parts) if parts else node.text.strip()
-    return f"\\sqrt{{{text}}}" if node.tag == "msqrt" else text
+    return _FRAME_BY_TAG.get(node.tag, "{}").format(text)
 
 
 def _formula(node: Any) -> str:

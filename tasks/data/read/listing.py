@@ -20,11 +20,10 @@ from . import dataset_folders, hub
 from .dataset_folders import CARD, UNKNOWN_ENDING, Card, has_readable_ending
 from .remote import is_http, public_name, remote_filesystem
 from .retries import why_unreadable, with_retries
-from .streams import ARCHIVES, FORMATS, FileSlice, describe_ending, file_stamp, is_remote
+from .streams import ARCHIVES, ASSUMED_SIZE, FORMATS, FileSlice, describe_ending, file_stamp, is_remote
 
 # The entries of fsspec's `info` that change with a remote file's content.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "Digest", "Last-Modified", "LastModified", "mtime")
-_ASSUMED_SIZE = 2**30  # of a remote file whose server does not tell it
 _MAX_HASHING_JOBS = 512
 
 
@@ -101,7 +100,7 @@ def _remote_hash_and_size(url: str) -> tuple[str, int]:
     # A new password leaves the hash as it is, unless nothing but the query could tell two files apart.
     address = path if is_http(url) and not marks else url
     version = info.get("blob_id") or [address, info.get("size"), *marks]
-    return files.digest(version), info.get("size") or _ASSUMED_SIZE
+    return files.digest(version), info.get("size") or ASSUMED_SIZE
 
 
 def list_source(source: SourceConfig, folder: Path, workspace: Workspace, *, may_be_empty: bool = False) -> Listing:

@@ -8,6 +8,8 @@ MAX_PAGE_BYTES = 2**23
 _JUDGED_BYTES = 2**11
 _CONTROL_CHARACTER = re.compile("[\0-\x08\x0b\x0e-\x1a\x1c-\x1f]")  # not the escape, which ISO-2022-JP is full of
 _MAX_CONTROL_SHARE = 0.03  # compressed data has a tenth, while a page may have a stray one
+_UNREADABLE_CHARACTER = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
+_MAX_UNREADABLE_SHARE = 0.01
 _DOCUMENT_SIGNATURES = ("%PDF-", "%!PS", "{\\rtf")  # of formats that may start with pages of ASCII
 
 
@@ -46,3 +48,8 @@ def _has_control_characters(text: str) -> bool:
 def is_binary(data: bytes) -> bool:
     """Whether the data starts with more control bytes than text has."""
     return _has_control_characters(data[:_JUDGED_BYTES].decode("latin-1"))
+
+
+def is_garbled(text: str) -> bool:
+    """Whether a page's text has more than a few characters that a browser could not show."""
+    return len(_UNREADABLE_CHARACTER.findall(text)) > max(2, _MAX_UNREADABLE_SHARE * len(text))

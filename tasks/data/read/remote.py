@@ -98,14 +98,14 @@ class _BucketFile(io.RawIOBase):
         super().close()
 
 
-def open_remote(url: str, *, seekable: bool) -> Any:
+def open_remote(url: str, *, seekable: bool, listed_size: int) -> Any:
     """Open a remote file for binary reading. Over HTTP it takes a single request, unless it is `seekable`."""
     from .http_file import RANGE_BYTES, HttpFile
 
     if hub_file := _HUB_FILE.fullmatch(url):
         file = HttpFile(url, *_locate_on_hub(url, hub_file), seekable=seekable)
     elif is_http(url):
-        file = HttpFile(public_name(url), with_variables_filled(url), None, seekable=seekable)
+        file = HttpFile(public_name(url), with_variables_filled(url), None, seekable=seekable, listed_size=listed_size)
     else:
         return io.BufferedReader(_BucketFile(url), 2**16)
     return io.BufferedReader(file, RANGE_BYTES) if seekable else file

@@ -57,6 +57,7 @@ _READ_ERRORS = (
     *(OSError, EOFError, ValueError, pa.ArrowException),
     *(zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile),
 )
+ASSUMED_SIZE = 2**30  # of a remote file whose server does not tell it
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LFS_POINTER_SIZES = range(120, 400)
 
@@ -149,9 +150,9 @@ def file_stamp(url: str) -> tuple[int, int] | None:
     return stat.st_size, stat.st_mtime_ns
 
 
-def open_url(url: str, *, seekable: bool = False) -> Any:
+def open_url(url: str, *, seekable: bool = False, listed_size: int = 0) -> Any:
     """Open a local or remote file for binary reading. Only a `seekable` one may be read out of order."""
-    return open_remote(url, seekable=seekable) if is_remote(url) else Path(url).open("rb")
+    return open_remote(url, seekable=seekable, listed_size=listed_size) if is_remote(url) else Path(url).open("rb")
 
 
 class RawReader(io.RawIOBase):
@@ -182,7 +183,8 @@ def _buffered(stream: Any, limit: int = 2**62) -> io.BufferedReader:
 def open_stream(file: FileSlice) -> Iterator[io.BufferedReader]:
     """Open a slice's bytes, decompressed, to be read from front to back."""
     with ExitStack() as stack:
-        stream = file.stream or stack.enter_context(open_url(file.url))
+        listed_size = 0 if file.size == ASSUMED_SIZE else file.size
+        stream = file.stream or stack.enter_context(open_url(file.url, listed_size=listed_size))
         if file.span:
             start, stop = file.span
             stream.seek(start)

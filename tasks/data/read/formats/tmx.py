@@ -1,5 +1,6 @@
 """TMX, the XML format of translation memories: a row for each translation unit, and a column for each language."""
 
+import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -58,15 +59,21 @@ def _cells(unit: Any) -> dict[str, str]:
     return {code: text for code, text in zip(languages, cells.values(), strict=True) if counts[code] == 1} | cells
 
 
-def _units(file: FileSlice) -> Iterator[Any]:
-    """Yield each translation unit, which is valid until the next."""
+def _units(file: FileSlice, encoding: str) -> Iterator[Any]:
+    """Yield each translation unit, which is valid until the next. Any `encoding` but UTF-8 overrules the file's."""
+    is_overruled = encoding != "utf-8"
     parser = etree.XMLPullParser(
-        tag="{*}tu", resolve_entities="internal", remove_comments=True, remove_pis=True, huge_tree=True
+        encoding="utf-8" if is_overruled else None,
+        tag="{*}tu",
+        resolve_entities="internal",
+        remove_comments=True,
+        remove_pis=True,
+        huge_tree=True,
     )
     number = 1
     unit_bytes = 0
     with open_stream(file) as stream:
-        for block in blocks(stream):
+        for block in map(str.encode, codecs.iterdecode(blocks(stream), encoding)) if is_overruled else blocks(stream):
             unit_bytes += len(block)
             if unit_bytes > MAX_ROW_CHARS:
                 raise InputError(f"{file.name}, unit {number}: longer than the limit of {MAX_ROW_CHARS:,} bytes")
@@ -85,13 +92,14 @@ def read_tmx(file: FileSlice, source: SourceConfig, columns: Sequence[str]) -> I
     """Read TMX in the encoding that it declares. A unit gets an empty cell for each earlier language that it lacks."""
     empty_cells: dict[str, str] = {}
     try:
-        for number, unit in enumerate(_units(file), 1):
+        for number, unit in enumerate(_units(file, source.encoding), 1):
             cells = _cells(unit)
             empty_cells |= dict.fromkeys(cells, "")
             if len(empty_cells) > MAX_LANGUAGES:
                 raise InputError(f"{file.name}, unit {number}: more than the limit of {MAX_LANGUAGES:,} languages")
             yield Row(number, empty_cells | cells)
     except etree.XMLSyntaxError as error:
-        raise InputError(f"{file.name} is not valid XML: {error.msg}") from None
+        advice = ". Set `encoding` to the file's real one, such as cp932 or gbk" if "encoding" in error.msg else ""
+        raise InputError(f"{file.name} is not valid XML: {error.msg}{advice}") from None
     except RecursionError:
         raise InputError(f"{file.name} is not valid TMX: a segment's elements are nested too deeply") from None

@@ -66,6 +66,7 @@ def test_dates_versions_and_sums_stay(text):
 @pytest.mark.parametrize(
     ("text", "redacted"),
     [
+        ("Call 503\u2011555\u20110117 or 503\u2013555\u20130118", "Call [PHONE] or [PHONE]"),
         ("Salem, OR 97301 (503) 555-0117", "Salem, OR 97301 [PHONE]"),
         ("Salem, OR 97301-1234 503-555-0117 2019", "Salem, OR 97301-1234 [PHONE] 2019"),
         ("Hauptstraße 5 030/1234567 or Platz 7 (089) 123 45 67", "Hauptstraße 5 [PHONE] or Platz 7 [PHONE]"),

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import zipfile
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -80,6 +81,16 @@ def test_a_cut_file_is_whole_on_a_server_that_offers_less(tmp_path, site, server
     site.faults["a.jsonl"] = ["cut"]
     assert read(tmp_path, f"{site.url}/a.jsonl").texts() == TEXTS
     assert (site.sent == len(site.files["a.jsonl"])) == (server == "only a date")
+
+
+@pytest.mark.parametrize("has_version", [True, False])
+def test_a_cut_in_an_answer_without_a_length_shows_by_the_listed_size(tmp_path, site, has_version):
+    site.files["a.jsonl"], site.faults["a.jsonl"] = JSONL, ["cut"]
+    site.headers = {"Content-Length": None} | ({} if has_version else {"ETag": None})
+    outcome = nullcontext() if has_version else pytest.raises(ConnectionError)  # the caller then starts again
+    with outcome, open_url(f"{site.url}/a.jsonl", listed_size=len(JSONL)) as file:
+        assert file.read() == JSONL
+    assert read(tmp_path, f"{site.url}/a.jsonl").texts() == TEXTS  # with no length anywhere, and no cut
 
 
 def test_two_versions_of_a_file_are_never_joined(site):

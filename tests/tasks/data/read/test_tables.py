@@ -148,6 +148,14 @@ def test_tmx_is_read_in_a_multibyte_encoding(tmp_path, encoding):
     assert pair[1] == "山川"
 
 
+def test_tmx_in_a_vendors_variant_of_its_encoding_is_read_once_that_is_named(tmp_path):
+    source = write_tmx(tmp_path, "One", "①髙", "cp932")
+    (tmp_path / "a.tmx").write_bytes((tmp_path / "a.tmx").read_bytes().replace(b"cp932", b"Shift_JIS"))
+    with pytest.raises(InputError, match="Set `encoding`"):
+        read_pairs(tmp_path, **source)
+    assert [pair[1] for pair in read_pairs(tmp_path, **source, encoding="cp932")] == ["①髙"]
+
+
 LAUGHS = "".join('<!ENTITY e{} "{}">'.format(level + 1, f"&e{level};" * 10) for level in range(10))
 
 

@@ -129,6 +129,16 @@ def test_other_files_that_are_called_html_are_counted_as_not_html(tmp_path):
     assert outcomes(rows_of(tmp_path, "a.html")) == ["not HTML"]
 
 
+def test_a_page_that_a_browser_would_show_as_garbage_is_dropped(tmp_path):
+    mislabelled = page([RUSSIAN] * 3).encode("cp1251")
+    late_image = page(article(0)).encode() + b" " * 2**11 + random.Random(0).randbytes(5000).replace(b"<", b"")
+    one_stray_byte = page(article(0)).encode().replace(b"</p>", b"\xa9</p>", 1)
+    pages = (mislabelled, late_image, one_stray_byte)
+    headers = "Content-Type: text/html; charset=utf-8"
+    (tmp_path / "a.warc").write_bytes(b"".join(record(body, headers=headers) for body in pages))
+    assert [row.problem and row.reason for row in rows_of(tmp_path, "a.warc")] == [*["page garbled"] * 2, None]
+
+
 def test_a_text_in_several_languages_goes_by_its_first(tmp_path):
     labels = ["eng", "eng,fra", "fra,eng", "eng,deu,fra"]
     texts = article(0)
@@ -152,6 +162,7 @@ INLINE = {
     "<math><msup><mi>x</mi><mn>2</mn></msup> <mo>+</mo> <mfrac><mn>1</mn><mi>n</mi></mfrac></math>": (
         r"\(x^{2}+\frac{1}{n}\)"
     ),
+    "<math><mfenced><mi>p</mi><mover><mi>v</mi><mo>~</mo></mover></mfenced></math>": r"\((p, \overset{~}{v})\)",
     TEX: r"\(y_1\)",
     f'<span class="katex"><span>{TEX}</span><span aria-hidden="true">y1</span></span>': r"\(y_1\)",
     f'<span class="mwe-math-element"><span style="display: none;">{TEX}</span><img alt="y"></span>': r"\(y_1\)",
