@@ -9,6 +9,7 @@ would give to Prefect is trained in their own process, which takes a second and 
 """
 
 import argparse
+import gzip
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ import shutil
 import sys
 import tempfile
 import traceback
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
@@ -254,9 +256,11 @@ def fault(check, outcome, undamaged, name, is_stored_change):
 
 
 def _means_the_same(original, content):
+    """Whether the damage hit only white space in JSON, or the unused bytes of gzip's header."""
+    read = gzip.decompress if original.startswith(b"\x1f\x8b") else json.loads
     try:
-        return json.loads(original) == json.loads(content)
-    except (ValueError, TypeError):
+        return read(original) == read(content)
+    except (ValueError, TypeError, OSError, EOFError, zlib.error):
         return False
 
 
