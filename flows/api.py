@@ -16,7 +16,7 @@ from ..storage.workspace import Workspace
 from ..tasks.data.prepare import prepare_result
 from ..tasks.refresh import night
 from ..tasks.runs.check import Part, check, check_stages
-from ..tasks.runs.exported import discard_damaged_exports
+from ..tasks.runs.damaged_export import discard_damaged_exports
 from ..tasks.runs.fork import ForkPlan, create_fork
 from ..tasks.runs.lineage import WorkIsDue
 from ..tasks.runs.resume import warn_of_changed_inputs

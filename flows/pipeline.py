@@ -39,7 +39,7 @@ from ..tasks.refresh import night, retention
 from ..tasks.runs import lineage
 from ..tasks.runs.check import Part, check, check_stages
 from ..tasks.runs.create import create_run
-from ..tasks.runs.exported import discard_damaged_exports
+from ..tasks.runs.damaged_export import discard_damaged_exports
 from ..tasks.runs.resume import require_intact, warn_of_changed_inputs
 from ..tasks.runs.spec import RunSpec, later_stages, resolve, resolve_new, resolve_stored, store_later_stages
 from ..tasks.runs.status import RefreshResult, RunResult, describe

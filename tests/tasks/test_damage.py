@@ -21,7 +21,7 @@ from lmkiln.tasks.manage.repair import repair_workspace
 from lmkiln.tasks.manage.stop import stop_work
 from lmkiln.tasks.manage.verify import find_damage
 from lmkiln.tasks.runs import status
-from lmkiln.tasks.runs.exported import discard_damaged_exports
+from lmkiln.tasks.runs.damaged_export import discard_damaged_exports
 from lmkiln.tasks.runs.named_model import load
 from lmkiln.tasks.runs.resume import require_intact
 from support import LMKILN, ROOT, created, frozen, new_run, no_room_beyond, prose, write_jsonl, write_recipe

@@ -179,7 +179,7 @@ def test_repair_makes_damaged_artifacts_again_but_never_from_a_damaged_export(ho
 
     weights.write_bytes(whole[weights][:-1] + bytes([whole[weights][-1] ^ 1]))  # a link to the export's own file
     assert repair_workspace(home).unsent == ["tiny"]
-    assert f"in {run.fetch_export()}, model.safetensors is damaged" in caplog.text
+    assert f"{run.fetch_export()}/model.safetensors is damaged" in caplog.text
 
 
 def test_a_copy_without_the_hidden_files_writes_to_its_own_artifacts(home, tmp_path):
