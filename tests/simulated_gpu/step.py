@@ -52,12 +52,9 @@ def build_without_weights(config, base_dir=None, loading=None):
 def simulate(folder, ranks, vocab_size, base=None, **sections):
     local_ranks = min(ranks, 8)
     compute = {"nodes": ranks // local_ranks, "compile": False} | sections.pop("compute", {})
-    run = synthetic_run(folder, "run", vocab_size, compute=compute, **sections)
-    if base:
-        run.fetch_init_model().mkdir()
-        (run.fetch_init_model() / "config.json").write_text(json.dumps(base))
+    run = synthetic_run(folder, "run", vocab_size, base_config=base, compute=compute, **sections)
     recipe = run.recipe()
-    fit = Fit(recipe, build_model(recipe.model, run.fetch_init_model()), named_machines(f"{ranks}xH100", 1))
+    fit = Fit(recipe, build_model(recipe.model, run.fetch_base()), named_machines(f"{ranks}xH100", 1))
     attempt = run.new_attempt()
     heartbeat = Heartbeat(attempt, RankRecord(rank=0, host="", pid=0))
     dist = Unanimous(torch.device("cuda", 0), 0, ranks, local_ranks)

@@ -3,6 +3,7 @@
 This folder is on the path by itself, since importing `support` would load the data stage, which a GPU machine may lack.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -68,10 +69,10 @@ def write_split(folder, split, count, vocab_size, task):
     return {"shards": [{"path": f"data/{split}.arrow", "documents": count, "tokens": size, "bytes": size}]}
 
 
-def synthetic_run(folder, name, vocab_size, *, held_out=0, base=None, **sections):
+def synthetic_run(folder, name, vocab_size, *, held_out=0, base=None, base_config=None, **sections):
     """A run of any task, with so many documents `held_out`. Unless `eval` asks for them, it has no samples.
 
-    A pretrained model starts from a random Llama with the sizes in `base`.
+    A pretrained model starts from a random Llama with the sizes in `base`. Or it has a `base_config`, and no weights.
     """
     (folder / "data").mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder / "data")
@@ -85,15 +86,18 @@ def synthetic_run(folder, name, vocab_size, *, held_out=0, base=None, **sections
     recipe = defaults.resolve_auto(recipe.with_values({"model": recipe.model.resolved(vocab_size)}), recipe.train.steps)
     run = Run.at(folder / "runs" / name)
     pinned = RunManifest(steps=recipe.train.steps)
+    base_dir = run.init_model_path
     if base and recipe.model.kind == "pretrained":
         import transformers
 
         torch.manual_seed(0)
         llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocab_size, **base))
-        llama.save_pretrained(run.fetch_init_model())
-        pinned.base = BaseModelRef(
-            name=str(run.fetch_init_model()), commit=None, fingerprint=fingerprint(run.fetch_init_model())
-        )
+        llama.save_pretrained(base_dir)
+    elif base_config:
+        base_dir.mkdir(parents=True)
+        (base_dir / "config.json").write_text(json.dumps(base_config))
+    if base_dir.exists():
+        pinned.base = BaseModelRef(name=str(base_dir), commit=None, fingerprint=fingerprint(base_dir))
     run.create(recipe, dataset, [Budget(recipe, dataset, Workspace(run.store)).phase], pinned, folder / "data")
     return run
 
