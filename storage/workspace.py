@@ -22,7 +22,8 @@ from .formats.export import WeightsRef
 from .formats.manifest import Manifest
 from .json_record import JsonRecord, StopRequest, nothing
 from .lease import Lease
-from .run.folder import Parent, Run
+from .run.folder import Run
+from .run.provenance import Parent
 from .stat_cache import StatCache
 from .store import Store
 from .upgrade import upgrade_dataset

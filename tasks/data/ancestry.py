@@ -15,7 +15,8 @@ from ...storage.formats import manifest, shards
 from ...storage.formats.dataset import Shard
 from ...storage.formats.export import ExportManifest, is_export
 from ...storage.run.documents import Document
-from ...storage.run.folder import Parent, Run
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Parent
 from ...storage.workspace import Workspace
 
 

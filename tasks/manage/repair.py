@@ -54,9 +54,10 @@ def _mend_records(workspace: Workspace, report: RepairReport) -> None:
 def _restore_from_copies(folder: Path, workspace: Workspace) -> list[Path]:
     """Replace each bad file of a folder by any in the workspace that has the right hash. Return those restored."""
     listed = manifest.read(folder, manifest.Manifest)
+    if listed is None:
+        return []
     restored = []
-    for name, _ in manifest.bad_files(folder, editable=CARD) if listed else ():
-        assert listed is not None
+    for name, _ in manifest.bad_files(folder, editable=CARD):
         entry, path = listed.files[name], folder / name
         namesakes = (own for own in workspace.root.rglob(glob.escape(path.name)) if own.is_file())
         copies = (own for own in namesakes if own.stat().st_size == entry.size and files.sha256(own) == entry.sha256)

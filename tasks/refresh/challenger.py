@@ -12,7 +12,8 @@ from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
 from ...storage.files import digest
 from ...storage.formats.dataset import NEW_SUFFIX, Dataset
-from ...storage.run.folder import Pace, Provenance, Run
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Pace, Provenance
 from ...storage.workspace import Workspace
 from ..runs.resume import changed_keys
 from ..runs.spec import RunSpec, resolve_new

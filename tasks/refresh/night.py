@@ -8,7 +8,8 @@ from ...errors import BadFile, FileChanged, InputError, KilnError
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import Recipe
 from ...storage.formats.dataset import NEW_SUFFIX, Dataset
-from ...storage.run.folder import Challenge, Provenance, Run
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Challenge, Provenance
 from ...storage.workspace import Workspace
 from ..data.ancestry import Ancestry
 from ..data.prepare import Prepared, prepare

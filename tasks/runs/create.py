@@ -14,7 +14,8 @@ from ...storage.formats import manifest
 from ...storage.formats.dataset import Dataset, MixturePhase
 from ...storage.formats.export import ExportManifest
 from ...storage.run.documents import Document
-from ...storage.run.folder import Parent, Run, RunManifest
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Parent, RunManifest
 from ..data.ancestry import starting_run
 from ..data.system_prompt import shared_system_prompt
 from . import comparability, held_out

@@ -11,7 +11,8 @@ from ...recipes.model import REGULARISATION_KEYS
 from ...recipes.schema import Recipe
 from ...recipes.source import SourceConfig
 from ...storage.formats.dataset import Dataset, MixturePhase, Split
-from ...storage.run.folder import Provenance, Run, Trial
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Provenance, Trial
 from ...storage.workspace import Workspace
 from .create import create_run, with_data_of
 from .spec import resolve_new

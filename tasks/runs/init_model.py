@@ -39,13 +39,7 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
     if is_unknown and not pretrained:  # an export on the Hub has an owner in its name
         raise InputError(f"{key}: {name} is neither a finished run nor an exported folder")
     found = find_model(name, workspace, recipe.folder, key, weights=weights)
-    if isinstance(found, Run) and not found.is_finished():
-        if found.is_declined():
-            raise InputError(f"{key}: {name} was declined, and has kept no weights. Use {found.model_name}@champion")
-        raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
-    folder = found.fetch_export() if isinstance(found, Run) else found
-    if isinstance(found, Run):
-        manifest.require_intact(folder, found.export_way_out, workspace.stat_cache, editable=CARD)
+    folder = _intact_export(found, workspace, key, name) if isinstance(found, Run) else found
     if not pretrained and not is_export(folder):
         raise InputError(f"{key}: {name} is neither a finished run nor an exported folder")
     if pretrained and is_export(folder) and (exported := manifest.require(folder, ExportManifest)).has_adapters:
@@ -57,6 +51,17 @@ def find_init_model(recipe: Recipe, workspace: Workspace, *, weights: bool = Tru
         raise InputError(f"{key}: {name} holds adapters that lmkiln did not make; merge them into their base with peft")
     if pretrained and (weights or not _is_from_hub(folder)) and not any(folder.glob(base_model.WEIGHTS)):
         raise InputError(f"{key}: {name} has no model.safetensors, and lmkiln loads no pickles")
+    return folder
+
+
+def _intact_export(run: Run, workspace: Workspace, key: str, name: str) -> Path:
+    """Return the export of the run that the recipe's `key` calls `name`. Raise if it has none, or a damaged one."""
+    if not run.is_finished():
+        if run.is_declined():
+            raise InputError(f"{key}: {name} was declined, and has kept no weights. Use {run.model_name}@champion")
+        raise InputError(f"{key}: the run {name} has not finished; `lmkiln export` makes a folder of a checkpoint")
+    folder = run.fetch_export()
+    manifest.require_intact(folder, run.export_way_out, workspace.stat_cache, editable=CARD)
     return folder
 
 

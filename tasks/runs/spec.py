@@ -14,7 +14,8 @@ from ...errors import InputError, KilnError
 from ...recipes.fields import JsonDict
 from ...recipes.model import PretrainedConfig
 from ...recipes.schema import EXPERIMENT, Recipe
-from ...storage.run.folder import Provenance, Run
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Provenance
 from ...storage.workspace import Workspace
 from .init_model import find_init_model, inherited_values, on_shape_of
 from .resume import require_intact, require_same_experiment

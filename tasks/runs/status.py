@@ -11,7 +11,8 @@ from ...recipes.fields import JsonDict
 from ...storage.damage import skipping_damaged, warn_once
 from ...storage.formats.benchmark import PackedBenchmark
 from ...storage.run.attempts import FAILURES, Attempt, Cause, ExecutionConfig
-from ...storage.run.folder import Parent, Run
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Parent
 from ...storage.timing import TIMING
 from ...storage.workspace import Workspace
 from ..progress import Eta

@@ -9,7 +9,8 @@ from ...recipes.fields import JsonDict
 from ...recipes.schema import Recipe
 from ...recipes.syntax import flatten
 from ...storage.formats.dataset import Dataset
-from ...storage.run.folder import Provenance, Run, Trial
+from ...storage.run.folder import Run
+from ...storage.run.provenance import Provenance, Trial
 from ...storage.run.study import Study, experiment_id
 from ...storage.workspace import Workspace
 from ..launch.supervisor import final_job

@@ -27,7 +27,8 @@ from lmkiln.recipes.data import ROLE_TOKENS
 from lmkiln.storage.formats import shards, tokenizer
 from lmkiln.storage.formats.dataset import Dataset
 from lmkiln.storage.formats.export import BaseModelRef
-from lmkiln.storage.run.folder import Run, RunManifest
+from lmkiln.storage.run.folder import Run
+from lmkiln.storage.run.provenance import RunManifest
 from lmkiln.storage.workspace import Workspace
 
 DOCUMENT_TOKENS = 100
